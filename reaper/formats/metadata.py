@@ -1,0 +1,78 @@
+"""A JSON object, or `key=value` or `key: value` lines. `reaper run` writes the former."""
+
+import re
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from reaper.formats.fields import Sample, as_boot_id, as_count, as_host, as_pid, as_time
+from reaper.lock import Record
+from reaper.text import parse_duration
+
+
+def _as_ttl(text: str) -> float | None:
+    return parse_duration(text) or None  # writers mean "no limit" by 0
+
+
+def _as_namespace(text: str) -> int:
+    return as_count(text.removeprefix("pid:[").removesuffix("]"))
+
+
+def _as_start(text: str) -> float | None:
+    try:
+        return as_time(text)
+    except ValueError:  # only ever shown, so no reason to refuse the lock
+        return None
+
+
+_FIELDS: dict[str, Callable[[str], Any]] = {
+    "pid": as_pid,
+    "host": as_host,
+    "heartbeat": as_time,
+    "ttl": _as_ttl,
+    "boot_id": as_boot_id,
+    "start_ticks": as_count,
+    "pid_namespace": _as_namespace,
+    "process_group": as_pid,
+    "keeper_pid": as_pid,
+    "keeper_start_ticks": as_count,
+    "if_alive": str.lower,
+    "started": _as_start,
+    "command": str,
+}
+
+
+def parse(sample: Sample) -> Record | None:
+    if not sample.text:
+        return None
+    pairs = _json_pairs(sample.text) if sample.text.startswith("{") else line_pairs(sample.text)
+    texts: dict[str, str] = {}
+    for spelled, value in pairs:
+        key = spelled.lower().replace("hostname", "host")
+        if key in _FIELDS and value and texts.setdefault(key, value) != value:
+            raise ValueError(f"it gives two values for {key}")
+    if "pid" not in texts and "heartbeat" not in texts:
+        return None
+    values = {key: _FIELDS[key](text) for key, text in texts.items()}
+    keeper_pid, keeper_ticks = values.pop("keeper_pid", None), values.pop("keeper_start_ticks", None)
+    return Record(
+        "metadata",
+        group=values.pop("process_group", None),
+        keeper=(keeper_pid, keeper_ticks) if keeper_pid else None,
+        outlives_ttl=values.pop("if_alive", None) == "keep",
+        **values,
+    )
+
+
+def line_pairs(text: str) -> Iterable[tuple[str, str]]:
+    found = [re.fullmatch(r"([\w.-]+) *[=:](.*)", line) for line in text.split("\n") if not line.startswith("#")]
+    return [(pair[1], pair[2].strip().strip("\"'")) for pair in found if pair] if all(found) else []
+
+
+def _json_pairs(text: str) -> Iterable[tuple[str, str]]:
+    import json
+
+    try:
+        pairs = json.loads(text, object_pairs_hook=list, parse_int=str, parse_float=str)
+    except (ValueError, RecursionError):
+        raise ValueError("its JSON is broken or nested too deeply") from None
+    return [(key, value.strip() if isinstance(value, str) else "[...]") for key, value in pairs if value is not None]

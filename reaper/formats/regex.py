@@ -1,0 +1,35 @@
+"""The admin's own layout: a pattern with the groups `pid`, `host` and `heartbeat`."""
+
+import re
+
+from reaper.formats.fields import Sample, as_host, as_pid, as_time
+from reaper.lock import Record
+
+MAX_BYTES = 1024  # bounds what a backtracking pattern can cost on hostile content
+
+
+def check_regex(pattern: str) -> None:
+    try:
+        groups = set(re.compile(pattern).groupindex)
+    except (re.error, RecursionError, OverflowError) as error:
+        raise ValueError(f"not a valid regex: {error}") from None
+    if unknown := groups - {"pid", "host", "heartbeat"}:
+        raise ValueError(f"unknown group {min(unknown)!r} in the regex; choose from pid, host, heartbeat")
+    if not groups & {"pid", "heartbeat"}:
+        raise ValueError(r"the regex needs a group named pid or heartbeat, like (?P<pid>\d+)")
+
+
+def parse(sample: Sample, pattern: str) -> Record | None:
+    if not sample.text or sample.snapshot.size > MAX_BYTES:
+        return None
+    # A pattern may be written for the exact bytes or for the trimmed lines.
+    for text in (sample.text, sample.text + "\n", sample.snapshot.content.decode()):
+        if found := re.fullmatch(pattern, text):
+            fields = {name: value.strip() for name, value in found.groupdict().items() if value is not None}
+            return Record(
+                "regex",
+                as_pid(fields["pid"]) if "pid" in fields else None,
+                as_host(fields["host"]) if "host" in fields else None,
+                heartbeat=as_time(fields["heartbeat"]) if "heartbeat" in fields else None,
+            )
+    return None

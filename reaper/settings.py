@@ -1,0 +1,109 @@
+"""Every config key and how its value is read. The YAML file and the flags share this table."""
+
+import os
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+from reaper import formats
+from reaper.text import parse_duration
+
+MAX_DEPTH = 32
+
+
+class Key(NamedTuple):
+    parse: Callable[[str], Any]  # raises ValueError with a message for the admin
+    metavar: str
+    help: str
+    many: bool = False  # a list of such values
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    from difflib import get_close_matches
+
+    valid = list(choices)
+    near = get_close_matches(word[:60].lower(), valid, n=1)
+    return f"did you mean {near[0]}?" if near else f"choose from {', '.join(valid)}"
+
+
+def positive_duration(text: str) -> float:
+    seconds = parse_duration(text)
+    if seconds < 0.001:
+        raise ValueError("must be longer than 0; leave it out for no limit")
+    return seconds
+
+
+def _interval(text: str) -> float:
+    seconds = parse_duration(text)
+    if not 0.01 <= seconds <= 86400:
+        raise ValueError("must be between 10ms and 1d")
+    return seconds
+
+
+def absolute_path(text: str) -> str:
+    if not text.startswith("/"):
+        raise ValueError(f"{text[:200]!r} is not an absolute path; write it in full, from /")
+    return os.path.normpath("/" + text.lstrip("/"))
+
+
+def _one_of(*choices: str) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        word = text.strip().lower()
+        if word not in choices:
+            raise ValueError(f"unknown value {text[:60]!r}; {suggest(word, choices)}")
+        return word
+
+    return parse
+
+
+def _boolean(text: str) -> bool:
+    return _one_of("true", "false", "yes", "no", "on", "off")(text) in ("true", "yes", "on")
+
+
+def _shared(text: str) -> bool | None:
+    word = _one_of("auto", "true", "false", "yes", "no", "on", "off")(text)
+    return None if word == "auto" else _boolean(word)
+
+
+def _depth(text: str) -> int:
+    if not (text.strip().isdecimal() and len(text) < 9 and 1 <= int(text) <= MAX_DEPTH):
+        raise ValueError(f"{text[:60]!r} is not a whole number from 1 to {MAX_DEPTH}")
+    return int(text)
+
+
+def _pattern(text: str) -> str:
+    if not 0 < len(text) <= 255 or "/" in text:
+        raise ValueError(
+            f"{text[:60]!r} cannot match: a pattern fits a name, without '/'; use depth for subdirectories"
+        )
+    return text
+
+
+def _format(text: str) -> str:
+    if text.startswith(formats.REGEX):
+        formats.check_regex(text.removeprefix(formats.REGEX))
+        return text
+    return _one_of("auto", *formats.PARSERS)(text)
+
+
+GLOBAL_KEYS = {
+    "interval": Key(_interval, "DURATION", "time between full rescans (default 30s)"),
+    "host_aliases": Key(str.strip, "NAME", "another name of this host", many=True),
+    "metrics_file": Key(absolute_path, "FILE", "write Prometheus metrics here"),
+}
+
+RULE_KEYS = {
+    "match": Key(_pattern, "GLOB", "names that are locks (default *.lock *.pid *.lockdir *.lck LCK..* lock)", True),
+    "exclude": Key(_pattern, "GLOB", "names to leave alone", many=True),
+    "depth": Key(_depth, "N", "levels below the directory (default 1)"),
+    "format": Key(_format, "FORMAT", f"auto (default), {', '.join(formats.PARSERS)}, or regex:PATTERN"),
+    "ttl": Key(positive_duration, "DURATION", "reap a lock this long after its last sign of life (default never)"),
+    "ownerless_ttl": Key(positive_duration, "DURATION", "the same for a lock that names no owner (default: the ttl)"),
+    "if_alive": Key(_one_of("reap", "keep"), "reap|keep", "past its ttl, with a live owner (default reap)"),
+    "min_age": Key(parse_duration, "DURATION", "a lock must be quiet this long before any reap (default 0s)"),
+    "warn_after": Key(positive_duration, "DURATION", "warn of a lock that has blocked others this long"),
+    "shared": Key(_shared, "auto|true|false", "do other hosts write here? (default auto)"),
+    "owner": Key(_one_of("content", "creator"), "content|creator", "creator: whoever made an ownerless lock owns it"),
+    "dry_run": Key(_boolean, "", "same decisions, nothing written anywhere"),
+    "on_reap": Key(str, "COMMAND", "run this after each reap, without a shell", many=True),
+    "on_reap_timeout": Key(positive_duration, "DURATION", "kill that command after this long (default 30s)"),
+}

@@ -1,0 +1,64 @@
+"""Untrusted names as harmless text, and durations to and from words."""
+
+import re
+
+_UNITS = {"ms": 0.001}
+for _names, _seconds in (
+    ("s sec secs second seconds", 1),
+    ("m min mins minute minutes", 60),
+    ("h hr hrs hour hours", 3600),
+    ("d day days", 86400),
+):
+    _UNITS.update(dict.fromkeys(_names.split(), _seconds))
+_NUMBER = r"[0-9]{1,12}(?:\.[0-9]{1,9})?"
+MAX_DURATION = 3650 * 86400
+
+
+def printable(text: str) -> str:
+    """Escape what a terminal or a log reader could take for anything but text."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else _escape(char) for char in text)
+
+
+def _escape(char: str) -> str:
+    if "\udc80" <= char <= "\udcff":  # a byte that was not UTF-8
+        return f"\\x{ord(char) - 0xDC00:02x}"
+    return ascii(char)[1:-1]
+
+
+def excerpt(content: bytes, limit: int) -> str:
+    text = printable(content[:limit].decode(errors="surrogateescape"))
+    return text + "..." if len(content) > limit else text
+
+
+def parse_duration(text: str) -> float:
+    spelled = text.strip().lower()
+    if re.fullmatch(_NUMBER, spelled):
+        spelled += "s"
+    part = rf"({_NUMBER}) *([a-z]+) *"
+    parts = re.findall(part, spelled) if len(spelled) < 100 and re.fullmatch(f"(?:{part})+", spelled) else []
+    if not parts or any(unit not in _UNITS for _, unit in parts):
+        raise ValueError(f"{text[:60]!r} is not a duration; write it like 90s, 5m or 1h30m (units: ms, s, m, h, d)")
+    seconds: float = sum(float(number) * _UNITS[unit] for number, unit in parts)
+    if seconds > MAX_DURATION:
+        raise ValueError(f"{text!r} is longer than the limit of 3650d")
+    return seconds
+
+
+def duration(seconds: float) -> str:
+    """The two largest units, such as 1h30m."""
+    if seconds < 0.9995:
+        return f"{seconds * 1000:.0f}ms" if seconds > 0 else "0s"
+    if seconds < 10:
+        return f"{round(seconds, 1):g}s"
+    minutes, secs = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    days, hours = divmod(hours, 24)
+    parts = [(days, "d"), (hours, "h"), (minutes, "m"), (secs, "s")]
+    first = next(index for index, (count, _) in enumerate(parts) if count)
+    return "".join(f"{count}{unit}" for count, unit in parts[first : first + 2] if count)
+
+
+def counted(count: int, singular: str, plural: str = "") -> str:
+    return f"{count} {singular if count == 1 else plural or singular + 's'}"
