@@ -1,0 +1,87 @@
+"""Facts about this host, this boot and what this process is allowed to see."""
+
+import os
+import time
+from functools import cache
+
+_ROOT_PID_NAMESPACE = 0xEFFFFFFC  # fixed in the kernel
+
+
+def read(path: str) -> bytes:
+    """A file of the kernel's, without the cost of a buffered stream."""
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        data = chunk = os.read(fd, 65536)
+        while chunk:
+            chunk = os.read(fd, 65536)
+            data += chunk
+        return data
+    finally:
+        os.close(fd)
+
+
+def host_name() -> str:
+    return os.uname().nodename
+
+
+@cache
+def boot_id() -> str | None:
+    try:
+        return read("/proc/sys/kernel/random/boot_id").decode().strip().replace("-", "")
+    except OSError:
+        return None
+
+
+@cache
+def pid_namespace() -> int | None:
+    try:
+        return os.stat("/proc/self/ns/pid").st_ino
+    except OSError:
+        return None
+
+
+def in_container() -> bool:
+    return pid_namespace() != _ROOT_PID_NAMESPACE
+
+
+def proc_is_ours() -> bool:
+    """Whether /proc numbers processes as we do."""
+    try:
+        return os.readlink("/proc/self") == str(os.getpid())
+    except OSError:
+        return False
+
+
+def sees_all_processes() -> bool:
+    """False under hidepid."""
+    try:
+        return proc_is_ours() and bool(read("/proc/1/status"))
+    except OSError:
+        return False
+
+
+def uptime() -> float:
+    """A clock that never steps and goes on during suspend."""
+    return time.clock_gettime(time.CLOCK_BOOTTIME)
+
+
+def earliest_boot(now: float) -> float:
+    """The time of boot, by the earliest reading of our clock or of one that says `now`.
+
+    A step forward moves the kernel's boot time with it, and would make live owners look younger than their locks. The
+    clock as it stood at boot survives in the ctime of what was made then.
+    """
+    boot = time.time() - uptime()
+    stepped_forward = max(boot - _clock_at_boot(), 0.0)
+    return min(now - uptime(), boot) - stepped_forward
+
+
+@cache
+def _clock_at_boot() -> float:
+    readings = [time.time() - uptime()]
+    for path in ("/sys", "/proc", "/dev/null"):
+        try:
+            readings.append(os.stat(path).st_ctime)
+        except OSError:
+            continue
+    return min(readings)
