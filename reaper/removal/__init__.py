@@ -1,0 +1,105 @@
+"""The one place that removes a lock.
+
+POSIX has no "unlink if it is still this file", so a reaper that checks and then unlinks can hit the next job's lock.
+Instead, with the lock pinned and judged (step 1):
+
+2. Claim its directory, which keeps other reapers out (claim.py).
+3. Look again, past all caches: it must be unchanged and not kernel-locked.
+4. Move it into the claim's slot, under a name that says what was judged.
+5. Verify what arrived, then journal and delete it, or put it back (slot.py).
+6. Give up the claim.
+
+Any reaper may revoke a claim by removing its empty slot, after which step 4 fails. So a frozen reaper can do no harm,
+and safety depends on no clock.
+"""
+
+import os
+from collections.abc import Callable, Sequence
+from enum import Enum
+from typing import NamedTuple
+
+from reaper import kernel_locks, snapshots
+from reaper.folder import Folder
+from reaper.lock import Kind, Reason
+from reaper.removal import claim
+from reaper.removal.claim import CLAIM, ClaimBusy, tidy
+from reaper.removal.slot import Announce, Context, Slot, digest, set_aside
+from reaper.snapshots import Pin
+
+__all__ = ["CLAIM", "Announce", "ClaimBusy", "Context", "Result", "Target", "release", "remove", "set_aside", "tidy"]
+
+
+class Target(NamedTuple):
+    name: str
+    pin: Pin
+    reason: Reason
+    companions: Sequence[str] = ()
+
+
+class Result(Enum):
+    REMOVED = "removed"
+    CHANGED = "changed"  # or gone, or finished by another reaper
+    HELD = "held"
+
+
+def remove(context: Context, targets: Sequence[Target], wait: float) -> list[Result | OSError]:
+    """Remove locks of one directory under one claim, for which it waits up to `wait` seconds."""
+    results: list[Result | OSError] = []
+    try:
+        with claim.held(context, {target.pin.snapshot.uid for target in targets}, wait) as slot:
+            for target in targets:
+                try:
+                    results.append(_remove_one(context.folder, slot, target))
+                except OSError as error:
+                    results.append(Result.CHANGED if error.errno in snapshots.VANISHED else error)
+    except OSError as error:
+        results += [error] * (len(targets) - len(results))
+    return results
+
+
+def _remove_one(folder: Folder, slot: Slot, target: Target) -> Result:
+    if objection := _look_again(folder, target):
+        return objection
+    if folder.network:
+        target.pin.close()  # NFS cannot delete a file that is open here
+    judged = digest(target.name, target.pin.snapshot)
+    companions = slot.receive_companions(target.companions, judged)
+    entry = slot.receive(target.name, target.reason, judged)
+    is_file = target.pin.snapshot.kind is Kind.FILE
+    return Result.REMOVED if slot.settle(entry, companions, is_file) else Result.CHANGED
+
+
+def _look_again(folder: Folder, target: Target) -> Result | None:
+    folder.refresh()
+    judged = target.pin.snapshot
+    with snapshots.pin(folder.fd, target.name, folder.count_links, judged.kind is Kind.FILE) as fresh:
+        if fresh.snapshot != judged:
+            return Result.CHANGED
+        # An owner that lets go is not bound by a kernel lock that someone else put on its file.
+        if target.reason is not Reason.RELEASED and kernel_locks.is_held(folder, fresh.fd, judged):
+            return Result.HELD
+    return None
+
+
+def release(context: Context, name: str, content: bytes, still_leased: Callable[[], bool]) -> None:
+    """Remove a lock of our own, which its unique content tells from any successor."""
+    folder = context.folder
+    for _ in range(5):
+        folder.refresh()
+        try:
+            with snapshots.pin(folder.fd, name, snapshots.any_links) as pin:
+                if pin.snapshot.content != content:
+                    return
+                (result,) = remove(context, [Target(name, pin, Reason.RELEASED)], wait=1.0)
+            if result is Result.REMOVED:
+                return
+            if isinstance(result, OSError):
+                # A full disk or a stranger's claim must not keep the lock. No reaper takes a lock within its lease.
+                folder.refresh()
+                if snapshots.take(folder.fd, name, snapshots.any_links).content == content:
+                    if not still_leased():
+                        raise result
+                    os.unlink(name, dir_fd=folder.fd)
+                return
+        except FileNotFoundError:
+            return

@@ -1,0 +1,296 @@
+"""Steps 4 and 5: a lock in a slot is verified, then journalled and deleted, or put back.
+
+An entry is named `<reason>.<digest>.<name>`, so that any reaper can finish it without judging. If that is too long,
+the entry is a directory `<reason>.<digest>.` with the lock inside. Two reapers may settle one entry at once, and either
+may die between any two calls.
+"""
+
+import errno
+import os
+import re
+import stat
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import NamedTuple
+
+from reaper import journal, scratch, snapshots
+from reaper.folder import OPEN_DIRECTORY, Folder
+from reaper.journal import Event
+from reaper.lock import METADATA_NAMES, OWN_PREFIX, Kind, Reason, Snapshot
+
+GONE = OWN_PREFIX + "gone."
+_COMPANION = "with"
+_REASONS = (Reason.OWNER_EXITED, Reason.PID_REUSED, Reason.REBOOTED, Reason.EXPIRED, Reason.CLEARED, Reason.RELEASED)
+_ENTRY = rf"(?s)({'|'.join([*_REASONS, _COMPANION])})\.([0-9a-f]{{32}})\.(.*)"
+_LONGEST_NAME = 255
+_PLACEHOLDER_MODE = stat.S_ISVTX  # no job makes a lock that nobody may read
+
+Announce = Callable[[str, Reason, str, Snapshot], None]  # name, reason, id of the reap, the lock
+
+
+class Context(NamedTuple):
+    folder: Folder
+    announce: Announce  # must journal the reap, or raise
+    now: Callable[[], float]  # by the folder's clock
+
+
+class Entry(NamedTuple):
+    reason: str
+    digest: str
+    name: str
+    boxed: bool = False
+
+    @property
+    def label(self) -> str:
+        return f"{self.reason}.{self.digest}.{'' if self.boxed else self.name}"
+
+
+def digest(name: str, snapshot: Snapshot) -> str:
+    """Of all that a move leaves unchanged. Stored in slots, so every release must compute it alike."""
+    import hashlib
+
+    return hashlib.blake2b(_essence(name, snapshot), digest_size=16).hexdigest()
+
+
+def _essence(name: str, snapshot: Snapshot) -> bytes:
+    size = 0 if snapshot.kind is Kind.DIRECTORY else snapshot.size
+    head = f"{name}/{snapshot.kind}/{snapshot.inode}/{size}/{snapshot.mtime.hex()}/{len(snapshot.content)}/"
+    own = os.fsencode(head) + snapshot.content
+    return own + b"".join(_essence(*entry) for entry in snapshot.entries) if snapshot.entries else own
+
+
+class Slot:
+    def __init__(self, context: Context, fd: int) -> None:
+        self._context = context
+        self._folder = context.folder
+        self.fd = fd
+
+    def receive(self, name: str, reason: str, judged: str) -> Entry:
+        entry = Entry(reason, judged, name)
+        label = entry.label
+        if len(os.fsencode(label)) <= _LONGEST_NAME:
+            os.rename(name, label, src_dir_fd=self._folder.fd, dst_dir_fd=self.fd)
+            return entry
+        entry = entry._replace(boxed=True)
+        with suppress(FileExistsError):
+            os.mkdir(entry.label, 0o700, dir_fd=self.fd)
+        with self._place_of(entry) as (box, _):
+            share(box, self._folder)
+            os.rename(name, name, src_dir_fd=self._folder.fd, dst_dir_fd=box)
+        return entry
+
+    def receive_companions(self, names: Sequence[str], judged: str) -> list[Entry]:
+        return [self.receive(name, _COMPANION, judged) for name in names]
+
+    @contextmanager
+    def _place_of(self, entry: Entry) -> Iterator[tuple[int, str]]:
+        if not entry.boxed:
+            yield self.fd, entry.label
+            return
+        with opened(self.fd, entry.label) as box:
+            yield box, entry.name
+        with suppress(OSError):  # still full, or gone
+            os.rmdir(entry.label, dir_fd=self.fd)
+
+    def settle(self, entry: Entry, companions: Sequence[Entry], is_file: bool = False) -> bool:
+        """Returns whether the entry was the lock that had been judged."""
+        if not entry.boxed:
+            return self._settle(self.fd, entry.label, entry, companions, is_file)
+        with self._place_of(entry) as (fd, name):
+            return self._settle(fd, name, entry, companions, is_file)
+
+    def _settle(self, fd: int, name: str, entry: Entry, companions: Sequence[Entry], is_file: bool) -> bool:
+        arrived = snapshots.take(fd, name, snapshots.any_links, is_file)  # its other links were counted when judged
+        strangers = arrived.entries and any(inner.lower() not in METADATA_NAMES for inner, _ in arrived.entries)
+        if strangers or digest(entry.name, arrived) != entry.digest:
+            self._put_back(fd, name, entry.name)
+            self._return_companions(companions)
+            return False
+        if entry.reason != Reason.RELEASED:
+            self._context.announce(entry.name, Reason(entry.reason), entry.digest, arrived)
+        for companion in companions:
+            with suppress(FileNotFoundError), self._place_of(companion) as place:
+                self._delete(*place, Kind.FILE)
+        self._delete(fd, name, arrived.kind)
+        return True
+
+    def _delete(self, fd: int, name: str, kind: Kind) -> None:
+        try:
+            if kind is not Kind.DIRECTORY and not self._folder.network:
+                os.unlink(name, dir_fd=fd)
+                return
+            # Out of the slot in one step first: a half-deleted directory would fail to verify and be put back, and an
+            # NFS file that is still open somewhere would leave a .nfs entry that blocks the slot.
+            gone = GONE + scratch.new_token()
+            os.rename(name, gone, src_dir_fd=fd, dst_dir_fd=self._folder.fd)
+        except FileNotFoundError:
+            return
+        with suppress(OSError):  # the next sweep tries again
+            delete_gone(self._folder, gone)
+
+    def _return_companions(self, companions: Sequence[Entry]) -> None:
+        for companion in companions:
+            with suppress(FileNotFoundError), self._place_of(companion) as place:
+                self._put_back(*place, companion.name, quietly=True)
+
+    def _put_back(self, fd: int, held_as: str, name: str, quietly: bool = False) -> None:
+        folder = self._folder
+        info = os.lstat(held_as, dir_fd=fd)
+        path = folder.prefix + name
+        if _restore(fd, held_as, info, folder, name):
+            if not quietly:
+                journal.log(
+                    Event.PUT_BACK, f"{path} changed while it was being removed, and was put back", {"LOCK": path}
+                )
+            return
+        lost = f"{OWN_PREFIX}lost.{scratch.new_token()}"
+        os.rename(held_as, lost, src_dir_fd=fd, dst_dir_fd=folder.fd)
+        message = f"{path} changed while it was being removed, and its name is taken again: its job may run twice"
+        journal.log(Event.LOST, f"{message}. It is now {folder.prefix}{lost}", {"LOCK": path})
+
+    def finish(self, makers: Sequence[int] = ()) -> None:
+        """Settle whatever is here. `makers` are the users who could have filled the slot, if it is not ours."""
+        entries, junk = self._entries()
+        genuine = []
+        for entry in entries:
+            with suppress(FileNotFoundError):
+                if all(self._could_have_moved(uid, entry) for uid in makers):
+                    genuine.append(entry)
+                else:
+                    junk.append(entry.label)
+        companions = [entry for entry in genuine if entry.reason == _COMPANION]
+        for entry in genuine:
+            if entry.reason != _COMPANION:
+                with suppress(FileNotFoundError):
+                    self.settle(entry, [companion for companion in companions if companion.digest == entry.digest])
+        self._return_companions(companions)
+        set_aside(self._folder, self.fd, junk, "in a claim")
+
+    def _entries(self) -> tuple[list[Entry], list[str]]:
+        entries, junk = [], []
+        for label in os.listdir(self.fd):
+            found = re.fullmatch(_ENTRY, label)
+            if not found or found[3] in (".", ".."):
+                junk.append(label)
+            elif found[3]:
+                entries.append(Entry(found[1], found[2], found[3]))
+            else:
+                try:
+                    with self._place_of(Entry(found[1], found[2], "", boxed=True)) as (box, _):
+                        entries += [Entry(found[1], found[2], name, boxed=True) for name in os.listdir(box)]
+                except FileNotFoundError:
+                    continue
+                except NotADirectoryError:
+                    junk.append(label)
+        return entries, junk
+
+    def _could_have_moved(self, uid: int, entry: Entry) -> bool:
+        """In a sticky directory a user's reaper can only have moved that user's lock, not one that is still there."""
+        if self._folder.could_remove(uid):
+            return True
+        with self._place_of(entry) as (fd, name):
+            owner = os.lstat(name, dir_fd=fd).st_uid
+        namesake = self._folder.lstat(entry.name)
+        return owner == uid and (namesake is None or namesake.st_uid == uid)
+
+
+def _restore(fd: int, held_as: str, info: os.stat_result, folder: Folder, name: str) -> bool:
+    """Move an entry back without replacing anything. NFS has no RENAME_NOREPLACE."""
+    is_directory = stat.S_ISDIR(info.st_mode)
+    if not is_directory:
+        # Linking to another user's file may be forbidden, and is done already if we crashed here before.
+        with suppress(FileExistsError, PermissionError):
+            os.link(held_as, name, src_dir_fd=fd, dst_dir_fd=folder.fd, follow_symlinks=False)
+        if (there := folder.lstat(name)) and there.st_ino == info.st_ino:
+            with suppress(FileNotFoundError):
+                os.unlink(held_as, dir_fd=fd)
+            return True
+    try:
+        if is_directory:
+            os.mkdir(name, _PLACEHOLDER_MODE, dir_fd=folder.fd)
+        else:
+            os.close(os.open(name, os.O_CREAT | os.O_EXCL, _PLACEHOLDER_MODE, dir_fd=folder.fd))
+    except FileExistsError:
+        if not _is_placeholder(folder.lstat(name), is_directory):
+            return False
+    try:
+        os.rename(held_as, name, src_dir_fd=fd, dst_dir_fd=folder.fd)
+    except FileNotFoundError:  # another reaper settled it
+        if _is_placeholder(folder.lstat(name), is_directory):
+            (os.rmdir if is_directory else os.unlink)(name, dir_fd=folder.fd)
+        raise
+    return True
+
+
+def _is_placeholder(info: os.stat_result | None, is_directory: bool) -> bool:
+    return (
+        info is not None and info.st_mode & 0o1777 == _PLACEHOLDER_MODE and stat.S_ISDIR(info.st_mode) == is_directory
+    )
+
+
+def delete_gone(folder: Folder, name: str) -> None:
+    """Delete a lock that is journalled already. Anyone can forge the name, so only metadata is deleted from it."""
+    try:
+        os.unlink(name, dir_fd=folder.fd)
+    except IsADirectoryError:
+        with opened(folder.fd, name) as fd:
+            inner = os.listdir(fd)
+            if all(entry.lower() in METADATA_NAMES or entry.startswith(".nfs") for entry in inner):
+                for entry in inner:
+                    with suppress(FileNotFoundError):
+                        os.unlink(entry, dir_fd=fd)
+        os.rmdir(name, dir_fd=folder.fd)
+
+
+def set_aside(folder: Folder, fd: int, names: Sequence[str], where: str) -> None:
+    """Move what no reaper made out of the way, into a directory that only we can enter."""
+    if not names:
+        return
+    with aside(folder, f"{names[0]!r} {where}") as aside_fd:
+        for name in names:
+            with suppress(FileNotFoundError):
+                os.rename(name, name, src_dir_fd=fd, dst_dir_fd=aside_fd)
+
+
+@contextmanager
+def aside(folder: Folder, what: str) -> Iterator[int]:
+    name = f"{OWN_PREFIX}aside.{scratch.new_token()}"
+    try:
+        with made(folder, folder.fd, name) as fd:
+            yield fd
+    finally:
+        try:
+            os.rmdir(name, dir_fd=folder.fd)
+        except OSError as error:
+            if error.errno == errno.ENOTEMPTY:
+                message = f"{folder.path}: no trusted reaper made {what}; it is now in {name}"
+                journal.log(Event.SET_ASIDE, message, {"WATCH": folder.path})
+
+
+@contextmanager
+def opened(dir_fd: int, name: str) -> Iterator[int]:
+    fd = os.open(name, OPEN_DIRECTORY, dir_fd=dir_fd)
+    try:
+        yield fd
+    finally:
+        os.close(fd)
+
+
+@contextmanager
+def made(folder: Folder, dir_fd: int, name: str) -> Iterator[int]:
+    """A new private directory. Whoever can write to its parent could swap it before we open it, so check."""
+    os.mkdir(name, 0o700, dir_fd=dir_fd)
+    with opened(dir_fd, name) as fd:
+        if os.listdir(fd) or not (folder.network or os.fstat(fd).st_uid == os.geteuid()):
+            raise FileNotFoundError(errno.ENOENT, "our own directory was swapped")
+        yield fd
+
+
+def share(fd: int, folder: Folder) -> None:
+    """Give a directory of ours the folder's owners and mode, so that whoever can reap here can recover it."""
+    mode = folder.info.st_mode & 0o777 | 0o700
+    # In a sticky directory others could not remove it anyway, only plant things in it.
+    with suppress(PermissionError):
+        os.fchmod(fd, mode & 0o755 if folder.sticky else mode)
+    with suppress(OSError):  # not our group, a squashed root, or an id that this namespace lacks
+        os.fchown(fd, folder.info.st_uid if os.geteuid() == 0 else -1, folder.info.st_gid)
