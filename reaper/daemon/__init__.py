@@ -1,0 +1,151 @@
+"""The daemon: a worker thread per watch, and a main thread that never touches a watched file system."""
+
+import os
+import select
+import signal
+import threading
+import time
+from collections.abc import Callable
+
+from reaper import journal
+from reaper.concerns import about_watch
+from reaper.daemon import systemd
+from reaper.daemon.standing import Standing
+from reaper.daemon.worker import Worker
+from reaper.hooks import Hooks
+from reaper.journal import Event
+from reaper.metrics import MetricsFile
+from reaper.rules import Config, ConfigError
+from reaper.survey import why_hung
+from reaper.text import counted, printable
+
+HUNG_AFTER = 10.0
+_STARTING_TIME = 2.0
+_STOPPING_TIME = 2.0
+_REPORT_GAP = 1.0  # between two updates of the status and the metrics
+
+
+class Daemon:
+    def __init__(self, config: Config, reload: Callable[[], Config], dry_run: bool) -> None:
+        self._config = config
+        self._reload = reload
+        self._dry_run = dry_run
+        self._hooks = Hooks()
+        self._workers: dict[str, Worker] = {}
+        self._standing = Standing()
+        self._metrics: MetricsFile | None = None
+        self._metrics_writer: threading.Thread | None = None
+        self._news = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+        self._status = ""
+
+    def run(self) -> int:
+        signals = _catch_signals()
+        self._configure(self._config, "started")
+        self._wait_for(lambda worker, seconds: worker.swept.wait(seconds), _STARTING_TIME)
+        self._report()
+        systemd.notify("READY=1")
+        watchdog = systemd.watchdog_period()
+        while True:
+            period = min(watchdog / 3, max(self._config.interval, _REPORT_GAP))
+            ready = select.select([signals, self._news], [], [], period)[0]
+            if self._news in ready:
+                os.eventfd_read(self._news)
+            if not all(worker.is_alive() and not worker.crashed for worker in self._workers.values()):
+                journal.log(Event.FAILED, "a worker died of an internal error; exiting")
+                return 1
+            if not any(worker.is_wedged(min(HUNG_AFTER, watchdog / 2)) for worker in self._workers.values()):
+                systemd.notify("WATCHDOG=1")
+            self._report()
+            gap = min(_REPORT_GAP, watchdog / 3) if ready else 0
+            received = os.read(signals, 256) if select.select([signals], [], [], gap)[0] else b""
+            if signal.SIGTERM in received or signal.SIGINT in received:
+                return self._stop()
+            if signal.SIGHUP in received:
+                self._reconfigure()
+
+    def _reconfigure(self) -> None:
+        systemd.notify(f"RELOADING=1\nMONOTONIC_USEC={time.monotonic_ns() // 1000}")
+        try:
+            self._configure(self._reload(), "reloaded")
+        except ConfigError as error:
+            journal.log(Event.BAD_CONFIG, f"not reloaded, the old config stays in force: {error}")
+        self._report()
+        systemd.notify("READY=1")
+
+    def _configure(self, config: Config, done: str) -> None:
+        self._config = config
+        old, self._workers = self._workers, {}
+        for watch in config.watches:
+            # A worker that stays keeps what it has learned about its locks.
+            if worker := old.pop(watch.path, None):
+                worker.reconfigure(watch, config)
+            else:
+                worker = Worker(watch, config, self._hooks.submit, lambda: os.eventfd_write(self._news, 1))
+                worker.start()
+            self._workers[watch.path] = worker
+        for path, worker in old.items():
+            worker.stop()
+            self._standing.forget(path)
+        if not config.metrics_file or self._dry_run:
+            self._metrics = None
+        elif not self._metrics or self._metrics.path != config.metrics_file:
+            self._metrics = MetricsFile(config.metrics_file)
+        watching = ", ".join(self._workers) or f"nothing; add a watch to {config.file}"
+        journal.log(Event.CONFIGURED, f"{done}, watching {watching}")
+
+    def _report(self) -> None:
+        blind = []
+        for path, worker in self._workers.items():
+            if worker.stalled_for() > HUNG_AFTER:
+                worker.tally.blind = why_hung(HUNG_AFTER)
+                self._standing.begin(path, about_watch(Event.BLIND, path, worker.tally.blind))
+            else:
+                self._standing.end(path, f"{path} answers again")
+            if worker.tally.blind:
+                blind.append(f"{path} ({worker.tally.blind})")
+        workers = self._workers.values()
+        locks, reaps = sum(len(w.memory) for w in workers), sum(w.tally.reaps.total() for w in workers)
+        status = (
+            f"Watching {counted(len(workers), 'directory', 'directories')}: {counted(locks, 'lock')}, {reaps} reaped"
+        )
+        status += "; PAUSED" if any(worker.tally.census.paused for worker in workers) else ""
+        status += f"; BLIND: {', '.join(blind)}" if blind else ""
+        if status != self._status:
+            self._status = status
+            systemd.notify(f"STATUS={printable(status)[:1000]}")
+        if self._metrics and not (self._metrics_writer and self._metrics_writer.is_alive()):
+            self._metrics_writer = threading.Thread(target=self._write_metrics, args=(self._metrics,), daemon=True)
+            self._metrics_writer.start()
+
+    def _write_metrics(self, metrics: MetricsFile) -> None:
+        try:
+            metrics.write({path: worker.tally for path, worker in self._workers.items()}, self._hooks.failures)
+        except OSError as error:
+            problem = f"cannot write the metrics: {error.strerror}"
+            self._standing.begin("metrics", about_watch(Event.PROBLEM, metrics.path, problem))
+        else:
+            self._standing.end("metrics", f"{metrics.path} is written again")
+
+    def _stop(self) -> int:
+        systemd.notify("STOPPING=1")
+        for worker in self._workers.values():
+            worker.stop()
+        self._wait_for(lambda worker, seconds: worker.join(seconds), _STOPPING_TIME)
+        self._hooks.wait(_STOPPING_TIME)
+        if self._metrics_writer:
+            self._metrics_writer.join(_STOPPING_TIME)
+        return 0
+
+    def _wait_for(self, wait: Callable[[Worker, float], object], seconds: float) -> None:
+        """Never for long: a worker on a hung mount does not come back."""
+        deadline = time.monotonic() + seconds
+        for worker in self._workers.values():
+            wait(worker, max(deadline - time.monotonic(), 0))
+
+
+def _catch_signals() -> int:
+    readable, writable = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    signal.set_wakeup_fd(writable)
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, lambda *_: None)
+    return readable

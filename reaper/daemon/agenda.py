@@ -1,0 +1,103 @@
+"""What a worker waits for: the exit of each lock's owner, and each lock's next deadline."""
+
+import heapq
+import os
+import resource
+import select
+import time
+
+MAX_PIDFDS = 50_000
+
+
+class Agenda:
+    def __init__(self) -> None:
+        self._poll = select.epoll()
+        self._wake = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+        self._poll.register(self._wake, select.EPOLLIN)
+        self._pidfds: dict[int, int] = {}  # by PID
+        self._waiters: dict[int, tuple[int, set[str]]] = {}  # by pidfd: the PID and its locks
+        self._owners: dict[str, int] = {}
+        self._due: dict[str, float] = {}
+        self._deadlines: list[tuple[float, str]] = []
+        # Descriptors are handed out lowest first, so this leaves half of them for sweeping, across all workers.
+        self._highest_fd = min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2, MAX_PIDFDS)
+        self.overflowed = False
+
+    def __del__(self) -> None:
+        os.close(self._wake)  # not in close(): other threads may still call wake()
+
+    def close(self) -> None:
+        for pidfd in self._waiters:
+            os.close(pidfd)
+        self._poll.close()
+
+    def wake(self) -> None:
+        os.eventfd_write(self._wake, 1)
+
+    def await_exit(self, path: str, pid: int | None) -> None:
+        if self._owners.get(path) == pid:
+            return
+        self._stop_awaiting(path)
+        if pid is None:
+            return
+        pidfd = self._pidfds.get(pid)
+        if pidfd is None:
+            try:
+                pidfd = os.pidfd_open(pid)
+            except OSError:  # most likely it has just exited
+                self.look_again(path, 0.01)
+                return
+            if pidfd > self._highest_fd:
+                os.close(pidfd)
+                self.overflowed = True
+                return
+            self._poll.register(pidfd, select.EPOLLIN)
+            self._pidfds[pid], self._waiters[pidfd] = pidfd, (pid, set())
+        self._owners[path] = pid
+        self._waiters[pidfd][1].add(path)
+
+    def _stop_awaiting(self, path: str) -> None:
+        pid = self._owners.pop(path, None)
+        if pid is None:
+            return
+        pidfd = self._pidfds[pid]
+        paths = self._waiters[pidfd][1]
+        paths.discard(path)
+        if not paths:
+            del self._pidfds[pid], self._waiters[pidfd]
+            self._poll.unregister(pidfd)  # a hook that is being started may hold a copy
+            os.close(pidfd)
+
+    def look_again(self, path: str, after: float) -> None:
+        when = time.monotonic() + after
+        if when < self._due.get(path, when + 1):
+            self._due[path] = when
+            heapq.heappush(self._deadlines, (when, path))
+
+    def forget(self, path: str) -> None:
+        self._stop_awaiting(path)
+        self._due.pop(path, None)
+
+    def next_deadline(self, latest: float) -> float:
+        while self._deadlines and self._due.get(self._deadlines[0][1]) != self._deadlines[0][0]:
+            heapq.heappop(self._deadlines)
+        return min(self._deadlines[0][0], latest) if self._deadlines else latest
+
+    def take_due(self) -> list[str]:
+        now, paths = time.monotonic(), []
+        while self.next_deadline(now) < now:
+            paths.append(heapq.heappop(self._deadlines)[1])
+            del self._due[paths[-1]]
+        return paths
+
+    def take_exits(self, timeout: float) -> list[str]:
+        """Sleep until an owner exits or somebody calls wake(). Returns the locks of those that exited."""
+        paths: list[str] = []
+        for fd, _ in self._poll.poll(max(timeout, 0)):
+            if fd == self._wake:
+                os.eventfd_read(fd)
+            else:
+                paths += self._waiters[fd][1]
+        for path in paths:
+            self._stop_awaiting(path)
+        return paths

@@ -1,0 +1,61 @@
+"""`owner: creator`: learn from the kernel which process made an ownerless lock, and store that beside it.
+
+A wrong attribution removes a live lock, so every doubt ends with no record. On a local disk the kernel names the
+creator. On NFS it only names who opens a file, so the creator is the first to open, for writing, a name that inotify
+says this host has just created.
+"""
+
+from reaper import creators
+from reaper.daemon.creation.fanotify import Group
+from reaper.daemon.creation.scope import Scope
+from reaper.daemon.creation.tracker import Tracker
+from reaper.daemon.events import Events
+from reaper.sweep import Level
+
+
+def why_unavailable(error: OSError) -> str:
+    cause = f"fanotify fails here ({error.strerror})"
+    if isinstance(error, PermissionError):
+        cause = "the daemon needs CAP_SYS_ADMIN; enable the unit's drop-in creator.conf"
+    return f"`owner: creator` learns no creators: {cause}. Locks stay ownerless, under their ttl"
+
+
+class Creations:
+    def __init__(self, root: str, events: Events) -> None:
+        self.scope = Scope(root)
+        self._events = events
+        self._tracker: Tracker | None = None
+        self._outdated: set[str] = set()
+
+    def follow(self, level: Level) -> str:
+        """Returns what stands in the way, if anything."""
+        folder = level.folder
+        if not any(rule.owner == "creator" and not rule.dry_run for rule in level.rules):
+            return ""
+        try:
+            if not (self._tracker and self._tracker.is_alive() and self._tracker.group.by_name != folder.network):
+                self.close()
+                self._tracker = Tracker(self.scope, Group(by_name=not folder.network), self._events.mark)
+                self._events.on_name = self._tracker.hear
+                self._tracker.start()
+            key = folder.real if folder.network else creators.handle_of(folder.fd) or ""
+            self.scope.directories[key] = folder.prefix, level.rules
+            self._outdated.discard(key)
+            self._tracker.group.mark(folder.fd)
+        except OSError as error:
+            return why_unavailable(error)
+        return ""
+
+    def begin_rescan(self) -> None:
+        self._outdated = set(self.scope.directories)
+
+    def end_rescan(self) -> None:
+        for key in self._outdated:
+            del self.scope.directories[key]
+        if not self.scope.directories:
+            self.close()
+
+    def close(self) -> None:
+        if self._tracker:
+            self._tracker.stop()
+        self._tracker = self._events.on_name = None

@@ -1,0 +1,157 @@
+"""Follow fanotify's notices, and record each creator that comes through its probation."""
+
+import os
+import select
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TypeVar
+
+from reaper import creators, kernel_locks
+from reaper.daemon.creation import candidates, fanotify
+from reaper.daemon.creation.candidates import PROBATION, Candidate
+from reaper.daemon.creation.fanotify import Group, Notice
+from reaper.daemon.creation.scope import Scope
+from reaper.inspection import open_lock
+from reaper.lock import Record
+from reaper.rules import Rule
+
+MAX_TRACKED = 10_000
+_SAME_MOMENT = 0.5  # between inotify's word of a creation and fanotify's of the open that did it
+_T = TypeVar("_T")
+
+
+class Tracker(threading.Thread):
+    def __init__(self, scope: Scope, group: Group, on_record: Callable[[str], None]) -> None:
+        super().__init__(name="creators", daemon=True)
+        self.group = group
+        self._scope = scope
+        self._on_record = on_record
+        self._wake = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+        self._stopping = False
+        self._pending: dict[str, tuple[Candidate, Rule]] = {}
+        self._created: dict[str, float] = {}  # when inotify said so
+        self._records: dict[str, str] = {}
+        self._removed: list[tuple[str, str]] = []
+        self._lost_at = -PROBATION
+
+    def __del__(self) -> None:
+        os.close(self._wake)
+
+    def stop(self) -> None:
+        self._stopping = True
+        os.eventfd_write(self._wake, 1)
+
+    def hear(self, path: str, created: bool) -> None:
+        if created and not self.group.by_name:
+            _remember(self._created, path, time.monotonic())
+        elif not created and (record := self._records.pop(path, None)):
+            self._removed.append((path, record))
+            os.eventfd_write(self._wake, 1)
+
+    def run(self) -> None:
+        poll = select.poll()
+        poll.register(self.group.fd, select.POLLIN)
+        poll.register(self._wake, select.POLLIN)
+        try:
+            while not self._stopping:
+                first = min((candidate.noticed for candidate, _ in self._pending.values()), default=None)
+                poll.poll(None if first is None else max(first + PROBATION - time.monotonic(), 0) * 1000 + 1)
+                with suppress(BlockingIOError):
+                    os.eventfd_read(self._wake)
+                self._read_names() if self.group.by_name else self._read_opens()
+                self._decide()
+                while self._removed:
+                    path, record = self._removed.pop()
+                    with suppress(OSError), self._scope.folder_of(path) as (folder, _):
+                        creators.tidy(folder, [record])
+        finally:
+            os.close(self.group.fd)
+
+    def _lose(self) -> None:
+        self._pending.clear()
+        self._lost_at = time.monotonic()
+
+    def _read_names(self) -> None:
+        """A file is the one a notice meant only if no later notice names it once we have looked at it."""
+        while notices := list(self.group.drain()):
+            if any(notice.mask & fanotify.OVERFLOW for notice in notices):
+                self._lose()
+                continue
+            located = [(found, n) for n in notices if (found := self._scope.locate(n.directory, n.name))]
+            # The kernel merges a process's notices of one name, so with two arrivals their order is lost.
+            arrivals = Counter(path for (path, _), n in located if n.mask & (fanotify.CREATE | fanotify.MOVED_TO))
+            for (path, rule), notice in {found[0]: (found, n) for found, n in located}.values():
+                self._pending.pop(path, None)
+                if notice.mask & 0xFFFF == fanotify.CREATE and arrivals[path] == 1:
+                    with suppress(OSError), self._scope.folder_of(path) as (folder, name):
+                        fd = os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=folder.fd)
+                        self._nominate(path, rule, notice._replace(fd=fd), wrote=True)
+
+    def _read_opens(self) -> None:
+        for notice in self.group.drain():
+            if notice.fd < 0:
+                self._lose()
+                continue
+            found = self._scope.locate(*os.path.split(os.readlink(f"/proc/self/fd/{notice.fd}")))
+            if not found or notice.pid == os.getpid():
+                os.close(notice.fd)
+                continue
+            path, rule = found
+            wrote = bool(notice.mask & fanotify.CLOSE_WRITE)
+            if path not in self._pending:
+                with suppress(OSError):
+                    self._nominate(path, rule, notice if notice.mask & fanotify.OPEN else notice._replace(pid=0), wrote)
+                continue
+            first, handle = self._pending[path][0], creators.handle_of(notice.fd)
+            os.close(notice.fd)
+            if handle != first.handle:
+                self._pending[path] = first._replace(start_ticks=None), rule
+            elif notice.pid == first.pid and wrote:
+                self._pending[path] = first._replace(wrote=True), rule
+
+    def _nominate(self, path: str, rule: Rule, notice: Notice, wrote: bool) -> None:
+        try:
+            if len(self._pending) >= MAX_TRACKED:
+                self._lose()
+            self._pending[path] = candidates.nominate(notice.pid, notice.fd, self._scope.skew, wrote), rule
+        except OSError:
+            self._lose()
+        finally:
+            os.close(notice.fd)
+
+    def _decide(self) -> None:
+        now, table = time.monotonic(), None
+        for path, (candidate, rule) in list(self._pending.items()):
+            if now < candidate.noticed + PROBATION:
+                continue
+            del self._pending[path]
+            made_here = self.group.by_name or abs(self._created.pop(path, -now) - candidate.noticed) < _SAME_MOMENT
+            if made_here and candidate.start_ticks is not None and candidate.noticed > self._lost_at + PROBATION:
+                with suppress(OSError):
+                    table = table or kernel_locks.Table()
+                    self._record(path, rule, candidate, table)
+
+    def _record(self, path: str, rule: Rule, candidate: Candidate, table: kernel_locks.Table) -> None:
+        with self._scope.folder_of(path) as (folder, name):
+            lock = open_lock(folder, name, rule)
+            with lock.pin as pin:
+                ownerless = isinstance(lock.reading, Record) and creators.apply_to(lock.reading, rule)
+                if not ownerless or not candidate.handle or creators.handle_of(pin.fd) != candidate.handle:
+                    return
+                if table.locked_file(folder, pin.snapshot):
+                    creators.write(folder, name, pin.fd, None)
+                elif candidate.start_ticks is not None and candidates.has_passed(candidate, f"{folder.real}/{name}"):
+                    creators.write(folder, name, pin.fd, (candidate.pid, candidate.start_ticks))
+                else:
+                    return
+            _remember(self._records, path, creators.record_name(name, candidate.handle))
+        self._on_record(path)
+
+
+def _remember(table: dict[str, _T], path: str, value: _T) -> None:
+    if len(table) >= MAX_TRACKED:
+        table.clear()  # costs an attribution, or leaves a record to the rescan
+    table[path] = value

@@ -1,0 +1,127 @@
+"""File events, as hints that a name is worth a look. The rescan makes up for any that are lost.
+
+This uses watchdog's inotify layer without its observer, whose queues have no bound and which holds back all events
+for half a second after each move out of a watch, that is, after each reap.
+"""
+
+import itertools
+import threading
+from collections.abc import Callable
+from os import fsdecode
+
+from watchdog.observers.inotify_c import CallbackId, InotifyEvent, InotifyFD, Mask, WatchDescriptor
+from watchdog.observers.inotify_c import InotifyConstants as In
+
+from reaper import beacons
+from reaper.lock import OWN_PREFIX, PAUSE
+from reaper.sweep import Level, rule_for, rules_below
+
+MAX_DIRTY = 10_000
+# No open or close events: our own reading would wake us again, for ever.
+_ARRIVES, _LEAVES = In.IN_CREATE | In.IN_MOVED_TO, In.IN_DELETE | In.IN_MOVED_FROM
+_MASK = Mask(_ARRIVES | _LEAVES | In.IN_MODIFY | In.IN_ATTRIB | In.IN_DELETE_SELF | In.IN_MOVE_SELF)
+
+OnName = Callable[[str, bool], None]  # a lock's path, and whether it was created or else removed
+
+
+class _Reader(InotifyFD):
+    def run(self) -> None:
+        """With no queue of our own, the kernel's bounds the backlog and reports an overflow."""
+        while self.should_keep_running():
+            for event in self.read_events():
+                self.handle_event(event)
+
+
+class Events:
+    def __init__(self, wake: Callable[[], None]) -> None:
+        self.on_name: OnName | None = None
+        self._wake = wake
+        self._reader: _Reader | None = None
+        self._ids = itertools.count()
+        self._followed: list[tuple[WatchDescriptor, CallbackId]] = []
+        self._outdated: list[tuple[WatchDescriptor, CallbackId]] = []
+        self._guard = threading.Lock()
+        self._dirty: set[str] = set()
+        self.lost = False  # only a rescan can tell what happened
+
+    def follow(self, level: Level) -> None:
+        if self._reader is None:
+            self._reader = _Reader()
+            self._reader.start()
+        # By descriptor, so that it is the very directory we sweep, even behind a symlink.
+        path, listener_id = f"/proc/self/fd/{level.folder.fd}".encode(), CallbackId(next(self._ids))
+        descriptor = self._reader.add_callback(path, _MASK, _Listener(self, level), listener_id)
+        self._followed.append((descriptor, listener_id))
+
+    def begin_rescan(self) -> None:
+        self.lost = False
+        self._outdated += self._followed
+        self._followed = []
+
+    def end_rescan(self) -> None:
+        if self._reader:
+            self._reader.remove_callbacks(self._outdated)
+        self._outdated = []
+
+    def mark(self, path: str) -> None:
+        with self._guard:
+            first = not self._dirty
+            if len(self._dirty) < MAX_DIRTY:
+                self._dirty.add(path)
+            elif path not in self._dirty:
+                self.lost = True
+        if first:
+            self._wake()
+
+    def lose(self) -> None:
+        self.lost = True
+        self._wake()
+
+    def take(self) -> set[str]:
+        with self._guard:
+            dirty, self._dirty = self._dirty, set()
+        return dirty
+
+    @property
+    def pending(self) -> bool:
+        return self.lost or bool(self._dirty)
+
+    def close(self) -> None:
+        if self._reader:
+            self._reader.stop()
+
+
+class _Listener:
+    def __init__(self, events: Events, level: Level) -> None:
+        self._events = events
+        self._prefix = level.folder.prefix
+        self._rules = level.rules
+        self._depth = level.depth
+
+    def on_event(self, event: InotifyEvent) -> None:
+        events, name, mask = self._events, fsdecode(event.name), event.mask
+        if not name:
+            if self._depth == 1 and mask & (In.IN_DELETE_SELF | In.IN_MOVE_SELF | In.IN_UNMOUNT):
+                events.lose()
+        elif name == PAUSE:
+            events.lose()
+        elif name.startswith(OWN_PREFIX):
+            # A host that has just joined may change every verdict.
+            joined = mask & _ARRIVES and name.startswith(beacons.PREFIX)
+            if joined and name.partition("@")[0] != beacons.own_name():
+                events.lose()
+        elif rule_for(self._rules, name):
+            events.mark(self._prefix + name)
+            if events.on_name and mask & (In.IN_CREATE | _LEAVES):
+                events.on_name(self._prefix + name, bool(mask & In.IN_CREATE))
+        elif mask & _ARRIVES and mask & In.IN_ISDIR and rules_below(self._rules, self._depth, name):
+            events.mark(self._prefix + name)
+
+    def on_watch_deleted(self, wd: WatchDescriptor) -> None:
+        """The rescan that follows a root's deletion starts afresh, and a subdirectory needs nothing."""
+
+    def on_queue_overflow(self) -> None:
+        """on_events_lost follows."""
+
+    def on_events_lost(self) -> None:
+        self._events.lose()
