@@ -1,0 +1,15 @@
+class LockError(Exception):
+    """A lock could not be taken or released. The message says why."""
+
+
+class LockBusy(LockError):
+    """Someone else has the lock."""
+
+    def __init__(self, message: str, pid: int | None = None, host: str | None = None) -> None:
+        super().__init__(message)
+        self.pid = pid
+        self.host = host
+
+
+class LockLost(LockError):
+    """The lock was taken away, or its heartbeat could not be written in time. Stop working."""

@@ -1,0 +1,163 @@
+"""Take a lock, keep its heartbeat going, know when it is lost, and give it back."""
+
+import errno
+import json
+import os
+import threading
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import partial
+
+from reaper import machine, removal, scratch, snapshots
+from reaper.folder import Folder
+from reaper.formats.protected import protection
+from reaper.holding.errors import LockBusy, LockError
+from reaper.holding.obstacle import clear_if_stale
+from reaper.reaping import Reaping
+from reaper.site import explain_error
+from reaper.text import duration
+
+MIN_TTL = 0.5
+# As parts of the TTL. After that long without a heartbeat the holder must stop, and still has time to do so.
+BEAT, GIVE_UP = 0.1, 0.6
+_LONGEST_BEAT = 10.0
+_LONGEST_CHECK = 0.5
+
+
+class Lease:
+    def __init__(self, path: str, ttl: float) -> None:
+        self.path = os.path.abspath(path)
+        self.ttl = ttl
+        self._directory, self._name = os.path.split(self.path)
+        if ttl < MIN_TTL:
+            raise ValueError(f"a ttl must be at least {duration(MIN_TTL)}")
+        if why := protection(self._directory, self._name):
+            raise LockError(f"{self.path} cannot be a lock: it is {why}")
+        self._content = b""
+        self._confirmed = 0.0  # by the uptime clock: the lock's mtime is no older than this
+        self._taken_away = False
+        self._expired = False
+        self._ending = threading.Event()
+        self._heart: threading.Thread | None = None
+
+    def acquire(self, owner: Mapping[str, object], wait: float, pause: Callable[[float], None] = time.sleep) -> None:
+        """`pause` passes the time between two tries, and may raise to give up."""
+        deadline, delay = time.monotonic() + wait, 0.01
+        while True:
+            try:
+                busy = self._try(owner)
+            except OSError as error:
+                if error.errno == errno.ENOENT:
+                    raise LockError(f"the lock's directory {self._directory} does not exist") from error
+                raise LockError(f"cannot create {self.path}: {explain_error(error)}") from error
+            if busy is None:
+                return
+            if time.monotonic() >= deadline:
+                raise busy
+            pause(min(delay, max(deadline - time.monotonic(), 0)))
+            delay = min(delay * 2, 0.25)
+
+    def _try(self, owner: Mapping[str, object]) -> LockBusy | None:
+        for _ in range(5):
+            with Folder.open(self._directory) as folder:
+                if self._create(folder, owner):
+                    return None
+            if busy := clear_if_stale(self._directory, self._name):
+                return busy
+        return LockBusy(f"{self.path} keeps changing hands")
+
+    def _create(self, folder: Folder, owner: Mapping[str, object]) -> bool:
+        said = {
+            "version": 1,
+            **owner,
+            "host": machine.host_name(),
+            "boot_id": machine.boot_id(),
+            "pid_namespace": machine.pid_namespace(),
+            "ttl": self.ttl,
+            "if_alive": "keep",
+            "started": round(time.time(), 3),
+            "token": os.urandom(8).hex(),
+        }
+        content, before = json.dumps(said).encode() + b"\n", machine.uptime()
+        # A link appears whole or not at all, and is exclusive on NFS too.
+        with scratch.new_file(folder.fd, content) as (temporary, _):
+            with suppress(FileExistsError, FileNotFoundError):
+                os.link(temporary, self._name, src_dir_fd=folder.fd, dst_dir_fd=folder.fd)
+            # NFS may repeat a link that worked and report the failure, so go by what is there.
+            ours, there = folder.lstat(temporary), folder.lstat(self._name)
+            if not (ours and there and ours.st_ino == there.st_ino):
+                return False
+        self._content, self._confirmed = content, before
+        if machine.uptime() > before + self.ttl * BEAT:  # slow enough that the lease may be running out
+            before = machine.uptime()
+            if not self._beat(folder, touch=True):
+                return False
+            self._confirmed = before
+        return True
+
+    def keep_alive(self, on_loss: Callable[[], None] = lambda: None) -> None:
+        """The beats have a thread of their own, since a hung mount never returns from one."""
+        self._heart = threading.Thread(target=self._pulse, args=(on_loss,), name="heartbeat", daemon=True)
+        self._heart.start()
+
+    def _pulse(self, on_loss: Callable[[], None]) -> None:
+        beat = min(self.ttl * BEAT, _LONGEST_BEAT)
+        while not self._ending.wait(min(beat, _LONGEST_CHECK)):
+            before = machine.uptime()
+            touch = before - self._confirmed >= beat
+            with suppress(OSError):  # try again until the time is up
+                if not self.why_lost():
+                    with Folder.open(self._directory) as folder:
+                        self._taken_away = not self._beat(folder, touch)
+                    if touch and not self.why_lost():
+                        self._confirmed = before
+            if self.why_lost():
+                on_loss()
+                return
+
+    def _beat(self, folder: Folder, touch: bool) -> bool:
+        try:
+            with snapshots.pin(folder.fd, self._name, snapshots.any_links) as pin:
+                if pin.snapshot.content != self._content:
+                    return False
+                if touch:
+                    os.utime(pin.fd)  # with no time given, the file server stamps its own
+        except FileNotFoundError:
+            return False
+        return True
+
+    def time_left(self) -> float:
+        """Until the holder must begin to stop, unless a beat gets through."""
+        return self._confirmed + self.ttl * GIVE_UP - machine.uptime()
+
+    def why_lost(self) -> str:
+        if self._taken_away:
+            return "the lock was removed or replaced"
+        self._expired = self._expired or self.time_left() <= 0
+        return f"no heartbeat could be written for {duration(self.ttl * GIVE_UP)}" if self._expired else ""
+
+    def release(self) -> None:
+        """Gives up after a while on a hung mount, where the lock is left to expire."""
+        self._ending.set()
+        errors: list[OSError] = []
+        thread = threading.Thread(target=self._release, args=(errors,), daemon=True)
+        thread.start()
+        thread.join(2.0 if self._expired else scratch.PATIENCE + 5)
+        if errors or thread.is_alive():
+            why = explain_error(errors[0]) if errors else "its file system does not answer"
+            raise LockError(f"cannot release {self.path}: {why}")
+
+    def _release(self, errors: list[OSError]) -> None:
+        if self._heart:
+            self._heart.join()
+        try:
+            with Folder.open(self._directory) as folder:
+                # A release is no reap, but on its way it may finish one that a crashed reaper left.
+                clock = partial(scratch.server_time, folder.fd) if folder.network else time.time
+                context = Reaping(folder, (), clock).context
+                removal.release(context, self._name, self._content, lambda: not self.why_lost())
+        except FileNotFoundError:
+            return
+        except OSError as error:
+            errors.append(error)
