@@ -1,0 +1,163 @@
+"""`reaper explain`: the evidence on one lock, the verdict, and the next step."""
+
+import pwd
+import shlex
+import time
+from argparse import Namespace
+from collections.abc import Iterator
+
+import psutil
+
+from reaper import journal, machine, wording
+from reaper.cli import single
+from reaper.cli.parsing import Parser
+from reaper.cli.single import Case
+from reaper.lock import Kind, Reason
+from reaper.rules import Rule
+from reaper.site import Access, explain_error
+from reaper.text import duration, printable
+from reaper.verdict import State, ttl_of
+
+_EXAMPLES = """\
+examples:
+  reaper explain /run/lock/myapp/import.lock
+  reaper explain import.lock --format marker --ttl 1h      try out a rule"""
+
+
+def parser() -> Parser:
+    usage = "reaper explain LOCK [-c FILE | -w DIR ...]"
+    parser = Parser("explain", usage, "Shows the evidence on one lock, the verdict and the next step.", _EXAMPLES)
+    single.add_to(parser)
+    return parser
+
+
+def main(arguments: list[str]) -> int:
+    command = parser()
+    args = command.parse_args(arguments)
+    try:
+        with single.examined(command, args, Access.LOOK) as case:
+            show([*evidence(case), ("Next", _next_step(case, args))])
+    except OSError as error:
+        return unreadable(args.lock, error)
+    return 0
+
+
+def unreadable(lock: str, error: OSError) -> int:
+    missing = isinstance(error, FileNotFoundError)
+    journal.complain(f"{lock}: {'there is no such lock, so it blocks nothing' if missing else explain_error(error)}")
+    return 1
+
+
+def show(rows: list[tuple[str, str]]) -> None:
+    for label, text in rows:
+        print(f"{label + ':' if label else '':<12}{printable(text)}")
+
+
+def evidence(case: Case) -> Iterator[tuple[str, str]]:
+    finding = case.finding
+    snapshot, facts, record, rule = finding.snapshot, finding.evidence, finding.record, finding.rule
+    yield "Lock", f"{case.outcome.path} ({snapshot.kind} of {user_name(snapshot.uid)})"
+    if case.uncovered:
+        yield "Rule", f"none, so the reaper never touches it: {case.uncovered}"
+        yield "", f"judged here by {_settings(rule) or 'the defaults'}"
+    else:
+        yield "Rule", f"{rule.source} ({_settings(rule) or 'all defaults'})"
+    yield "Format", record.format or "not known"
+    if case.pin.fd >= 0 and record.format != "git":
+        yield "Content", wording.content_of(finding, 500) or ("(not read)" if snapshot.unread else "(empty)")
+    if record.format and record.format != "flock":
+        known = f"{wording.owner_name(finding)}: {facts.owner.state}" if record.pid else "the lock names no process"
+        yield "Owner", f"{known} ({facts.owner.detail})" if facts.owner.detail else known
+    if pid := finding.holder or facts.owner.live_pid:
+        yield "Holder", _process(pid)
+    elif record.command:
+        yield "Command", record.command
+    yield "Kernel", "a process holds a kernel lock on it" if facts.held else "no kernel lock on this host"
+    if facts.age is not None:
+        life = f"{duration(facts.age)} ago" if facts.age > -2 else f"{duration(-facts.age)} in the future"
+        ttl = ttl_of(record, rule) if record.format not in ("", "flock") else None
+        limit = f"ttl {duration(ttl)}, from the {'lock' if record.ttl else 'rule'}" if ttl else "no ttl applies"
+        yield "Last life", f"{life}; {limit}"
+    if finding.is_long_held and finding.blocking:
+        yield "Warning", f"it has blocked others for {duration(finding.blocking)}, past warn_after"
+    yield (
+        "Directory",
+        f"{case.folder.mount.type}, {'shared with other hosts' if case.site.shared else 'this host only'}",
+    )
+    for problem in case.site.problems:
+        yield "", problem
+    yield (
+        "Verdict",
+        f"{'STALE' if finding.verdict.reap else 'keep'} ({case.outcome.reason}): {wording.why(case.outcome)}",
+    )
+
+
+def _settings(rule: Rule) -> str:
+    def spelled(value: object) -> str:
+        if isinstance(value, tuple):
+            return " ".join(value)
+        return (
+            duration(value)
+            if isinstance(value, float)
+            else str(value).lower()
+            if isinstance(value, bool)
+            else str(value)
+        )
+
+    defaults = Rule(source=rule.source)._asdict()
+    return ", ".join(f"{key}: {spelled(value)}" for key, value in rule._asdict().items() if value != defaults[key])
+
+
+def user_name(uid: int) -> str:
+    try:
+        return pwd.getpwuid(uid).pw_name
+    except KeyError:
+        return f"uid {uid}"
+
+
+def _process(pid: int) -> str:
+    try:
+        process = psutil.Process(pid)
+        command = " ".join(process.cmdline())[:300] or process.name()
+        started = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(process.create_time()))
+        state = ", stopped" if process.status() == psutil.STATUS_STOPPED else ""
+        return f"PID {pid}, `{command}`, user {process.username()}, on {machine.host_name()}, since {started}{state}"
+    except psutil.Error:
+        return f"PID {pid} on {machine.host_name()}; only root can see more"
+
+
+def _next_step(case: Case, args: Namespace) -> str:
+    finding, reason = case.finding, case.outcome.reason
+    record, owner, rule = finding.record, finding.evidence.owner, finding.rule
+    place = ["-c", args.config] if args.config else []
+    clear = shlex.join(["reaper", "clear", case.outcome.path, *place])
+    if finding.verdict.reap:
+        unwatched = case.uncovered or rule.dry_run
+        return f"`{clear}` removes it now" + (
+            "" if unwatched else "; so would a sweep, so see `systemctl status reaper`"
+        )
+    if reason is Reason.HELD or (owner.state is State.ALIVE and owner.live_pid):
+        pid = finding.holder or owner.live_pid
+        target = f"-- -{record.group}" if record.group and record.group == pid else pid
+        return f"if the job hangs, end it with `kill {target}`" if pid else "find the holder as root, with `lslocks`"
+    match reason:
+        case Reason.PROTECTED | Reason.KERNEL_MANAGED:
+            return "leave it in place"
+        case Reason.PAUSED:
+            return f"remove the PAUSE file in the watch or beside the config, or run `{clear}`"
+        case Reason.TOO_YOUNG | Reason.SETTLING | Reason.IN_USE:
+            return f"wait, or if you are sure that nothing uses it, `{clear} --force`"
+        case Reason.AMBIGUOUS:
+            flock, marker = wording.setting(rule, "format", "flock"), wording.setting(rule, "format", "marker")
+            return (
+                f"see how the job takes it, and set {flock} or {marker}; only for a marker, `{clear} --force` frees it"
+            )
+        case Reason.UNRECOGNISED if finding.snapshot.kind is Kind.DIRECTORY or finding.snapshot.unread:
+            return "look at it yourself; if it is no lock, add its name to `exclude`"
+        case Reason.UNRECOGNISED:
+            return (
+                f"if it is no lock, `exclude` it; if it is, describe it with a regex `format`, or run `{clear} --force`"
+            )
+    if record.host and record.pid and owner.reason is Reason.FOREIGN_HOST:
+        return f"on {record.host}, run `ps -fp {record.pid}`; if the job is gone, `{clear} --force`"
+    return f"make sure that the job is not running, then `{clear} --force`"

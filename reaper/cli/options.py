@@ -1,0 +1,108 @@
+"""From `-c FILE`, or from `-w DIR` and a flag per key, to a Config."""
+
+import os
+import resource
+from argparse import SUPPRESS, Namespace
+from collections.abc import Iterable
+from typing import Any
+
+from reaper.cli.parsing import Parser, explained
+from reaper.rules import COMMAND_LINE, Config, ConfigError, Rule, Watch
+from reaper.settings import GLOBAL_KEYS, RULE_KEYS, absolute_path, positive_duration
+from reaper.survey import DEFAULT_TIMEOUT
+
+DEFAULT_FILE = "/etc/reaper/reaper.yaml"
+
+
+def flag_of(key: str) -> str:
+    return "--" + key.replace("_", "-").replace("aliases", "alias")
+
+
+def _path(text: str) -> str:
+    if not text:
+        raise ValueError("the path is empty")
+    return absolute_path(os.path.abspath(text))
+
+
+def _command(text: str) -> list[str]:
+    import shlex
+
+    if words := shlex.split(text):
+        return words
+    raise ValueError("the command is empty")
+
+
+def add_to(parser: Parser, timeout: bool = True) -> None:
+    where = parser.add_argument_group("where to look").add_mutually_exclusive_group()
+    where.add_argument("-c", "--config", metavar="FILE", help=f"the config file (default {DEFAULT_FILE})")
+    where.add_argument(
+        "-w", "--watch", metavar="DIR", action="append", type=explained(_path), help="in place of a file; repeatable"
+    )
+    keys = parser.add_argument_group("with -w, the keys of the config file")
+    for key, kind in (RULE_KEYS | GLOBAL_KEYS).items():
+        if key != "dry_run":
+            parse = {"on_reap": _command, "metrics_file": _path}.get(key, kind.parse)
+            keys.add_argument(
+                flag_of(key),
+                dest=key,
+                metavar=kind.metavar,
+                type=explained(parse),
+                action="append" if kind.many and key != "on_reap" else "store",
+                default=SUPPRESS,
+                help=kind.help,
+            )
+    if timeout:
+        parser.add_argument(
+            "--timeout",
+            metavar="DURATION",
+            type=explained(positive_duration),
+            default=DEFAULT_TIMEOUT,
+            help="give up on a watch that does not answer for this long (default 30s)",
+        )
+
+
+def _given(args: Namespace, keys: Iterable[str]) -> dict[str, Any]:
+    values = {key: getattr(args, key) for key in keys if key != "dry_run" and hasattr(args, key)}
+    return {key: tuple(value) if isinstance(value, list) else value for key, value in values.items()}
+
+
+def rule_of(args: Namespace) -> Rule:
+    return Rule(source=COMMAND_LINE)._replace(**_given(args, RULE_KEYS))
+
+
+def names_a_config(args: Namespace) -> bool:
+    return bool(
+        args.watch or args.config is not None or (os.path.lexists(DEFAULT_FILE) and not _given(args, RULE_KEYS))
+    )
+
+
+def load(args: Namespace) -> Config:
+    if args.watch:
+        config = Config(tuple(Watch(path, (rule_of(args),)) for path in dict.fromkeys(args.watch)))
+    elif given := _given(args, RULE_KEYS):
+        raise ConfigError(f"{flag_of(next(iter(given)))} needs -w DIR; with a config file, set the key there")
+    elif not names_a_config(args):
+        raise ConfigError(
+            f"nothing to watch: there is no {DEFAULT_FILE}. Name a directory with -w DIR, or a file with -c FILE"
+        )
+    else:
+        from reaper import config as files
+
+        config = files.load(DEFAULT_FILE if args.config is None else args.config)
+    if getattr(args, "dry_run", False):
+        dry = (Watch(path, tuple(rule._replace(dry_run=True) for rule in rules)) for path, rules in config.watches)
+        config = config._replace(watches=tuple(dry))
+    return config._replace(**_given(args, GLOBAL_KEYS))
+
+
+def load_or_exit(parser: Parser, args: Namespace, needs_watches: bool = True) -> Config:
+    try:
+        config = load(args)
+    except ConfigError as error:
+        parser.refuse(str(error))
+    if needs_watches and not config.watches:
+        parser.refuse(f"{config.file}: watch: nothing to watch; add a directory, like `watch: [/run/lock/myapp]`")
+    # Each watch pins a batch of locks, and the daemon holds a descriptor per owner.
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    return config

@@ -1,0 +1,48 @@
+"""What all commands' parsers have in common."""
+
+import argparse
+from collections.abc import Callable
+from typing import NoReturn, TypeVar
+
+from reaper.text import printable
+
+COMMANDS = ("status", "explain", "clear", "check", "run")
+_T = TypeVar("_T")
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, command: str, usage: str, description: str, examples: str) -> None:
+        super().__init__(
+            prog=f"reaper {command}".strip(),
+            usage=usage,
+            description=description,
+            epilog=examples,
+            allow_abbrev=False,  # or a flag added later could break a script
+            formatter_class=lambda prog: argparse.RawDescriptionHelpFormatter(prog, max_help_position=30, width=100),
+        )
+
+    def error(self, message: str) -> NoReturn:
+        if message.startswith("unrecognized arguments: "):
+            from difflib import get_close_matches
+
+            word = message.split()[2].partition("=")[0] if message.split()[2:] else ""
+            message += "".join(
+                f"; did you mean {near}?"
+                for near in get_close_matches(word, [*self._option_string_actions, *COMMANDS], 1)
+            )
+        self.refuse(f"{message} (see `{self.prog} --help`)")
+
+    def refuse(self, message: str) -> NoReturn:
+        self.exit(2, f"reaper: {printable(message)}\n")
+
+
+def explained(parse: Callable[[str], _T]) -> Callable[[str], _T]:
+    """argparse drops the message of a ValueError."""
+
+    def checked(text: str) -> _T:
+        try:
+            return parse(text)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+
+    return checked

@@ -1,0 +1,147 @@
+"""`reaper status`: every lock, problems first. It reads the directories itself, and writes nothing."""
+
+import json
+import os
+from enum import IntEnum
+
+from reaper import journal, wording
+from reaper.cli import options
+from reaper.cli.parsing import Parser
+from reaper.findings import Action, Outcome
+from reaper.lock import Reason
+from reaper.site import Access
+from reaper.survey import Survey
+from reaper.text import counted, duration, printable
+from reaper.verdict import State
+
+_EXAMPLES = """\
+examples:
+  reaper status
+  reaper status -w /run/lock/myapp --json
+  reaper status --health
+
+--health exits 0 if all is well, 1 for a lock past warn_after or a PAUSE file,
+and 2 for a stale lock that is still there or a watch that cannot be read."""
+_HEADINGS = ("LOCK", "FORMAT", "OWNER", "AGE", "VERDICT", "EXPIRES")
+_NEEDS_A_LOOK = (Reason.UNRECOGNISED, Reason.AMBIGUOUS, Reason.OVERDUE, Reason.PAUSED)
+
+
+class Level(IntEnum):
+    OK = 0
+    WARNING = 1
+    CRITICAL = 2
+
+
+_COLOURS = {Level.WARNING: "\033[33m", Level.CRITICAL: "\033[31m"}
+
+
+def parser() -> Parser:
+    usage = "reaper status [--health | --json] [-c FILE | -w DIR ...]"
+    parser = Parser("status", usage, "Shows every lock: who holds it, since when, and what will happen.", _EXAMPLES)
+    form = parser.add_mutually_exclusive_group()
+    form.add_argument("--health", action="store_true", help="one line and an exit status, for a monitoring system")
+    form.add_argument("--json", action="store_true", help="a JSON object per lock, one a line")
+    options.add_to(parser)
+    return parser
+
+
+def main(arguments: list[str]) -> int:
+    command = parser()
+    args = command.parse_args(arguments)
+    survey = Survey(options.load_or_exit(command, args), Access.LOOK, args.timeout, detailed=True)
+    outcomes = sorted((o for batch in survey.run() for o in batch), key=lambda o: (-_level(o), o.path))
+    if args.health:
+        return _health(outcomes, survey)
+    if args.json:
+        for outcome in outcomes:
+            finding = outcome.finding
+            extra = {"expires_in": _expires_in(outcome), "long_held": bool(finding and finding.is_long_held)}
+            print(json.dumps(wording.as_json(outcome) | extra))
+    else:
+        _table(outcomes, survey)
+    for path, report in survey.reports.items():
+        for problem in filter(None, [report.blind, *report.problems, "a PAUSE file stops reaping" * report.paused]):
+            journal.complain(f"{path}: {problem}")
+    blind = any(report.blind for report in survey.reports.values())
+    return int(blind or any(outcome.action is Action.FAILED for outcome in outcomes))
+
+
+def _level(outcome: Outcome) -> Level:
+    finding = outcome.finding
+    if outcome.action is not Action.KEPT or finding is None:
+        return Level.CRITICAL
+    never_goes = finding.evidence.owner.state is State.UNKNOWN and finding.verdict.due is None
+    stuck = never_goes and outcome.reason in (Reason.OWNER_UNKNOWN, Reason.FOREIGN_HOST)
+    return Level.WARNING if finding.is_long_held or stuck or outcome.reason in _NEEDS_A_LOOK else Level.OK
+
+
+def _expires_in(outcome: Outcome) -> float | None:
+    finding = outcome.finding
+    if finding is None or finding.verdict.due is None:
+        return None
+    spared = finding.evidence.owner.state is State.ALIVE and (
+        finding.rule.if_alive == "keep" or finding.record.outlives_ttl
+    )
+    return None if spared else round(finding.verdict.due, 3)
+
+
+def _row(outcome: Outcome) -> tuple[str, ...]:
+    finding = outcome.finding
+    if finding is None:
+        return printable(outcome.path), "-", "-", "-", "unreadable", "-"
+    record, age, expires = finding.record, finding.evidence.age, _expires_in(outcome)
+    pid = finding.holder or record.pid
+    owner = "@".join(str(part) for part in (pid, None if finding.holder else record.host) if part) or "-"
+    if outcome.reason in (Reason.HELD, Reason.KERNEL_MANAGED):  # the file's own time means nothing
+        age = finding.blocking
+    verdict = f"{'STALE' if finding.verdict.reap else 'keep'}: {outcome.reason}{', LONG HELD' * finding.is_long_held}"
+    when = "now" if finding.verdict.reap else "-" if expires is None else f"in {duration(expires)}"
+    return printable(outcome.path), record.format or "-", owner, "-" if age is None else duration(age), verdict, when
+
+
+def _table(outcomes: list[Outcome], survey: Survey) -> None:
+    if not outcomes:
+        seen = {path: report for path, report in survey.reports.items() if not report.blind}
+        unmatched = sum(report.unmatched for report in seen.values())
+        others = f" ({counted(unmatched, 'entry', 'entries')} matched no pattern)" if unmatched else ""
+        if seen:
+            print(printable(f"no locks in {', '.join(seen)}{others}"))
+        return
+    rows = [_HEADINGS, *map(_row, outcomes)]
+    widths = [max(map(_width, column)) for column in zip(*rows, strict=True)]
+    coloured = os.isatty(1) and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+    for row, level in zip(rows, [Level.OK, *map(_level, outcomes)], strict=True):
+        line = "  ".join(cell + " " * (width - _width(cell)) for cell, width in zip(row, widths, strict=True)).rstrip()
+        print(f"{_COLOURS[level]}{line}\033[0m" if coloured and level else line)
+    doubtful = [outcome for outcome in outcomes if _level(outcome)]
+    if doubtful:
+        print()
+        for outcome in doubtful[:10]:
+            print(printable(f"{outcome.path}: {wording.why(outcome)}"))
+        print("`reaper explain LOCK` shows the evidence and the next step.")
+
+
+def _width(text: str) -> int:
+    if text.isascii():
+        return len(text)
+    from unicodedata import combining, east_asian_width
+
+    return sum(0 if combining(char) else 2 if east_asian_width(char) in "WF" else 1 for char in text)
+
+
+def _health(outcomes: list[Outcome], survey: Survey) -> int:
+    reports = survey.reports.items()
+    troubles = [
+        (Level.CRITICAL, "blind watch", "blind watches", [f"{path}: {r.blind}" for path, r in reports if r.blind]),
+        (Level.CRITICAL, "stale lock", "", [o.path for o in outcomes if o.action is Action.WOULD_REAP]),
+        (Level.CRITICAL, "unreadable lock", "", [o.path for o in outcomes if o.action is Action.FAILED]),
+        (Level.WARNING, "long-held lock", "", [o.path for o in outcomes if o.finding and o.finding.is_long_held]),
+        (Level.WARNING, "paused watch", "paused watches", [path for path, report in reports if report.paused]),
+        (Level.WARNING, "paused lock", "", [o.path for o in outcomes if o.reason is Reason.PAUSED]),
+    ]
+    level = max((level for level, _, _, which in troubles if which), default=Level.OK)
+    said = [f"{counted(len(which), one, many)} ({which[0]})" for _, one, many, which in troubles if which]
+    fine = f"{counted(len(outcomes), 'lock')} in {counted(len(reports), 'watch', 'watches')}"
+    # Monitoring systems read what follows a bar as performance data.
+    print(printable(f"REAPER {level.name}: {', '.join(said) or fine}").replace("|", "\\x7c"))
+    return level

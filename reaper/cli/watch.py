@@ -1,0 +1,114 @@
+"""`reaper`, the daemon, and `reaper --once`."""
+
+import os
+import sys
+from argparse import Namespace
+
+from reaper import __version__, concerns, journal, wording
+from reaper.cli import options
+from reaper.cli.parsing import Parser
+from reaper.findings import Action, Outcome
+from reaper.hooks import Hooks
+from reaper.journal import Event
+from reaper.metrics import MetricsFile
+from reaper.rules import Config
+from reaper.site import Access
+from reaper.survey import Report, Survey
+from reaper.text import counted, printable
+
+_USAGE = """\
+reaper [-c FILE | -w DIR ...]          watch for stale locks, as a daemon
+       reaper --once [...]                    one sweep, for cron
+       reaper status [--health]               every lock: who holds it, what will happen
+       reaper explain LOCK                    the evidence, the verdict, the next step
+       reaper clear LOCK                      remove one lock by hand, safely
+       reaper check                           is the config right, and can we do our job?
+       reaper run --lock PATH -- COMMAND      hold a lock while COMMAND runs"""
+_EXAMPLES = """\
+examples:
+  reaper --once --dry-run -w /run/lock/myapp        see what would go, and why the rest stays
+  reaper --once -w /mnt/locks --ttl 30m             also reap what shows no life for 30 minutes
+  reaper -c /etc/reaper/reaper.yaml                 the daemon, as its unit starts it
+  journalctl -t reaper -x                           what was reaped, and why
+
+exit status: 0 done, 1 something could not be done, 2 bad usage or config"""
+
+
+def parser() -> Parser:
+    parser = Parser("", _USAGE, "Removes the locks of dead jobs. Doubt keeps the lock.", _EXAMPLES)
+    parser.add_argument("--version", action="version", version=f"reaper {__version__}")
+    parser.add_argument("--once", action="store_true", help="sweep once and exit")
+    parser.add_argument("-n", "--dry-run", action="store_true", help="same decisions, nothing written anywhere")
+    parser.add_argument("--json", action="store_true", help="with --once: a JSON object per lock, one a line")
+    parser.add_argument("-q", "--quiet", action="store_true", help="print only errors")
+    options.add_to(parser)
+    return parser
+
+
+def main(arguments: list[str]) -> int:
+    command = parser()
+    args = command.parse_args(arguments)
+    if args.json and not args.once:
+        command.error("--json needs --once")
+    config = options.load_or_exit(command, args, needs_watches=args.once)
+    if args.once:
+        journal.configure(muted=args.dry_run)
+        return _once(config, args)
+    from reaper.daemon import Daemon
+
+    journal.configure(muted=args.dry_run, echo=os.isatty(2) and not args.quiet)
+    return Daemon(config, lambda: options.load(args), args.dry_run).run()
+
+
+def _once(config: Config, args: Namespace) -> int:
+    hooks = Hooks(echo=True)
+    survey = Survey(config, Access.SWEEP, args.timeout, hooks.submit)
+    talkative = os.isatty(1) and not (args.quiet or args.json)
+    failed = False
+    for outcomes in survey.run():
+        _print(outcomes, args, talkative)
+        for outcome in outcomes:
+            event = concerns.event_for(outcome)
+            if event and event is not Event.WOULD_REAP:
+                concerns.about_lock(event, outcome).log(echo=event is Event.FAILED)
+                failed = failed or event is Event.FAILED
+    for path, report in survey.reports.items():
+        _conclude(path, report, survey, talkative)
+        failed = failed or report.failed or bool(report.blind)
+    hooks.wait()
+    if config.metrics_file and not args.dry_run:
+        try:
+            MetricsFile(config.metrics_file).write(survey.tallies, hooks.failures)
+        except OSError as error:
+            problem = f"cannot write the metrics: {error.strerror}"
+            concerns.about_watch(Event.PROBLEM, config.metrics_file, problem).log(echo=True)
+            failed = True
+    return int(failed or hooks.failures > 0)
+
+
+def _print(outcomes: list[Outcome], args: Namespace, talkative: bool) -> None:
+    if args.json:
+        import json
+
+        lines = [json.dumps(wording.as_json(outcome)) for outcome in outcomes]
+    else:
+        shown = () if args.quiet else (Action.REAPED, Action.WOULD_REAP, Action.KEPT if talkative else None)
+        lines = [wording.line(outcome) for outcome in outcomes if outcome.action in shown]
+    if lines and sys.stdout:
+        sys.stdout.write("\n".join(lines) + "\n")
+
+
+def _conclude(path: str, report: Report, survey: Survey, talkative: bool) -> None:
+    if report.blind:
+        concerns.about_watch(Event.BLIND, path, report.blind).log(echo=True)
+    for problem in report.problems:
+        concerns.about_watch(Event.PROBLEM, path, problem).log(echo=talkative or report.failed)
+    if talkative and not report.blind:
+        tally = survey.tallies[path]
+        locks = tally.census.states.total() + tally.reaps.total()
+        unmatched = f"; {counted(report.unmatched, 'other entry', 'other entries')} matched no pattern"
+        print(
+            printable(
+                f"{path}: {counted(locks, 'lock')}, {tally.reaps.total()} reaped{unmatched * bool(report.unmatched)}"
+            )
+        )
