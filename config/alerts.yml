@@ -1,0 +1,37 @@
+# Prometheus alert rules for the reaper's metrics_file.
+groups:
+  - name: reaper
+    rules:
+      - alert: ReaperStaleLock
+        expr: reaper_locks{state=~"stale|failed"} > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "A lock in {{ $labels.watch }} cannot be read or removed, so its job may not run. See `reaper status`."
+      - alert: ReaperBlind
+        expr: reaper_blind_watches > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "A watched directory is missing or hung. See `reaper check`."
+      - alert: ReaperNotSweeping
+        expr: time() - reaper_last_sweep_timestamp_seconds > 600
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.watch }} has not been swept for 10 minutes. See `systemctl status reaper`."
+      - alert: ReaperLongHeldLock
+        expr: reaper_long_held_locks > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "A lock in {{ $labels.watch }} is past warn_after, so its job may hang. See `reaper status`."
+      - alert: ReaperPaused
+        expr: reaper_paused == 1
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: "A PAUSE file has stopped reaping in {{ $labels.watch }} for an hour."
+      - alert: ReaperJobsCrashing
+        expr: sum without (reason) (increase(reaper_reaps_total[1h])) > 5
+        labels: {severity: warning}
+        annotations:
+          summary: "Jobs in {{ $labels.watch }} keep leaving their locks behind. See `journalctl -t reaper`."
