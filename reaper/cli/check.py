@@ -136,7 +136,7 @@ def _rule(rule: Rule, found: list[tuple[Outcome, Finding]]) -> Iterator[Remark]:
         example = next(outcome for outcome in stuck if outcome.reason is reason)
         yield (
             WARNING,
-            f"{rule.source}: the rule can never reap {counted(count, 'lock')} like {example.path}: {wording.why(example)}",
+            f"{rule.source}: can never reap {counted(count, 'lock')} like {example.path}: {wording.why(example)}",
         )
     exposed = [
         outcome

@@ -197,14 +197,10 @@ class Slot:
 def _restore(fd: int, held_as: str, info: os.stat_result, folder: Folder, name: str) -> bool:
     """Move an entry back without replacing anything. NFS has no RENAME_NOREPLACE."""
     is_directory = stat.S_ISDIR(info.st_mode)
-    if not is_directory:
-        # Linking to another user's file may be forbidden, and is done already if we crashed here before.
-        with suppress(FileExistsError, PermissionError):
-            os.link(held_as, name, src_dir_fd=fd, dst_dir_fd=folder.fd, follow_symlinks=False)
-        if (there := folder.lstat(name)) and there.st_ino == info.st_ino:
-            with suppress(FileNotFoundError):
-                os.unlink(held_as, dir_fd=fd)
-            return True
+    if not is_directory and _link_back(fd, held_as, info, folder, name):
+        with suppress(FileNotFoundError):
+            os.unlink(held_as, dir_fd=fd)
+        return True
     try:
         if is_directory:
             os.mkdir(name, _PLACEHOLDER_MODE, dir_fd=folder.fd)
@@ -219,6 +215,16 @@ def _restore(fd: int, held_as: str, info: os.stat_result, folder: Folder, name: 
         if _is_placeholder(folder.lstat(name), is_directory):
             (os.rmdir if is_directory else os.unlink)(name, dir_fd=folder.fd)
         raise
+    return True
+
+
+def _link_back(fd: int, held_as: str, info: os.stat_result, folder: Folder, name: str) -> bool:
+    try:
+        os.link(held_as, name, src_dir_fd=fd, dst_dir_fd=folder.fd, follow_symlinks=False)
+    except (PermissionError, FileExistsError):
+        # Linking to another user's file may be forbidden. And a reaper that then crashed may have done it already.
+        there = folder.lstat(name)
+        return there is not None and there.st_ino == info.st_ino
     return True
 
 

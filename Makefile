@@ -1,0 +1,115 @@
+PREFIX ?= /usr/local
+UNITDIR ?= $(PREFIX)/lib/systemd/system
+PYTHON ?= /usr/bin/python3
+
+VENV := .venv
+LIB := $(PREFIX)/lib/reaper
+SHARE := $(PREFIX)/share
+UNITS := reaper.service reaper@.service reaper-once.service reaper-once.timer
+NEED := packaging/need-packages
+PIP := -m pip install --quiet --disable-pip-version-check
+
+.PHONY: help demo test lint test-producers test-vm soak bench install uninstall deb clean
+
+help:
+	@echo "make demo | test | lint | test-producers | test-vm | soak | bench | install | uninstall | deb | clean"
+
+$(VENV)/ready: pyproject.toml
+	$(NEED) python3-venv python3-dev gcc libc6-dev pkg-config libsystemd-dev
+	$(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/python $(PIP) --use-pep517 --editable '.[journal,test,lint]'
+	touch $@
+
+# Debian's watchdog is too old, so an installed reaper has a copy of its own.
+build/vendor/ready: pyproject.toml
+	$(NEED) python3-venv
+	rm -rf build/vendor build/pip && $(PYTHON) -m venv build/pip
+	build/pip/bin/python $(PIP) --no-compile --no-deps --target build/vendor "$$(grep -o 'watchdog>[^"]*' pyproject.toml)"
+	rm -rf build/pip build/vendor/bin && touch $@
+
+# Unpacked rather than installed, which would start a Prometheus server.
+build/promtool/usr/bin/promtool:
+	$(NEED) --unpack build/promtool promtool prometheus
+
+build/producers/ready: $(VENV)/ready
+	command -v npm >/dev/null || $(NEED) npm
+	$(VENV)/bin/python $(PIP) --upgrade --target build/producers/current 'filelock>=4' flufl.lock fasteners pid PySide6-Essentials
+	$(VENV)/bin/python $(PIP) --upgrade --target build/producers/old 'filelock==3.12.*'
+	npm install --silent --no-audit --no-fund --prefix build/producers proper-lockfile
+	touch $@
+
+demo: $(VENV)/ready
+	@$(NEED) php-cli
+	@PATH="$(CURDIR)/$(VENV)/bin:$$PATH" docs/examples/demo.sh
+
+test: $(VENV)/ready build/vendor/ready build/promtool/usr/bin/promtool
+	$(NEED) php-cli php-symfony-console systemd git procps python3-psutil python3-yaml python3-systemd groff-base
+	$(VENV)/bin/pytest $(TESTS)
+
+lint: $(VENV)/ready
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check reaper tests
+	$(VENV)/bin/mypy
+
+test-producers: build/producers/ready
+	$(NEED) php-cli php-symfony-lock liblockfile-bin lockfile-progs procmail mercurial git borgbackup libglib2.0-0
+	$(VENV)/bin/pytest tests/producers $(TESTS)
+
+test-vm: deb
+	$(NEED) mmdebstrap qemu-system-x86 e2fsprogs debian-archive-keyring
+	tests/vm/run $(TESTS)
+
+soak: $(VENV)/ready
+	$(VENV)/bin/python tests/soak.py $(or $(RECOVERIES),100000)
+
+# In an environment of its own, with no start-up hooks that would flatter the ratios to a bare Python.
+bench: $(VENV)/ready
+	$(NEED) systemd
+	test -d build/bench || $(PYTHON) -m venv build/bench
+	build/bench/bin/python $(PIP) --use-pep517 '.[journal]'
+	rm -rf build/lib build/bench/lib/*/site-packages/*.pth
+	build/bench/bin/python tests/bench $(BENCH)
+
+install: build/vendor/ready
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "reaper needs Python 3.11 or later")'
+	$(if $(DESTDIR),,$(NEED) python3-psutil python3-yaml python3-systemd)
+	rm -rf "$(DESTDIR)$(LIB)"
+	install -d "$(DESTDIR)$(LIB)" "$(DESTDIR)$(PREFIX)/bin" "$(DESTDIR)$(UNITDIR)"
+	cp -R reaper build/vendor/watchdog* "$(DESTDIR)$(LIB)"
+	find "$(DESTDIR)$(LIB)" -name __pycache__ -prune -exec rm -r {} +
+	$(PYTHON) -m compileall -q -d "$(LIB)" "$(DESTDIR)$(LIB)"
+	chmod -R u=rwX,go=rX "$(DESTDIR)$(LIB)"
+	sed 's|/usr/bin/python3|$(PYTHON)|' packaging/launcher | install -m 755 /dev/stdin "$(DESTDIR)$(PREFIX)/bin/reaper"
+	for unit in $(UNITS); do \
+	    sed 's|/usr/local/|$(PREFIX)/|' systemd/$$unit | install -m 644 /dev/stdin "$(DESTDIR)$(UNITDIR)/$$unit"; done
+	install -D -m 644 -t "$(DESTDIR)$(PREFIX)/lib/systemd/catalog" systemd/reaper.catalog
+	install -D -m 644 -t "$(DESTDIR)$(SHARE)/reaper" systemd/creator.conf config/*
+	install -D -m 644 -t "$(DESTDIR)$(SHARE)/man/man1" docs/man/reaper.1
+	install -D -m 644 -t "$(DESTDIR)$(SHARE)/man/man5" docs/man/reaper.yaml.5
+	install -D -m 644 packaging/completion.bash "$(DESTDIR)$(SHARE)/bash-completion/completions/reaper"
+	test -d "$(DESTDIR)/etc/reaper/reaper.d" || install -d "$(DESTDIR)/etc/reaper/reaper.d"
+	test -e "$(DESTDIR)/etc/reaper/reaper.yaml" || test -L "$(DESTDIR)/etc/reaper/reaper.yaml" || \
+	    install -m 644 config/reaper.yaml "$(DESTDIR)/etc/reaper/reaper.yaml"
+ifeq ($(DESTDIR),)
+	if test -d /run/systemd/system; then systemctl daemon-reload && journalctl --update-catalog; fi
+	@echo "Next: add a watch to /etc/reaper/reaper.yaml, run 'reaper check', then 'systemctl enable --now reaper'."
+endif
+
+# The config stays.
+uninstall:
+ifeq ($(DESTDIR),)
+	-if test -d /run/systemd/system; then systemctl stop 'reaper@*'; systemctl disable --now reaper reaper@.service reaper-once.timer; fi
+endif
+	rm -rf "$(DESTDIR)$(LIB)" "$(DESTDIR)$(SHARE)/reaper"
+	rm -f "$(DESTDIR)$(PREFIX)/bin/reaper" $(UNITS:%="$(DESTDIR)$(UNITDIR)/%") \
+	    "$(DESTDIR)$(PREFIX)/lib/systemd/catalog/reaper.catalog" "$(DESTDIR)$(SHARE)/bash-completion/completions/reaper" \
+	    "$(DESTDIR)$(SHARE)/man/man1/reaper.1" "$(DESTDIR)$(SHARE)/man/man5/reaper.yaml.5"
+ifeq ($(DESTDIR),)
+	if test -d /run/systemd/system; then systemctl daemon-reload && journalctl --update-catalog; fi
+endif
+
+deb: build/vendor/ready
+	packaging/build-deb
+
+clean:
+	rm -rf $(VENV) build dist *.egg-info

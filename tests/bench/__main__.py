@@ -1,0 +1,30 @@
+"""usage: python tests/bench [SECTION...]
+
+Runs the reaper beside its peers, on the same locks. Sections: sweeps startup scale recovery idle churn.
+CHURN=SECONDS shortens the last. As root, journal entries go to a real, private journald.
+"""
+
+import os
+import platform
+import sys
+import tempfile
+from pathlib import Path
+
+import daemon_runs
+import harness
+import single_runs
+
+SECTIONS = {
+    "sweeps": single_runs.sweeps,
+    "startup": single_runs.startup,
+    "scale": single_runs.scale,
+    "recovery": daemon_runs.recovery,
+    "idle": daemon_runs.idle,
+    "churn": daemon_runs.churn,
+}
+
+harness.isolate()
+print(f"{os.cpu_count()} cores, Linux {platform.release()}, Python {platform.python_version()}")
+for name in sys.argv[1:] or SECTIONS:
+    with tempfile.TemporaryDirectory(prefix="reaper-bench-", dir="/var/tmp") as scratch:
+        SECTIONS[name](Path(scratch))

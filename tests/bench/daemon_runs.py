@@ -1,0 +1,123 @@
+"""The daemon: how soon it frees a lock, what it costs at rest, and how it stands up to churn."""
+
+import contextlib
+import fcntl
+import os
+import random
+import signal
+import subprocess
+import time
+from pathlib import Path
+from statistics import median, quantiles
+
+from harness import REAPER, dead_pids, fill, journald, owners, row, start_owner, status_of
+
+
+@contextlib.contextmanager
+def daemon(locks):
+    with journald():
+        process = subprocess.Popen([REAPER, "--watch", locks], stderr=subprocess.DEVNULL)
+        try:
+            time.sleep(5)
+            yield process.pid
+        finally:
+            process.terminate()
+            process.wait()
+
+
+def kill_to_gone(owner, lock):
+    began = time.perf_counter()
+    os.kill(owner, signal.SIGKILL)
+    while os.access(lock, os.F_OK):
+        assert time.perf_counter() - began < 60
+        os.sched_yield()
+    took = time.perf_counter() - began
+    os.waitpid(owner, 0)
+    return took
+
+
+def flock_handover(path):
+    holder = subprocess.Popen(["flock", "--no-fork", path, "sh", "-c", "echo; exec sleep 60"], stdout=subprocess.PIPE)
+    holder.stdout.readline()
+    with open(path) as file, holder:
+        began = time.perf_counter()
+        holder.kill()
+        fcntl.flock(file, fcntl.LOCK_EX)
+        return time.perf_counter() - began
+
+
+def report(label, times):
+    # A poll every second finds a crash after half a second at the median, and after 0.99 s at the 99th percentile.
+    middle, tail = median(times), quantiles(times, n=100)[98]
+    row(label, f"median {middle * 1000:.2f} ms ({0.5 / middle:.0f} x sooner), p99 {tail * 1000:.1f} ms ({0.99 / tail:.0f} x)")
+
+
+def recovery(scratch):
+    locks, chance = scratch / "locks", random.Random(1)
+    print("kill -9 to lock gone, beside 10000 live locks of 10000 processes, against a 1 s poll")
+    report("the kernel hands over an flock", [flock_handover(scratch / "flock") for _ in range(200)])
+    with owners(10_000) as pids:
+        fill(locks, 10_000, pids)
+        with daemon(locks):
+            first, second = [], []
+            for _ in range(400):  # long enough to run into rescans
+                pair = {locks / name: start_owner() for name in ("a.lock", "b.lock")}
+                for lock, owner in pair.items():
+                    lock.write_text(f"{owner}\n")
+                time.sleep(chance.uniform(0.02, 0.3))
+                for times, (lock, owner) in zip((first, second), pair.items(), strict=True):
+                    times.append(kill_to_gone(owner, lock))
+    report("reaper", first)
+    report("reaper, right after another reap", second)
+
+
+def cpu_seconds(pid):
+    return sum(int(stat.read_text().split()[0]) for stat in Path(f"/proc/{pid}/task").glob("*/schedstat")) / 1e9
+
+
+def wakeups(pid):
+    return sum(status_of(f"{pid}/task/{task}", "voluntary_ctxt_switches") for task in os.listdir(f"/proc/{pid}/task"))
+
+
+def idle(scratch):
+    print("the idle daemon with 10000 live locks of 10000 processes, over two rescans")
+    with owners(10_000) as pids:
+        fill(scratch / "locks", 10_000, pids)
+        with daemon(scratch / "locks") as pid:
+            cpu, woken = cpu_seconds(pid), wakeups(pid)
+            time.sleep(20)
+            row("wake-ups in 20 s between two rescans", wakeups(pid) - woken)
+            time.sleep(40)
+            row("load", f"{(cpu_seconds(pid) - cpu) / 60:.2%} of a core, {status_of(pid, 'VmRSS') / 1024:.0f} MB")
+
+
+def churn(scratch):
+    locks, seconds = scratch / "locks", int(os.environ.get("CHURN", 600))
+    locks.mkdir()
+    dead, serial = dead_pids(1)[0], 0
+
+    def come_and_go(count, live):
+        """One in a hundred is left behind by a dead owner."""
+        nonlocal serial
+        for number in range(serial, serial + count):
+            (locks / f"{number}.lock").write_text(f"{live[number % len(live)] if number % 100 else dead}\n")
+            if number >= 50 and (number - 50) % 100:
+                (locks / f"{number - 50}.lock").unlink()
+        serial += count
+
+    def state(pid):
+        time.sleep(3)
+        missed = sum(name.endswith("00.lock") for name in os.listdir(locks))
+        memory = f"{status_of(pid, 'VmRSS') / 1024:.0f} MB (peak {status_of(pid, 'VmHWM') / 1024:.0f})"
+        return f"{memory}, {len(os.listdir(f'/proc/{pid}/fd'))} descriptors, {status_of(pid, 'Threads')} threads, {missed} missed"
+
+    print("churn")
+    with owners(200) as live, daemon(locks) as pid:
+        come_and_go(100_000, live)
+        row("after 200000 locks and unlocks in a burst", state(pid))
+        for part in range(1, 6):
+            deadline = time.monotonic() + seconds / 5
+            while time.monotonic() < deadline:
+                come_and_go(10, live)
+                time.sleep(0.01)
+            row(f"after {seconds * part // 5} s more, {serial} locks in all", state(pid))

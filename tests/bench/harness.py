@@ -1,0 +1,99 @@
+"""Locks, owners and clocks for the benchmark."""
+
+import contextlib
+import ctypes
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+REAPER = str(Path(sys.executable).with_name("reaper"))
+IS_ROOT = os.geteuid() == 0
+
+
+def isolate():
+    """Keep a hundred thousand entries out of the machine's own journal."""
+    if not IS_ROOT:
+        os.environ["PYTHONPATH"] = str(Path(__file__).parents[1] / "support/without_journal")
+        return
+    if ctypes.CDLL(None).unshare(0x20000):
+        sys.exit("cannot make a mount namespace; run this as an ordinary user")
+    subprocess.run(["mount", "--make-rprivate", "/"], check=True)
+    for directory in filter(os.path.isdir, ["/run", "/var/log/journal"]):
+        subprocess.run(["mount", "-n", "-t", "tmpfs", "tmpfs", directory], check=True)
+
+
+@contextlib.contextmanager
+def journald():
+    if not IS_ROOT:
+        yield
+        return
+    os.makedirs("/run/systemd/journald.conf.d")
+    Path("/run/systemd/journald.conf.d/bench.conf").write_text("[Journal]\nReadKMsg=no\nAudit=\nRateLimitBurst=0\n")
+    process = subprocess.Popen(["unshare", "--net", "/lib/systemd/systemd-journald"], stderr=subprocess.DEVNULL)
+    time.sleep(1)
+    try:
+        yield
+    finally:
+        process.terminate()
+        process.wait()
+        for directory in ("/run/systemd", "/run/log"):
+            shutil.rmtree(directory)
+
+
+def start_owner():
+    return os.posix_spawn("/bin/sleep", ["sleep", "3600"], {})
+
+
+def end_owner(pid):
+    os.kill(pid, signal.SIGKILL)
+    os.waitpid(pid, 0)
+
+
+@contextlib.contextmanager
+def owners(count):
+    pids = []
+    try:
+        pids.extend(start_owner() for _ in range(count))
+        yield pids
+    finally:
+        for pid in pids:
+            end_owner(pid)
+
+
+def dead_pids(count):
+    """Past the kernel's pid_max where there is room, so that nothing can take one during a run."""
+    with open("/proc/sys/kernel/pid_max") as limit:
+        first = min(int(limit.read()), 2**22 - 2 * count)
+    return [pid for pid in range(first, first + 2 * count) if not os.path.exists(f"/proc/{pid}")][:count]
+
+
+def fill(directory, count, pids):
+    """Pid files that were last touched two hours ago."""
+    shutil.rmtree(directory, ignore_errors=True)
+    directory.mkdir()
+    old = (time.time() - 7200,) * 2
+    for number in range(count):
+        fd = os.open(f"{directory}/{number:06}.lock", os.O_WRONLY | os.O_CREAT, 0o644)
+        os.write(fd, b"%d\n" % pids[number % len(pids)])
+        os.utime(fd, old)
+        os.close(fd)
+    ctypes.CDLL(None).syncfs(directory_fd := os.open(directory, os.O_RDONLY))
+    os.close(directory_fd)
+
+
+def timed(command):
+    began = time.perf_counter()
+    subprocess.run(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, check=True)
+    return time.perf_counter() - began
+
+
+def status_of(pid, field):
+    return int(Path(f"/proc/{pid}/status").read_text().partition(f"\n{field}:")[2].split()[0])
+
+
+def row(label, text):
+    print(f"  {label:<44}{text}", flush=True)

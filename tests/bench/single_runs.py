@@ -1,0 +1,126 @@
+"""`reaper --once` and `reaper run`, against their peers."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+from statistics import median
+
+from harness import IS_ROOT, REAPER, dead_pids, fill, journald, owners, row, status_of, timed
+
+BASH_LOOP = 'for f in "$1"/*.lock; do read -r pid < "$f"; kill -0 "$pid" 2>/dev/null || rm "$f"; done'
+BARE_LOOP = """
+import os, sys
+os.chdir(sys.argv[1])
+for name in os.listdir():
+    fd = os.open(name, os.O_RDONLY); pid = int(os.read(fd, 99)); os.close(fd)
+    try: os.kill(pid, 0)
+    except ProcessLookupError: os.unlink(name)
+"""
+# The same, with every call that a safe look and a safe removal need, and still no logic.
+SAFE_LOOP = """
+import fcntl, os, sys
+os.chdir(sys.argv[1]); names = os.listdir(); os.mkdir("slot"); seen = {}; query = b"\\1" + bytes(31)
+def look(name):
+    fd = os.open(name, os.O_RDONLY); os.fstat(fd); return fd, os.read(fd, 99)
+for name in names:
+    pin, content = look(name); pid = int(content)
+    if pid not in seen:
+        try: os.close(os.pidfd_open(pid)); os.close(look(f"/proc/{pid}/stat")[0]); seen[pid] = True
+        except ProcessLookupError: seen[pid] = False
+    if not seen[pid]:
+        fd = look(name)[0]; fcntl.fcntl(fd, fcntl.F_OFD_GETLK, query); fcntl.flock(fd, 6); os.close(fd)
+        os.rename(name, "slot/x"); os.close(look("slot/x")[0]); os.write(2, content); os.unlink("slot/x")
+    os.close(pin)
+os.rmdir("slot")
+"""
+
+
+def once(locks):
+    return [REAPER, "--once", "--quiet", "--watch", locks]
+
+
+def contestants(scratch, locks):
+    (scratch / "tmpfiles.conf").write_text(f"d {locks} - - - m:1h\n")
+    return {
+        "find -mmin -delete": ["find", locks, "-name", "*.lock", "-mmin", "+60", "-delete"],
+        "systemd-tmpfiles --clean": ["systemd-tmpfiles", "--clean", scratch / "tmpfiles.conf"],
+        "bash loop": ["bash", "-c", BASH_LOOP, "bash", locks],
+        "bare Python loop": [sys.executable, "-c", BARE_LOOP, locks],
+        "bare Python loop of the safe calls": [sys.executable, "-c", SAFE_LOOP, locks],
+        "reaper --once": once(locks),
+    }
+
+
+def compare(commands, locks, count, pids, baseline, slow=()):
+    """Round by round, so that a slow minute of the machine hits all alike."""
+    times, removed = {name: [] for name in commands}, dict.fromkeys(commands, 0)
+    for round_number in range(5):
+        for name, command in commands.items():
+            if name in slow and round_number:
+                continue
+            if not locks.exists() or len(os.listdir(locks)) != count:
+                fill(locks, count, pids)
+            times[name].append(timed(command))
+            removed[name] = count - len(os.listdir(locks))
+    for name, measured in times.items():
+        ratio = median(measured) / median(times[baseline])
+        row(name, f"{median(measured):7.3f} s  {ratio:6.2f} x {baseline}, removed {removed[name]}")
+
+
+def sweeps(scratch):
+    locks, count = scratch / "locks", 20_000
+    commands = contestants(scratch, locks)
+    print(f"{count} stale locks, each with a PID of its own; entries go to standard error")
+    compare(commands, locks, count, dead_pids(count), "find -mmin -delete", slow=["bash loop"])
+    if IS_ROOT:
+        print("the same, with a real journald")
+        with journald():
+            pair = {name: commands[name] for name in ("find -mmin -delete", "reaper --once")}
+            compare(pair, locks, count, dead_pids(count), "find -mmin -delete")
+    for distinct in (100, 10_000):
+        print(f"{count} live locks of {distinct} processes")
+        with owners(distinct) as pids:
+            fill(locks, count, pids)
+            compare(commands, locks, count, pids, "bash loop")
+
+
+def startup(scratch):
+    locks, config = scratch / "locks", scratch / "reaper.yaml"
+    config.write_text(f"watch: [{locks}]\n")
+    commands = {
+        "python -c pass": [sys.executable, "-c", "pass"],
+        "reaper --once -w, 10 live locks": once(locks),
+        "reaper --once -c, 10 live locks": [REAPER, "--once", "-c", config],
+        "reaper run -- true": [REAPER, "run", "--lock", scratch / "job.lock", "--", "true"],
+    }
+    print("what cron pays each minute")
+    with owners(10) as pids, journald():
+        fill(locks, 10, pids)
+        rounds = [[timed(command) for command in commands.values()] for _ in range(60)]
+        medians = [median(column) for column in zip(*rounds, strict=True)]
+        for name, seconds in zip(commands, medians, strict=True):
+            row(name, f"{seconds * 1000:7.1f} ms {seconds / medians[0]:6.2f} x python -c pass")
+        wrapper = subprocess.Popen([*commands["reaper run -- true"][:-1], "sleep", "2"])
+        time.sleep(1)
+        both = wrapper.pid, json.loads((scratch / "job.lock").read_text())["keeper_pid"]
+        shares = (Path(f"/proc/{pid}/smaps_rollup").read_text().partition("\nPss:")[2].split()[0] for pid in both)
+        resident = " and ".join(f"{status_of(pid, 'VmRSS') / 1024:.0f}" for pid in both)
+        row("reaper run: wrapper and keeper", f"{resident} MB resident, {sum(map(int, shares)) / 1024:.0f} MB together (PSS)")
+        wrapper.wait()
+
+
+def scale(scratch):
+    print("growth")
+    peak = "import os, sys; print(os.wait4(os.posix_spawn(sys.argv[1], sys.argv[1:], os.environ), 0)[2].ru_maxrss)"
+    with owners(100) as live:
+        for kind, pids in (("live", live), ("stale", dead_pids(20_000))):
+            for count in (10_000, 100_000):
+                fill(scratch / "locks", count, pids)
+                began = time.perf_counter()
+                command = [sys.executable, "-c", peak, *once(scratch / "locks")]
+                kilobytes = int(subprocess.check_output(command, stderr=subprocess.DEVNULL))
+                took = time.perf_counter() - began
+                row(f"{count} {kind} locks", f"{took:7.2f} s  {took / count * 1e6:5.0f} us a lock, {kilobytes / 1024:.0f} MB")

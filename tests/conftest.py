@@ -1,0 +1,194 @@
+import contextlib
+import ctypes
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+from support import IN_GUEST, REAPER, ROOT, Journal, run, until
+
+CLONE_NEWNS = 0x20000
+_isolated = False
+
+
+def pytest_configure(config):
+    """Keep the tests' mounts and log entries away from the machine's own."""
+    global _isolated
+    config.addinivalue_line("markers", "root: needs root, with the right to make namespaces")
+    os.umask(0o022)
+    if IN_GUEST:
+        _isolated = True
+        return
+    import hypothesis
+
+    hypothesis.settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=300)
+    hypothesis.settings.load_profile("seeded")
+    _isolated = os.geteuid() == 0 and ctypes.CDLL(None).unshare(CLONE_NEWNS) == 0
+    if not _isolated:
+        os.environ["PYTHONPATH"] = str(ROOT / "tests/support/without_journal")
+        return
+    resolver = Path("/etc/resolv.conf").resolve()
+    nameservers = resolver.read_bytes() if resolver.is_relative_to("/run") and resolver.exists() else None
+    run("mount", "--make-rprivate", "/", check=True)
+    for directory in filter(os.path.isdir, ["/run", "/var/log/journal"]):
+        run("mount", "-n", "-t", "tmpfs", "-o", "mode=755", "tmpfs", directory, check=True)
+    if nameservers:
+        resolver.parent.mkdir(parents=True, exist_ok=True)
+        resolver.write_bytes(nameservers)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("root") and not _isolated:
+        pytest.skip("needs root, with the right to make namespaces")
+
+
+def pytest_sessionfinish(session):
+    skipped = session.config.pluginmanager.get_plugin("terminalreporter").stats.get("skipped")
+    if skipped and os.environ.get("CI") and os.geteuid() == 0:
+        print("\nIn CI, no test may be skipped.")
+        session.exitstatus = 1
+
+
+@pytest.fixture
+def scratch():
+    """Unlike tmp_path, other users can reach it."""
+    path = Path(tempfile.mkdtemp(prefix="reaper-test-"))
+    path.chmod(0o755)
+    yield path
+    for point in reversed([line.split()[4] for line in Path("/proc/self/mountinfo").read_text().splitlines()]):
+        if point.startswith(f"{path}/"):
+            run("umount", "--lazy", "--no-canonicalize", point, check=True)
+    run("chmod", "-R", "u+rwX", path)
+    shutil.rmtree(path)
+
+
+@pytest.fixture
+def locks(scratch):
+    (scratch / "locks").mkdir()
+    return scratch / "locks"
+
+
+@pytest.fixture
+def spawn(scratch):
+    """Start a process, whose group is killed after the test. With `ready`, wait for its first line."""
+    started = []
+
+    def start(*command, ready=False, **options):
+        options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True} | options
+        process = subprocess.Popen(list(map(str, command or ["sleep", "600"])), start_new_session=True, **options)
+        started.append(process)
+        if ready:
+            process.said = process.stdout.readline().strip()
+            assert process.said, f"{command} did not start"
+        return process
+
+    yield start
+    for process in started:
+        run("pkill", "-KILL", "--session", process.pid)
+        process.wait()
+        for stream in filter(None, (process.stdin, process.stdout, process.stderr)):
+            with contextlib.suppress(OSError):
+                stream.close()
+
+
+class Daemon:
+    def __init__(self, spawn, directory, arguments, command, env):
+        directory.mkdir(mode=0o755)
+        self._log, self._heard = directory / "log", []
+        self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+        self._socket.bind(str(directory / "notify"))
+        (directory / "notify").chmod(0o777)
+        self._socket.setblocking(False)
+        env = os.environ | {"NOTIFY_SOCKET": str(directory / "notify")} | env
+        with self._log.open("w") as log:
+            self.process = spawn(*command, *arguments, stderr=log, env=env)
+        until(lambda: "READY=1" in self.heard() or self.process.poll() is not None)
+        assert self.process.poll() is None, self.log()
+
+    def log(self):
+        return self._log.read_text()
+
+    def heard(self):
+        """All it has told systemd."""
+        with contextlib.suppress(BlockingIOError):
+            while True:
+                self._heard.append(self._socket.recv(4096).decode())
+        return self._heard
+
+    def status(self):
+        return [note for note in self.heard() if note.startswith("STATUS=")][-1]
+
+    def descriptors(self):
+        return len(os.listdir(f"/proc/{self.process.pid}/fd"))
+
+    def reload(self):
+        before = self.heard().count("READY=1")
+        self.process.send_signal(signal.SIGHUP)
+        until(lambda: self.heard().count("READY=1") > before)
+
+    def stop(self):
+        self.process.terminate()
+        return self.process.wait(20)
+
+
+@pytest.fixture
+def daemon(spawn, scratch):
+    """Unless a test sets --interval, the rescan is too far off to be what reaps."""
+    daemons = []
+
+    def start(*arguments, command=REAPER, env=None):
+        slow = [] if "--interval" in arguments else ["--interval", "1h"]
+        daemons.append(Daemon(spawn, scratch / f"daemon{len(daemons)}", [*arguments, *slow], command, env or {}))
+        return daemons[-1]
+
+    yield start
+    for each in daemons:
+        each._socket.close()
+        assert "Traceback" not in each.log(), each.log()
+
+
+@pytest.fixture
+def journal():
+    """A real journald of our own. Its own network namespace keeps it from the kernel's audit log."""
+    if not _isolated:
+        pytest.skip("needs root, to run a private journald")
+    settings = Path("/run/systemd/journald.conf.d/tests.conf")
+    settings.parent.mkdir(parents=True, exist_ok=True)
+    settings.write_text("[Journal]\nStorage=volatile\nReadKMsg=no\nAudit=\nRateLimitBurst=0\n")
+    journald = subprocess.Popen(["unshare", "--net", "/lib/systemd/systemd-journald"], stderr=subprocess.DEVNULL)
+    until(lambda: run("journalctl", "--sync").returncode == 0)
+    yield Journal()
+    journald.terminate()
+    journald.wait()
+    for directory in ("/run/systemd/journal", "/run/log"):
+        shutil.rmtree(directory)
+
+
+@pytest.fixture(scope="session")
+def installed():
+    """The command as `make install` leaves it, where any user can run it."""
+    with tempfile.TemporaryDirectory(prefix="reaper-test-") as destination:
+        os.chmod(destination, 0o755)
+        run("make", "-C", ROOT, "install", f"DESTDIR={destination}", check=True)
+        yield [f"{destination}/usr/local/bin/reaper"]
+
+
+@pytest.fixture
+def hung_mount(scratch):
+    """A FUSE mount whose server never answers."""
+    point, device = scratch / "hung", os.open("/dev/fuse", os.O_RDWR)
+    point.mkdir()
+    options = f"fd={device},rootmode=40000,user_id=0,group_id=0".encode()
+    assert ctypes.CDLL(None).mount(b"hung", bytes(point), b"fuse", 0, options) == 0
+    yield point
+    os.close(device)
+
+
+@pytest.fixture(autouse=True)
+def _in_process_entries_go_to_stderr(monkeypatch):
+    if not IN_GUEST and not _isolated:
+        monkeypatch.setattr("reaper.journal._muted", True)

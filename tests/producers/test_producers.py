@@ -1,0 +1,160 @@
+"""Each format against the real tool that writes it: acquire, sweep, kill -9, sweep, acquire again."""
+
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+from support import ROOT, is_running, names, put, run, sweep, tree, until
+
+from reaper import snapshots
+from reaper.formats import PARSERS
+from reaper.formats.fields import sample_of
+
+LIBRARIES = ROOT / "build/producers"
+WAIT = "echo in; exec sleep 600"
+ALIVE, DEAD = "kept owner-alive", "reaped owner-exited"
+
+
+class Producer(NamedTuple):
+    command: list
+    format: str | None  # what `auto` takes it for
+    alive: str = ALIVE
+    dead: str = DEAD
+    flags: tuple = ()
+
+
+def shell(script):
+    return ["bash", "-ec", f"{script}; {WAIT}"]
+
+
+def python(module, lock, library="current"):
+    script = f"import time, {module}\nlock = {lock}\nprint('in', flush=True); time.sleep(600)"
+    return ["env", f"PYTHONPATH={LIBRARIES / library}", sys.executable, "-c", script]
+
+
+def acquired(module, constructor, library="current"):
+    return python(module, f"{module}.{constructor}; lock.acquire()", library)
+
+
+def php(code):
+    return ["php", "-r", f"{code} echo 'in', PHP_EOL; sleep(600);"]
+
+
+def kernel(command, format=None):
+    return Producer(command, format, "kept held", "kept kernel-managed" if format else "kept ambiguous")
+
+
+def marker(command, format="marker"):
+    return Producer(command, format, "kept owner-unknown", "reaped expired", ("--format", "marker") * (format is None))
+
+
+SYMFONY = """require 'Symfony/Component/Lock/autoload.php'; use Symfony\\Component\\Lock as L;
+    $lock = (new L\\LockFactory(new L\\Store\\FlockStore('.')))->createLock('job'); $lock->acquire() or exit(1);"""
+NODE = f"""require('{LIBRARIES}/node_modules/proper-lockfile').lockSync('a', {{realpath: false, stale: 600000}});
+    console.log('in'); setTimeout(() => 0, 600000)"""
+FLUFL = "flufl.lock.Lock('a.lock', lifetime={}); lock.lock()"
+PRODUCERS = {
+    "noclobber": Producer(shell("set -C; echo $$ > a.lock"), "pid"),
+    "mkdir": Producer(shell("mkdir a.lock; echo $$ > a.lock/pid; hostname > a.lock/host"), "dir"),
+    "dotlockfile -p": Producer(shell("dotlockfile -p -r 0 a.lock"), "pid"),
+    "lockfile-create --use-pid": Producer(shell("lockfile-create --use-pid --retry 0 a"), "pid"),
+    "dotlockfile": marker(shell("dotlockfile -r 0 a.lock")),
+    "lockfile-create": marker(shell("lockfile-create --retry 0 a")),
+    "procmail lockfile": marker(shell("lockfile -r 0 a.lock")),
+    "proper-lockfile": marker(["node", "-e", NODE]),
+    "filelock 3.12 soft": marker(acquired("filelock", "SoftFileLock('a.lock')", "old"), None),
+    "flock(1)": kernel(["flock", "-n", "a.lock", "sh", "-c", WAIT]),
+    "PHP flock": kernel(php("flock($file = fopen('a.lock', 'c'), LOCK_EX | LOCK_NB) or exit(1);")),
+    "Symfony FlockStore": kernel(php(SYMFONY), "flock"),
+    "fasteners": kernel(acquired("fasteners", "InterProcessLock('a.lock')")),
+    "filelock": kernel(acquired("filelock", "FileLock('a.lock')")),
+    "filelock 3.12": kernel(acquired("filelock", "FileLock('a.lock')", "old")),
+    "filelock soft": Producer(acquired("filelock", "SoftFileLock('a.lock')"), "filelock"),
+    "filelock marker": Producer(acquired("filelock", "MarkerSoftFileLock('a.lock')"), "filelock"),
+    "filelock lease": Producer(acquired("filelock", "SoftFileLease('a.lock')"), "filelock"),
+    "flufl.lock": Producer(python("flufl.lock", FLUFL.format(600)), "flufl"),
+    "pid": Producer(python("pid", "pid.PidFile('a', '.'); lock.create()"), "pid", "kept held"),
+    "QLockFile": Producer(python("PySide6.QtCore", "PySide6.QtCore.QLockFile('a.lock'); assert lock.tryLock(0)"), "qt", "kept held"),
+}
+
+
+def crash(process):
+    members = run("pgrep", "-g", process.pid).stdout.split()
+    os.killpg(process.pid, signal.SIGKILL)
+    until(lambda: not any(map(is_running, members)))
+
+
+def formats_that_take(path):
+    snapshot = snapshots.take(None, str(path), snapshots.any_links)
+    return [name for name, parse in PARSERS.items() if parse(sample_of(path.name, snapshot, False))]
+
+
+@pytest.mark.parametrize("name", PRODUCERS)
+def test_the_life_of_a_lock(name, locks, spawn):
+    producer = PRODUCERS[name]
+    holder = spawn(*producer.command, cwd=locks, ready=True)
+    ((lock, verdict),) = sweep(locks, "--ttl", "1h", *producer.flags).items()
+    assert verdict == producer.alive
+    assert formats_that_take(locks / lock) == [producer.format] * bool(producer.format)
+    crash(holder)
+    time.sleep(1.1 * (name == "proper-lockfile"))  # it rounds the mtime up to the next second
+    assert sweep(locks, "--ttl", "1ms", *producer.flags) == {lock: producer.dead}
+    assert names(locks) == [lock] * producer.dead.startswith("kept")
+    spawn(*producer.command, cwd=locks, ready=True)
+
+
+def test_flufls_own_expiry_wins_over_the_rule(locks, spawn):
+    spawn(*python("flufl.lock", FLUFL.format(3)), cwd=locks, ready=True)
+    assert sweep(locks, "--ttl", "1ms") == {"a.lock": ALIVE}
+    time.sleep(3.1)
+    assert (sweep(locks), names(locks)) == ({"a.lock": "reaped expired"}, [])
+
+
+def test_filelocks_strict_sentinel_is_permanent(locks, spawn):
+    crash(spawn(*acquired("filelock", "StrictSoftFileLock('a.lock')"), cwd=locks, ready=True))
+    assert sweep(locks, "--ttl", "1ms") == {"a.lock": "kept unrecognised"}
+
+
+def test_the_daemon_frees_a_qt_lock_that_it_saw_flocked(locks, spawn, daemon):
+    holder = spawn(*PRODUCERS["QLockFile"].command, cwd=locks, ready=True)
+    daemon("-w", locks)
+    crash(holder)
+    until(lambda: names(locks) == [])
+
+
+def test_mercurial(locks, spawn):
+    run("hg", "init", locks, check=True)
+    command, flags = ["hg", "debuglocks", "--set-wlock", "--config", "ui.interactive=1"], ["--match", "wlock"]
+    holder = spawn(*command, cwd=locks)
+    until(lambda: (locks / ".hg/wlock").is_symlink())
+    assert (sweep(locks / ".hg", *flags), formats_that_take(locks / ".hg/wlock")) == ({"wlock": ALIVE}, ["symlink"])
+    crash(holder)
+    assert sweep(locks / ".hg", *flags) == {"wlock": DEAD}
+    run(*command, cwd=locks, input="y\n", check=True)
+
+
+def test_borgs_locks_are_its_own(locks, spawn, scratch):
+    options = {"env": os.environ | {"BORG_BASE_DIR": str(scratch)}}
+    run("borg", "init", "--encryption=none", locks, check=True, **options)
+    crash(spawn("borg", "with-lock", locks, "sh", "-c", WAIT, ready=True, **options))
+    before = tree(locks)
+    expected = dict.fromkeys(["lock.exclusive", "lock.roster"], "kept protected")
+    assert sweep(locks, "--match", "lock*", "--ttl", "1ms", "--format", "marker", "--depth", "3") == expected
+    assert tree(locks) == before
+    run("borg", "break-lock", locks, check=True, **options)
+    run("borg", "with-lock", locks, "true", check=True, **options)
+
+
+@pytest.mark.parametrize("declared", ["auto", *PARSERS])
+def test_a_project_tree_loses_nothing(locks, declared):
+    """The samples are what cargo, yarn, composer and poetry wrote for a small project."""
+    for sample in Path(__file__).with_name("samples").iterdir():
+        put(locks / "app/vendor/x" / sample.name, sample.read_bytes(), age=99)
+        put(locks / "app" / f"renamed-{sample.name}", sample.read_bytes(), age=99)
+    before = tree(locks)
+    assert len(sweep(locks, "--ttl", "1s", "--depth", "9", "--format", declared)) == 8
+    assert tree(locks) == before

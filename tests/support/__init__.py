@@ -1,0 +1,122 @@
+"""Helpers that all kinds of test share."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+IN_GUEST = os.path.exists("/run/reaper-test-guest")
+REAPER = [shutil.which("reaper")] if IN_GUEST else [sys.executable, "-m", "reaper"]
+HOST = os.uname().nodename
+BOOT_ID = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+ALICE, BOB = 61001, 61002
+SINGLETON = f"import.{'ab' * 32}.lock"
+
+
+def run(*command, check=False, timeout=300, **options):
+    options.setdefault("stdin", None if "input" in options else subprocess.DEVNULL)
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=timeout, **options)
+    assert "Traceback" not in done.stderr, done.stderr
+    assert not check or done.returncode == 0, done.stdout + done.stderr
+    return done
+
+
+def reaper(*arguments, command=REAPER, **options):
+    return run(*command, *arguments, **options)
+
+
+def sweep(directory, *flags, status=0, **options):
+    """`reaper --once`, as "action reason" by path below the directory."""
+    done = reaper("--once", "--json", "-w", directory, *flags, **options)
+    assert done.returncode == status, done.stdout + done.stderr
+    objects = map(json.loads, done.stdout.splitlines())
+    return {os.path.relpath(each["path"], directory): f"{each['action']} {each['reason']}" for each in objects}
+
+
+def as_user(uid, *groups):
+    return ["setpriv", f"--reuid={uid}", f"--regid={uid}", f"--groups={','.join(map(str, (uid, *groups)))}"]
+
+
+def until(condition, timeout=120 if IN_GUEST else 20):
+    deadline = time.monotonic() + timeout
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"still not true: line {condition.__code__.co_firstlineno}"
+        time.sleep(0.2 if IN_GUEST else 0.01)
+    return result
+
+
+def stays(condition, seconds=0.5):
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline:
+        assert condition()
+        time.sleep(0.02)
+
+
+def gone(path):
+    until(lambda: not os.path.lexists(path))
+
+
+def dead_pid():
+    process = subprocess.Popen(["true"])
+    process.wait()
+    return process.pid
+
+
+def is_running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
+    except (FileNotFoundError, ProcessLookupError):
+        return False
+
+
+def start_ticks(pid):
+    return int(Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2].split()[19])
+
+
+def put(path, content="", age=0, uid=None):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content if isinstance(content, bytes) else str(content).encode())
+    if uid is not None:
+        os.chown(path, uid, uid)
+    return backdate(path, age) if age else path
+
+
+def backdate(path, age):
+    os.utime(path, (time.time() - age,) * 2, follow_symlinks=False)
+    return path
+
+
+def names(directory):
+    return sorted(os.listdir(directory))
+
+
+def tree(directory):
+    """All that a change below the directory would show in."""
+    found = {path: path.lstat() for path in [directory, *directory.rglob("*")]}
+    return {path: (info.st_ino, info.st_mtime_ns, info.st_ctime_ns) for path, info in found.items()}
+
+
+def logged_reaps(text):
+    """The fields of the reaps that went to standard error."""
+    lines = (line for line in text.splitlines() if "REAPER_EVENT='reaped'" in line)
+    return [dict(re.findall(r"REAPER_(\w+)='([^']*)'", line)) for line in lines]
+
+
+class Journal:
+    def __init__(self, since=()):
+        self._since = since
+
+    def entries(self, event=None):
+        run("journalctl", "--sync", check=True)
+        match = [f"REAPER_EVENT={event}"] if event else []
+        done = run("journalctl", "--all", "-q", "-o", "json", *self._since, "SYSLOG_IDENTIFIER=reaper", *match)
+        return [json.loads(line) for line in done.stdout.splitlines()]
+
+    def wait_for(self, event, count=1):
+        until(lambda: len(self.entries(event)) >= count)
+        return self.entries(event)

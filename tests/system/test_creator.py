@@ -1,0 +1,132 @@
+"""`owner: creator` on a local disk. tests/vm has NFS."""
+
+import os
+import signal
+import time
+
+import pytest
+from support import ALICE, BOB, REAPER, SINGLETON, gone, names, put, reaper, stays, sweep, until
+
+from reaper.daemon.creation.candidates import PROBATION
+
+pytestmark = pytest.mark.root
+CREATE = "fclose(fopen($argv[1], 'xb'));"
+MARKERS = ["--owner", "creator", "--format", "marker"]
+
+
+@pytest.fixture
+def php(spawn):
+    return lambda code, path: spawn("php", "-r", f"{code} echo 'in', PHP_EOL; sleep(600);", path, ready=True)
+
+
+def records(locks):
+    return sorted(locks.rglob(".reaper.owner.*"))
+
+
+def after_probation(php, locks):
+    """Returns the records, once a later creation has got its own and lost it again."""
+    canary = locks / f"canary.{SINGLETON}"
+    job = php(CREATE, canary)
+    until(lambda: any("canary" in record.read_text() for record in records(locks)))
+    job.kill()
+    gone(canary)
+    return records(locks)
+
+
+@pytest.mark.parametrize(("code", "name", "flags"), [(CREATE, SINGLETON, MARKERS[:2]), ("mkdir($argv[1]);", "sub/a.lock", MARKERS)])
+def test_the_lock_lives_and_dies_with_its_creator(daemon, php, locks, code, name, flags):
+    (locks / "sub").mkdir()
+    daemon("-w", locks, "--depth", "2", *flags)
+    job = php(code, locks / name)
+    toucher = php("touch($argv[1]); @file_get_contents($argv[1]);", locks / name)
+    until(lambda: records(locks))
+    toucher.kill()
+    stays((locks / name).exists)
+    assert f"creator {job.pid}" in reaper("explain", locks / name, "-w", locks, "--depth", "2", *flags).stdout
+    job.kill()
+    until(lambda: list(locks.rglob("*")) == [locks / "sub"])
+
+
+def test_the_record_outlives_the_daemon_but_not_its_lock(daemon, php, locks):
+    running = daemon("-w", locks, *MARKERS)
+    jobs = {name: php(CREATE, locks / name) for name in ("crashed.lock", "released.lock", "replaced.lock")}
+    until(lambda: len(records(locks)) == 3)
+    (locks / "released.lock").unlink()
+    until(lambda: len(records(locks)) == 2)
+    running.stop()
+    (locks / "replaced.lock").unlink()
+    put(locks / "replaced.lock")  # on ext4, with the same inode number
+    for job in jobs.values():
+        job.kill()
+        job.wait()
+    assert sweep(locks, *MARKERS) == {"crashed.lock": "reaped owner-exited", "replaced.lock": "kept owner-unknown"}
+    assert names(locks) == ["replaced.lock"]
+
+
+def test_who_is_no_creator(daemon, php, spawn, locks):
+    earlier = put(locks / "earlier.lock")
+    daemon("-w", locks, *MARKERS)
+    php("fclose(fopen($argv[1], 'c'));", earlier)
+    spawn("sh", "-c", f"cd {locks}; touch a.lock; mkdir b.lock; (: > c.lock); echo in; sleep 600", ready=True)
+    spawn("tee", locks / "lingering-helper.lock")
+    php("touch(\"$argv[1].new\"); rename(\"$argv[1].new\", $argv[1]);", locks / "moved.lock")
+    php(CREATE, locks / "brief.lock").kill()
+    php(CREATE, locks / "replaced.lock")
+    spawn("sh", "-c", f"cd {locks}; rm replaced.lock; touch replaced.lock; echo in", ready=True)
+    assert after_probation(php, locks) == []
+    assert len(list(locks.glob("*.lock"))) == 8
+
+
+def test_a_replacement_while_the_daemon_was_frozen_is_not_the_first_creators(daemon, php, spawn, locks):
+    running = daemon("-w", locks, *MARKERS)
+    running.process.send_signal(signal.SIGSTOP)
+    php(CREATE, locks / "a.lock")
+    spawn("sh", "-c", f"cd {locks}; rm a.lock; touch a.lock; echo in", ready=True)
+    running.process.send_signal(signal.SIGCONT)
+    assert after_probation(php, locks) == []
+
+
+def test_an_overflow_attributes_nothing(daemon, php, locks):
+    running = daemon("-w", locks, *MARKERS)
+    running.process.send_signal(signal.SIGSTOP)
+    php(CREATE, locks / "a.lock")
+    for number in range(17_000):
+        put(locks / f"{number}.txt").unlink()
+    running.process.send_signal(signal.SIGCONT)
+    time.sleep(PROBATION + 2)
+    assert after_probation(php, locks) == []
+
+
+def test_an_undeclared_empty_file_gets_no_owner(daemon, php, locks):
+    daemon("-w", locks, "--owner", "creator")
+    php(CREATE, locks / "a.lock")
+    assert after_probation(php, locks) == []
+
+
+def test_a_file_once_seen_kernel_locked_stays_for_every_reaper(daemon, php, locks):
+    running = daemon("-w", locks, *MARKERS)
+    job = php("flock($file = fopen($argv[1], 'c'), LOCK_EX);", locks / "a.lock")
+    until(lambda: records(locks))
+    job.kill()
+    stays((locks / "a.lock").exists)
+    running.stop()
+    assert sweep(locks, *MARKERS, "--ttl", "1ms") == {"a.lock": "kept kernel-managed"}
+
+
+def test_a_record_counts_only_if_its_owner_could_remove_the_lock(daemon, php, locks):
+    locks.chmod(0o1777)
+    running = daemon("-w", locks, *MARKERS)
+    job = php(CREATE, locks / "a.lock")
+    (record,) = until(lambda: records(locks))
+    running.stop()
+    job.kill()
+    job.wait()
+    os.chown(locks / "a.lock", ALICE, ALICE)
+    os.chown(record, BOB, BOB)
+    assert sweep(locks, *MARKERS) == {"a.lock": "kept owner-unknown"}
+
+
+def test_without_the_capability_it_says_so_and_the_ttl_works(daemon, locks):
+    running = daemon("-w", locks, *MARKERS, "--ttl", "1s", command=["setpriv", "--bounding-set=-sys_admin", *REAPER])
+    assert "needs CAP_SYS_ADMIN" in running.log()
+    gone(put(locks / "a.lock"))

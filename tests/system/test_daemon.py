@@ -1,0 +1,196 @@
+import fcntl
+import os
+import shutil
+import signal
+import sys
+import time
+
+import pytest
+from support import REAPER, backdate, dead_pid, gone, logged_reaps, names, put, stays, until
+
+
+def test_an_exit_is_enough_and_nothing_is_left_open(daemon, spawn, locks):
+    running = daemon("-w", locks)
+    idle = running.descriptors()
+    job = spawn()
+    for name in ("a.lock", "b.lock"):
+        put(locks / name, job.pid)
+    stays(lambda: len(names(locks)) == 2)
+    job.kill()
+    until(lambda: names(locks) == [] and running.descriptors() <= idle)
+    until(lambda: running.status() == "STATUS=Watching 1 directory: 0 locks, 2 reaped")
+    assert running.stop() == 0
+    assert "STOPPING=1" in running.heard()
+
+
+def test_a_released_lock_frees_its_pidfd(daemon, spawn, locks):
+    running = daemon("-w", locks)
+    idle = running.descriptors()
+    lock = put(locks / "a.lock", spawn().pid)
+    until(lambda: "1 lock," in running.status() or running.descriptors() > idle)
+    lock.unlink()
+    until(lambda: running.descriptors() <= idle)
+
+
+def test_a_heartbeat_moves_the_deadline(daemon, locks):
+    lock = put(locks / "a.lock", "0")
+    daemon("-w", locks, "--ttl", "2s")
+    stays(lambda: os.utime(lock) is None, 3)
+    gone(lock)
+
+
+def test_a_time_in_the_future_expires_after_a_ttl_of_watching(daemon, locks):
+    lock, began = put(locks / "a.lock", "0", age=-86400), time.monotonic()
+    daemon("-w", locks, "--ttl", "1s")
+    gone(lock)
+    assert time.monotonic() - began > 1
+
+
+def test_owners_get_time_to_catch_up_after_a_suspend(daemon, locks):
+    lock = put(locks / "a.lock", "0")
+    running = daemon("-w", locks, "--ttl", "2s")
+    running.process.send_signal(signal.SIGSTOP)
+    time.sleep(5)
+    running.process.send_signal(signal.SIGCONT)
+    stays(lock.exists, 1)
+    gone(lock)
+
+
+def test_a_path_seen_kernel_locked_stays_also_across_a_reload(daemon, spawn, locks):
+    job = spawn()
+    with put(locks / "a.lock", job.pid).open() as held:
+        fcntl.flock(held, fcntl.LOCK_EX)
+        running = daemon("-w", locks)
+    running.reload()
+    job.kill()
+    stays((locks / "a.lock").exists)
+
+
+def test_life_after_the_owners_exit_keeps_the_lock(daemon, spawn, locks):
+    job = spawn()
+    lock, pause = put(locks / "a.lock", job.pid, age=5), put(locks / "PAUSE")
+    daemon("-w", locks)
+    job.kill()
+    stays(lock.exists)
+    os.utime(lock)  # as a surviving child would
+    other = put(locks / "b.lock", dead_pid())
+    pause.unlink()
+    gone(other)
+    stays(lock.exists)
+
+
+def test_new_subdirectories_are_followed(daemon, spawn, locks):
+    daemon("-w", locks, "--depth", "3")
+    gone(put(locks / "a/b/first.lock", dead_pid()))
+    gone(put(locks / "a/b/second.lock", dead_pid()))
+    job = spawn()
+    stays(put(locks / "a/live.lock", job.pid).exists)
+    job.kill()
+    gone(locks / "a/live.lock")
+
+
+@pytest.mark.parametrize("change", ["absent", "deleted", "renamed", "symlink"])
+def test_it_copes_with_a_watch_that_is(change, daemon, scratch, locks):
+    watch = scratch / "watch"
+    if change == "symlink":
+        watch.symlink_to(locks)
+    elif change != "absent":
+        watch.mkdir()
+    daemon("-w", watch)
+    if change == "deleted":
+        shutil.rmtree(watch)
+    elif change == "renamed":
+        watch.rename(scratch / "old")
+    watch.mkdir(exist_ok=True)
+    for name in ("first.lock", "second.lock"):
+        gone(put(watch / name, dead_pid()))
+    if change == "renamed":
+        stays(put(scratch / "old/a.lock", dead_pid()).exists)
+
+
+def test_a_symlink_that_is_pointed_elsewhere_is_followed_at_the_rescan(daemon, scratch, locks):
+    (scratch / "watch").symlink_to(locks)
+    daemon("-w", scratch / "watch", "--interval", "200ms")
+    lock = put(scratch / "new/a.lock", dead_pid())
+    (scratch / "watch").unlink()
+    (scratch / "watch").symlink_to(lock.parent)
+    gone(lock)
+
+
+@pytest.mark.parametrize("suffix", ["lock", "txt"])
+def test_lost_events_lead_to_a_rescan(daemon, locks, suffix):
+    running = daemon("-w", locks)
+    running.process.send_signal(signal.SIGSTOP)
+    with open("/proc/sys/fs/inotify/max_queued_events") as limit:
+        for number in range(min(int(limit.read()), 100_000) // 2 + 1):
+            put(locks / f"{number}.{suffix}").unlink()
+    lock = put(locks / "last.lock", dead_pid())
+    running.process.send_signal(signal.SIGCONT)
+    gone(lock)
+
+
+def test_past_the_limit_of_pidfds_the_rescan_takes_over(daemon, spawn, locks):
+    jobs = [spawn() for _ in range(170)]
+    for job in jobs:
+        put(locks / f"{job.pid}.lock", job.pid)
+    running = daemon("-w", locks, "--interval", "1s", command=["prlimit", "--nofile=300", *REAPER])
+    until(lambda: "some exits wait for the rescan" in running.log())
+    for job in jobs:
+        job.kill()
+    until(lambda: names(locks) == [])
+
+
+def test_a_reload_applies_a_good_config_and_survives_a_bad_one(daemon, scratch, locks):
+    other = put(scratch / "other/a.lock", dead_pid()).parent
+    config = put(scratch / "r.yaml", f"watch: [{locks}]")
+    running = daemon("-c", config)
+    config.write_text(f"watch: [{{path: {other}, tll: 1}}]")
+    running.reload()
+    assert "the old config stays in force" in running.log()
+    assert "did you mean ttl?" in running.log()
+    gone(put(locks / "a.lock", dead_pid()))
+    config.write_text(f"watch: [{other}]")
+    running.reload()
+    gone(other / "a.lock")
+    stays(put(locks / "b.lock", dead_pid()).exists)
+
+
+def test_a_dry_rule_and_a_long_held_lock_are_each_logged_once(daemon, spawn, locks):
+    put(locks / "dead.lock", dead_pid())
+    holder = spawn("flock", locks / "held.lock", "sh", "-c", "echo in; sleep 600", ready=True)
+    running = daemon("-w", locks, "-n", "--warn-after", "1s", "--interval", "50ms")
+    until(lambda: "held.lock has blocked others" in running.log())
+    stays(lambda: running.log().count("held.lock") == running.log().count("would reap") == 1)
+    assert f"process {holder.pid} holds" in running.log()
+    assert logged_reaps(running.log()) == []
+
+
+@pytest.mark.root
+def test_a_hung_mount_stalls_only_its_watch(daemon, locks, hung_mount):
+    running = daemon("-w", hung_mount, "-w", locks, env={"WATCHDOG_USEC": "3000000"})
+    gone(put(locks / "a.lock", dead_pid()))
+    until(lambda: f"BLIND: {hung_mount}" in running.status())
+    assert f"{hung_mount}: no answer" in running.log()
+    fed = running.heard().count("WATCHDOG=1")
+    until(lambda: running.heard().count("WATCHDOG=1") > fed)
+    assert running.stop() == 0
+
+
+def with_fault(body):
+    script = f"import time, reaper.cli, reaper.removal as r; r.remove = lambda *a: {body}; reaper.cli.main()"
+    return [sys.executable, "-c", script]
+
+
+def test_the_watchdog_starves_when_a_worker_is_stuck(daemon, locks):
+    running = daemon("-w", locks, command=with_fault("time.sleep(600)"), env={"WATCHDOG_USEC": "600000"})
+    until(lambda: running.heard().count("WATCHDOG=1") > 2)
+    put(locks / "a.lock", dead_pid())
+    time.sleep(2)
+    fed = running.heard().count("WATCHDOG=1")
+    stays(lambda: running.heard().count("WATCHDOG=1") == fed, 1)
+
+
+def test_it_exits_when_a_worker_dies(daemon, locks):
+    running = daemon("-w", locks, command=with_fault("exit()"))
+    put(locks / "a.lock", dead_pid())
+    assert running.process.wait(20) == 1

@@ -1,0 +1,54 @@
+import os
+import signal
+
+import pytest
+from support import backdate, is_running, put, run, sweep, until
+
+GIT = ["git", "-c", "user.name=test", "-c", "user.email=test@example.com"]
+RULE = ["--format", "git", "--ttl", "1m", "--depth", "4"]
+WAITING_EDITOR = os.environ | {"GIT_EDITOR": "echo in; sleep 600; :"}
+
+
+@pytest.fixture
+def repository(scratch):
+    put(scratch / "main/file", "one")
+    for command in (["init"], ["add", "."], ["commit", "-m", "one"], ["worktree", "add", "../tree"]):
+        run(*GIT, *command, cwd=scratch / "main", check=True)
+    return scratch / "main"
+
+
+@pytest.mark.parametrize(("tree", "lock"), [("main", ".git/index.lock"), ("tree", ".git/worktrees/tree/index.lock")])
+def test_a_lock_stays_while_commit_waits_in_its_editor(repository, spawn, tree, lock):
+    work = put(repository.parent / tree / "file", "two").parent
+    commit = spawn(*GIT, "commit", "-a", cwd=work, env=WAITING_EDITOR, ready=True)
+    backdate(repository / lock, 99)
+    assert sweep(repository, *RULE) == {lock: "kept in-use"}
+    os.killpg(commit.pid, signal.SIGKILL)
+    until(lambda: not is_running(commit.pid))
+    assert run(*GIT, "commit", "-am", "two", cwd=work).returncode != 0
+    assert sweep(repository, *RULE[2:]) == {lock: "kept unrecognised"}
+    assert sweep(repository, "--format", "git", "--depth", "4") == {lock: "kept owner-unknown"}
+    assert sweep(repository, *RULE, "--shared", "true") == {lock: "kept in-use"}
+    assert sweep(repository, *RULE) == {lock: "reaped expired"}
+    run(*GIT, "commit", "-am", "two", cwd=work, check=True)
+
+
+@pytest.mark.parametrize("way", ["worktree", "flag", "environment", "another repository"])
+def test_git_counts_wherever_it_was_started(repository, spawn, scratch, way):
+    run("git", "init", scratch / "other", check=True)
+    flags = [f"--git-dir={repository}/.git"] * (way == "flag")
+    environment = os.environ | ({"GIT_DIR": "../main/.git"} if way == "environment" else {})
+    git = spawn("git", *flags, "cat-file", "--batch-check", cwd=scratch / ("tree" if way == "worktree" else "other"), env=environment)
+    print("HEAD", file=git.stdin, flush=True)
+    git.stdout.readline()
+    put(repository / ".git/index.lock", b"DIRC" * 100_000, age=99)
+    assert sweep(repository / ".git", *RULE) == {"index.lock": "reaped expired" if "another" in way else "kept in-use"}
+
+
+def test_packed_refs_new_goes_with_its_lock_and_the_work_tree_is_not_gits(repository):
+    put(repository / ".git/packed-refs.lock", age=99)
+    companion = put(repository / ".git/packed-refs.new")
+    put(repository / "mine.lock", age=99)
+    assert sweep(repository, *RULE) == {".git/packed-refs.lock": "reaped expired", "mine.lock": "kept unrecognised"}
+    assert not companion.exists()
+    run("git", "pack-refs", "--all", cwd=repository, check=True)

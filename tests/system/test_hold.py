@@ -1,0 +1,57 @@
+import os
+import time
+from datetime import timedelta
+
+import pytest
+from support import HOST, dead_pid, names, put, stays, sweep, until
+
+import reaper
+
+
+def test_the_public_names():
+    assert sorted(reaper.__all__) == ["Lock", "LockBusy", "LockError", "LockLost", "hold"]
+
+
+def test_it_holds_beats_and_releases(locks):
+    path = put(locks / "a.lock", dead_pid())
+    with reaper.hold(path, ttl=timedelta(seconds=2)) as lock:
+        stays(lambda: time.time() - path.stat().st_mtime < 1.2, 2.5)
+        assert (lock.path, lock.lost, sweep(locks)) == (str(path), False, {"a.lock": "kept owner-alive"})
+    assert names(locks) == []
+
+
+def test_busy_names_the_holder(locks):
+    began = time.monotonic()
+    with reaper.hold(locks / "a.lock"), pytest.raises(reaper.LockBusy) as busy, reaper.hold(locks / "a.lock", wait="300ms"):
+        pass
+    assert (busy.value.pid, busy.value.host) == (os.getpid(), HOST)
+    assert time.monotonic() - began >= 0.3
+
+
+def test_it_learns_of_a_loss_and_leaves_the_successor(locks):
+    path = locks / "a.lock"
+    with reaper.hold(path) as lock:
+        path.unlink()
+        put(path, "successor:7")
+        until(lambda: lock.lost)
+        with pytest.raises(reaper.LockLost):
+            lock.check()
+    assert path.read_text() == "successor:7"
+
+
+def test_an_exception_releases_but_a_forked_child_does_not(locks):
+    with pytest.raises(KeyError), reaper.hold(locks / "a.lock"):
+        raise KeyError
+    with reaper.hold(locks / "a.lock"):
+        if child := os.fork():
+            os.waitpid(child, 0)
+            assert names(locks) == ["a.lock"]
+    if not child:
+        os._exit(0)
+
+
+def test_errors(locks):
+    with pytest.raises(reaper.LockError, match="does not exist"), reaper.hold(locks / "missing/a.lock"):
+        pass
+    with pytest.raises(ValueError, match="not a duration"), reaper.hold(locks / "a.lock", ttl="soon"):
+        pass

@@ -1,0 +1,32 @@
+import json
+
+import pytest
+from support import REAPER, ROOT, names, put, reaper, run, sweep, until
+
+EXAMPLES = ROOT / "docs/examples"
+JOBS = [["bash", EXAMPLES / "locked-job.sh"], ["php", EXAMPLES / "locked-job.php"]]
+
+
+@pytest.mark.parametrize("job", JOBS, ids=["shell", "php"])
+def test_a_job_that_writes_its_own_lock(job, locks, spawn):
+    lock = locks / "a.lock"
+    holder = spawn(*job, lock, 6000, ready=True)
+    first = lock.stat().st_mtime
+    until(lambda: lock.stat().st_mtime > first)
+    assert run(*job, lock, 1, check=True).stdout == reaper("run", "--lock", lock, "echo", "ran").stdout == ""
+    assert sweep(locks) == {"a.lock": "kept owner-alive"}
+    holder.kill()
+    holder.wait()
+    assert sweep(locks) == {"a.lock": "reaped owner-exited"}
+    assert (run(*job, lock, 1, check=True).stdout, names(locks)) == ("step 1\n", [])
+
+    holder = spawn(*job, lock, 6000, ready=True)
+    put(locks / "next", "successor:7").rename(lock)
+    assert (holder.wait(20), lock.read_text()) == (1, "successor:7")
+
+
+def test_the_symfony_command(locks):
+    command = ["php", EXAMPLES / "symfony-command.php", "app:import"]
+    run(*REAPER, "run", "--lock", locks / "a.lock", "--log", locks / "log", "--", *command, check=True)
+    finished = json.loads((locks / "log").read_text().splitlines()[-1])
+    assert (finished["processed"], finished["errors"]) == (120, 2)

@@ -1,0 +1,61 @@
+"""What version 1 stored must open in every later release. Add to these samples; never change one."""
+
+import os
+
+from support import HOST, dead_pid, names, put, sweep
+
+from reaper import beacons, creators
+from reaper.folder import Folder
+from reaper.lock import Kind, Snapshot
+from reaper.removal.slot import digest
+
+OTHER_BOOT = "0123456789abcdef0123456789abcdef"
+
+
+def test_a_lock(locks):
+    lock = (
+        '{"version": 1, "pid": 7, "start_ticks": 9, "process_group": 7, "keeper_pid": 8, "keeper_start_ticks": 9, '
+        f'"command": "true", "host": "elsewhere", "boot_id": "{OTHER_BOOT}", "pid_namespace": 4026531836, '
+        '"ttl": 300.0, "if_alive": "keep", "started": 1798232293.19, "token": "5b5414d76554f92d"}\n'
+    )
+    put(locks / "old.lock", lock, age=310)
+    put(locks / "young.lock", lock, age=290)
+    assert sweep(locks) == {"old.lock": "reaped expired", "young.lock": "kept foreign-host"}
+
+
+def test_a_beacon(locks):
+    put(locks / ".reaper.host.web2", f'{{"version": 1, "boot_id": "{OTHER_BOOT}", "rules": "0badcafe", "skew": 1.5}}\n')
+    with Folder.open(str(locks)) as folder:
+        (beacon,) = beacons.read(folder, [".reaper.host.web2"])
+    assert (beacon.host, beacon.boot_id, beacon.rules, beacon.skew) == ("web2", OTHER_BOOT, "0badcafe", 1.5)
+
+
+def test_the_digest_in_a_slot():
+    inner = Snapshot(Kind.FILE, 1, 12, 0, 1, 2, 1798200000.25, 5, b"7\n")
+    outer = Snapshot(Kind.DIRECTORY, 1, 11, 0, 2, 4096, 1798200000.5, 5, entries=(("pid", inner),))
+    assert (digest("a.lock", inner), digest("a.lock", outer)) == ('aca40eca5b2fba33b19cba883e30c8eb', '4fadb96d32f7e121fd19cb2f72dc21cd')
+
+
+def test_a_claim(locks):
+    lock = put(locks / "a.lock", dead_pid())
+    info = lock.stat()
+    judged = digest("a.lock", Snapshot(Kind.FILE, 0, info.st_ino, 0, 1, info.st_size, info.st_mtime, 0, lock.read_bytes()))
+    slot = locks / ".reaper.claim/0123456789abcdefeffffffc-7-0123456789ab"
+    slot.mkdir(parents=True)
+    lock.rename(slot / f"owner-exited.{judged}.a.lock")
+    os.utime(slot, (1, 1))
+    assert sweep(locks) == {"a.lock": "reaped owner-exited"}
+    assert names(locks) == []
+
+
+def test_a_creator_record(locks):
+    assert creators.record_name("a.lock", "00ff") == ".reaper.owner.3000a062883745da70c913a487d5174e"
+    with put(locks / "a.lock").open() as lock:
+        handle, inode = creators.handle_of(lock.fileno()), os.fstat(lock.fileno()).st_ino
+    record = (
+        f'{{"version": 1, "lock": "a.lock", "handle": "{handle}", "inode": {inode}, "host": "{HOST}", '
+        f'"boot_id": "{OTHER_BOOT}", "pid": 4000000, "start_ticks": 9, "pid_namespace": 4026531836}}\n'
+    )
+    put(locks / creators.record_name("a.lock", handle), record)
+    assert sweep(locks, "--format", "marker", "--owner", "creator") == {"a.lock": "reaped rebooted"}
+    assert names(locks) == []

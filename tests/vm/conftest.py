@@ -1,0 +1,35 @@
+import pytest
+from support import IN_GUEST, Journal, run
+from vm.cluster import Client, Share, start_server
+
+
+def pytest_collection_finish(session):
+    if not IN_GUEST:
+        pytest.exit("these tests change the system they run on: use `make test-vm`", 2)
+
+
+def pytest_runtest_logreport(report):
+    if report.failed:  # at once, since the summary is minutes away
+        print(f"\n{report.longreprtext}")
+
+
+@pytest.fixture(scope="session")
+def clients():
+    start_server()
+    started = [Client(number) for number in (1, 2, 3)]
+    for version in ("3", "4.2"):
+        started[0].shell(f"flock /mnt/{version}/grace true")  # waits out the server's grace period
+    return started
+
+
+@pytest.fixture(params=["3", "4.2"])
+def share(request, clients):
+    return Share(request.param)
+
+
+@pytest.fixture
+def journal():
+    """The guest's own, from now on."""
+    run("journalctl", "--sync", check=True)
+    cursor = run("journalctl", "-n", "1", "--show-cursor", check=True).stdout.rpartition("cursor: ")[2].strip()
+    return Journal([f"--after-cursor={cursor}"])

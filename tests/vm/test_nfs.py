@@ -1,0 +1,254 @@
+"""Three clients of the kernel's NFS server, on v3 and v4.2."""
+
+import json
+import os
+import signal
+import sys
+import time
+from collections import Counter
+
+import pytest
+from support import REAPER, ROOT, SINGLETON, dead_pid, names, put, reaper, run, stays, sweep, until
+from vm.cluster import Share
+
+TTL = 10
+HEARTBEAT = 'echo "$(cat /proc/sys/kernel/hostname):$$" > "$1"; echo in; while sleep 1; do touch -c "$1"; done'
+
+
+def beating(spawn, prefix, lock):
+    return spawn(*prefix, "sh", "-c", HEARTBEAT, "sh", lock, ready=True)
+
+
+def test_a_heartbeat_from_another_client_keeps_the_lock_until_it_stops(clients, share, spawn, daemon):
+    job = beating(spawn, clients[0].enter, share.path / "a.lock")
+    daemon("-w", share.path, "--ttl", TTL, "--interval", "5s", command=clients[1].reaper)
+    stays(lambda: share.has("a.lock"), 2 * TTL)
+    job.kill()
+    assert TTL - 2 < share.wait_until_gone("a.lock") < TTL + 5
+    until(lambda: names(share.on_server) == [".reaper.host.client2"])
+
+
+def test_only_the_owners_host_judges_its_pid(clients, share, spawn, daemon):
+    one, two, _ = clients
+    running = daemon("-w", share.path, command=one.reaper)
+    job = beating(spawn, one.enter, share.path / "a.lock")
+    one.shell(f"echo {dead_pid()} > {share.path}/bare.lock; echo client3:{dead_pid()} > {share.path}/other.lock")
+    kept = {"a.lock": "kept foreign-host", "bare.lock": "kept owner-unknown", "other.lock": "kept foreign-host"}
+    assert sweep(share.path, command=two.reaper) == kept
+    assert sweep(share.on_server) == kept
+    job.kill()
+    share.wait_until_gone("a.lock")  # with no ttl and no rescan, only its pidfd can do this
+    assert running.stop() == 0
+    assert share.has("bare.lock") and share.has("other.lock")
+
+
+def test_if_alive_keep_holds_across_hosts_while_the_owners_reaper_is_up(clients, share):
+    one, two, _ = clients
+    flags = ["--ttl", "1m", "--if-alive", "keep"]
+    put(share.on_server / "a.lock", f"client1:{os.getpid()}", age=99)
+    for client in (one, two):
+        assert sweep(share.path, *flags, command=client.reaper) == {"a.lock": "kept overdue"}
+    os.utime(share.on_server / ".reaper.host.client1", (time.time() - 700,) * 2)
+    assert sweep(share.path, *flags, command=two.reaper) == {"a.lock": "reaped expired"}
+
+
+def test_a_kernel_lock_on_another_client_is_respected(clients, share, spawn):
+    takers = {"exclusive": "flock(f, LOCK_EX)", "shared": "flock(f, LOCK_SH)", "posix": "lockf(f, LOCK_EX, 1, 9)"}
+    script = "from fcntl import *\n"
+    for name, take in takers.items():
+        put(share.on_server / f"{name}.lock", f"client2:{dead_pid()}", age=99)
+        script += f"f = {name} = open('{share.path}/{name}.lock', 'r+'); {take}\n"
+    holder = spawn(*clients[0].enter, sys.executable, "-c", script + "print('in', flush=True); input()", ready=True)
+    # One kernel has one table of locks. A PID namespace hides the holder from it, as another machine would.
+    apart = [*clients[1].enter, "unshare", "--pid", "--fork", "--mount-proc", *REAPER]
+    assert sweep(share.path, "--ttl", "1s", command=apart) == {f"{name}.lock": "kept held" for name in takers}
+    holder.kill()
+    holder.wait()
+    until(lambda: sweep(share.path, "--ttl", "1s", command=apart) == {})
+
+
+def test_a_successor_is_seen_through_the_clients_caches(clients, share):
+    put(share.on_server / "a.lock", f"client1:{dead_pid()}")
+    script = f"""
+import os, pytest
+from reaper import removal
+from reaper.removal.slot import Slot
+from support.inprocess import before, sweep_here
+def replace():
+    os.rename("{share.on_server}/a.lock", "{share.on_server}/old")
+    open("{share.on_server}/a.lock", "x").write("client2:7")
+before(pytest.MonkeyPatch(), removal, "_look_again", replace)
+before(pytest.MonkeyPatch(), Slot, "receive", lambda: print("moved"))
+print(sweep_here("{share.path}"))"""
+    done = run(*clients[0].enter, "env", f"PYTHONPATH=/usr/local/lib/reaper:{ROOT}/tests", "python3", "-c", script, check=True)
+    assert done.stdout == "{'a.lock': 'kept changed'}\n"
+
+
+def test_a_lock_that_is_still_open_here_blocks_no_later_reap(clients, share, spawn):
+    put(share.on_server / "a.lock", "0", age=99)
+    spawn(*clients[0].enter, "sh", "-c", f"exec 3<{share.path}/a.lock; echo in; sleep 600", ready=True)
+    put(share.on_server / "b.lock/pid", f"client1:{dead_pid()}")
+    expected = {"a.lock": "reaped expired", "b.lock": "reaped owner-exited"}
+    assert sweep(share.path, "--ttl", "1m", command=clients[0].reaper) == expected
+    assert [name[:4] for name in names(share.on_server)] == [".nfs", ".rea"]
+
+
+def test_three_reapers_and_crashing_jobs(clients, share, spawn, daemon, journal, scratch):
+    daemons = [daemon("-w", share.path, "--ttl", "1m", "--interval", "1s", command=c.reaper) for c in clients]
+    contend = [sys.executable, ROOT / "tests/support/contender.py", share.path / "a.lock", "metadata", scratch, "0.05"]
+    jobs = [spawn(*client.enter, *contend) for client in clients * 2]
+    witness = put(scratch / "witness.log")
+    until(lambda: witness.read_text().count("crashed") >= 60, timeout=300)
+    put(scratch / "stop")
+    assert [job.wait(120) for job in jobs] == [0] * len(jobs)
+    share.wait_until_gone("a.lock")
+    assert [each.stop() for each in daemons] == [0, 0, 0]
+    events = [line.split() for line in witness.read_text().splitlines()]
+    assert {event for event, *_ in events} == {"crashed"}
+    reaps = {entry["REAPER_ID"]: entry["REAPER_OWNER_PID"] for entry in journal.entries("reaped")}
+    assert Counter(reaps.values()) == Counter(pid for _, _, pid in events)
+    assert journal.entries("put-back") == []
+
+
+def test_expiring_reapers_race_for_each_lock_and_only_one_wins(clients, share, spawn, journal):
+    for number in range(150):
+        put(share.on_server / f"{number}.lock", "0", age=99)
+    sweeps = [spawn(*client.reaper, "--once", "-q", "-w", share.path, "--ttl", "1m") for client in clients]
+    assert [each.wait(200) for each in sweeps] == [0, 0, 0]
+    assert names(share.on_server) == [f".reaper.host.{client.name}" for client in clients]
+    assert len({entry["REAPER_ID"] for entry in journal.entries("reaped")}) == 150
+
+
+@pytest.fixture
+def shares(clients):
+    """Both versions at once, for tests that mostly wait."""
+    return [Share("3"), Share("4.2")]
+
+
+def watches(shares):
+    return [word for share in shares for word in ("-w", share.path)]
+
+
+def all_there(shares, name):
+    return lambda: all(share.has(name) for share in shares)
+
+
+@pytest.mark.parametrize("offset", [3600, -3600])
+def test_a_wrong_client_clock_changes_no_verdict(clients, shares, spawn, offset):
+    one, two, _ = clients
+    one.set_clock(offset)
+    two.set_clock(-offset)
+    assert abs(int(run(*one.skewed, "date", "+%s").stdout) - time.time() - offset) < 60
+    for share in shares:
+        beating(spawn, two.skewed, share.path / "foreign.lock")
+        beating(spawn, one.skewed, share.path / "own.lock")
+        put(share.on_server / "stale.lock", "0", age=130)
+        expected = {"foreign.lock": "kept foreign-host", "own.lock": "kept owner-alive", "stale.lock": "reaped expired"}
+        assert sweep(share.path, "--ttl", "2m", command=one.skewed + REAPER) == expected
+        assert reaper("status", "--health", "-w", share.path, "--ttl", "2m", command=one.skewed + REAPER).returncode == 0
+
+
+def test_a_clock_step_of_a_day_removes_no_live_lock(clients, shares, spawn, daemon, locks):
+    """The guest has one clock, so this steps the server's, the clients' and that of a local directory."""
+    jobs = [beating(spawn, clients[0].enter, share.path / "a.lock") for share in shares]
+    put(locks / "quiet.pid", spawn().pid)
+    daemon(*watches(shares), "--ttl", TTL, "--interval", "1s", command=clients[1].reaper)
+    for job in jobs:
+        job.send_signal(signal.SIGSTOP)  # between two heartbeats
+    time.clock_settime(time.CLOCK_REALTIME, time.time() + 86400)
+    try:
+        stays(all_there(shares, "a.lock"), 3)
+        for job in jobs:
+            job.send_signal(signal.SIGCONT)
+        assert sweep(locks) == {"quiet.pid": "kept owner-alive"}
+        stays(all_there(shares, "a.lock"), TTL)
+    finally:
+        time.clock_settime(time.CLOCK_REALTIME, time.time() - 86400)
+    stays(all_there(shares, "a.lock"), 3)
+
+
+def test_an_outage_longer_than_the_ttl_removes_no_live_lock(clients, shares, spawn, daemon, locks, journal):
+    one, two, _ = clients
+    for share in shares:
+        beating(spawn, one.enter, share.path / "a.lock")
+        put(share.on_server / "dead.lock", "0", age=-20)
+    flags = [*watches(shares), "-w", locks, "--ttl", 2 * TTL]
+    running = daemon(*flags, "--interval", "2s", command=two.reaper)
+    # The reaper's client comes back first, which is the dangerous order.
+    with one.cut_off():
+        with two.cut_off():
+            began = time.monotonic()
+            until(lambda: running.status().count("no answer") == 2)
+            lock = put(locks / "local.lock", dead_pid())
+            until(lambda: not lock.exists())
+            done = reaper("--once", *flags, "--timeout", "5s", command=two.reaper)
+            assert (done.returncode, done.stderr.count("no answer")) == (1, 2)
+            time.sleep(max(began + 2 * TTL + 5 - time.monotonic(), 0))
+        until(lambda: "BLIND" not in running.status())
+        stays(all_there(shares, "a.lock"), 3)
+    for share in shares:
+        share.wait_until_gone("dead.lock")
+    assert all_there(shares, "a.lock")()
+    assert len(journal.entries("blind")) == 4
+
+
+def test_run_admits_one_job_at_a_time(clients, share, spawn, scratch):
+    job = f"mkdir {scratch}/inside || echo double >> {scratch}/log; sleep 1; echo ran >> {scratch}/log; rmdir {scratch}/inside"
+    command = ["run", "--lock", share.path / "a.lock", "--wait", "5m", "--", "sh", "-c", job]
+    runs = [spawn(*client.reaper, *command) for client in clients * 2]
+    assert [each.wait(300) for each in runs] == [0] * 6
+    assert ((scratch / "log").read_text(), names(share.on_server)) == ("ran\n" * 6, [])
+
+
+def test_a_client_that_is_cut_off_stops_its_job_before_another_starts(clients, share, spawn, scratch):
+    one, two, _ = clients
+    command = ["run", "--lock", share.path / "a.lock", "--ttl", "15s", "--wait", "5m", "--", "flock", "-n", scratch / "witness"]
+    first = spawn(*one.reaper, *command, "sh", "-c", "trap '' TERM; echo in; sleep 600", ready=True)
+    second = spawn(*two.reaper, *command, "echo", "alone")
+    with one.cut_off():
+        assert (second.wait(120), second.stdout.read()) == (0, "alone\n")
+        assert first.wait(60) == 125
+    one.shell(f"ls {share.path}")
+
+
+def test_a_cloned_host_name_and_rule_drift(clients, share, journal):
+    one, two, three = clients
+    clone = [*two.enter, "unshare", "--uts", "sh", "-c", 'echo client1 > /proc/sys/kernel/hostname; exec "$@"', "sh", *REAPER]
+    sweep(share.path, command=one.reaper)
+    put(share.on_server / "a.lock", f"client1:{dead_pid()}")
+    for command in (clone, one.reaper):
+        assert sweep(share.path, command=command) == {"a.lock": "kept owner-unknown"}
+    sweep(share.path, "--ttl", "1h", command=three.reaper)
+    problems = " ".join(entry["MESSAGE"] for entry in journal.entries("problem"))
+    assert "give each host a name of its own" in problems
+    assert "client1 has other rules" in problems
+
+
+CREATE = "fclose(fopen($argv[1], 'xb')); echo 'in', PHP_EOL; sleep(600);"
+
+
+def test_the_creator_owns_a_lock_on_nfs(clients, share, spawn, daemon):
+    one, two, _ = clients
+    flags = ["--owner", "creator", "--format", "marker", "--ttl", "1h", "--if-alive", "keep"]
+    daemon("-w", share.path, *flags, command=one.reaper)
+
+    # Made on another client, then opened here by a reader and a writer that stay.
+    two.shell(f"touch {share.path}/foreign.lock")
+    opener = "fclose(fopen($argv[1], 'r')); fclose(fopen($argv[1], 'a')); echo 'in', PHP_EOL; sleep(600);"
+    later = [spawn(*one.enter, "php", "-r", opener, share.path / "foreign.lock", ready=True)]
+    one.shell(f"touch {share.path}/helper.lock")
+    later.append(spawn(*one.enter, "php", "-r", opener, share.path / "helper.lock", ready=True))
+    job = spawn(*one.enter, "php", "-r", CREATE, share.path / SINGLETON, ready=True)
+    later.append(spawn(*one.enter, "php", "-r", opener, share.path / SINGLETON, ready=True))
+    (record,) = until(lambda: list(share.on_server.glob(".reaper.owner.*")))
+    assert json.loads(record.read_text())["pid"] == job.pid
+    for process in later:
+        process.kill()
+
+    os.utime(share.on_server / SINGLETON, (time.time() - 7200,) * 2)
+    ownerless = dict.fromkeys(["foreign.lock", "helper.lock"], "kept owner-unknown")
+    assert sweep(share.path, *flags, command=two.reaper) == ownerless | {SINGLETON: "kept overdue"}
+    job.kill()
+    share.wait_until_gone(SINGLETON)
+    until(lambda: not record.exists())
+    assert share.has("foreign.lock") and share.has("helper.lock")

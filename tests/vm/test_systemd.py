@@ -1,0 +1,152 @@
+"""The shipped units, under a real systemd."""
+
+import os
+import re
+import shutil
+import signal
+import time
+from pathlib import Path
+
+import pytest
+from support import ROOT, SINGLETON, dead_pid, gone, put, reaper, run, stays, until
+from vm.cluster import EXPORT, SQUASHED
+
+CONFIG, DROP_INS, JOBS = Path("/etc/reaper/reaper.yaml"), Path("/etc/systemd/system/reaper.service.d"), 2001
+UNITS = ["reaper.service", "reaper@jobs.service", "reaper-once.service", "reaper-once.timer"]
+
+
+def systemctl(*arguments):
+    return run("systemctl", *arguments, check=True).stdout.strip()
+
+
+def show(name, unit="reaper"):
+    return systemctl("show", "--value", "-p", name, unit)
+
+
+def drop_in(text):
+    put(DROP_INS / "test.conf", text)
+    systemctl("daemon-reload")
+
+
+@pytest.fixture(autouse=True)
+def _as_installed():
+    yield
+    systemctl("stop", *UNITS)
+    shutil.copy(ROOT / "config/reaper.yaml", CONFIG)
+    if DROP_INS.exists():
+        shutil.rmtree(DROP_INS)
+        systemctl("daemon-reload")
+
+
+def test_the_units_verify_and_score_as_documented():
+    done = run("systemd-analyze", "verify", "--recursive-errors=no", "--man=no", *UNITS, check=True)
+    assert done.stdout + done.stderr == ""
+    scores = [re.findall(r"\.service: (\d\.\d)", run("systemd-analyze", "security", unit).stdout)[-1] for unit in UNITS[:2]]
+    assert scores == re.findall(r"\*\*(\d\.\d)\*\*", (ROOT / "docs/systemd.md").read_text())
+
+
+def test_the_unit_reaps_another_users_locks_anywhere_and_reloads(journal, spawn):
+    places = [Path(place, "locks") for place in ("/tmp", "/home/jobs", "/dev/shm", "/media/late")]
+    systemctl("start", "reaper")
+    assert show("StatusText").startswith("Watching 0 directories")
+    put(CONFIG, f"watch: [{', '.join(map(str, places))}]")
+    systemctl("reload", "reaper")
+    until(lambda: "/media/late/locks" in show("StatusText"))
+    run("mount", "--mkdir", "-t", "tmpfs", "tmpfs", "/media/late", check=True)
+    job = spawn("setpriv", f"--reuid={JOBS}", "sleep", "600")
+    for place in places:
+        put(place / "a.lock", job.pid, uid=JOBS).chmod(0o600)
+        os.chown(place, JOBS, JOBS)
+        place.chmod(0o1700)
+    until(lambda: show("StatusText") == "Watching 4 directories: 4 locks, 0 reaped")
+
+    put(CONFIG, "wacth: []")
+    assert run("systemctl", "reload", "reaper").returncode != 0
+    job.kill()
+    for place in places:
+        gone(place / "a.lock")
+    assert len(journal.wait_for("reaped", 4)) == 4
+    assert "Removed the stale lock /tmp/locks/a.lock" in run("journalctl", "-x", "-u", "reaper").stdout
+    systemctl("stop", "reaper")
+    assert (show("Result"), show("ExecMainStatus")) == ("success", "0")
+
+
+def test_the_watchdog_restarts_a_frozen_daemon_and_only_that(locks):
+    put(CONFIG, f"watch: [{locks}]")
+    drop_in("[Service]\nWatchdogSec=6s\nLimitCORE=0\n")
+    systemctl("start", "reaper")
+    stays(lambda: show("NRestarts") == "0", 8)
+    os.kill(int(show("MainPID")), signal.SIGSTOP)
+    gone(put(locks / "a.lock", dead_pid()))
+    assert show("NRestarts") == "1"
+
+
+def test_the_timer_sweeps_and_a_hook_runs_under_the_hardening(locks, scratch, journal):
+    put(CONFIG, f"watch: [{{path: {locks}, on_reap: [touch, {scratch}/ran]}}]")
+    lock = put(locks / "a.lock", dead_pid(), uid=JOBS)
+    systemctl("start", "reaper-once.timer")
+    assert show("Unit", "reaper-once.timer") == "reaper-once.service"
+    systemctl("start", "reaper-once.service")
+    assert (lock.exists(), (scratch / "ran").exists(), len(journal.entries("reaped"))) == (False, True, 1)
+
+
+def test_a_burst_of_50000_reaps_loses_no_entry():
+    directory, pid = Path("/dev/shm/burst"), b"%d" % dead_pid()
+    directory.mkdir()
+    for number in range(50_000):
+        fd = os.open(f"{directory}/{number}.lock", os.O_WRONLY | os.O_CREAT)
+        os.write(fd, pid)
+        os.close(fd)
+    put(CONFIG, f"watch: [{directory}]")
+    systemctl("start", "reaper")
+    until(lambda: time.sleep(3) or "50000 reaped" in show("StatusText"), timeout=900)
+    run("journalctl", "--sync", check=True)
+    match = [f"_SYSTEMD_INVOCATION_ID={show('InvocationID')}", "REAPER_EVENT=reaped"]
+    logged = run("journalctl", "-o", "cat", "--output-fields=REAPER_LOCK", *match, check=True).stdout.split()
+    assert (len(logged), len(set(logged))) == (50_000, 50_000)
+    run("journalctl", "--rotate", "--vacuum-files=1")
+
+
+def test_a_hung_mount_shows_in_the_status_and_does_not_block_a_stop(clients, locks, journal):
+    run("mount", "--mkdir", "-t", "nfs", "-o", "vers=3,nolock,timeo=10", f"127.0.0.1:{EXPORT}", "/media/nfs", check=True)
+    Path("/media/nfs/hung").mkdir()
+    put(CONFIG, f"interval: 2s\nwatch: [/media/nfs/hung, {locks}]")
+    drop_in("[Service]\nWatchdogSec=9s\n")
+    systemctl("start", "reaper")
+    run("ip", "link", "set", "lo", "down", check=True)
+    try:
+        until(lambda: "BLIND: /media/nfs/hung" in show("StatusText"))
+        gone(put(locks / "a.lock", dead_pid()))
+        assert [entry["REAPER_WATCH"] for entry in journal.entries("blind")] == ["/media/nfs/hung"]
+        assert show("NRestarts") == "0"
+        systemctl("stop", "reaper")
+        assert show("Result") == "success"
+    finally:
+        run("ip", "link", "set", "lo", "up", check=True)
+
+
+def test_under_root_squash_the_message_names_the_user_unit_and_that_works(clients, journal):
+    os.chown(SQUASHED, JOBS, JOBS)
+    run("mount", "--mkdir", "-t", "nfs", f"127.0.0.1:{SQUASHED}", "/media/squashed", check=True)
+    lock = put(SQUASHED / "a.lock", f"server:{dead_pid()}", uid=JOBS)
+    for command in ("--once", "check"):
+        done = reaper(command, "-w", "/media/squashed")
+        assert done.returncode == 1
+        assert "(root_squash); run reaper@USER.service" in done.stdout + done.stderr
+    put(Path("/etc/reaper/jobs/reaper.yaml"), "watch: [/media/squashed]")
+    systemctl("start", "reaper@jobs")
+    gone(lock)
+    assert [entry["_UID"] for entry in journal.wait_for("reaped")] == [str(JOBS)]
+
+
+def test_owner_creator_needs_its_drop_in(locks, spawn, journal):
+    put(CONFIG, f"watch: [{{path: {locks}, owner: creator}}]")
+    systemctl("start", "reaper")
+    assert "CAP_SYS_ADMIN" in journal.wait_for("problem")[0]["MESSAGE"]
+    drop_in(Path("/usr/local/share/reaper/creator.conf").read_text())
+    systemctl("restart", "reaper")
+    until(lambda: "Watching 1" in show("StatusText"))
+    job = spawn("php", "-r", "fclose(fopen($argv[1], 'xb')); sleep(600);", locks / SINGLETON)
+    until(lambda: list(locks.glob(".reaper.owner.*")))
+    job.kill()
+    until(lambda: not os.listdir(locks))
