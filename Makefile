@@ -56,7 +56,7 @@ test-producers: build/producers/ready
 	$(VENV)/bin/pytest tests/producers $(TESTS)
 
 test-vm: deb
-	$(NEED) mmdebstrap qemu-system-x86 e2fsprogs debian-archive-keyring
+	$(NEED) mmdebstrap qemu-system-x86 gcc libc6-dev e2fsprogs debian-archive-keyring
 	tests/vm/run $(TESTS)
 
 soak: $(VENV)/ready

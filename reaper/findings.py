@@ -49,22 +49,33 @@ class Outcome(NamedTuple):
 class Trace:
     """What the daemon remembers of a path from one look to the next. Times are monotonic."""
 
-    __slots__ = ("holder", "holder_since", "kernel_locked", "life_at_exit", "seen_alive", "since", "state", "ticks")
+    __slots__ = (
+        "awaited",
+        "holder",
+        "holder_since",
+        "kernel_locked",
+        "life_at_exit",
+        "seen_alive",
+        "since",
+        "state",
+        "ticks",
+    )
 
-    def __init__(self) -> None:
+    def __init__(self, kernel_locked: bool = False) -> None:
         self.state: int | None = None
         self.since = 0.0
         self.ticks: int | None = None  # of the owner that was seen alive while the lock was in this state
+        self.awaited: Finding | None = None  # the last one, while a pidfd says that its live owner has not exited
         self.holder: tuple[int, int | None] | None = None
         self.holder_since = 0.0
         self.seen_alive = False
         self.life_at_exit: float | None = None
-        self.kernel_locked = False
+        self.kernel_locked = kernel_locked
 
     def observe(self, snapshot: Snapshot, pid: int | None, now: float) -> None:
         state = hash((snapshot, pid))
         if state != self.state:
-            self.state, self.since, self.ticks = state, now, None
+            self.state, self.since, self.ticks, self.awaited = state, now, None, None
         if (snapshot.inode, pid) != self.holder:
             self.holder, self.holder_since = (snapshot.inode, pid), now
             self.seen_alive, self.life_at_exit = False, None

@@ -1,5 +1,6 @@
 """Step 1: pin a lock, read it, and gather the evidence for its verdict."""
 
+import os
 import time
 from functools import cached_property
 from typing import NamedTuple
@@ -83,6 +84,23 @@ class Inspector:
     def _table(self) -> kernel_locks.Table:
         return kernel_locks.Table()
 
+    def still_alive(self, folder: Folder, name: str, rule: Rule) -> Finding | None:
+        """The daemon's last finding, if it holds: the same local file, the same live owner, no limit passed."""
+        trace = self.memory.get(folder.prefix + name) if self.memory else None
+        last = trace.awaited if trace else None
+        if not last or last.rule is not rule or last.verdict.reason is not Reason.OWNER_ALIVE or folder.network:
+            return None
+        snapshot, evidence = last.snapshot, last.evidence
+        if not trace or self.site.now is None or rule.warn_after or self._table.locked_file(folder, snapshot):
+            return None
+        info = os.lstat(name, dir_fd=folder.fd)
+        if (info.st_ino, info.st_ctime_ns) != (snapshot.inode, snapshot.ctime_ns):
+            return None
+        age = self.site.now - last_sign_of_life(evidence.reading, snapshot)
+        evidence = Evidence(evidence.reading, evidence.owner, age, watched=max(self.site.began - trace.since, 0.0))
+        verdict = judge(evidence, rule)
+        return Finding(name, rule, snapshot, evidence, verdict) if verdict.reason is Reason.OWNER_ALIVE else None
+
     def examine(self, folder: Folder, lock: Opened, owners: Owners, pausers: tuple[int, ...], dry: bool) -> Finding:
         name, rule, pin, reading = lock
         site, snapshot = self.site, pin.snapshot
@@ -92,7 +110,10 @@ class Inspector:
         owner, predates_boot, in_use = NOBODY, False, ""
         if record:
             place = site.place(rule, snapshot.uid)
-            owner = owners.of(record, snapshot, place, trace.ticks if trace else None)
+            if trace and trace.awaited:
+                owner = trace.awaited.evidence.owner
+            else:
+                owner = owners.of(record, snapshot, place, trace.ticks if trace else None)
             if record.pid is None:
                 predates_boot = not place.shared and place.before_boot(snapshot.changed)
                 predates_boot = predates_boot and (place.vouched or not machine.in_container())

@@ -39,7 +39,8 @@ class Census:
         for _, action, reason, finding, _ in outcomes:
             if action is Action.REAPED or reason is Reason.CHANGED:
                 continue
-            self.states[reason if action is Action.KEPT else "stale" if finding else "failed"] += 1
+            kept = action is Action.KEPT and reason is not Reason.CLAIM_BUSY
+            self.states[reason if kept else "stale" if finding else "failed"] += 1
             if finding and reason not in _BLOCKS_NOBODY:
                 self.long_held += finding.is_long_held
                 age = finding.blocking if reason is Reason.HELD else finding.evidence.age

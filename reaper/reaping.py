@@ -8,7 +8,7 @@ from reaper.folder import Folder
 from reaper.inspection import companions_of, last_sign_of_life
 from reaper.journal import Event
 from reaper.lock import Reason, Snapshot
-from reaper.removal import Result, Target
+from reaper.removal import Target
 from reaper.rules import Rule
 from reaper.site import explain_error
 from reaper.snapshots import Pin
@@ -58,8 +58,7 @@ class Reaping:
             if isinstance(result, OSError):
                 outcomes.append(self._failure(finding.name, finding, result))
             else:
-                reason = Reason.HELD if result is Result.HELD else Reason.CHANGED
-                outcomes.append(Outcome(folder.prefix + finding.name, Action.KEPT, reason, finding))
+                outcomes.append(Outcome(folder.prefix + finding.name, Action.KEPT, result or Reason.CHANGED, finding))
         return outcomes
 
     def _collect(self) -> list[Outcome]:
@@ -67,9 +66,8 @@ class Reaping:
         return outcomes
 
     def _failure(self, name: str, finding: Finding | None, error: OSError) -> Outcome:
-        reason = Reason.CLAIM_BUSY if isinstance(error, removal.ClaimBusy) else Reason.ERROR
         message = f"{'stale, but ' if finding else ''}cannot be removed: {explain_error(error, self._folder)}"
-        return Outcome(self._folder.prefix + name, Action.FAILED, reason, finding, message)
+        return Outcome(self._folder.prefix + name, Action.FAILED, Reason.ERROR, finding, message)
 
     def _announce(self, name: str, reason: Reason, reap_id: str, snapshot: Snapshot) -> None:
         if reap_id in self._announced:

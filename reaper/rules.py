@@ -34,7 +34,7 @@ class Rule(NamedTuple):
         return bool(self.exclude and matcher(self.exclude)(name))
 
     def fits(self, name: str) -> bool:
-        return bool(matcher(self.match)(name)) and not self.excludes(name)
+        return matcher(self.match)(name) is not None and not (self.exclude and self.excludes(name))
 
 
 class Watch(NamedTuple):

@@ -16,6 +16,7 @@ from reaper.site import EVERYONE, Access, explain_error
 from reaper.snapshots import Pin
 
 BATCH = 128  # locks pinned at once, and so removed under one claim
+NETWORK_BATCH = 16  # each call is a round trip there, and other hosts wait for the claim
 
 Batches = Iterator[list[Outcome]]
 
@@ -98,8 +99,9 @@ class Sweep:
                 locks.append((name, rule))
             else:
                 others.append(name)
-        for start in range(0, len(locks), BATCH):
-            yield self._batch(level, locks[start : start + BATCH], is_file)
+        size = NETWORK_BATCH if level.folder.network else BATCH
+        for start in range(0, len(locks), size):
+            yield self._batch(level, locks[start : start + size], is_file)
         self.unmatched += len(others)
         for name in others:
             if not is_file.get(name):
@@ -137,10 +139,14 @@ class Sweep:
             folder.refresh()
             for name, rule in locks:
                 try:
-                    opened.append(open_lock(folder, name, rule, is_file.get(name, False)))
+                    listed_as_file = is_file.get(name, False)
+                    if listed_as_file and (known := self._inspector.still_alive(folder, name, rule)):
+                        outcomes.append(Outcome(folder.prefix + name, Action.KEPT, known.verdict.reason, known))
+                    else:
+                        opened.append(open_lock(folder, name, rule, listed_as_file))
                 except OSError as error:
                     outcomes += _unreadable(folder, name, error)
-            stale = self._judge(level, opened, outcomes)
+            stale = self._judge(level, opened, outcomes) if opened else []
             if stale:
                 results = self._reaping(level).remove(stale, self._wait)
                 held = {outcome.path for outcome in results if outcome.reason is Reason.HELD}

@@ -16,7 +16,7 @@ _ENDINGS = {
 }
 _REMOVAL = {
     Reason.CHANGED: "it changed or went while it was being judged",
-    Reason.CLAIM_BUSY: "another reaper is at work in this directory",
+    Reason.CLAIM_BUSY: "stale, but another reaper is at work in this directory",
 }
 
 

@@ -1,5 +1,6 @@
 """`reaper`, the daemon, and `reaper --once`."""
 
+import gc
 import os
 import sys
 from argparse import Namespace
@@ -61,6 +62,7 @@ def main(arguments: list[str]) -> int:
 
 
 def _once(config: Config, args: Namespace) -> int:
+    gc.disable()  # a sweep makes many small tuples and no cycles
     hooks = Hooks(echo=True)
     survey = Survey(config, Access.SWEEP, args.timeout, hooks.submit)
     talkative = os.isatty(1) and not (args.quiet or args.json)

@@ -7,6 +7,7 @@ import select
 import time
 
 MAX_PIDFDS = 50_000
+_RESERVED = 4096
 
 
 class Agenda:
@@ -19,8 +20,9 @@ class Agenda:
         self._owners: dict[str, int] = {}
         self._due: dict[str, float] = {}
         self._deadlines: list[tuple[float, str]] = []
-        # Descriptors are handed out lowest first, so this leaves half of them for sweeping, across all workers.
-        self._highest_fd = min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2, MAX_PIDFDS)
+        # Descriptors are handed out lowest first, so this leaves the rest for sweeping, across all workers.
+        limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        self._highest_fd = min(max(limit - _RESERVED, limit // 2), MAX_PIDFDS)
         self.overflowed = False
 
     def __del__(self) -> None:
@@ -34,12 +36,15 @@ class Agenda:
     def wake(self) -> None:
         os.eventfd_write(self._wake, 1)
 
-    def await_exit(self, path: str, pid: int | None) -> None:
-        if self._owners.get(path) == pid:
-            return
-        self._stop_awaiting(path)
-        if pid is None:
-            return
+    def await_exit(self, path: str, pid: int | None) -> bool:
+        """Returns whether we will hear of that exit."""
+        if self._owners.get(path) != pid:
+            self._stop_awaiting(path)
+            if pid is not None:
+                self._start_awaiting(path, pid)
+        return path in self._owners
+
+    def _start_awaiting(self, path: str, pid: int) -> None:
         pidfd = self._pidfds.get(pid)
         if pidfd is None:
             try:

@@ -19,9 +19,10 @@ from reaper.rules import Config, Watch
 from reaper.site import BLINK, Access, Sight, Site
 from reaper.survey import why_blind
 from reaper.sweep import Level, Sweep
-from reaper.verdict import ttl_of
+from reaper.verdict import State, ttl_of
 
 _RETRY_BLIND = 1.0
+_WAIT = 0.02  # for another reaper's claim; after that, the lock gets a second look
 _SECOND_LOOK = 0.1  # after a quick one, which cannot see kernel locks
 _BEING_WRITTEN = 60.0  # a lock this young may be incomplete
 
@@ -52,6 +53,8 @@ class Worker(threading.Thread):
 
     def reconfigure(self, watch: Watch, config: Config) -> None:
         self._watch, self._config = watch, config
+        for trace in list(self.memory.values()):  # the new rules may judge its owner differently
+            trace.awaited = None
         self._events.lose()
 
     def stop(self) -> None:
@@ -86,11 +89,17 @@ class Worker(threading.Thread):
         self._busy_since = None
         now = time.monotonic()
         until = now if self._events.pending else max(self._agenda.next_deadline(self._next_rescan), now)
-        exited = self._agenda.take_exits(until - now)
+        exited = self._take_exits(until - now)
         self._busy_since = time.monotonic()
         if self._busy_since > until + BLINK:  # we were frozen, and so perhaps were the owners
             self._sight.lose()
         return exited
+
+    def _take_exits(self, timeout: float) -> list[str]:
+        paths = self._agenda.take_exits(timeout)
+        for path in paths:
+            self.memory[path].awaited = None
+        return paths
 
     def _turn(self, exited: list[str]) -> None:
         try:
@@ -117,9 +126,9 @@ class Worker(threading.Thread):
             self._watch_problems.begin("", concerns.about_watch(Event.BLIND, self._watch.path, why), why)
             self._on_news()
 
-    def _sweep(self, site: Site, quick: bool, wait: float) -> Sweep:
+    def _sweep(self, site: Site, quick: bool) -> Sweep:
         self._remote, self._creations.scope.skew = site.root.network, site.skew
-        return Sweep(Inspector(site, self._sight.regain(site), self.memory, quick), self._on_reap, wait, self._enter)
+        return Sweep(Inspector(site, self._sight.regain(site), self.memory, quick), self._on_reap, _WAIT, self._enter)
 
     def _enter(self, level: Level) -> None:
         try:
@@ -137,13 +146,13 @@ class Worker(threading.Thread):
         with Site(self._watch, self._config, Access.SWEEP) as site:
             self._root = site.root.info.st_dev, site.root.info.st_ino
             self._beacon_names = site.beacon_names
-            sweep = self._sweep(site, quick=False, wait=1.0)
+            sweep = self._sweep(site, quick=False)
             for outcomes in sweep.everything():
-                self._absorb(outcomes, site, quick=False, rescan=True)
+                self._absorb(outcomes, site, quick=False)
                 census.count(outcomes)
                 if self._stopping:
                     return
-                self._look([*self._agenda.take_exits(0), *self._events.take()], quick=True)
+                self._look([*self._take_exits(0), *self._events.take()], quick=True)
         self._events.end_rescan()
         self._creations.end_rescan()
         for path in list(self._unseen):
@@ -176,18 +185,18 @@ class Worker(threading.Thread):
                 self._events.lose()
                 return
             relative = [path.removeprefix(self._prefix) for path in missing]
-            for outcomes in self._sweep(site, quick, wait=0.02).only(relative):
-                self._absorb(outcomes, site, quick, rescan=False)
+            for outcomes in self._sweep(site, quick).only(relative):
+                self._absorb(outcomes, site, quick)
                 missing.difference_update(outcome.path for outcome in outcomes)
                 if self._stopping:
                     return
-                exited += self._agenda.take_exits(0)
+                exited += self._take_exits(0)
         for path in missing:
             self._forget(path)
         for path in exited:
             self._events.mark(path)
 
-    def _absorb(self, outcomes: list[Outcome], site: Site, quick: bool, rescan: bool) -> None:
+    def _absorb(self, outcomes: list[Outcome], site: Site, quick: bool) -> None:
         self._busy_since = time.monotonic()
         self.tally.count(outcomes)
         for outcome in outcomes:
@@ -200,11 +209,13 @@ class Worker(threading.Thread):
                 self._on_news()
                 continue
             if finding:
-                self._agenda.await_exit(path, finding.evidence.owner.live_pid)
+                owner = finding.evidence.owner
+                if self._agenda.await_exit(path, owner.live_pid) and owner.state is State.ALIVE:
+                    self.memory[path].awaited = finding
                 after = self._next_look(path, reason, finding, site, quick)
                 if after < self._config.interval:
                     self._agenda.look_again(path, after)
-            event = concerns.event_for(outcome) if rescan or reason is not Reason.CLAIM_BUSY else None
+            event = concerns.event_for(outcome)
             if event:
                 subject = (finding.snapshot.inode, finding.holder or finding.record.pid) if finding else None
                 self._lock_problems.begin(path, concerns.about_lock(event, outcome), subject)
@@ -237,6 +248,6 @@ class Worker(threading.Thread):
         self._unseen.discard(path)
         self._agenda.forget(path)
         self._lock_problems.end(path, f"{path} is gone")
-        trace = self.memory.get(path)
-        if trace and not trace.kernel_locked:  # some jobs make their flock file anew each time
-            del self.memory[path]
+        trace = self.memory.pop(path, None)
+        if trace and trace.kernel_locked:  # some jobs make their flock file anew each time
+            self.memory[path] = Trace(kernel_locked=True)

@@ -16,7 +16,8 @@ _ADVICE = {
     (".reaper.*", "pause"): "the reaper's own file",
     tuple(f"{name.lower()}.lock" for name in _DEPENDENCY_FILES.split()): "a dependency list, not a lock",
 }
-_is_listed = matcher(tuple(pattern for patterns in _ADVICE for pattern in patterns))
+_NAMES = frozenset(pattern for patterns in _ADVICE for pattern in patterns)
+_fits_a_wildcard = matcher(tuple(pattern for pattern in _NAMES if "*" in pattern))
 
 
 def protection(real_directory: str, name: str) -> str:
@@ -24,6 +25,6 @@ def protection(real_directory: str, name: str) -> str:
     if "/lock/subsys" in real_directory and f"{real_directory}/".startswith(("/run/lock/subsys/", "/var/lock/subsys/")):
         return "the init system's record of a running service: stop the service"
     folded = name.lower()
-    if not _is_listed(folded):
+    if folded not in _NAMES and not _fits_a_wildcard(folded):
         return ""
     return next(advice for patterns, advice in _ADVICE.items() if matcher(patterns)(folded))

@@ -15,7 +15,6 @@ and safety depends on no clock.
 
 import os
 from collections.abc import Callable, Sequence
-from enum import Enum
 from typing import NamedTuple
 
 from reaper import kernel_locks, snapshots
@@ -23,10 +22,10 @@ from reaper.folder import Folder
 from reaper.lock import Kind, Reason
 from reaper.removal import claim
 from reaper.removal.claim import CLAIM, ClaimBusy, tidy
-from reaper.removal.slot import Announce, Context, Slot, digest, set_aside
+from reaper.removal.slot import Context, Slot, digest, set_aside
 from reaper.snapshots import Pin
 
-__all__ = ["CLAIM", "Announce", "ClaimBusy", "Context", "Result", "Target", "release", "remove", "set_aside", "tidy"]
+__all__ = ["CLAIM", "Context", "Target", "release", "remove", "set_aside", "tidy"]
 
 
 class Target(NamedTuple):
@@ -36,28 +35,28 @@ class Target(NamedTuple):
     companions: Sequence[str] = ()
 
 
-class Result(Enum):
-    REMOVED = "removed"
-    CHANGED = "changed"  # or gone, or finished by another reaper
-    HELD = "held"
+# None if the lock was removed, else why not. CHANGED also covers one that went, or that another reaper finished.
+Result = Reason | OSError | None
 
 
-def remove(context: Context, targets: Sequence[Target], wait: float) -> list[Result | OSError]:
+def remove(context: Context, targets: Sequence[Target], wait: float) -> list[Result]:
     """Remove locks of one directory under one claim, for which it waits up to `wait` seconds."""
-    results: list[Result | OSError] = []
+    results: list[Result] = []
     try:
         with claim.held(context, {target.pin.snapshot.uid for target in targets}, wait) as slot:
             for target in targets:
                 try:
                     results.append(_remove_one(context.folder, slot, target))
                 except OSError as error:
-                    results.append(Result.CHANGED if error.errno in snapshots.VANISHED else error)
+                    results.append(Reason.CHANGED if error.errno in snapshots.VANISHED else error)
+    except ClaimBusy:
+        return [Reason.CLAIM_BUSY] * len(targets)
     except OSError as error:
         results += [error] * (len(targets) - len(results))
     return results
 
 
-def _remove_one(folder: Folder, slot: Slot, target: Target) -> Result:
+def _remove_one(folder: Folder, slot: Slot, target: Target) -> Reason | None:
     if objection := _look_again(folder, target):
         return objection
     if folder.network:
@@ -66,18 +65,18 @@ def _remove_one(folder: Folder, slot: Slot, target: Target) -> Result:
     companions = slot.receive_companions(target.companions, judged)
     entry = slot.receive(target.name, target.reason, judged)
     is_file = target.pin.snapshot.kind is Kind.FILE
-    return Result.REMOVED if slot.settle(entry, companions, is_file) else Result.CHANGED
+    return None if slot.settle(entry, companions, is_file) else Reason.CHANGED
 
 
-def _look_again(folder: Folder, target: Target) -> Result | None:
+def _look_again(folder: Folder, target: Target) -> Reason | None:
     folder.refresh()
     judged = target.pin.snapshot
     with snapshots.pin(folder.fd, target.name, folder.count_links, judged.kind is Kind.FILE) as fresh:
         if fresh.snapshot != judged:
-            return Result.CHANGED
+            return Reason.CHANGED
         # An owner that lets go is not bound by a kernel lock that someone else put on its file.
         if target.reason is not Reason.RELEASED and kernel_locks.is_held(folder, fresh.fd, judged):
-            return Result.HELD
+            return Reason.HELD
     return None
 
 
@@ -91,14 +90,14 @@ def release(context: Context, name: str, content: bytes, still_leased: Callable[
                 if pin.snapshot.content != content:
                     return
                 (result,) = remove(context, [Target(name, pin, Reason.RELEASED)], wait=1.0)
-            if result is Result.REMOVED:
+            if result is None:
                 return
-            if isinstance(result, OSError):
+            if result is not Reason.CHANGED:
                 # A full disk or a stranger's claim must not keep the lock. No reaper takes a lock within its lease.
                 folder.refresh()
                 if snapshots.take(folder.fd, name, snapshots.any_links).content == content:
                     if not still_leased():
-                        raise result
+                        raise result if isinstance(result, OSError) else ClaimBusy
                     os.unlink(name, dir_fd=folder.fd)
                 return
         except FileNotFoundError:

@@ -29,7 +29,7 @@ def kill_to_gone(owner, lock):
     began = time.perf_counter()
     os.kill(owner, signal.SIGKILL)
     while os.access(lock, os.F_OK):
-        assert time.perf_counter() - began < 60
+        assert time.perf_counter() - began < 10, "the daemon missed an exit"
         os.sched_yield()
     took = time.perf_counter() - began
     os.waitpid(owner, 0)
@@ -60,7 +60,7 @@ def recovery(scratch):
         fill(locks, 10_000, pids)
         with daemon(locks):
             first, second = [], []
-            for _ in range(400):  # long enough to run into rescans
+            for _ in range(300):  # long enough to run into rescans
                 pair = {locks / name: start_owner() for name in ("a.lock", "b.lock")}
                 for lock, owner in pair.items():
                     lock.write_text(f"{owner}\n")

@@ -71,8 +71,8 @@ def dead_pids(count):
     return [pid for pid in range(first, first + 2 * count) if not os.path.exists(f"/proc/{pid}")][:count]
 
 
-def fill(directory, count, pids):
-    """Pid files that were last touched two hours ago."""
+def fill(directory, count, pids, flushed=False):
+    """Pid files that were last touched two hours ago. Until they are flushed they own no blocks, and go faster."""
     shutil.rmtree(directory, ignore_errors=True)
     directory.mkdir()
     old = (time.time() - 7200,) * 2
@@ -81,8 +81,8 @@ def fill(directory, count, pids):
         os.write(fd, b"%d\n" % pids[number % len(pids)])
         os.utime(fd, old)
         os.close(fd)
-    ctypes.CDLL(None).syncfs(directory_fd := os.open(directory, os.O_RDONLY))
-    os.close(directory_fd)
+    if flushed:
+        subprocess.run(["sync", "--file-system", directory], check=True)
 
 
 def timed(command):

@@ -54,7 +54,7 @@ def contestants(scratch, locks):
     }
 
 
-def compare(commands, locks, count, pids, baseline, slow=()):
+def compare(commands, locks, count, pids, baseline, slow=(), flushed=False):
     """Round by round, so that a slow minute of the machine hits all alike."""
     times, removed = {name: [] for name in commands}, dict.fromkeys(commands, 0)
     for round_number in range(5):
@@ -62,7 +62,7 @@ def compare(commands, locks, count, pids, baseline, slow=()):
             if name in slow and round_number:
                 continue
             if not locks.exists() or len(os.listdir(locks)) != count:
-                fill(locks, count, pids)
+                fill(locks, count, pids, flushed)
             times[name].append(timed(command))
             removed[name] = count - len(os.listdir(locks))
     for name, measured in times.items():
@@ -75,12 +75,14 @@ def sweeps(scratch):
     commands = contestants(scratch, locks)
     print(f"{count} stale locks, each with a PID of its own; entries go to standard error")
     compare(commands, locks, count, dead_pids(count), "find -mmin -delete", slow=["bash loop"])
-    if IS_ROOT:
-        print("the same, with a real journald")
+    pair = {name: commands[name] for name in ("find -mmin -delete", "reaper --once")}
+    for flushed in (False, True) if IS_ROOT else ():
+        print(f"the same{', flushed to the disk' * flushed}, with a real journald")
         with journald():
-            pair = {name: commands[name] for name in ("find -mmin -delete", "reaper --once")}
-            compare(pair, locks, count, dead_pids(count), "find -mmin -delete")
-    for distinct in (100, 10_000):
+            compare(pair, locks, count, dead_pids(count), "find -mmin -delete", flushed=flushed)
+    print("the same, flushed to the disk; entries go to standard error")
+    compare(pair, locks, count, dead_pids(count), "find -mmin -delete", flushed=True)
+    for distinct in (1, 10_000):
         print(f"{count} live locks of {distinct} processes")
         with owners(distinct) as pids:
             fill(locks, count, pids)

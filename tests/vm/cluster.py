@@ -10,7 +10,7 @@ import time
 import uuid
 from pathlib import Path
 
-from support import REAPER, put, run, until
+from support import REAPER, ROOT, put, run, until
 
 EXPORT, SQUASHED = Path("/srv/locks"), Path("/srv/squashed")
 
@@ -36,7 +36,7 @@ class Client:
         self.enter = ["nsenter", f"--target={self._anchor.pid}", "--net", "--uts", "--mount"]
         self.reaper = [*self.enter, *REAPER]
         self._state = Path(f"/var/tmp/{self.name}")
-        self.reboot()
+        put(self._state / "boot_id", f"{uuid.uuid4()}\n")
         link = f"ip link add {self._link} type veth peer name eth0 netns {self._anchor.pid}"
         run("sh", "-ec", f"{link}; ip addr add {self.server}/24 dev {self._link}; ip link set {self._link} up", check=True)
         self.shell(f"""
@@ -51,21 +51,11 @@ class Client:
                 mkdir -p /mnt/$version; mount -t nfs -o vers=$version,timeo=10 {self.server}:{EXPORT} /mnt/$version
             done""")
 
-    def reboot(self):
-        put(self._state / "boot_id", f"{uuid.uuid4()}\n")
-
     def shell(self, script):
         return run(*self.enter, "sh", "-ec", script, check=True).stdout.strip()
 
-    def set_clock(self, offset):
-        put(self._state / "clock", f"{offset:+d}")
-
-    @property
-    def skewed(self):
-        """Runs a command whose wall clock follows set_clock(). File times stay the server's, as on a real client."""
-        library = next(Path("/usr/lib").glob("*/faketime/libfaketimeMT.so.1"))
-        settings = "FAKETIME_NO_CACHE=1 NO_FAKE_STAT=1 FAKE_UTIME=0 DONT_FAKE_MONOTONIC=1 FAKETIME_FORCE_MONOTONIC_FIX=0"
-        return [*self.enter, "env", f"LD_PRELOAD={library}", f"FAKETIME_TIMESTAMP_FILE={self._state}/clock", *settings.split()]
+    def skewed(self, seconds):
+        return [*self.enter, "env", f"LD_PRELOAD={ROOT}/skew.so", f"SKEW={seconds}"]
 
     @contextlib.contextmanager
     def cut_off(self):

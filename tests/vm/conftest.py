@@ -30,6 +30,7 @@ def share(request, clients):
 @pytest.fixture
 def journal():
     """The guest's own, from now on."""
+    run("logger", "the next test begins", check=True)  # the cursor's own entry is included, so it must be none of ours
     run("journalctl", "--sync", check=True)
     cursor = run("journalctl", "-n", "1", "--show-cursor", check=True).stdout.rpartition("cursor: ")[2].strip()
-    return Journal([f"--after-cursor={cursor}"])
+    return Journal([f"--cursor={cursor}"])

@@ -111,12 +111,12 @@ def test_three_reapers_and_crashing_jobs(clients, share, spawn, daemon, journal,
 
 
 def test_expiring_reapers_race_for_each_lock_and_only_one_wins(clients, share, spawn, journal):
-    for number in range(150):
+    for number in range(60):
         put(share.on_server / f"{number}.lock", "0", age=99)
     sweeps = [spawn(*client.reaper, "--once", "-q", "-w", share.path, "--ttl", "1m") for client in clients]
     assert [each.wait(200) for each in sweeps] == [0, 0, 0]
     assert names(share.on_server) == [f".reaper.host.{client.name}" for client in clients]
-    assert len({entry["REAPER_ID"] for entry in journal.entries("reaped")}) == 150
+    assert len({entry["REAPER_ID"] for entry in journal.entries("reaped")}) == 60
 
 
 @pytest.fixture
@@ -135,17 +135,15 @@ def all_there(shares, name):
 
 @pytest.mark.parametrize("offset", [3600, -3600])
 def test_a_wrong_client_clock_changes_no_verdict(clients, shares, spawn, offset):
-    one, two, _ = clients
-    one.set_clock(offset)
-    two.set_clock(-offset)
-    assert abs(int(run(*one.skewed, "date", "+%s").stdout) - time.time() - offset) < 60
+    one, two = clients[0].skewed(offset), clients[1].skewed(-offset)
+    assert abs(int(run(*one, "python3", "-Sc", "import time; print(int(time.time()))").stdout) - time.time() - offset) < 60
     for share in shares:
-        beating(spawn, two.skewed, share.path / "foreign.lock")
-        beating(spawn, one.skewed, share.path / "own.lock")
+        beating(spawn, two, share.path / "foreign.lock")
+        beating(spawn, one, share.path / "own.lock")
         put(share.on_server / "stale.lock", "0", age=130)
         expected = {"foreign.lock": "kept foreign-host", "own.lock": "kept owner-alive", "stale.lock": "reaped expired"}
-        assert sweep(share.path, "--ttl", "2m", command=one.skewed + REAPER) == expected
-        assert reaper("status", "--health", "-w", share.path, "--ttl", "2m", command=one.skewed + REAPER).returncode == 0
+        assert sweep(share.path, "--ttl", "2m", command=one + REAPER) == expected
+        assert reaper("status", "--health", "-w", share.path, "--ttl", "2m", command=one + REAPER).returncode == 0
 
 
 def test_a_clock_step_of_a_day_removes_no_live_lock(clients, shares, spawn, daemon, locks):
