@@ -32,7 +32,10 @@ def soak(scratch, recoveries):
 
     contender = [sys.executable, "-S", ROOT / "tests/support/contender.py"]
     daemons = [start("--interval", "1s") for _ in range(DAEMONS)]
-    jobs = [subprocess.Popen([*contender, locks / f"{kind}.lock", kind, scratch, "0.002"]) for kind in LAYOUTS * JOBS_PER_LOCK]
+    jobs = [
+        subprocess.Popen([*contender, locks / f"{kind}.lock", kind, scratch, "0.002"])
+        for kind in LAYOUTS * JOBS_PER_LOCK
+    ]
     done, thaw_at, began = Counter(), {}, time.monotonic()
     try:
         with witness.open() as news:
@@ -81,7 +84,8 @@ def soak(scratch, recoveries):
         "tracebacks": text.count("Traceback"),
     }
     print(f"{crashed.total()} recoveries in {time.monotonic() - began:.0f} s")
-    print(f"{done['kills']} daemons killed, {done['freezes']} frozen, {text.count('REAPER_RECOVERED')} reaps finished by another")
+    print(f"{done['kills']} daemons killed, {done['freezes']} frozen")
+    print(f"{text.count('REAPER_RECOVERED')} reaps finished for another daemon")
     print(", ".join(f"{count} {fault}" for fault, count in faults.items()))
     return any(faults.values())
 

@@ -85,7 +85,14 @@ class Worker(threading.Thread):
         self._events.close()
         self._agenda.close()
 
+    def _note_progress(self) -> None:
+        """An outage can also begin and end in the middle of a visit."""
+        if self.stalled_for() > BLINK:
+            self._sight.lose()
+        self._busy_since = time.monotonic()
+
     def _sleep(self) -> list[str]:
+        self._note_progress()
         self._busy_since = None
         now = time.monotonic()
         until = now if self._events.pending else max(self._agenda.next_deadline(self._next_rescan), now)
@@ -127,6 +134,7 @@ class Worker(threading.Thread):
             self._on_news()
 
     def _sweep(self, site: Site, quick: bool) -> Sweep:
+        self._note_progress()
         self._remote, self._creations.scope.skew = site.root.network, site.skew
         return Sweep(Inspector(site, self._sight.regain(site), self.memory, quick), self._on_reap, _WAIT, self._enter)
 
@@ -197,21 +205,20 @@ class Worker(threading.Thread):
             self._events.mark(path)
 
     def _absorb(self, outcomes: list[Outcome], site: Site, quick: bool) -> None:
-        self._busy_since = time.monotonic()
+        self._note_progress()
         self.tally.count(outcomes)
         for outcome in outcomes:
             path, action, reason, finding, _ = outcome
             self._unseen.discard(path)
             if action is Action.REAPED:
                 self._forget(path)
-                if finding and finding.evidence.owner.reason is not reason:
-                    self._agenda.look_again(path, 0)  # if it came from a slot, its successor may be here already
+                self._events.mark(path)  # if it came from a slot, its successor may be here already
                 self._on_news()
                 continue
             if finding:
                 owner = finding.evidence.owner
                 if self._agenda.await_exit(path, owner.live_pid) and owner.state is State.ALIVE:
-                    self.memory[path].awaited = finding
+                    self.memory.setdefault(path, Trace()).awaited = finding
                 after = self._next_look(path, reason, finding, site, quick)
                 if after < self._config.interval:
                     self._agenda.look_again(path, after)
@@ -238,7 +245,7 @@ class Worker(threading.Thread):
     def _may_be_unfinished(self, path: str, reason: Reason, finding: Finding) -> bool:
         """No event will tell when a lock directory gets its `pid`, or a kernel lock turns out to have been a test."""
         if reason is Reason.HELD:
-            return not self.memory[path].kernel_locked
+            return not self.memory.get(path, Trace()).kernel_locked
         unfinished = finding.record.pid is None and (
             finding.snapshot.kind is Kind.DIRECTORY or finding.snapshot.links > 1
         )

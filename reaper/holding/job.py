@@ -13,9 +13,10 @@ from contextlib import suppress
 from typing import NoReturn
 
 from reaper import journal, machine
-from reaper.holding.keeper import FAILED, Keeper, Pipes, Plan
+from reaper.holding.keeper import FAILED, Keeper, Pipes, Plan, readable
 from reaper.holding.stopping import Family
 
+_KEEPER_PATIENCE = 20.0  # longer than a release may take
 _FORWARDED = {
     signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM,
     signal.SIGTSTP, signal.SIGCONT, signal.SIGWINCH,
@@ -27,6 +28,9 @@ def run(plan: Plan) -> int:
     watched = {number for number in _FORWARDED if signal.getsignal(number) != signal.SIG_IGN} | {signal.SIGCHLD}
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, watched | {signal.SIGTTOU})
     counts_file = os.path.join(os.environ.get("TMPDIR") or "/tmp", f"reaper-counts-{os.urandom(8).hex()}")
+    while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
+        pass  # or our pipes would stand in for the standard streams that the caller closed
+    os.close(fd)
     gate, gate_opener = os.pipe()
     job = _fork(lambda: _become_job(plan, gate, counts_file, mask), close=[gate_opener])
     os.close(gate)
@@ -40,6 +44,8 @@ def run(plan: Plan) -> int:
     status = _attend(job, keeper, watched)
     with suppress(BrokenPipeError):
         os.write(status_writer, bytes([status]))
+    if status > 128 and not readable([answer_reader], _KEEPER_PATIENCE):
+        return status  # we were told to end, and the keeper is stuck on a hung mount
     answer = os.read(answer_reader, 8)
     if not answer:
         Family(job).send(signal.SIGKILL)
@@ -54,15 +60,17 @@ def _fork(body: Callable[[], object], close: list[int]) -> int:
         with suppress(OSError):  # both sides do this, so that neither has to wait for the other
             os.setpgid(pid, pid)
         return pid
+    status = FAILED
     try:
         os.setpgid(0, 0)
         for fd in close:
             os.close(fd)
         body()
+        status = 0
     except Exception as error:
         journal.complain(f"internal error: {error!r}")
     finally:
-        os._exit(0)
+        os._exit(status)
 
 
 def _become_job(plan: Plan, gate: int, counts_file: str, mask: set[int | signal.Signals]) -> NoReturn:

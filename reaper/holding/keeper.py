@@ -99,7 +99,7 @@ class Keeper:
         return lease
 
     def _pause(self, seconds: float) -> None:
-        if _readable([self._job_fd, self._pipes.status], seconds):
+        if readable([self._job_fd, self._pipes.status], seconds):
             raise _Abandoned
         try:
             os.lstat(self._plan.stop_file)
@@ -124,7 +124,7 @@ class Keeper:
         self._records.write_aside(Event.STARTED, f"started as PID {self._job}", {"JOB_PID": self._job})
         outcome, why = self._supervise(lease, began + (self._plan.timeout or inf))
         took = time.monotonic() - began
-        status = {"timeout": TIMED_OUT, "lock-lost": FAILED}.get(outcome, self._job_status())
+        status = {"timeout": TIMED_OUT, "lock-lost": FAILED}.get(outcome, self._job_status(2.0))
         if why:
             journal.complain(f"{self._plan.lock}: the job was stopped: {why}")
         try:
@@ -153,12 +153,12 @@ class Keeper:
 
     def _job_runs(self, wait: float) -> bool:
         """Whether any of the job's group is left. Waits up to `wait` for that to change, or for the lock to be lost."""
-        if not processes.has_exited(self._job_fd) and self._job_fd not in _readable([self._job_fd, self._alarm], wait):
+        if not processes.has_exited(self._job_fd) and self._job_fd not in readable([self._job_fd, self._alarm], wait):
             return True
-        self._job_status()  # once the wrapper has collected the job, an empty group is quick to see
+        self._job_status(min(wait, 0.1))  # once the wrapper has collected the job, an empty group is quick to see
         if processes.group_member(self._job) is None:
             return False
-        _readable([self._alarm], min(wait, 0.1))
+        readable([self._alarm], min(wait, 0.1))
         return processes.group_member(self._job) is not None
 
     def _stop(self, lease: Lease) -> None:
@@ -174,9 +174,9 @@ class Keeper:
                 family.send(signal.SIGKILL)
             time.sleep(0.01 if now < kill_at + 1 else 0.5)
 
-    def _job_status(self) -> int | None:
+    def _job_status(self, wait: float) -> int | None:
         """None if the wrapper was killed or is stopped."""
-        if self._status is None and _readable([self._pipes.status], 0 if self._answered else 2.0):
+        if self._status is None and readable([self._pipes.status], 0 if self._answered else wait):
             self._status = next(iter(os.read(self._pipes.status, 1)), None)
         return self._status
 
@@ -188,7 +188,7 @@ class Keeper:
                 os.write(self._pipes.answer, b"-" if status is None else b"%d" % status)
 
 
-def _readable(fds: list[int], timeout: float) -> list[int]:
+def readable(fds: list[int], timeout: float) -> list[int]:
     poll = select.poll()
     for fd in fds:
         poll.register(fd, select.POLLIN)

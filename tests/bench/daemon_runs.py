@@ -49,7 +49,10 @@ def flock_handover(path):
 def report(label, times):
     # A poll every second finds a crash after half a second at the median, and after 0.99 s at the 99th percentile.
     middle, tail = median(times), quantiles(times, n=100)[98]
-    row(label, f"median {middle * 1000:.2f} ms ({0.5 / middle:.0f} x sooner), p99 {tail * 1000:.1f} ms ({0.99 / tail:.0f} x)")
+    row(
+        label,
+        f"median {middle * 1000:.2f} ms ({0.5 / middle:.0f} x sooner), p99 {tail * 1000:.1f} ms ({0.99 / tail:.0f} x)",
+    )
 
 
 def recovery(scratch):
@@ -109,7 +112,8 @@ def churn(scratch):
         time.sleep(3)
         missed = sum(name.endswith("00.lock") for name in os.listdir(locks))
         memory = f"{status_of(pid, 'VmRSS') / 1024:.0f} MB (peak {status_of(pid, 'VmHWM') / 1024:.0f})"
-        return f"{memory}, {len(os.listdir(f'/proc/{pid}/fd'))} descriptors, {status_of(pid, 'Threads')} threads, {missed} missed"
+        descriptors = len(os.listdir(f"/proc/{pid}/fd"))
+        return f"{memory}, {descriptors} descriptors, {status_of(pid, 'Threads')} threads, {missed} missed"
 
     print("churn")
     with owners(200) as live, daemon(locks) as pid:

@@ -110,7 +110,10 @@ def startup(scratch):
         both = wrapper.pid, json.loads((scratch / "job.lock").read_text())["keeper_pid"]
         shares = (Path(f"/proc/{pid}/smaps_rollup").read_text().partition("\nPss:")[2].split()[0] for pid in both)
         resident = " and ".join(f"{status_of(pid, 'VmRSS') / 1024:.0f}" for pid in both)
-        row("reaper run: wrapper and keeper", f"{resident} MB resident, {sum(map(int, shares)) / 1024:.0f} MB together (PSS)")
+        row(
+            "reaper run: wrapper and keeper",
+            f"{resident} MB resident, {sum(map(int, shares)) / 1024:.0f} MB together (PSS)",
+        )
         wrapper.wait()
 
 
@@ -125,4 +128,7 @@ def scale(scratch):
                 command = [sys.executable, "-c", peak, *once(scratch / "locks")]
                 kilobytes = int(subprocess.check_output(command, stderr=subprocess.DEVNULL))
                 took = time.perf_counter() - began
-                row(f"{count} {kind} locks", f"{took:7.2f} s  {took / count * 1e6:5.0f} us a lock, {kilobytes / 1024:.0f} MB")
+                row(
+                    f"{count} {kind} locks",
+                    f"{took:7.2f} s  {took / count * 1e6:5.0f} us a lock, {kilobytes / 1024:.0f} MB",
+                )

@@ -78,7 +78,9 @@ PRODUCERS = {
     "filelock lease": Producer(acquired("filelock", "SoftFileLease('a.lock')"), "filelock"),
     "flufl.lock": Producer(python("flufl.lock", FLUFL.format(600)), "flufl"),
     "pid": Producer(python("pid", "pid.PidFile('a', '.'); lock.create()"), "pid", "kept held"),
-    "QLockFile": Producer(python("PySide6.QtCore", "PySide6.QtCore.QLockFile('a.lock'); assert lock.tryLock(0)"), "qt", "kept held"),
+    "QLockFile": Producer(
+        python("PySide6.QtCore", "PySide6.QtCore.QLockFile('a.lock'); assert lock.tryLock(0)"), "qt", "kept held"
+    ),
 }
 
 

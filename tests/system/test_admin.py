@@ -10,7 +10,9 @@ from support import ALICE, REAPER, as_user, dead_pid, names, put, reaper, run, t
 
 @pytest.fixture
 def config(scratch, locks):
-    return put(scratch / "r.yaml", f"watch:\n  - path: {locks}\n    ttl: 1h\n    warn_after: 10m\n    exclude: keep-*\n")
+    return put(
+        scratch / "r.yaml", f"watch:\n  - path: {locks}\n    ttl: 1h\n    warn_after: 10m\n    exclude: keep-*\n"
+    )
 
 
 @pytest.fixture
@@ -32,7 +34,10 @@ def test_status_is_an_aligned_table_with_problems_first(config, locks, holder, s
     assert rows[3][head.index("OWNER") :].startswith(f"{holder.pid} ")
     assert all(row.isprintable() for row in rows)
     objects = map(json.loads, reaper("-c", config, "status", "--json").stdout.splitlines())
-    assert [(each["action"], each["expires_in"] is None) for each in objects][::2] == [("would-reap", True), ("kept", False)]
+    assert [(each["action"], each["expires_in"] is None) for each in objects][::2] == [
+        ("would-reap", True),
+        ("kept", False),
+    ]
     assert tree(scratch) == before
 
 
@@ -65,7 +70,14 @@ def test_health(config, locks):
 
 def test_explain_shows_the_rule_the_holder_and_the_next_step(config, locks, holder):
     shown = reaper("explain", put(locks / "a.lock", f"{holder.pid}\n"), "-c", config, check=True).stdout
-    for part in (f"{config}:2 (", f"{holder.pid}\\n", "`sleep 600`, user ", "since 20", "ttl 1h", f"`kill {holder.pid}`"):
+    for part in (
+        f"{config}:2 (",
+        f"{holder.pid}\\n",
+        "`sleep 600`, user ",
+        "since 20",
+        "ttl 1h",
+        f"`kill {holder.pid}`",
+    ):
         assert part in shown
     assert f"`kill {holder.pid}`" in reaper("explain", locks / "held.lock").stdout
 
@@ -79,7 +91,12 @@ def test_the_command_that_explain_suggests_works(config, locks):
 
 @pytest.mark.parametrize(
     ("name", "why"),
-    [("a.txt", "fits no pattern"), ("keep-a.lock", "excludes it"), ("sub/a.lock", "depth: 2"), ("../a.lock", "no watch covers")],
+    [
+        ("a.txt", "fits no pattern"),
+        ("keep-a.lock", "excludes it"),
+        ("sub/a.lock", "depth: 2"),
+        ("../a.lock", "no watch covers"),
+    ],
 )
 def test_explain_says_why_no_rule_matched(config, locks, name, why):
     assert why in reaper("explain", put(locks / name, 7), "-c", config, check=True).stdout
@@ -94,7 +111,9 @@ def test_clear_asks_and_journals_who_did_it(journal, locks):
     assert "no such lock" in reaper("clear", lock).stderr
 
 
-@pytest.mark.parametrize("content", [os.getpid(), "elsewhere:7", "", "prose"], ids=["alive", "foreign", "empty", "prose"])
+@pytest.mark.parametrize(
+    "content", [os.getpid(), "elsewhere:7", "", "prose"], ids=["alive", "foreign", "empty", "prose"]
+)
 def test_a_live_or_unknown_owner_needs_force(locks, content):
     lock = put(locks / "a.lock", content)
     done = reaper("clear", lock, "--yes")
@@ -125,7 +144,13 @@ def test_check_warns_of_rules_that_do_too_little_or_too_much(config, locks, scra
     put(locks / "live.lock", os.getpid())
     before = tree(scratch)
     shown = reaper("check", "-c", config, check=True).stdout
-    for part in ("not shared", "may remove", "processes are visible", "journal is not reached", "can never reap 1 lock"):
+    for part in (
+        "not shared",
+        "may remove",
+        "processes are visible",
+        "journal is not reached",
+        "can never reap 1 lock",
+    ):
         assert part in shown
     assert f"the ttl would remove {locks}/live.lock" in shown
     assert tree(scratch) == before

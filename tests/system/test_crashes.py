@@ -212,7 +212,9 @@ def test_reapers_of_different_users_recover_each_other(locks, reaps, mode, first
     reaps()
     for step in itertools.count():
         lock = put(locks / "a.lock", DEAD, uid=BOB)
-        crashed = faulty_sweep(locks, step, "kill", (lambda lock=lock: replace(lock, "file")) if replaced else None, first)
+        crashed = faulty_sweep(
+            locks, step, "kill", (lambda lock=lock: replace(lock, "file")) if replaced else None, first
+        )
         os.waitpid(in_child(lambda: len(sweep_here(locks)), second), 0)
         # An empty stage that its maker had no time to share is the one thing that another user may be unable to enter.
         left = [name for name in names(locks) if not (second not in (0, first) and name[8:].count("-") == 2)]

@@ -33,7 +33,9 @@ def after_probation(php, locks):
     return records(locks)
 
 
-@pytest.mark.parametrize(("code", "name", "flags"), [(CREATE, SINGLETON, MARKERS[:2]), ("mkdir($argv[1]);", "sub/a.lock", MARKERS)])
+@pytest.mark.parametrize(
+    ("code", "name", "flags"), [(CREATE, SINGLETON, MARKERS[:2]), ("mkdir($argv[1]);", "sub/a.lock", MARKERS)]
+)
 def test_the_lock_lives_and_dies_with_its_creator(daemon, php, locks, code, name, flags):
     (locks / "sub").mkdir()
     daemon("-w", locks, "--depth", "2", *flags)
@@ -69,7 +71,7 @@ def test_who_is_no_creator(daemon, php, spawn, locks):
     php("fclose(fopen($argv[1], 'c'));", earlier)
     spawn("sh", "-c", f"cd {locks}; touch a.lock; mkdir b.lock; (: > c.lock); echo in; sleep 600", ready=True)
     spawn("tee", locks / "lingering-helper.lock")
-    php("touch(\"$argv[1].new\"); rename(\"$argv[1].new\", $argv[1]);", locks / "moved.lock")
+    php('touch("$argv[1].new"); rename("$argv[1].new", $argv[1]);', locks / "moved.lock")
     php(CREATE, locks / "brief.lock").kill()
     php(CREATE, locks / "replaced.lock")
     spawn("sh", "-c", f"cd {locks}; rm replaced.lock; touch replaced.lock; echo in", ready=True)

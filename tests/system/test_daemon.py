@@ -6,7 +6,7 @@ import sys
 import time
 
 import pytest
-from support import REAPER, backdate, dead_pid, gone, logged_reaps, names, put, stays, until
+from support import REAPER, dead_pid, gone, logged_reaps, names, put, stays, until
 
 
 def test_an_exit_is_enough_and_nothing_is_left_open(daemon, spawn, locks):
@@ -177,7 +177,14 @@ def test_a_hung_mount_stalls_only_its_watch(daemon, locks, hung_mount):
 
 
 def with_fault(body):
-    script = f"import time, reaper.cli, reaper.removal as r; r.remove = lambda *a: {body}; reaper.cli.main()"
+    """A daemon that does this before its first removal."""
+    script = f"""import time, reaper.cli, reaper.removal as removal
+def faulty(*arguments, real=removal.remove):
+    removal.remove = real
+    {body}
+    return real(*arguments)
+removal.remove = faulty
+reaper.cli.main()"""
     return [sys.executable, "-c", script]
 
 
@@ -188,6 +195,15 @@ def test_the_watchdog_starves_when_a_worker_is_stuck(daemon, locks):
     time.sleep(2)
     fed = running.heard().count("WATCHDOG=1")
     stays(lambda: running.heard().count("WATCHDOG=1") == fed, 1)
+
+
+def test_a_stall_in_the_middle_of_a_visit_is_a_blindness_too(daemon, locks):
+    lock = put(locks / "a.lock", "0")
+    running = daemon("-w", locks, "--ttl", "3s", command=with_fault("time.sleep(5); print('back', flush=True)"))
+    put(locks / "b.lock", dead_pid())
+    assert running.process.stdout.readline() == "back\n"
+    stays(lock.exists, 1.5)
+    gone(lock)
 
 
 def test_it_exits_when_a_worker_dies(daemon, locks):

@@ -38,7 +38,14 @@ def test_git_counts_wherever_it_was_started(repository, spawn, scratch, way):
     run("git", "init", scratch / "other", check=True)
     flags = [f"--git-dir={repository}/.git"] * (way == "flag")
     environment = os.environ | ({"GIT_DIR": "../main/.git"} if way == "environment" else {})
-    git = spawn("git", *flags, "cat-file", "--batch-check", cwd=scratch / ("tree" if way == "worktree" else "other"), env=environment)
+    git = spawn(
+        "git",
+        *flags,
+        "cat-file",
+        "--batch-check",
+        cwd=scratch / ("tree" if way == "worktree" else "other"),
+        env=environment,
+    )
     print("HEAD", file=git.stdin, flush=True)
     git.stdout.readline()
     put(repository / ".git/index.lock", b"DIRC" * 100_000, age=99)

@@ -22,7 +22,11 @@ def test_it_holds_beats_and_releases(locks):
 
 def test_busy_names_the_holder(locks):
     began = time.monotonic()
-    with reaper.hold(locks / "a.lock"), pytest.raises(reaper.LockBusy) as busy, reaper.hold(locks / "a.lock", wait="300ms"):
+    with (
+        reaper.hold(locks / "a.lock"),
+        pytest.raises(reaper.LockBusy) as busy,
+        reaper.hold(locks / "a.lock", wait="300ms"),
+    ):
         pass
     assert (busy.value.pid, busy.value.host) == (os.getpid(), HOST)
     assert time.monotonic() - began >= 0.3

@@ -29,7 +29,11 @@ def test_once_waits_for_a_hook_which_gets_the_fields_as_text(locks, scratch):
 
 def test_a_hook_that_fails_or_hangs_is_logged(locks, scratch):
     hang = hook(f"sleep 600 & echo $! > {scratch}/child; wait")
-    for flags, message in ((hook("exit 3"), "status 3"), (["--on-reap", "/no/such"], "could not start"), (hang, "timed out")):
+    for flags, message in (
+        (hook("exit 3"), "status 3"),
+        (["--on-reap", "/no/such"], "could not start"),
+        (hang, "timed out"),
+    ):
         put(locks / "a.lock", dead_pid())
         done = reaper("--once", "-w", locks, *flags, "--on-reap-timeout", "1s")
         assert (done.returncode, message in done.stderr) == (1, True)

@@ -7,7 +7,7 @@ import socket
 import stat
 
 import pytest
-from support import ALICE, BOB, as_user, backdate, dead_pid, logged_reaps, names, put, reaper, run, sweep, tree
+from support import ALICE, BOB, as_user, dead_pid, logged_reaps, names, put, reaper, run, sweep, tree
 from support.inprocess import before, sweep_here
 
 from reaper import removal, snapshots
@@ -117,7 +117,9 @@ def test_devices_and_mounts_are_left_alone(locks, outside, hung_mount):
     for point in ("file.lock", "inner.lock/pid"):
         bind(outside / "pid", put(locks / point))
     judged = sweep(locks, "--ttl", "1ms", "--depth", "3")
-    assert judged == dict.fromkeys(["zero.lock", "dir.lock", "hung.lock", "file.lock", "inner.lock"], "kept unrecognised")
+    assert judged == dict.fromkeys(
+        ["zero.lock", "dir.lock", "hung.lock", "file.lock", "inner.lock"], "kept unrecognised"
+    )
 
 
 @pytest.mark.parametrize("declared", ["auto", "pid", "marker", "git", "regex:(?s)(?P<pid>[0-9]+).*"])
@@ -125,7 +127,9 @@ def test_protected_names_stay_under_any_format(locks, declared):
     protected = "postmaster.pid .s.PGSQL.5432.lock .parentlock .terraform.tfstate.lock.info agent_disabled.lock"
     for name in [*protected.split(), "lock.exclusive", "lock.roster", ".nfs0001", "Cargo.lock", "yarn.lock"]:
         put(locks / name, dead_pid(), age=99)
-    assert sweep(locks, "--match", "*", "--ttl", "1s", "--format", declared) == dict.fromkeys(names(locks), "kept protected")
+    assert sweep(locks, "--match", "*", "--ttl", "1s", "--format", declared) == dict.fromkeys(
+        names(locks), "kept protected"
+    )
 
 
 @pytest.mark.root
@@ -158,7 +162,9 @@ def test_a_planted_claim_stops_nothing_and_logs_nothing_false(sticky, outside, p
         fake.rename(fake.with_name(f"expired.{judged}.victim.lock"))
     give(claim)
     done = reaper("--once", "-w", sticky, check=True, timeout=8)
-    assert [(reap["LOCK"], reap["REASON"]) for reap in logged_reaps(done.stderr)] == [(f"{sticky}/victim.lock", "owner-exited")]
+    assert [(reap["LOCK"], reap["REASON"]) for reap in logged_reaps(done.stderr)] == [
+        (f"{sticky}/victim.lock", "owner-exited")
+    ]
     assert plant == "fresh slot" or "no trusted reaper made" in done.stderr
     assert all(name.startswith(".reaper.aside.") for name in names(sticky))
 

@@ -13,7 +13,11 @@ def clone(scratch):
         put(scratch / "clone" / name, (ROOT / name).read_bytes())
     for name in ("reaper", "systemd", "config"):
         shutil.copytree(ROOT / name, scratch / "clone" / name, ignore=shutil.ignore_patterns("__pycache__"))
-    for command in (["init"], ["add", "."], ["-c", "user.name=test", "-c", "user.email=test@example.com", "commit", "-m", "all"]):
+    for command in (
+        ["init"],
+        ["add", "."],
+        ["-c", "user.name=test", "-c", "user.email=test@example.com", "commit", "-m", "all"],
+    ):
         run("git", *command, cwd=scratch / "clone", check=True)
     return scratch / "clone"
 
@@ -58,7 +62,8 @@ def test_the_demo_shows_a_reap_and_cleans_up(scratch):
 
 
 @pytest.mark.parametrize(
-    ("line", "expected"), [("st", "status"), ("clear --fo", "--force --format"), ("run --bu", "--busy-exit"), ("--format fil", "filelock")]
+    ("line", "expected"),
+    [("st", "status"), ("clear --fo", "--force --format"), ("run --bu", "--busy-exit"), ("--format fil", "filelock")],
 )
 def test_bash_completion(installed, line, expected):
     script = f"""source {ROOT}/packaging/completion.bash; COMP_WORDS=({installed[0]} {line})

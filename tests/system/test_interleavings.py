@@ -95,7 +95,9 @@ class World:
         return name != "rename" and "/.reaper.000" in where
 
     def perform(self, actor, name, arguments, options):
-        revoking = name == "rmdir" and re.fullmatch(scratch.TOKEN, arguments[0]) and f"-{actor.name}-" not in arguments[0]
+        revoking = (
+            name == "rmdir" and re.fullmatch(scratch.TOKEN, arguments[0]) and f"-{actor.name}-" not in arguments[0]
+        )
         if revoking and self.switched_off == "fence":  # the claim is broken, but its holder can still use the slot
             away = self.directory / f"revoked-{arguments[0]}"
             return REAL["rename"](arguments[0], away, src_dir_fd=options["dir_fd"])
@@ -143,7 +145,9 @@ def explore(monkeypatch):
         monkeypatch.setattr(processes, "look", world.look)
         monkeypatch.setattr(processes, "nested_pids", dict)
         monkeypatch.setattr(scratch, "is_abandoned", world.is_abandoned)
-        monkeypatch.setattr(scratch, "new_token", lambda: f"{0:024}-{getcurrent().name}-{next(getcurrent().tokens):012}")
+        monkeypatch.setattr(
+            scratch, "new_token", lambda: f"{0:024}-{getcurrent().name}-{next(getcurrent().tokens):012}"
+        )
         monkeypatch.setattr(journal, "send", lambda entry: world.events.add(entry["REAPER_EVENT"]))
         seen, schedules, events = set(), [[]], set()
         try:

@@ -62,7 +62,10 @@ def test_patterns_depth_and_the_first_rule_that_fits(scratch, locks):
 
 @pytest.mark.parametrize("where", ["locks", "locks/sub", "."])
 def test_a_pause_file_keeps_everything(scratch, locks, where):
-    lock, config = put(locks / "sub/a.lock", dead_pid()), put(scratch / "r.yaml", f"watch: [{{path: {locks}, depth: 2}}]")
+    lock, config = (
+        put(locks / "sub/a.lock", dead_pid()),
+        put(scratch / "r.yaml", f"watch: [{{path: {locks}, depth: 2}}]"),
+    )
     pause = put(scratch / where / "PAUSE")
     assert json.loads(reaper("--once", "--json", "-c", config).stdout)["reason"] == "paused"
     pause.unlink()

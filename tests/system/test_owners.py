@@ -147,7 +147,7 @@ def test_an_unprivileged_reaper(locks, installed, hidepid):
     put(locks / "live.lock", os.getpid())
     put(locks / "own.lock", dead_pid(), uid=ALICE)
     put(locks / "other.lock", dead_pid())
-    script = f"mount -t proc -o hidepid={hidepid} proc /proc && exec \"$@\""
+    script = f'mount -t proc -o hidepid={hidepid} proc /proc && exec "$@"'
     assert sweep(locks, command=["unshare", "-m", "sh", "-c", script, "sh", *as_user(ALICE), *installed]) == {
         "live.lock": "kept owner-alive",
         "own.lock": "reaped owner-exited",
@@ -164,7 +164,9 @@ def test_a_reaper_in_a_container_cannot_judge_the_hosts_pids(locks):
 
 
 def contained_job(spawn, pid, script):
-    setup = f"echo {pid - 1} > /proc/sys/kernel/ns_last_pid; sh -c {shlex.quote(script + '; echo in; exec sleep 600')}; :"
+    setup = (
+        f"echo {pid - 1} > /proc/sys/kernel/ns_last_pid; sh -c {shlex.quote(script + '; echo in; exec sleep 600')}; :"
+    )
     return spawn(*CONTAINER, "sh", "-c", setup, ready=True)
 
 
@@ -227,6 +229,8 @@ def test_locks_older_than_the_boot_or_than_the_process(scratch):
         return after(script, *CONTAINER, "--time", f"--boottime={seconds_ago - int(machine.uptime())}")
 
     flags = ["--format", "pid", "--shared", "false"]
-    assert sweep(scratch / "rebooted", *flags, command=booted(0)) == dict.fromkeys(["a.lock", "nul.lock"], "reaped rebooted")
+    assert sweep(scratch / "rebooted", *flags, command=booted(0)) == dict.fromkeys(
+        ["a.lock", "nul.lock"], "reaped rebooted"
+    )
     expected = {"a.lock": "reaped pid-reused", "nul.lock": "kept owner-unknown"}
     assert sweep(scratch / "reused", *flags, command=booted(20)) == expected

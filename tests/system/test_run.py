@@ -10,7 +10,24 @@ import subprocess
 import time
 
 import pytest
-from support import ALICE, BOB, HOST, REAPER, as_user, dead_pid, gone, is_running, logged_reaps, names, put, reaper, run, stays, sweep, until
+from support import (
+    ALICE,
+    BOB,
+    HOST,
+    REAPER,
+    as_user,
+    dead_pid,
+    gone,
+    is_running,
+    logged_reaps,
+    names,
+    put,
+    reaper,
+    run,
+    stays,
+    sweep,
+    until,
+)
 
 
 @pytest.fixture
@@ -48,6 +65,11 @@ def test_streams_descriptors_environment_and_status_pass_through(lock):
         assert run(*caller, *REAPER, "run", "--lock", lock, "--", *probe).stdout == run(*caller, *probe).stdout
 
 
+def test_closed_standard_streams(lock, scratch):
+    run("sh", "-c", '"$@" <&- >&-', "sh", *REAPER, "run", "--lock", lock, "--", "touch", scratch / "ran", check=True)
+    assert (scratch / "ran").exists()
+
+
 def test_commands_that_cannot_run_as_in_a_shell(lock, scratch):
     script = put(scratch / "script", "echo ran $1")
     assert [under(lock, "--", command).returncode for command in ("no-such-command", script)] == [127, 126]
@@ -61,7 +83,9 @@ def test_busy_is_silent_and_journalled(journal, lock, start):
     done = under(lock, "--", "echo", "ran")
     assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
     assert under(lock, "--busy-exit", "75", "--wait", "200ms", "--", "true").returncode == 75
-    assert [(e["REAPER_OWNER_PID"], e["REAPER_OWNER_HOST"]) for e in journal.entries("skipped")] == [(holder.said, HOST)] * 2
+    assert [(e["REAPER_OWNER_PID"], e["REAPER_OWNER_HOST"]) for e in journal.entries("skipped")] == [
+        (holder.said, HOST)
+    ] * 2
 
 
 def test_waiting_ends_with_the_lock_or_with_a_signal(lock, start, spawn):
@@ -152,7 +176,13 @@ def test_a_job_is_dead_before_the_ttl_if_its_mount_hangs(lock, start, hung_mount
 
 
 def test_a_timeout_ends_the_job_with_all_its_children(lock, start):
-    wrapper = start("trap '' TERM; sleep 600 & a=$!; setsid sleep 600 & echo $a $!; wait", "--timeout", "500ms", "--kill-after", "500ms")
+    wrapper = start(
+        "trap '' TERM; sleep 600 & a=$!; setsid sleep 600 & echo $a $!; wait",
+        "--timeout",
+        "500ms",
+        "--kill-after",
+        "500ms",
+    )
     assert wrapper.wait(20) == 124
     assert not any(is_running(int(pid)) for pid in wrapper.said.split())
     assert not lock.exists()
@@ -204,13 +234,18 @@ def test_the_kill_switch(journal, lock, scratch):
 
 def test_records_with_the_jobs_own_counts(journal, lock, scratch):
     script = 'echo $$; printf "processed=12\\r\\nErrors: 1\\nlock=9\\n" >> "$REAPER_COUNTS"; sleep 0.2; exit 3'
-    done = under(lock, "--log", scratch / "log", "--", "sh", "-c", script, env=os.environ | {"TMPDIR": str(lock.parent)})
+    done = under(
+        lock, "--log", scratch / "log", "--", "sh", "-c", script, env=os.environ | {"TMPDIR": str(lock.parent)}
+    )
     started, finished = map(json.loads, (scratch / "log").read_text().splitlines())
     assert (started["event"], started["job_pid"]) == ("started", int(done.stdout))
     expected = {"event": "finished", "exit_status": 3, "processed": 12, "errors": 1, "lock": str(lock)}
     assert expected.items() <= finished.items()
     assert finished["duration"] >= 0.2
-    assert [(e["REAPER_EVENT"], e.get("REAPER_PROCESSED")) for e in journal.entries()] == [("started", None), ("finished", "12")]
+    assert [(e["REAPER_EVENT"], e.get("REAPER_PROCESSED")) for e in journal.entries()] == [
+        ("started", None),
+        ("finished", "12"),
+    ]
     assert names(lock.parent) == []
 
 

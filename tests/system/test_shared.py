@@ -27,8 +27,12 @@ def test_another_hosts_beacon_makes_a_directory_shared(locks):
 @pytest.mark.root
 def test_so_does_an_nfs_export(locks):
     put(locks / "a.lock", dead_pid())
-    script = f"mount -t tmpfs tmpfs /var/lib; mkdir /var/lib/nfs; echo '{locks.parent} *(rw)' > /var/lib/nfs/etab; \"$@\""
-    assert sweep(locks, command=["unshare", "-m", "sh", "-c", script, "sh", *REAPER]) == {"a.lock": "kept owner-unknown"}
+    script = (
+        f"mount -t tmpfs tmpfs /var/lib; mkdir /var/lib/nfs; echo '{locks.parent} *(rw)' > /var/lib/nfs/etab; \"$@\""
+    )
+    assert sweep(locks, command=["unshare", "-m", "sh", "-c", script, "sh", *REAPER]) == {
+        "a.lock": "kept owner-unknown"
+    }
 
 
 def test_a_beacon_counts_for_ten_minutes(locks):

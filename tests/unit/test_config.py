@@ -93,7 +93,9 @@ def test_an_error_names_its_place_and_cause(tmp_path, text, expected):
     assert expected in str(caught.value)
 
 
-@given(st.binary() | st.builds(lambda at, text: CLEAN[:at] + text + CLEAN[at:], st.integers(0, 99), st.text(max_size=4)))
+@given(
+    st.binary() | st.builds(lambda at, text: CLEAN[:at] + text + CLEAN[at:], st.integers(0, 99), st.text(max_size=4))
+)
 def test_any_file_loads_or_gets_a_config_error(tmp_path_factory, content):
     try:
         assert load(str(put(tmp_path_factory.getbasetemp() / "any.yaml", content))).interval > 0
@@ -115,7 +117,9 @@ def test_drop_ins_add_rules_in_the_order_of_their_names(tmp_path):
 def test_the_example_watches_nothing_and_is_valid_when_uncommented(tmp_path):
     example = ROOT / "config/reaper.yaml"
     assert load(str(example)).watches == ()
-    lines = [line if line[1:2] == " " and line[2:3] != " " else line.lstrip("#") for line in example.read_text().split("\n")]
+    lines = [
+        line if line[1:2] == " " and line[2:3] != " " else line.lstrip("#") for line in example.read_text().split("\n")
+    ]
     assert len(load(str(put(tmp_path / "r.yaml", "\n".join(lines)))).watches) == 4
 
 

@@ -49,10 +49,16 @@ SAMPLES = [
         file(f"filelock/2\npid=9\nhost=web1?pidns-f00\nmode=lease\ntoken=ab\nduration=30.0\nstart={START}\n"),
         Record("filelock", 9, "web1", BOOT, 88644, pid_namespace=0xF00, ttl=30),
     ),
-    (file("/d/a.lock|web1|4359|88"), Record("flufl", 4359, "web1", ttl=15, mtime_is_expiry=True, linked_companions=True)),
+    (
+        file("/d/a.lock|web1|4359|88"),
+        Record("flufl", 4359, "web1", ttl=15, mtime_is_expiry=True, linked_companions=True),
+    ),
     (link("web1/effffffc:11158"), Record("symlink", 11158, "web1", pid_namespace=0xEFFFFFFC)),
     (link("root@web1.example.11588:1798200000"), Record("symlink", 11588, "web1.example")),
-    (file(f"9971\napp\nweb1\n{'a' * 32}\n{DASHED_BOOT}\n"), Record("qt", 9971, "web1", BOOT, outlives_kernel_lock=True)),
+    (
+        file(f"9971\napp\nweb1\n{'a' * 32}\n{DASHED_BOOT}\n"),
+        Record("qt", 9971, "web1", BOOT, outlives_kernel_lock=True),
+    ),
     (file(f"9971\nmy app\nweb1\n\n{DASHED_BOOT}\n"), Record("qt", 9971, "web1", BOOT, outlives_kernel_lock=True)),
 ]
 

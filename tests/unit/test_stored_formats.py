@@ -33,13 +33,18 @@ def test_a_beacon(locks):
 def test_the_digest_in_a_slot():
     inner = Snapshot(Kind.FILE, 1, 12, 0, 1, 2, 1798200000.25, 5, b"7\n")
     outer = Snapshot(Kind.DIRECTORY, 1, 11, 0, 2, 4096, 1798200000.5, 5, entries=(("pid", inner),))
-    assert (digest("a.lock", inner), digest("a.lock", outer)) == ('aca40eca5b2fba33b19cba883e30c8eb', '4fadb96d32f7e121fd19cb2f72dc21cd')
+    assert (digest("a.lock", inner), digest("a.lock", outer)) == (
+        "aca40eca5b2fba33b19cba883e30c8eb",
+        "4fadb96d32f7e121fd19cb2f72dc21cd",
+    )
 
 
 def test_a_claim(locks):
     lock = put(locks / "a.lock", dead_pid())
     info = lock.stat()
-    judged = digest("a.lock", Snapshot(Kind.FILE, 0, info.st_ino, 0, 1, info.st_size, info.st_mtime, 0, lock.read_bytes()))
+    judged = digest(
+        "a.lock", Snapshot(Kind.FILE, 0, info.st_ino, 0, 1, info.st_size, info.st_mtime, 0, lock.read_bytes())
+    )
     slot = locks / ".reaper.claim/0123456789abcdefeffffffc-7-0123456789ab"
     slot.mkdir(parents=True)
     lock.rename(slot / f"owner-exited.{judged}.a.lock")

@@ -38,13 +38,19 @@ class Client:
         self._state = Path(f"/var/tmp/{self.name}")
         put(self._state / "boot_id", f"{uuid.uuid4()}\n")
         link = f"ip link add {self._link} type veth peer name eth0 netns {self._anchor.pid}"
-        run("sh", "-ec", f"{link}; ip addr add {self.server}/24 dev {self._link}; ip link set {self._link} up", check=True)
+        run(
+            "sh",
+            "-ec",
+            f"{link}; ip addr add {self.server}/24 dev {self._link}; ip link set {self._link} up",
+            check=True,
+        )
         self.shell(f"""
             echo {self.name} > /proc/sys/kernel/hostname
             ip addr add 10.0.{number}.2/24 dev eth0; ip link set eth0 up; ip link set lo up
             mount --bind {self._state}/boot_id /proc/sys/kernel/random/boot_id
             mkdir {self._state}/journal; mount --bind /run/systemd/journal {self._state}/journal
-            mount -t tmpfs tmpfs /run; mkdir -p /run/systemd/journal; mount --bind {self._state}/journal /run/systemd/journal
+            mount -t tmpfs tmpfs /run; mkdir -p /run/systemd/journal
+            mount --bind {self._state}/journal /run/systemd/journal
             mount -t tmpfs tmpfs /var/lib/nfs; mkdir /var/lib/nfs/sm /var/lib/nfs/sm.bak
             rpcbind >/dev/null 2>&1; rpc.statd --no-notify >/dev/null 2>&1
             for version in 3 4.2; do

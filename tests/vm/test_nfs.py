@@ -80,7 +80,9 @@ def replace():
 before(pytest.MonkeyPatch(), removal, "_look_again", replace)
 before(pytest.MonkeyPatch(), Slot, "receive", lambda: print("moved"))
 print(sweep_here("{share.path}"))"""
-    done = run(*clients[0].enter, "env", f"PYTHONPATH=/usr/local/lib/reaper:{ROOT}/tests", "python3", "-c", script, check=True)
+    done = run(
+        *clients[0].enter, "env", f"PYTHONPATH=/usr/local/lib/reaper:{ROOT}/tests", "python3", "-c", script, check=True
+    )
     assert done.stdout == "{'a.lock': 'kept changed'}\n"
 
 
@@ -136,7 +138,9 @@ def all_there(shares, name):
 @pytest.mark.parametrize("offset", [3600, -3600])
 def test_a_wrong_client_clock_changes_no_verdict(clients, shares, spawn, offset):
     one, two = clients[0].skewed(offset), clients[1].skewed(-offset)
-    assert abs(int(run(*one, "python3", "-Sc", "import time; print(int(time.time()))").stdout) - time.time() - offset) < 60
+    assert (
+        abs(int(run(*one, "python3", "-Sc", "import time; print(int(time.time()))").stdout) - time.time() - offset) < 60
+    )
     for share in shares:
         beating(spawn, two, share.path / "foreign.lock")
         beating(spawn, one, share.path / "own.lock")
@@ -191,7 +195,7 @@ def test_an_outage_longer_than_the_ttl_removes_no_live_lock(clients, shares, spa
 
 
 def test_run_admits_one_job_at_a_time(clients, share, spawn, scratch):
-    job = f"mkdir {scratch}/inside || echo double >> {scratch}/log; sleep 1; echo ran >> {scratch}/log; rmdir {scratch}/inside"
+    job = f"cd {scratch}; mkdir inside || echo double >> log; sleep 1; echo ran >> log; rmdir inside"
     command = ["run", "--lock", share.path / "a.lock", "--wait", "5m", "--", "sh", "-c", job]
     runs = [spawn(*client.reaper, *command) for client in clients * 2]
     assert [each.wait(300) for each in runs] == [0] * 6
@@ -200,7 +204,19 @@ def test_run_admits_one_job_at_a_time(clients, share, spawn, scratch):
 
 def test_a_client_that_is_cut_off_stops_its_job_before_another_starts(clients, share, spawn, scratch):
     one, two, _ = clients
-    command = ["run", "--lock", share.path / "a.lock", "--ttl", "15s", "--wait", "5m", "--", "flock", "-n", scratch / "witness"]
+    command = [
+        "run",
+        "--lock",
+        share.path / "a.lock",
+        "--ttl",
+        "15s",
+        "--wait",
+        "5m",
+        "--",
+        "flock",
+        "-n",
+        scratch / "witness",
+    ]
     first = spawn(*one.reaper, *command, "sh", "-c", "trap '' TERM; echo in; sleep 600", ready=True)
     second = spawn(*two.reaper, *command, "echo", "alone")
     with one.cut_off():
@@ -211,7 +227,16 @@ def test_a_client_that_is_cut_off_stops_its_job_before_another_starts(clients, s
 
 def test_a_cloned_host_name_and_rule_drift(clients, share, journal):
     one, two, three = clients
-    clone = [*two.enter, "unshare", "--uts", "sh", "-c", 'echo client1 > /proc/sys/kernel/hostname; exec "$@"', "sh", *REAPER]
+    clone = [
+        *two.enter,
+        "unshare",
+        "--uts",
+        "sh",
+        "-c",
+        'echo client1 > /proc/sys/kernel/hostname; exec "$@"',
+        "sh",
+        *REAPER,
+    ]
     sweep(share.path, command=one.reaper)
     put(share.on_server / "a.lock", f"client1:{dead_pid()}")
     for command in (clone, one.reaper):

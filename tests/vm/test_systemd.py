@@ -41,7 +41,9 @@ def _as_installed():
 def test_the_units_verify_and_score_as_documented():
     done = run("systemd-analyze", "verify", "--recursive-errors=no", "--man=no", *UNITS, check=True)
     assert done.stdout + done.stderr == ""
-    scores = [re.findall(r"\.service: (\d\.\d)", run("systemd-analyze", "security", unit).stdout)[-1] for unit in UNITS[:2]]
+    scores = [
+        re.findall(r"\.service: (\d\.\d)", run("systemd-analyze", "security", unit).stdout)[-1] for unit in UNITS[:2]
+    ]
     assert scores == re.findall(r"\*\*(\d\.\d)\*\*", (ROOT / "docs/systemd.md").read_text())
 
 
@@ -108,7 +110,9 @@ def test_a_burst_of_50000_reaps_loses_no_entry():
 
 
 def test_a_hung_mount_shows_in_the_status_and_does_not_block_a_stop(clients, locks, journal):
-    run("mount", "--mkdir", "-t", "nfs", "-o", "vers=3,nolock,timeo=10", f"127.0.0.1:{EXPORT}", "/media/nfs", check=True)
+    run(
+        "mount", "--mkdir", "-t", "nfs", "-o", "vers=3,nolock,timeo=10", f"127.0.0.1:{EXPORT}", "/media/nfs", check=True
+    )
     Path("/media/nfs/hung").mkdir()
     put(CONFIG, f"interval: 2s\nwatch: [/media/nfs/hung, {locks}]")
     drop_in("[Service]\nWatchdogSec=9s\n")

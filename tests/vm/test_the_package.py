@@ -14,7 +14,7 @@ def main_pid():
 
 def test_install_upgrade_and_removal(locks, scratch):
     run("make", "-C", ROOT, "uninstall", check=True)
-    assert [path for path in Path("/usr/local").rglob("*reaper*")] == []
+    assert list(Path("/usr/local").rglob("*reaper*")) == []
     shutil.rmtree("/etc/reaper")
     (package,) = (ROOT / "dist").glob("*.deb")
     run("dpkg", "--install", package, check=True)

@@ -1,0 +1,71 @@
+"""The reference stays in step with the code."""
+
+import re
+from importlib import import_module
+
+import pytest
+from support import ROOT, run
+
+from reaper.cli.parsing import COMMANDS
+from reaper.formats import PARSERS
+from reaper.journal import Event
+from reaper.lock import METADATA_NAMES, Reason
+from reaper.metrics import METRICS
+from reaper.settings import GLOBAL_KEYS, RULE_KEYS
+
+
+def text(name):
+    return (ROOT / name).read_text()
+
+
+def quoted(name):
+    return set(re.findall(r"`([^`\s]+)[^`]*`", text(name).replace("```", "")))
+
+
+def first_column(name):
+    return {word for cell in re.findall(r"(?m)^\| (`[^|]*) \|", text(name)) for word in re.findall(r"`([^`\s]+)", cell)}
+
+
+def test_config_keys():
+    keys = {*GLOBAL_KEYS, *RULE_KEYS, "watch", "path"}
+    assert first_column("docs/config.md") == keys
+    assert all(key in text("docs/man/reaper.yaml.5") and f"{key}:" in text("config/reaper.yaml") for key in keys)
+
+
+def test_flags_and_reasons():
+    parsers = [import_module(f"reaper.cli.{command}").parser() for command in ("watch", *COMMANDS)]
+    flags = {flag for parser in parsers for flag in parser._option_string_actions} - {"-h", "--help"}
+    assert {word for word in first_column("docs/commands.md") if word.startswith("-")} == flags
+    assert set(Reason) - {Reason.RELEASED} <= quoted("docs/commands.md")
+    own = {flag for flag in flags if flag[2:].replace("-", "_") not in {*RULE_KEYS, *GLOBAL_KEYS, "host_alias"}}
+    assert all(flag in text("docs/man/reaper.1").replace("\\-", "-") for flag in own)
+
+
+def test_events_fields_and_metrics():
+    page = text("docs/monitoring.md")
+    assert re.findall(r"\| `([a-z-]+)` \| `([0-9a-f]{32})`", page) == [
+        (event.label, event.message_id) for event in Event
+    ]
+    assert set(re.findall(r"(?m)^-- (\w+)", text("systemd/reaper.catalog"))) <= {event.message_id for event in Event}
+    source = "".join(path.read_text() for path in ROOT.glob("reaper/**/*.py"))
+    fields = {f"REAPER_{name}" for name in re.findall(r'(?<!named\[)"([A-Z_]{2,})"(?:: |\] = )', source)}
+    documented = {word for word in first_column("docs/monitoring.md") if word.startswith("REAPER_")}
+    assert documented == fields | {"REAPER_EVENT"}
+    assert {word for word in first_column("docs/monitoring.md") if word.startswith("reaper_")} == set(METRICS)
+    assert set(re.findall(r"reaper_\w+", text("config/alerts.yml"))) <= set(METRICS)
+
+
+def test_formats():
+    assert {*PARSERS, *METADATA_NAMES} <= quoted("docs/formats.md")
+    assert " ".join(PARSERS) in text("packaging/completion.bash")
+
+
+@pytest.mark.parametrize("page", ["reaper.1", "reaper.yaml.5"])
+def test_man_pages_render_cleanly(page):
+    assert run("groff", "-man", "-ww", "-z", "-Tutf8", ROOT / "docs/man" / page, check=True).stderr == ""
+
+
+def test_links_lead_somewhere():
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        for target in re.findall(r"\]\(([^)#]+)", page.read_text()):
+            assert (page.parent / target).exists(), (page, target)
