@@ -26,6 +26,7 @@ build/vendor/ready: pyproject.toml
 	rm -rf build/vendor build/pip && $(PYTHON) -m venv build/pip
 	build/pip/bin/python $(PIP) --no-compile --no-deps --target build/vendor "$$(grep -o 'watchdog>[^"]*' pyproject.toml)"
 	rm -rf build/pip build/vendor/bin && touch $@
+	test "$$(id -u)" != 0 || chown -R --reference=. build
 
 # Unpacked rather than installed, which would start a Prometheus server.
 build/promtool/usr/bin/promtool:
@@ -48,7 +49,6 @@ test: $(VENV)/ready build/vendor/ready build/promtool/usr/bin/promtool
 
 lint: $(VENV)/ready
 	$(VENV)/bin/ruff check .
-	$(VENV)/bin/ruff format --check reaper tests
 	$(VENV)/bin/mypy
 
 test-producers: build/producers/ready

@@ -62,7 +62,7 @@ def main(arguments: list[str]) -> int:
 
 
 def _once(config: Config, args: Namespace) -> int:
-    gc.disable()  # a sweep makes many small tuples and no cycles
+    gc.set_threshold(20_000)  # a sweep makes many small tuples and few cycles
     hooks = Hooks(echo=True)
     survey = Survey(config, Access.SWEEP, args.timeout, hooks.submit)
     talkative = os.isatty(1) and not (args.quiet or args.json)

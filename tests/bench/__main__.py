@@ -26,5 +26,8 @@ SECTIONS = {
 harness.isolate()
 print(f"{os.cpu_count()} cores, Linux {platform.release()}, Python {platform.python_version()}")
 for name in sys.argv[1:] or SECTIONS:
-    with tempfile.TemporaryDirectory(prefix="reaper-bench-", dir="/var/tmp") as scratch:
+    # On a disk, write-back would begin in the middle of the longer runs and not of the shorter ones.
+    with tempfile.TemporaryDirectory(
+        prefix="reaper-bench-", dir="/dev/shm" if name == "scale" else "/var/tmp"
+    ) as scratch:
         SECTIONS[name](Path(scratch))

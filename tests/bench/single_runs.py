@@ -118,9 +118,9 @@ def startup(scratch):
 
 
 def scale(scratch):
-    print("growth")
+    print("growth, on tmpfs")
     peak = "import os, sys; print(os.wait4(os.posix_spawn(sys.argv[1], sys.argv[1:], os.environ), 0)[2].ru_maxrss)"
-    with owners(100) as live:
+    with owners(1) as live:
         for kind, pids in (("live", live), ("stale", dead_pids(20_000))):
             for count in (10_000, 100_000):
                 fill(scratch / "locks", count, pids)

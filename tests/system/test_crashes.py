@@ -10,7 +10,7 @@ import signal
 import time
 
 import pytest
-from support import ALICE, BOB, dead_pid, names, put, sweep
+from support import ALICE, BOB, names, put, sweep
 from support.inprocess import before, sweep_here
 
 from reaper import journal, removal, scratch
@@ -21,7 +21,7 @@ CALLS = [(os, name) for name in OS_CALLS.split()] + [(fcntl, "flock"), (fcntl, "
 LONG = "x" * 230 + ".lock"
 LAYOUTS = ["file", "directory", "with companion", "long name"]
 FAULTS = ["kill", "freeze", "ENOSPC", "EROFS", "EACCES", "EIO", "ESTALE"]
-DEAD, LIVE = dead_pid(), os.getpid()
+DEAD, LIVE = 2**22, os.getpid()  # the kernel never hands out the former, however often these tests fork
 
 
 def make(locks, layout, pid):

@@ -20,7 +20,7 @@ def php(spawn):
 
 
 def records(locks):
-    return sorted(locks.rglob(".reaper.owner.*"))
+    return [*locks.glob(".reaper.owner.*"), *locks.glob("sub/.reaper.owner.*")]
 
 
 def after_probation(php, locks):
@@ -46,7 +46,7 @@ def test_the_lock_lives_and_dies_with_its_creator(daemon, php, locks, code, name
     stays((locks / name).exists)
     assert f"creator {job.pid}" in reaper("explain", locks / name, "-w", locks, "--depth", "2", *flags).stdout
     job.kill()
-    until(lambda: list(locks.rglob("*")) == [locks / "sub"])
+    until(lambda: (names(locks), names(locks / "sub")) == (["sub"], []))
 
 
 def test_the_record_outlives_the_daemon_but_not_its_lock(daemon, php, locks):
