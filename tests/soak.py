@@ -20,6 +20,10 @@ LAYOUTS, JOBS_PER_LOCK, DAEMONS = ("pid", "dir", "metadata"), 4, 3
 LONG_FREEZE = 11  # long enough to be fenced
 
 
+def last_traceback(scratch):
+    return (scratch / "daemons.log").read_text().rpartition("Traceback")[2][:3000]
+
+
 def soak(scratch, recoveries):
     locks, witness, chance = scratch / "locks", put(scratch / "witness.log"), random.Random(1)
     locks.mkdir()
@@ -46,7 +50,9 @@ def soak(scratch, recoveries):
                 if crashes := news.read().count("crashed"):
                     done["crashes"], last_news = done["crashes"] + crashes, now
                 assert now - last_news < 60, "no lock has been recovered for a minute"
-                assert daemons[index].poll() is None, "a daemon died by itself"
+                assert daemons[index].poll() is None, (
+                    f"a daemon exited {daemons[index].poll()}: {last_traceback(scratch)}"
+                )
                 for frozen in [frozen for frozen, when in thaw_at.items() if when < now]:
                     daemons[frozen].send_signal(signal.SIGCONT)
                     del thaw_at[frozen]
@@ -64,6 +70,7 @@ def soak(scratch, recoveries):
         put(scratch / "stop")
         until(lambda: all(job.poll() is not None for job in jobs))
     finally:
+        put(scratch / "stop")
         for process in daemons + jobs:
             process.kill()
             process.wait()

@@ -105,7 +105,8 @@ class Worker(threading.Thread):
     def _take_exits(self, timeout: float) -> list[str]:
         paths = self._agenda.take_exits(timeout)
         for path in paths:
-            self.memory[path].awaited = None
+            if trace := self.memory.get(path):
+                trace.awaited = None
         return paths
 
     def _turn(self, exited: list[str]) -> None:
