@@ -48,7 +48,7 @@ def test_events_fields_and_metrics():
     ]
     assert set(re.findall(r"(?m)^-- (\w+)", text("systemd/reaper.catalog"))) <= {event.message_id for event in Event}
     source = "".join(path.read_text() for path in ROOT.glob("reaper/**/*.py"))
-    fields = {f"REAPER_{name}" for name in re.findall(r'(?<!named\[)"([A-Z_]{2,})"(?:: |\] = )', source)}
+    fields = {f"REAPER_{name}" for name in re.findall(r'(?<!named\[)"(?!REAPER_)([A-Z_]{2,})"(?:: |\] = )', source)}
     documented = {word for word in first_column("docs/monitoring.md") if word.startswith("REAPER_")}
     assert documented == fields | {"REAPER_EVENT"}
     assert {word for word in first_column("docs/monitoring.md") if word.startswith("reaper_")} == set(METRICS)
