@@ -146,6 +146,8 @@ class Owners:
         return None
 
     def _in_container(self, pid: int, record: Record, snapshot: Snapshot, place: Place) -> Owner | None:
+        if not self._proc_is_ours:
+            return _unknown("/proc is another PID namespace's, so we cannot look for that PID in containers")
         if not self._sees_all and snapshot.uid != os.geteuid():
             return _unknown("/proc hides other users' processes, and one in a container may have that PID")
         for outer in self._nested.get(pid, ()):

@@ -163,6 +163,12 @@ def test_a_reaper_in_a_container_cannot_judge_the_hosts_pids(locks):
     assert verdict(locks, unused_pid(), "--shared", "false", command=CONTAINER + REAPER) == "reaped owner-exited"
 
 
+@pytest.mark.root
+def test_another_namespaces_proc_is_no_proof(locks):
+    command = ["unshare", "--pid", "--fork", *REAPER]
+    assert verdict(locks, unused_pid(), "--shared", "false", command=command) == "kept owner-unknown"
+
+
 def contained_job(spawn, pid, script):
     setup = (
         f"echo {pid - 1} > /proc/sys/kernel/ns_last_pid; sh -c {shlex.quote(script + '; echo in; exec sleep 600')}; :"
