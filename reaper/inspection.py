@@ -9,7 +9,7 @@ from reaper import creators, formats, git_activity, kernel_locks, machine, proce
 from reaper.findings import Finding, Trace
 from reaper.folder import Folder
 from reaper.formats.protected import protection
-from reaper.lock import Kind, Misfit, Reason, Record, Snapshot
+from reaper.lock import BLOCKS_NOBODY, Kind, Misfit, Reason, Record, Snapshot
 from reaper.owners import Owners
 from reaper.removal import CLAIM
 from reaper.rules import Rule
@@ -17,7 +17,6 @@ from reaper.site import EVERYONE, Site
 from reaper.snapshots import Pin
 from reaper.verdict import NOBODY, Evidence, State, judge
 
-_BLOCKS_NOBODY = (Reason.PROTECTED, Reason.KERNEL_MANAGED)
 _NOT_OPENED = Snapshot(Kind.SPECIAL, 0, 0, 0, 1, 0, 0.0, 0, unread="something is mounted on it or inside it")
 
 
@@ -169,7 +168,7 @@ class Inspector:
     def _blocking(self, finding: Finding, holder: int | None, trace: Trace | None) -> float | None:
         """A heartbeat moves the mtime, so look for anything older that belongs to this holder."""
         now, snapshot, record = self.site.now, finding.snapshot, finding.record
-        if finding.verdict.reason in _BLOCKS_NOBODY or finding.evidence.age is None or now is None:
+        if finding.verdict.reason in BLOCKS_NOBODY or finding.evidence.age is None or now is None:
             return None
         if finding.evidence.held:  # the kernel keeps no time for a lock, and the file's means nothing
             ticks = processes.start_ticks(holder) if holder else None

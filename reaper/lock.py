@@ -45,6 +45,9 @@ class Reason(StrEnum):
     ERROR = "error"
 
 
+BLOCKS_NOBODY = (Reason.PROTECTED, Reason.KERNEL_MANAGED)
+
+
 class Snapshot(NamedTuple):
     """One look at a directory entry. Two snapshots are equal only if nothing about the entry changed."""
 

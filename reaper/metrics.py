@@ -7,11 +7,10 @@ from collections.abc import Iterable, Mapping
 
 from reaper import scratch, snapshots
 from reaper.findings import Action, Outcome
-from reaper.lock import Reason
+from reaper.lock import BLOCKS_NOBODY, Reason
 from reaper.text import printable
 
 _REAP_REASONS = (Reason.OWNER_EXITED, Reason.PID_REUSED, Reason.REBOOTED, Reason.EXPIRED)
-_BLOCKS_NOBODY = (Reason.PROTECTED, Reason.KERNEL_MANAGED)
 _MAX_FILE = 2**22
 METRICS = {
     "reaper_locks": ("gauge", "Locks at the last rescan, by state: why each is kept, or stale, or failed."),
@@ -41,7 +40,7 @@ class Census:
                 continue
             kept = action is Action.KEPT and reason is not Reason.CLAIM_BUSY
             self.states[reason if kept else "stale" if finding else "failed"] += 1
-            if finding and reason not in _BLOCKS_NOBODY:
+            if finding and reason not in BLOCKS_NOBODY:
                 self.long_held += finding.is_long_held
                 age = finding.blocking if reason is Reason.HELD else finding.evidence.age
                 if age and age > self.oldest:
