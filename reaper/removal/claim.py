@@ -60,13 +60,14 @@ def _try_to_take(context: Context, token: str) -> int | None:
             slots.share(stage_fd, folder)
             slot_fd = os.dup(fd)
         os.rename(stage, CLAIM, src_dir_fd=folder.fd, dst_dir_fd=folder.fd)
-    except OSError as error:
+    except BaseException as error:  # also an interrupt, which a program that calls `hold` may survive
         if slot_fd is not None:
             os.close(slot_fd)
         with suppress(OSError):
             _remove_stage(context, token)
+        number = error.errno if isinstance(error, OSError) else None
         # A stage goes missing if we were slow enough to look abandoned.
-        if (slot_fd is not None and error.errno in _TAKEN) or (error.errno in _GONE and os.fstat(folder.fd).st_nlink):
+        if (slot_fd is not None and number in _TAKEN) or (number in _GONE and os.fstat(folder.fd).st_nlink):
             return None
         raise
     return slot_fd

@@ -180,6 +180,15 @@ def test_a_lock_replaced_at_the_last_moment_comes_back(locks, reaps, monkeypatch
     assert step > 8
 
 
+def test_an_interrupt_while_claiming_leaves_nothing_open_or_lying_around(locks, monkeypatch):
+    make(locks, "file", DEAD)
+    descriptors = os.listdir("/proc/self/fd")
+    before(monkeypatch, os, "rename", lambda: signal.default_int_handler(signal.SIGINT, None))
+    with pytest.raises(KeyboardInterrupt):
+        sweep_here(locks)
+    assert (names(locks), os.listdir("/proc/self/fd")) == (["a.lock"], descriptors)
+
+
 @pytest.mark.parametrize("layout", ["file", "directory"])
 def test_a_lock_replaced_after_the_verdict_is_never_moved(locks, reaps, monkeypatch, layout):
     lock = make(locks, layout, DEAD)

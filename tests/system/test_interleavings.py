@@ -37,12 +37,15 @@ class World:
         self.directory, self.lock, self.switched_off = directory, directory / LOCK, switched_off
         self.actors = []
 
-    def reset(self):
+    def end(self):
         self.over = True
         for actor in self.actors:
             while not actor.dead:
                 actor.throw()
         shutil.rmtree(self.directory)
+
+    def reset(self):
+        self.end()
         self.directory.mkdir()
         self.lock.write_text(str(CRASHED))
         self.over, self.dead, self.inside, self.events = False, {CRASHED}, set(), set()
@@ -168,11 +171,11 @@ def explore(monkeypatch):
                     world.actors[movers[0]].switch()
             return "safe", len(seen), events
         finally:
-            world.reset()
-            world.over = True
-            shutil.rmtree(world.directory)
+            world.end()
 
-    return search
+    descriptors = len(os.listdir("/proc/self/fd"))
+    yield search
+    assert len(os.listdir("/proc/self/fd")) <= descriptors, "a sweep that was cut short left something open"
 
 
 def test_no_interleaving_runs_a_job_twice(explore):
