@@ -88,6 +88,19 @@ def test_a_replacement_while_the_daemon_was_frozen_is_not_the_first_creators(dae
     assert after_probation(php, locks) == []
 
 
+def test_merged_notices_that_hide_the_last_creator_attribute_nothing(daemon, php, spawn, locks):
+    running, lock = daemon("-w", locks, *MARKERS), locks / "a.lock"
+    running.process.send_signal(signal.SIGSTOP)
+    # The kernel merges all that this process does into its first notice, so the other's comes last.
+    twice = f"{CREATE} unlink($argv[1]); echo 1, PHP_EOL; fgets(STDIN); unlink($argv[1]); {CREATE} echo 2, PHP_EOL;"
+    last = spawn("php", "-r", f"{twice} sleep(600);", lock, ready=True)
+    php(CREATE, lock)
+    print(file=last.stdin, flush=True)
+    assert last.stdout.readline() == "2\n"
+    running.process.send_signal(signal.SIGCONT)
+    assert after_probation(php, locks) == []
+
+
 def test_an_overflow_attributes_nothing(daemon, php, locks):
     running = daemon("-w", locks, *MARKERS)
     running.process.send_signal(signal.SIGSTOP)
