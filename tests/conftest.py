@@ -88,7 +88,8 @@ def spawn(scratch):
 
     yield start
     for process in started:
-        run("pkill", "-KILL", "--session", process.pid)
+        if process.returncode is None or not os.path.exists(f"/proc/{process.pid}"):  # else a stranger has its PID now
+            run("pkill", "-KILL", "--session", process.pid)
         process.wait()
         for stream in filter(None, (process.stdin, process.stdout, process.stderr)):
             with contextlib.suppress(OSError):
