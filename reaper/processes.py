@@ -6,11 +6,11 @@ thread has exited while others run.
 
 import errno
 import os
-import select
 from enum import Enum
 from typing import NamedTuple
 
 from reaper import machine
+from reaper.waiting import readable
 
 TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
 
@@ -45,10 +45,8 @@ def look(pid: int) -> Process:
         os.close(pidfd)
 
 
-def has_exited(pidfd: int, wait: float = 0) -> bool:
-    poll = select.poll()
-    poll.register(pidfd, select.POLLIN)
-    return bool(poll.poll(wait * 1000))
+def has_exited(pidfd: int) -> bool:
+    return bool(readable([pidfd], 0))
 
 
 def _without_pidfd(pid: int) -> Presence:

@@ -1,7 +1,6 @@
 """The daemon: a worker thread per watch, and a main thread that never touches a watched file system."""
 
 import os
-import select
 import signal
 import threading
 import time
@@ -18,6 +17,7 @@ from reaper.metrics import MetricsFile
 from reaper.rules import Config, ConfigError
 from reaper.survey import why_hung
 from reaper.text import counted, printable
+from reaper.waiting import readable
 
 HUNG_AFTER = 10.0
 _STARTING_TIME = 2.0
@@ -47,7 +47,7 @@ class Daemon:
         watchdog = systemd.watchdog_period()
         while True:
             period = min(watchdog / 3, max(self._config.interval, _REPORT_GAP))
-            ready = select.select([signals, self._news], [], [], period)[0]
+            ready = readable([signals, self._news], period)
             if self._news in ready:
                 os.eventfd_read(self._news)
             if not all(worker.is_alive() and not worker.crashed for worker in self._workers.values()):
@@ -57,7 +57,7 @@ class Daemon:
                 systemd.notify("WATCHDOG=1")
             self._report()
             gap = min(_REPORT_GAP, watchdog / 3) if ready else 0
-            received = os.read(signals, 256) if select.select([signals], [], [], gap)[0] else b""
+            received = os.read(signals, 256) if readable([signals], gap) else b""
             if signal.SIGTERM in received or signal.SIGINT in received:
                 return self._stop()
             if signal.SIGHUP in received:
@@ -144,8 +144,8 @@ class Daemon:
 
 
 def _catch_signals() -> int:
-    readable, writable = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-    signal.set_wakeup_fd(writable)
+    reader, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    signal.set_wakeup_fd(writer)
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, lambda *_: None)
-    return readable
+    return reader

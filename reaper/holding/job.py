@@ -13,8 +13,9 @@ from contextlib import suppress
 from typing import NoReturn
 
 from reaper import journal, machine
-from reaper.holding.keeper import FAILED, Keeper, Pipes, Plan, readable
+from reaper.holding.keeper import FAILED, Keeper, Pipes, Plan
 from reaper.holding.stopping import Family
+from reaper.waiting import readable
 
 _KEEPER_PATIENCE = 20.0  # longer than a release may take
 _FORWARDED = {
@@ -49,6 +50,8 @@ def run(plan: Plan) -> int:
     answer = os.read(answer_reader, 8)
     if not answer:
         Family(job).send(signal.SIGKILL)
+        with suppress(OSError):
+            os.unlink(counts_file)
         journal.complain(f"the keeper of {plan.lock} died, so its job was stopped")
         return FAILED
     return int(answer) if answer.isdigit() else status

@@ -1,7 +1,6 @@
 """The process that holds a job's lock: it outlives the wrapper, and stops the job before the lock can expire."""
 
 import os
-import select
 import signal
 import time
 from contextlib import suppress
@@ -16,6 +15,7 @@ from reaper.holding.records import Records
 from reaper.holding.stopping import Family
 from reaper.journal import Event
 from reaper.text import duration
+from reaper.waiting import readable
 
 TIMED_OUT, FAILED = 124, 125  # as timeout(1)
 _LOSS_GRACE = 0.1  # of the TTL, between TERM and KILL
@@ -186,10 +186,3 @@ class Keeper:
             self._answered = True
             with suppress(BrokenPipeError):
                 os.write(self._pipes.answer, b"-" if status is None else b"%d" % status)
-
-
-def readable(fds: list[int], timeout: float) -> list[int]:
-    poll = select.poll()
-    for fd in fds:
-        poll.register(fd, select.POLLIN)
-    return [fd for fd, _ in poll.poll(max(timeout, 0) * 1000)]

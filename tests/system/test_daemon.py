@@ -140,6 +140,13 @@ def test_past_the_limit_of_pidfds_the_rescan_takes_over(daemon, spawn, locks):
     until(lambda: names(locks) == [])
 
 
+def test_it_runs_with_a_thousand_inherited_descriptors(daemon, locks):
+    hoard = 'ulimit -n 4096; for fd in {3..1100}; do eval "exec $fd</dev/null"; done; exec "$@"'
+    running = daemon("-w", locks, command=["bash", "-c", hoard, "bash", *REAPER])
+    gone(put(locks / "a.lock", dead_pid()))
+    assert running.stop() == 0
+
+
 def test_a_reload_applies_a_good_config_and_survives_a_bad_one(daemon, scratch, locks):
     other = put(scratch / "other/a.lock", dead_pid()).parent
     config = put(scratch / "r.yaml", f"watch: [{locks}]")

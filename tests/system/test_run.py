@@ -4,7 +4,6 @@ import json
 import os
 import pty
 import random
-import select
 import signal
 import subprocess
 import time
@@ -29,9 +28,12 @@ from support import (
     until,
 )
 
+from reaper.waiting import readable
+
 
 @pytest.fixture
-def lock(locks):
+def lock(locks, scratch, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(scratch))  # for the counts of jobs whose wrapper and keeper we kill
     return locks / "job.lock"
 
 
@@ -137,10 +139,11 @@ def test_with_the_keeper_dead_too_the_process_group_still_owns_the_lock(lock, st
     assert sweep(lock.parent) == {"job.lock": "reaped owner-exited"}
 
 
-def test_a_job_is_stopped_if_its_keeper_dies(lock, start):
+def test_a_job_is_stopped_if_its_keeper_dies(lock, start, scratch):
     wrapper = start("echo $$; sleep 600")
     os.kill(json.loads(lock.read_text())["keeper_pid"], signal.SIGKILL)
     assert (wrapper.wait(10), is_running(int(wrapper.said))) == (125, False)
+    assert names(scratch) == ["locks"]  # no file of counts
 
 
 def test_the_caller_does_not_wait_for_background_children_but_the_lock_does(lock):
@@ -204,7 +207,7 @@ def test_a_terminal_with_job_control(lock):
         os.write(terminal, keys.encode())
         seen = b""
         while expected.encode() not in seen:
-            assert select.select([terminal], [], [], 20)[0], seen
+            assert readable([terminal], 20), seen
             seen += os.read(terminal, 4096)
 
     wrapper = f"{' '.join(REAPER)} run --lock {lock} --"
