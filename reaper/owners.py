@@ -38,6 +38,7 @@ def _alive(pid: int, detail: str = "", ticks: int | None = None) -> Owner:
 _EXITED = Owner(State.GONE, Reason.OWNER_EXITED)
 _REUSED = Owner(State.GONE, Reason.PID_REUSED)
 _REBOOTED = Owner(State.GONE, Reason.REBOOTED)
+_ANY_INIT = _unknown("PID 1 is the first process of every container")
 _CONTAINED = _unknown(
     "this reaper runs in a container and cannot see the host's processes; if all jobs run in it, say `shared: false`"
 )
@@ -102,8 +103,8 @@ class Owners:
             process = self._look(pid)
             if process.presence is Presence.RUNNING:
                 if _may_have_written(pid, process, record, snapshot, place, seen_ticks):
-                    if pid == 1 and not ours and record.start_ticks is None:
-                        return _unknown("PID 1 is the first process of every container")
+                    if _is_bare_init(record):
+                        return _ANY_INIT
                     sole = seen_ticks is not None or (self._identify and self._is_sole(pid, ours))
                     return _alive(pid, "", process.start_ticks if sole else None)
                 gone = _REUSED
@@ -121,8 +122,8 @@ class Owners:
             return _CONTAINED
         if record.boot_id is None and place.before_boot(snapshot.changed):
             return _REBOOTED
-        if pid == 1 and namespace is None and record.start_ticks is None:
-            return _unknown("PID 1 is the first process of every container")
+        if _is_bare_init(record):
+            return _ANY_INIT
         return self._in_container(pid, record, snapshot, place) or gone
 
     def _is_sole(self, pid: int, ours: bool) -> bool:
@@ -176,6 +177,10 @@ def _foreign(host: str, place: Place) -> Owner:
     hint = f"if {host} is this host, add it to host_aliases" if alike else ""
     up = any(hosts.may_be_same(host, name) for name in place.hosts_up)
     return Owner(State.UNKNOWN, Reason.FOREIGN_HOST, hint, host_up=up)
+
+
+def _is_bare_init(record: Record) -> bool:
+    return record.pid == 1 and record.pid_namespace is None and record.start_ticks is None
 
 
 def _may_share_namespace(pid: int, record: Record) -> bool:
