@@ -10,7 +10,7 @@ for _names, _seconds in (
     ("d day days", 86400),
 ):
     _UNITS.update(dict.fromkeys(_names.split(), _seconds))
-_NUMBER = r"[0-9]{1,12}(?:\.[0-9]{1,9})?"
+_NUMBER = r"[0-9]{1,12}(?:\.[0-9]{1,24})?"  # room for a float as programs print it
 MAX_DURATION = 3650 * 86400
 
 

@@ -16,7 +16,7 @@ from reaper.holding.errors import LockBusy, LockError
 from reaper.holding.obstacle import clear_if_stale
 from reaper.reaping import Reaping
 from reaper.site import explain_error
-from reaper.text import duration
+from reaper.text import MAX_DURATION, duration
 
 MIN_TTL = 0.5
 # As parts of the TTL. After that long without a heartbeat the holder must stop, and still has time to do so.
@@ -30,8 +30,8 @@ class Lease:
         self.path = os.path.abspath(path)
         self.ttl = ttl
         self._directory, self._name = os.path.split(self.path)
-        if ttl < MIN_TTL:
-            raise ValueError(f"a ttl must be at least {duration(MIN_TTL)}")
+        if not MIN_TTL <= ttl <= MAX_DURATION:  # or no reaper could read the lock
+            raise ValueError(f"a ttl must be from {duration(MIN_TTL)} to {duration(MAX_DURATION)}")
         if why := protection(self._directory, self._name):
             raise LockError(f"{self.path} cannot be a lock: it is {why}")
         self._content = b""

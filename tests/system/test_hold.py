@@ -1,9 +1,13 @@
 import os
+import sys
 import time
 from datetime import timedelta
 
 import pytest
+from hypothesis import HealthCheck, example, given, settings
+from hypothesis import strategies as st
 from support import HOST, dead_pid, names, put, stays, sweep, until
+from support.inprocess import sweep_here
 
 import reaper
 
@@ -18,6 +22,19 @@ def test_it_holds_beats_and_releases(locks):
         stays(lambda: time.time() - path.stat().st_mtime < 1.2, 2.5)
         assert (lock.path, lock.lost, sweep(locks)) == (str(path), False, {"a.lock": "kept owner-alive"})
     assert names(locks) == []
+
+
+@given(ttl=st.floats(min_value=0) | st.floats(0.5, 600), command=st.text())
+@example(ttl=700 * 0.001, command="job")
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=100)
+def test_every_lock_that_it_writes_can_be_read(locks, monkeypatch, ttl, command):
+    monkeypatch.setattr(sys, "argv", [command])
+    if not 0.5 <= ttl <= 3650 * 86400:
+        with pytest.raises(ValueError, match="from 500ms to 3650d"), reaper.hold(locks / "a.lock", ttl=ttl):
+            pass
+        return
+    with reaper.hold(locks / "a.lock", ttl=ttl):
+        assert sweep_here(locks) == {"a.lock": "kept owner-alive"}
 
 
 def test_busy_names_the_holder(locks):
