@@ -15,11 +15,20 @@ CLONE_NEWNS = 0x20000
 _isolated = False
 
 
+def _forget_how_we_were_started():
+    """Every child would inherit the signals that `nohup`, `&` or a CI runner ignores or blocks."""
+    os.umask(0o022)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    for number in signal.valid_signals() - {signal.SIGPIPE, signal.SIGXFSZ}:  # Python itself ignores these
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, signal.SIG_DFL)
+
+
 def pytest_configure(config):
     """Keep the tests' mounts and log entries away from the machine's own."""
     global _isolated
     config.addinivalue_line("markers", "root: needs root, with the right to make namespaces")
-    os.umask(0o022)
+    _forget_how_we_were_started()
     if IN_GUEST:
         _isolated = True
         return

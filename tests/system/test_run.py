@@ -198,6 +198,12 @@ def test_signals_reach_the_job(start, lock, name):
     assert (wrapper.wait(10), lock.exists()) == (42, False)
 
 
+def test_a_job_under_nohup_ignores_what_it_would_without_the_wrapper(lock):
+    ignored = ["grep", "SigIgn", "/proc/self/status"]
+    wrapped = run("nohup", *REAPER, "run", "--lock", lock, "--", *ignored).stdout
+    assert wrapped == run("nohup", *ignored).stdout != run(*ignored).stdout
+
+
 def test_a_terminal_with_job_control(lock):
     shell, terminal = pty.fork()
     if not shell:
