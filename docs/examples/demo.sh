@@ -19,7 +19,7 @@ job report.lock 'flock($file = fopen($lock, "c"), LOCK_EX)' report.lock
 echo web2.example:4182 > "$locks/sync.lock"
 echo '{"packages": []}' > "$locks/composer.lock"
 touch -d '3 days ago' "$locks"/*.lock
-echo "All five are three days old, so 'find -mmin +60 -delete' would go for every one."
+echo "All five are backdated by three days, so 'find -mmin +60 -delete' would go for every one."
 
 say "The daemon starts: reaper ${watch[*]}"
 script -qefc "exec reaper ${watch[*]}" "$locks.log" < /dev/null > /dev/null 2>&1 &
@@ -30,7 +30,7 @@ reaper status "${watch[@]}"
 say "The import job crashes: kill -9 $victim"
 kill -9 "$victim"
 await grep -q 'reaper: reaped' "$locks.log"
-grep -o 'reaper: reaped [^[]*' "$locks.log"
+grep -o 'reaper: reaped [^[]*[^[ ]' "$locks.log"
 
 say "What was kept, and why"
 script -qec "reaper --once --dry-run ${watch[*]}" /dev/null < /dev/null
