@@ -307,5 +307,6 @@ def test_50_contenders_and_random_kills_never_put_two_inside(lock, spawn, scratc
             said = json.loads(lock.read_text())
             wrapper = os.getsid(said["pid"])
             for pid in chance.sample([wrapper, said["pid"], said["keeper_pid"], chance.choice(contenders).pid], 2):
-                os.kill(pid, signal.SIGKILL)
+                if os.getsid(pid) in {each.pid for each in contenders}:  # a stale lock's PID may be a stranger's by now
+                    os.kill(pid, signal.SIGKILL)
     assert "double" not in log.read_text()
