@@ -4,23 +4,15 @@ import os
 import re
 import shutil
 import signal
-import time
 from pathlib import Path
 
 import pytest
 from support import ROOT, SINGLETON, dead_pid, gone, put, reaper, run, stays, until
 from vm.cluster import EXPORT, SQUASHED
+from vm.units import CONFIG, show, systemctl
 
-CONFIG, DROP_INS, JOBS = Path("/etc/reaper/reaper.yaml"), Path("/etc/systemd/system/reaper.service.d"), 2001
+DROP_INS, JOBS = Path("/etc/systemd/system/reaper.service.d"), 2001
 UNITS = ["reaper.service", "reaper@jobs.service", "reaper-once.service", "reaper-once.timer"]
-
-
-def systemctl(*arguments):
-    return run("systemctl", *arguments, check=True).stdout.strip()
-
-
-def show(name, unit="reaper"):
-    return systemctl("show", "--value", "-p", name, unit)
 
 
 def drop_in(text):
@@ -90,23 +82,6 @@ def test_the_timer_sweeps_and_a_hook_runs_under_the_hardening(locks, scratch, jo
     assert show("Unit", "reaper-once.timer") == "reaper-once.service"
     systemctl("start", "reaper-once.service")
     assert (lock.exists(), (scratch / "ran").exists(), len(journal.entries("reaped"))) == (False, True, 1)
-
-
-def test_a_burst_of_50000_reaps_loses_no_entry():
-    directory, pid = Path("/dev/shm/burst"), b"%d" % dead_pid()
-    directory.mkdir()
-    for number in range(50_000):
-        fd = os.open(f"{directory}/{number}.lock", os.O_WRONLY | os.O_CREAT)
-        os.write(fd, pid)
-        os.close(fd)
-    put(CONFIG, f"watch: [{directory}]")
-    systemctl("start", "reaper")
-    until(lambda: time.sleep(3) or "50000 reaped" in show("StatusText"), timeout=900)
-    run("journalctl", "--sync", check=True)
-    match = [f"_SYSTEMD_INVOCATION_ID={show('InvocationID')}", "REAPER_EVENT=reaped"]
-    logged = run("journalctl", "-o", "cat", "--output-fields=REAPER_LOCK", *match, check=True).stdout.split()
-    assert (len(logged), len(set(logged))) == (50_000, 50_000)
-    run("journalctl", "--rotate", "--vacuum-files=1")
 
 
 def test_a_hung_mount_shows_in_the_status_and_does_not_block_a_stop(clients, locks, journal):

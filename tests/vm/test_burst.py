@@ -1,0 +1,36 @@
+"""A burst of reaps under the shipped unit. It has a guest to itself, since it changes journald and takes longest."""
+
+import os
+import time
+from pathlib import Path
+
+from support import dead_pid, put, run, until
+from vm.units import CONFIG, show, systemctl
+
+LOCKS = 50_000
+
+
+def test_a_burst_of_50000_reaps_loses_no_entry():
+    # An emulated reaper is too slow to reach the default limit, so it would pass without the unit's own.
+    put(Path("/run/systemd/journald.conf.d/strict.conf"), "[Journal]\nRateLimitBurst=10\n")
+    systemctl("restart", "systemd-journald")
+    # A journald that falls behind fills its socket, as in a real burst.
+    os.sched_setscheduler(int(show("MainPID", "systemd-journald")), os.SCHED_IDLE, os.sched_param(0))
+
+    directory, pid = Path("/dev/shm/burst"), b"%d" % dead_pid()
+    directory.mkdir()
+    empty = directory.stat().st_size  # on tmpfs this counts entries, at far less cost than a listing
+    for number in range(LOCKS):
+        fd = os.open(f"{directory}/{number}.lock", os.O_WRONLY | os.O_CREAT)
+        os.write(fd, pid)
+        os.close(fd)
+    put(CONFIG, f"watch: [{directory}]")
+    systemctl("start", "reaper")
+    while (size := directory.stat().st_size) > empty:  # as long as it takes, provided that locks keep going
+        until(lambda: time.sleep(2) or directory.stat().st_size != size)
+    until(lambda: f"{LOCKS} reaped" in show("StatusText"))
+
+    run("journalctl", "--sync", check=True)
+    match = [f"_SYSTEMD_INVOCATION_ID={show('InvocationID')}", "REAPER_EVENT=reaped"]
+    logged = run("journalctl", "-o", "cat", "--output-fields=REAPER_LOCK", *match, check=True).stdout.split()
+    assert (len(logged), len(set(logged))) == (LOCKS, LOCKS)
