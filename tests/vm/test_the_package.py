@@ -4,12 +4,7 @@ import shutil
 from pathlib import Path
 
 from support import ROOT, dead_pid, gone, put, run
-
-CONFIG = Path("/etc/reaper/reaper.yaml")
-
-
-def main_pid():
-    return run("systemctl", "show", "--value", "-p", "MainPID", "reaper").stdout.strip()
+from vm.units import CONFIG, show, systemctl
 
 
 def test_install_upgrade_and_removal(locks, scratch):
@@ -22,20 +17,20 @@ def test_install_upgrade_and_removal(locks, scratch):
         assert Path("/usr/share", file).stat().st_size > 500
     edited = put(CONFIG, f"{CONFIG.read_text()}  - {locks}\n").read_text()
     run("/usr/bin/reaper", "check", check=True)
-    run("systemctl", "enable", "--now", "reaper", check=True)
+    systemctl("enable", "--now", "reaper")
     gone(put(locks / "a.lock", dead_pid()))
-    before = main_pid()
+    before = show("MainPID")
 
     run("dpkg-deb", "--raw-extract", package, scratch / "next", check=True)
     run("sed", "-i", "s/^Version: .*/&+1/", scratch / "next/DEBIAN/control", check=True)
     run("dpkg-deb", "-Znone", "--build", scratch / "next", scratch / "next.deb", check=True)
     run("dpkg", "--install", scratch / "next.deb", check=True)
     assert CONFIG.read_text() == edited
-    assert main_pid() not in (before, "0")
+    assert show("MainPID") not in (before, "0")
     gone(put(locks / "b.lock", dead_pid()))
 
     run("dpkg", "--remove", "lock-reaper", check=True)
-    assert (main_pid(), CONFIG.read_text(), Path("/usr/lib/reaper").exists()) == ("0", edited, False)
+    assert (show("MainPID"), CONFIG.read_text(), Path("/usr/lib/reaper").exists()) == ("0", edited, False)
     assert list(Path("/etc/systemd/system").rglob("reaper*")) == []
     run("dpkg", "--purge", "lock-reaper", check=True)
     assert not Path("/etc/reaper").exists()
