@@ -63,25 +63,3 @@ def sees_all_processes() -> bool:
 def uptime() -> float:
     """A clock that never steps and goes on during suspend."""
     return time.clock_gettime(time.CLOCK_BOOTTIME)
-
-
-def earliest_boot(now: float) -> float:
-    """The time of boot, by the earliest reading of our clock or of one that says `now`.
-
-    A step forward moves the kernel's boot time with it, and would make live owners look younger than their locks. The
-    clock as it stood at boot survives in the ctime of what was made then.
-    """
-    boot = time.time() - uptime()
-    stepped_forward = max(boot - _clock_at_boot(), 0.0)
-    return min(now - uptime(), boot) - stepped_forward
-
-
-@cache
-def _clock_at_boot() -> float:
-    readings = [time.time() - uptime()]
-    for path in ("/sys", "/proc", "/dev/null"):
-        try:
-            readings.append(os.stat(path).st_ctime)
-        except OSError:
-            continue
-    return min(readings)

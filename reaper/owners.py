@@ -5,12 +5,12 @@ from functools import cached_property
 from typing import NamedTuple
 
 from reaper import hosts, machine, processes
+from reaper.boot import Boot
 from reaper.lock import Reason, Record, Snapshot
 from reaper.processes import Presence, Process
 from reaper.verdict import NOBODY, Owner, State
 
-# Covers coarse file times, and the seconds between the kernel's start and the first clock reading that survives.
-CLOCK_SLACK = 5.0
+CLOCK_SLACK = 5.0  # for coarse file times and drift
 
 
 class Place(NamedTuple):
@@ -21,10 +21,10 @@ class Place(NamedTuple):
     vouched: bool  # the admin said `shared: false`
     twin: bool  # another boot uses our host name here
     hosts_up: frozenset[str]
-    boot: float | None  # the earliest that this boot can have begun, by the clock that stamps the locks
+    boot: Boot | None  # by the clock that stamps the locks
 
     def before_boot(self, moment: float) -> bool:
-        return self.boot is not None and moment < self.boot - CLOCK_SLACK
+        return self.boot is not None and moment < self.boot.began - CLOCK_SLACK
 
 
 def _unknown(detail: str, live_pid: int | None = None) -> Owner:
@@ -200,4 +200,4 @@ def _may_have_written(
         return ticks == record.start_ticks or not processes.counts_ticks_as_we_do(pid)
     if record.started_by_tick is not None and ticks > record.started_by_tick:
         return not processes.counts_ticks_as_we_do(pid)
-    return place.boot is None or place.boot + ticks / processes.TICKS_PER_SECOND <= snapshot.changed + CLOCK_SLACK
+    return place.boot is None or not place.boot.started_after(ticks, snapshot.changed + CLOCK_SLACK)

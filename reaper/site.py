@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from enum import Enum
 from math import inf
 
-from reaper import beacons, hosts, machine, mounts, scratch
+from reaper import beacons, boot, hosts, mounts, scratch
 from reaper.beacons import Beacon
 from reaper.folder import Folder
 from reaper.lock import PAUSE
@@ -132,7 +132,7 @@ class Site:
                 vouched=rule.shared is False,
                 twin=any(self._is_ours(beacon) and beacon.is_another_boot for beacon in live),
                 hosts_up=frozenset(beacon.host for beacon in live),
-                boot=None if self.now is None else machine.earliest_boot(self.now),
+                boot=None if self.now is None else boot.earliest(self.now),
             )
         return place
 

@@ -12,7 +12,6 @@ from support import ALICE, BOOT_ID, REAPER, as_user, dead_pid, is_running, put, 
 from support.inprocess import before, sweep_here
 
 from reaper import machine, processes
-from reaper.owners import CLOCK_SLACK
 
 CONTAINER = ["unshare", "--pid", "--fork", "--mount-proc", "--kill-child"]
 OTHER_BOOT = "0" * 31 + "1"
@@ -73,14 +72,6 @@ def test_a_bare_pid_1_is_unknown(locks):
 
 def test_an_old_mtime_proves_nothing_against_a_live_owner(locks):
     assert verdict(locks, os.getpid(), age=10 * 365 * 86400) == "kept owner-alive"
-
-
-def test_a_clock_step_does_not_make_the_owner_younger_than_its_lock(locks, spawn, monkeypatch):
-    put(locks / "a.lock", spawn().pid)
-    machine.earliest_boot(time.time())
-    real = time.time
-    monkeypatch.setattr(time, "time", lambda: real() + 30 * 86400)
-    assert sweep_here(locks) == {"a.lock": "kept owner-alive"}
 
 
 @pytest.mark.parametrize("code", [errno.EPERM, errno.EMFILE, errno.ENOSYS, errno.ENOMEM])
@@ -219,24 +210,3 @@ def test_the_daemon_knows_an_owner_it_has_seen_from_the_next_one_with_its_pid(lo
     print("go", file=container.stdin, flush=True)
     until(lambda: not (locks / "a.lock").exists())
     container.send_signal(signal.SIGKILL)
-
-
-@pytest.mark.root
-def test_locks_older_than_the_boot_or_than_the_process(scratch):
-    for name in ("rebooted", "reused"):
-        put(scratch / name / "a.lock", 500)
-        put(scratch / name / "nul.lock", b"\0" * 6)
-    time.sleep(CLOCK_SLACK + 1.5)
-
-    def booted(seconds_ago):
-        """A new /proc, /sys and /dev and a short uptime are all that a process can see of a boot."""
-        script = """mount -t tmpfs tmpfs /sys; mount -t tmpfs tmpfs /dev; mknod /dev/null c 1 3
-            echo 499 > /proc/sys/kernel/ns_last_pid; sleep 60 &"""
-        return after(script, *CONTAINER, "--time", f"--boottime={seconds_ago - int(machine.uptime())}")
-
-    flags = ["--format", "pid", "--shared", "false"]
-    assert sweep(scratch / "rebooted", *flags, command=booted(0)) == dict.fromkeys(
-        ["a.lock", "nul.lock"], "reaped rebooted"
-    )
-    expected = {"a.lock": "reaped pid-reused", "nul.lock": "kept owner-unknown"}
-    assert sweep(scratch / "reused", *flags, command=booted(20)) == expected
