@@ -39,13 +39,10 @@ def _began_at_first_look() -> float:
 
 @cache
 def _oldest_stamp() -> float:
-    readings = [time.time()]
-    for path in ("/sys", "/proc", "/dev/null"):
-        try:
-            readings.append(os.stat(path).st_ctime)
-        except OSError:
-            continue
-    return min(readings)
+    try:
+        return min(time.time(), *(os.stat(path).st_ctime for path in ("/sys", "/proc", "/dev/null")))
+    except OSError:
+        return -math.inf  # the missing one may be the oldest, so the clock proves nothing
 
 
 @cache

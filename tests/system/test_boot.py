@@ -1,5 +1,6 @@
 """A bare PID against the time of boot and steps of the clock, on boots staged in namespaces."""
 
+import os
 import shlex
 import sys
 import time
@@ -48,6 +49,22 @@ def test_a_clock_step_does_not_make_the_owner_younger_than_its_lock(locks, spawn
     put(locks / "a.lock", spawn().pid)
     assert sweep_here(locks) == {"a.lock": "kept owner-alive"}
     monkeypatch.setattr(time, "time", lambda: real() + 30 * 86400)
+    assert sweep_here(locks) == {"a.lock": "kept owner-alive"}
+
+
+def test_stamps_that_cannot_be_read_are_no_proof(locks, spawn, monkeypatch):
+    put(locks / "a.lock", spawn().pid)
+    real_time, real_stat = time.time, os.stat
+
+    def stat(path, **options):
+        if path in ("/sys", "/proc", "/dev/null"):
+            raise PermissionError
+        return real_stat(path, **options)
+
+    for cached in ("_oldest_stamp", "_began_at_first_look"):
+        monkeypatch.setattr(boot, cached, getattr(boot, cached).__wrapped__)
+    monkeypatch.setattr(os, "stat", stat)
+    monkeypatch.setattr(time, "time", lambda: real_time() + 30 * 86400)
     assert sweep_here(locks) == {"a.lock": "kept owner-alive"}
 
 
