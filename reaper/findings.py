@@ -3,14 +3,14 @@
 from enum import StrEnum
 from typing import NamedTuple
 
-from reaper.lock import Reason, Record, Snapshot
+from reaper.judge.verdict import Evidence, Verdict
+from reaper.model import Contents, Reason, Snapshot
 from reaper.rules import Rule
-from reaper.verdict import Evidence, Verdict
 
-_NO_RECORD = Record("")
+_NO_RECORD = Contents("")
 
 
-class Finding(NamedTuple):
+class Judgement(NamedTuple):
     name: str
     rule: Rule
     snapshot: Snapshot
@@ -20,10 +20,10 @@ class Finding(NamedTuple):
     blocking: float | None = None  # for how long it has kept others out
 
     @property
-    def record(self) -> Record:
-        """What the lock says, which for a misfit is nothing."""
+    def record(self) -> Contents:
+        """What the lock says, which for a unrecognised is nothing."""
         reading = self.evidence.reading
-        return reading if isinstance(reading, Record) else _NO_RECORD
+        return reading if isinstance(reading, Contents) else _NO_RECORD
 
     @property
     def is_long_held(self) -> bool:
@@ -42,11 +42,11 @@ class Outcome(NamedTuple):
     path: str
     action: Action
     reason: Reason
-    finding: Finding | None = None
+    judgement: Judgement | None = None
     error: str = ""
 
 
-class Trace:
+class History:
     """What the daemon remembers of a path from one look to the next. Times are monotonic."""
 
     __slots__ = (
@@ -65,7 +65,7 @@ class Trace:
         self.state: int | None = None
         self.since = 0.0
         self.ticks: int | None = None  # of the owner that was seen alive while the lock was in this state
-        self.awaited: Finding | None = None  # the last one, while a pidfd says that its live owner has not exited
+        self.awaited: Judgement | None = None  # the last one, while a pidfd says that its live owner has not exited
         self.holder: tuple[int, int | None] | None = None
         self.holder_since = 0.0
         self.seen_alive = False

@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import NoReturn
 
 from reaper.cli.parsing import COMMANDS
-from reaper.journal import complain
+from reaper.report.journal import complain
 
 _PLACES = ("-c", "--config", "-w", "--watch")
 

@@ -6,18 +6,19 @@ import threading
 from collections import Counter
 from collections.abc import Iterator
 
-from reaper import journal, machine, wording
 from reaper.cli import options
 from reaper.cli.parsing import Parser
-from reaper.findings import Action, Finding, Outcome
-from reaper.inspection import Inspector
-from reaper.lock import Reason
+from reaper.findings import Action, Judgement, Outcome
+from reaper.judge.inspection import Inspector
+from reaper.judge.verdict import State
+from reaper.judge.visit import Access, Outages, Visit, explain_error
+from reaper.linux import machine
+from reaper.model import Reason
+from reaper.report import journal, wording
 from reaper.rules import Config, Rule, Watch
-from reaper.site import Access, Sight, Site, explain_error
-from reaper.survey import why_blind, why_hung
-from reaper.sweep import Sweep
+from reaper.sweep.once import why_blind, why_hung
+from reaper.sweep.walk import Sweep
 from reaper.text import counted, duration, printable
-from reaper.verdict import State
 
 _EXAMPLES = """\
 examples:
@@ -90,15 +91,18 @@ def _within(timeout: float, watch: Watch, config: Config) -> list[Remark]:
 
 def _watch(watch: Watch, config: Config) -> Iterator[Remark]:
     try:
-        with Site(watch, config, Access.LOOK) as site:
-            yield OK, f"exists, on {site.root.mount.type}; {'shared with other hosts' if site.shared else 'not shared'}"
-            sweep = Sweep(Inspector(site, Sight().regain(site)))
+        with Visit(watch, config, Access.LOOK) as visit:
+            yield (
+                OK,
+                f"exists, on {visit.root.mount.type}; {'shared with other hosts' if visit.shared else 'not shared'}",
+            )
+            sweep = Sweep(Inspector(visit, Outages().regain(visit)))
             outcomes = [outcome for batch in sweep.everything() for outcome in batch]
-            yield _permission(site, outcomes)
+            yield _permission(visit, outcomes)
     except OSError as error:
         yield ERROR, why_blind(error)
         return
-    yield from ((WARNING, problem) for problem in site.problems)
+    yield from ((WARNING, problem) for problem in visit.problems)
     if sweep.paused:
         yield WARNING, "a PAUSE file stops reaping"
     yield from ((ERROR, f"{o.path} {o.error}") for o in [o for o in outcomes if o.action is Action.FAILED][:5])
@@ -109,16 +113,16 @@ def _watch(watch: Watch, config: Config) -> Iterator[Remark]:
         f"{counted(len(outcomes), 'lock')}, {stale} stale; {unmatched}",
     )
     for rule in watch.rules:
-        yield from _rule(rule, [(o, o.finding) for o in outcomes if o.finding and o.finding.rule is rule])
+        yield from _rule(rule, [(o, o.judgement) for o in outcomes if o.judgement and o.judgement.rule is rule])
 
 
-def _permission(site: Site, outcomes: list[Outcome]) -> Remark:
-    root = site.root
+def _permission(visit: Visit, outcomes: list[Outcome]) -> Remark:
+    root = visit.root
     if os.fstatvfs(root.fd).f_flag & os.ST_RDONLY:
         return ERROR, "cannot remove locks here: the file system is read-only"
     if not os.access(".", os.W_OK | os.X_OK, dir_fd=root.fd, effective_ids=True):
         return ERROR, f"cannot remove locks here: {explain_error(PermissionError(13, 'Permission denied'), root)}"
-    others = [o for o in outcomes if o.finding and not root.could_remove(os.geteuid(), o.finding.snapshot.uid)]
+    others = [o for o in outcomes if o.judgement and not root.could_remove(os.geteuid(), o.judgement.snapshot.uid)]
     if others:
         return ERROR, f"the directory is sticky, so only root or its owner can remove {others[0].path}"
     if root.sticky and root.network and os.geteuid() == 0:
@@ -126,12 +130,14 @@ def _permission(site: Site, outcomes: list[Outcome]) -> Remark:
     return OK, "may remove locks here"
 
 
-def _rule(rule: Rule, found: list[tuple[Outcome, Finding]]) -> Iterator[Remark]:
+def _rule(rule: Rule, found: list[tuple[Outcome, Judgement]]) -> Iterator[Remark]:
     if rule.dry_run:
         yield WARNING, f"{rule.source}: dry_run is on, so this rule removes nothing"
     if rule.on_reap and not shutil.which(rule.on_reap[0]):
         yield ERROR, f"{rule.source}: on_reap: {rule.on_reap[0]} is not an executable"
-    stuck = [outcome for outcome, finding in found if outcome.reason in _NEVER_REAPED and finding.verdict.due is None]
+    stuck = [
+        outcome for outcome, judgement in found if outcome.reason in _NEVER_REAPED and judgement.verdict.due is None
+    ]
     for reason, count in Counter(outcome.reason for outcome in stuck).items():
         example = next(outcome for outcome in stuck if outcome.reason is reason)
         yield (
@@ -140,10 +146,10 @@ def _rule(rule: Rule, found: list[tuple[Outcome, Finding]]) -> Iterator[Remark]:
         )
     exposed = [
         outcome
-        for outcome, finding in found
-        if finding.evidence.owner.state is State.ALIVE
+        for outcome, judgement in found
+        if judgement.evidence.owner.state is State.ALIVE
         and outcome.reason in (Reason.OWNER_ALIVE, Reason.EXPIRED, Reason.TOO_YOUNG, Reason.PAUSED)
-        and finding.record.ttl is None
+        and judgement.record.ttl is None
     ]
     if exposed and rule.ttl and rule.if_alive == "reap":
         first = min(exposed, key=lambda outcome: outcome.reason is not Reason.EXPIRED)
@@ -157,7 +163,7 @@ def _rule(rule: Rule, found: list[tuple[Outcome, Finding]]) -> Iterator[Remark]:
         yield from _creator(rule, found)
 
 
-def _creator(rule: Rule, found: list[tuple[Outcome, Finding]]) -> Iterator[Remark]:
+def _creator(rule: Rule, found: list[tuple[Outcome, Judgement]]) -> Iterator[Remark]:
     from reaper.daemon.creation import fanotify, why_unavailable
 
     try:
@@ -165,6 +171,6 @@ def _creator(rule: Rule, found: list[tuple[Outcome, Finding]]) -> Iterator[Remar
         yield OK, "`owner: creator`: this process has CAP_SYS_ADMIN; the unit gets it from the drop-in creator.conf"
     except OSError as error:
         yield WARNING, why_unavailable(error)
-    if rule.format == "auto" and not any(finding.record.format == "singleton-command" for _, finding in found):
+    if rule.format == "auto" and not any(judgement.record.format == "singleton-command" for _, judgement in found):
         marker = wording.setting(rule, "format", "marker")
         yield WARNING, f"{rule.source}: without {marker}, `owner: creator` covers only singleton-command's names"

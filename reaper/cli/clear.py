@@ -5,18 +5,19 @@ import pwd
 import sys
 from contextlib import suppress
 
-from reaper import journal, machine, wording
 from reaper.cli import explain, single
 from reaper.cli.parsing import Parser
 from reaper.cli.single import Case
 from reaper.findings import Action
-from reaper.hooks import Hooks
-from reaper.lock import Kind, Reason
-from reaper.reaping import Reaping
-from reaper.scratch import PATIENCE
-from reaper.site import Access
+from reaper.judge.verdict import State, Verdict
+from reaper.judge.visit import Access
+from reaper.linux import machine
+from reaper.linux.own_files import PATIENCE
+from reaper.model import Kind, Reason
+from reaper.report import journal, wording
+from reaper.report.hooks import Hooks
+from reaper.sweep.reaping import Reaping
 from reaper.text import printable
-from reaper.verdict import State, Verdict
 
 _EXAMPLES = """\
 examples:
@@ -52,17 +53,17 @@ def main(arguments: list[str]) -> int:
 
 
 def _objection(case: Case, force: bool) -> str:
-    finding, reason = case.finding, case.outcome.reason
-    snapshot, state = finding.snapshot, finding.evidence.owner.state
+    judgement, reason = case.judgement, case.outcome.reason
+    snapshot, state = judgement.snapshot, judgement.evidence.owner.state
     if reason in (Reason.PROTECTED, Reason.HELD):
         return wording.why(case.outcome)
-    if case.pin.fd < 0 or (not finding.record.format and (snapshot.unread or snapshot.kind is Kind.DIRECTORY)):
+    if case.pin.fd < 0 or (not judgement.record.format and (snapshot.unread or snapshot.kind is Kind.DIRECTORY)):
         return f"{wording.why(case.outcome)}; the reaper does not delete that"
-    stale = finding.verdict.reap or reason is Reason.PAUSED
+    stale = judgement.verdict.reap or reason is Reason.PAUSED
     if force or (stale and state is not State.ALIVE):
         return ""
     if state is State.ALIVE:
-        return f"{wording.owner_name(finding)} is alive, so the job could run twice; end it, or use --force"
+        return f"{wording.owner_name(judgement)} is alive, so the job could run twice; end it, or use --force"
     return "nothing proves that it is stale; if you are sure that no job uses it, use --force"
 
 
@@ -78,9 +79,9 @@ def _ask(case: Case) -> str:
 
 def _remove(case: Case) -> int:
     hooks = Hooks(echo=True)
-    finding = case.finding._replace(verdict=Verdict(True, Reason.CLEARED))
-    reaping = Reaping(case.folder, [finding.rule], case.site.clock, hooks.submit, _who())
-    outcomes = reaping.remove([(finding, case.pin)], PATIENCE + 2)
+    judgement = case.judgement._replace(verdict=Verdict(True, Reason.CLEARED))
+    reaping = Reaping(case.directory, [judgement.rule], case.visit.clock, hooks.submit, _who())
+    outcomes = reaping.remove([(judgement, case.pin)], PATIENCE + 2)
     for outcome in outcomes:
         if outcome.action is Action.REAPED:
             print(wording.line(outcome), flush=True)

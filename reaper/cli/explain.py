@@ -8,15 +8,16 @@ from collections.abc import Iterator
 
 import psutil
 
-from reaper import journal, machine, wording
 from reaper.cli import single
 from reaper.cli.parsing import Parser
 from reaper.cli.single import Case
-from reaper.lock import Kind, Reason
+from reaper.judge.verdict import State, ttl_of
+from reaper.judge.visit import Access, explain_error
+from reaper.linux import machine
+from reaper.model import Kind, Reason
+from reaper.report import journal, wording
 from reaper.rules import Rule
-from reaper.site import Access, explain_error
 from reaper.text import duration, printable
-from reaper.verdict import State, ttl_of
 
 _EXAMPLES = """\
 examples:
@@ -54,8 +55,8 @@ def show(rows: list[tuple[str, str]]) -> None:
 
 
 def evidence(case: Case) -> Iterator[tuple[str, str]]:
-    finding = case.finding
-    snapshot, facts, record, rule = finding.snapshot, finding.evidence, finding.record, finding.rule
+    judgement = case.judgement
+    snapshot, facts, record, rule = judgement.snapshot, judgement.evidence, judgement.record, judgement.rule
     yield "Lock", f"{case.outcome.path} ({snapshot.kind} of {user_name(snapshot.uid)})"
     if case.uncovered:
         yield "Rule", f"none, so the reaper never touches it: {case.uncovered}"
@@ -64,11 +65,11 @@ def evidence(case: Case) -> Iterator[tuple[str, str]]:
         yield "Rule", f"{rule.source} ({_settings(rule) or 'all defaults'})"
     yield "Format", record.format or "not known"
     if case.pin.fd >= 0 and record.format != "git":
-        yield "Content", wording.content_of(finding, 500) or ("(not read)" if snapshot.unread else "(empty)")
+        yield "Content", wording.content_of(judgement, 500) or ("(not read)" if snapshot.unread else "(empty)")
     if record.format and record.format != "flock":
-        known = f"{wording.owner_name(finding)}: {facts.owner.state}" if record.pid else "the lock names no process"
+        known = f"{wording.owner_name(judgement)}: {facts.owner.state}" if record.pid else "the lock names no process"
         yield "Owner", f"{known} ({facts.owner.detail})" if facts.owner.detail else known
-    if pid := finding.holder or facts.owner.live_pid:
+    if pid := judgement.holder or facts.owner.live_pid:
         yield "Holder", _process(pid)
     elif record.command:
         yield "Command", record.command
@@ -78,17 +79,17 @@ def evidence(case: Case) -> Iterator[tuple[str, str]]:
         ttl = ttl_of(record, rule) if record.format not in ("", "flock") else None
         limit = f"ttl {duration(ttl)}, from the {'lock' if record.ttl else 'rule'}" if ttl else "no ttl applies"
         yield "Last life", f"{life}; {limit}"
-    if finding.is_long_held and finding.blocking:
-        yield "Warning", f"it has blocked others for {duration(finding.blocking)}, past warn_after"
+    if judgement.is_long_held and judgement.blocking:
+        yield "Warning", f"it has blocked others for {duration(judgement.blocking)}, past warn_after"
     yield (
         "Directory",
-        f"{case.folder.mount.type}, {'shared with other hosts' if case.site.shared else 'this host only'}",
+        f"{case.directory.mount.type}, {'shared with other hosts' if case.visit.shared else 'this host only'}",
     )
-    for problem in case.site.problems:
+    for problem in case.visit.problems:
         yield "", problem
     yield (
         "Verdict",
-        f"{'STALE' if finding.verdict.reap else 'keep'} ({case.outcome.reason}): {wording.why(case.outcome)}",
+        f"{'STALE' if judgement.verdict.reap else 'keep'} ({case.outcome.reason}): {wording.why(case.outcome)}",
     )
 
 
@@ -127,17 +128,17 @@ def _process(pid: int) -> str:
 
 
 def _next_step(case: Case, args: Namespace) -> str:
-    finding, reason = case.finding, case.outcome.reason
-    record, owner, rule = finding.record, finding.evidence.owner, finding.rule
+    judgement, reason = case.judgement, case.outcome.reason
+    record, owner, rule = judgement.record, judgement.evidence.owner, judgement.rule
     place = ["-c", args.config] if args.config else []
     clear = shlex.join(["reaper", "clear", case.outcome.path, *place])
-    if finding.verdict.reap:
+    if judgement.verdict.reap:
         unwatched = case.uncovered or rule.dry_run
         return f"`{clear}` removes it now" + (
             "" if unwatched else "; so would a sweep, so see `systemctl status reaper`"
         )
     if reason is Reason.HELD or (owner.state is State.ALIVE and owner.live_pid):
-        pid = finding.holder or owner.live_pid
+        pid = judgement.holder or owner.live_pid
         target = f"-- -{record.group}" if record.group and record.group == pid else pid
         return f"if the job hangs, end it with `kill {target}`" if pid else "find the holder as root, with `lslocks`"
     match reason:
@@ -152,7 +153,7 @@ def _next_step(case: Case, args: Namespace) -> str:
             return (
                 f"see how the job takes it, and set {flock} or {marker}; only for a marker, `{clear} --force` frees it"
             )
-        case Reason.UNRECOGNISED if finding.snapshot.kind is Kind.DIRECTORY or finding.snapshot.unread:
+        case Reason.UNRECOGNISED if judgement.snapshot.kind is Kind.DIRECTORY or judgement.snapshot.unread:
             return "look at it yourself; if it is no lock, add its name to `exclude`"
         case Reason.UNRECOGNISED:
             return (

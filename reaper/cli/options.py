@@ -7,9 +7,9 @@ from collections.abc import Iterable
 from typing import Any
 
 from reaper.cli.parsing import Parser, explained
+from reaper.config.keys import GLOBAL_KEYS, RULE_KEYS, absolute_path, positive_duration
 from reaper.rules import COMMAND_LINE, Config, ConfigError, Rule, Watch
-from reaper.settings import GLOBAL_KEYS, RULE_KEYS, absolute_path, positive_duration
-from reaper.survey import DEFAULT_TIMEOUT
+from reaper.sweep.once import DEFAULT_TIMEOUT
 
 DEFAULT_FILE = "/etc/reaper/reaper.yaml"
 
@@ -86,7 +86,7 @@ def load(args: Namespace) -> Config:
             f"nothing to watch: there is no {DEFAULT_FILE}. Name a directory with -w DIR, or a file with -c FILE"
         )
     else:
-        from reaper import config as files
+        from reaper.config import files
 
         config = files.load(DEFAULT_FILE if args.config is None else args.config)
     if getattr(args, "dry_run", False):

@@ -4,9 +4,9 @@ import argparse
 import os
 
 from reaper.cli.parsing import Parser, explained
-from reaper.holding import job
-from reaper.holding.keeper import Plan
-from reaper.holding.lease import MIN_TTL
+from reaper.jobs import job
+from reaper.jobs.keeper import Plan
+from reaper.jobs.lease import MIN_TTL
 from reaper.text import duration, parse_duration
 
 _DESCRIPTION = "Runs COMMAND while holding a lock that carries its owner and a heartbeat: one at a time, across hosts."

@@ -6,24 +6,24 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
-from reaper import mounts
 from reaper.cli import options
 from reaper.cli.parsing import Parser
-from reaper.findings import Action, Finding, Outcome
-from reaper.folder import Folder
-from reaper.inspection import Inspector, open_lock
-from reaper.owners import Owners
+from reaper.findings import Action, Judgement, Outcome
+from reaper.judge.inspection import Inspector, open_lock
+from reaper.judge.owners import Owners
+from reaper.judge.visit import Access, Outages, Visit
+from reaper.linux import mounts
+from reaper.linux.directory import Directory
+from reaper.linux.snapshots import Pin
 from reaper.rules import Config, Rule, Watch
-from reaper.site import Access, Sight, Site
-from reaper.snapshots import Pin
-from reaper.sweep import rule_for, rules_below
+from reaper.sweep.walk import rule_for, rules_below
 
 
 class Case(NamedTuple):
-    site: Site
-    folder: Folder
+    visit: Visit
+    directory: Directory
     pin: Pin
-    finding: Finding
+    judgement: Judgement
     outcome: Outcome
     uncovered: str  # why no rule applies, if none does
 
@@ -76,19 +76,19 @@ def examined(parser: Parser, args: Namespace, access: Access) -> Iterator[Case]:
     rule = found if isinstance(found, Rule) else options.rule_of(args)
     uncovered = "" if isinstance(found, Rule) else found if configured else "there is no config"
     with ExitStack() as stack:
-        site = stack.enter_context(Site(Watch(watch.path, (rule._replace(dry_run=False),)), config, access))
-        folder, pausers = site.root, site.pausers + site.pausers_in(site.root)
+        visit = stack.enter_context(Visit(Watch(watch.path, (rule._replace(dry_run=False),)), config, access))
+        directory, pausers = visit.root, visit.pausers + visit.pausers_in(visit.root)
         for parent in parents:
-            child = folder.child(parent)
+            child = directory.child(parent)
             if child is None:
                 parser.exit(1, "reaper: that lock is on another mount than its watch; give it a watch of its own\n")
-            folder = stack.enter_context(child)
-            pausers += site.pausers_in(folder)
-        lock = open_lock(folder, name, rule)
+            directory = stack.enter_context(child)
+            pausers += visit.pausers_in(directory)
+        lock = open_lock(directory, name, rule)
         stack.enter_context(lock.pin)
-        finding = Inspector(site, Sight().regain(site), detailed=True).examine(
-            folder, lock, Owners(), pausers, dry=True
+        judgement = Inspector(visit, Outages().regain(visit), detailed=True).examine(
+            directory, lock, Owners(), pausers, dry=True
         )
-        action = Action.WOULD_REAP if finding.verdict.reap else Action.KEPT
-        outcome = Outcome(folder.prefix + name, action, finding.verdict.reason, finding)
-        yield Case(site, folder, lock.pin, finding, outcome, uncovered)
+        action = Action.WOULD_REAP if judgement.verdict.reap else Action.KEPT
+        outcome = Outcome(directory.prefix + name, action, judgement.verdict.reason, judgement)
+        yield Case(visit, directory, lock.pin, judgement, outcome, uncovered)

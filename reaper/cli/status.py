@@ -4,15 +4,15 @@ import json
 import os
 from enum import IntEnum
 
-from reaper import journal, wording
 from reaper.cli import options
 from reaper.cli.parsing import Parser
 from reaper.findings import Action, Outcome
-from reaper.lock import Reason
-from reaper.site import Access
-from reaper.survey import Survey
+from reaper.judge.verdict import State
+from reaper.judge.visit import Access
+from reaper.model import Reason
+from reaper.report import journal, wording
+from reaper.sweep.once import Survey
 from reaper.text import counted, duration, printable
-from reaper.verdict import State
 
 _EXAMPLES = """\
 examples:
@@ -54,8 +54,8 @@ def main(arguments: list[str]) -> int:
         return _health(outcomes, survey)
     if args.json:
         for outcome in outcomes:
-            finding = outcome.finding
-            extra = {"expires_in": _expires_in(outcome), "long_held": bool(finding and finding.is_long_held)}
+            judgement = outcome.judgement
+            extra = {"expires_in": _expires_in(outcome), "long_held": bool(judgement and judgement.is_long_held)}
             print(json.dumps(wording.as_json(outcome) | extra))
     else:
         _table(outcomes, survey)
@@ -67,35 +67,37 @@ def main(arguments: list[str]) -> int:
 
 
 def _level(outcome: Outcome) -> Level:
-    finding = outcome.finding
-    if outcome.action is not Action.KEPT or finding is None:
+    judgement = outcome.judgement
+    if outcome.action is not Action.KEPT or judgement is None:
         return Level.CRITICAL
-    never_goes = finding.evidence.owner.state is State.UNKNOWN and finding.verdict.due is None
+    never_goes = judgement.evidence.owner.state is State.UNKNOWN and judgement.verdict.due is None
     stuck = never_goes and outcome.reason in (Reason.OWNER_UNKNOWN, Reason.FOREIGN_HOST)
-    return Level.WARNING if finding.is_long_held or stuck or outcome.reason in _NEEDS_A_LOOK else Level.OK
+    return Level.WARNING if judgement.is_long_held or stuck or outcome.reason in _NEEDS_A_LOOK else Level.OK
 
 
 def _expires_in(outcome: Outcome) -> float | None:
-    finding = outcome.finding
-    if finding is None or finding.verdict.due is None:
+    judgement = outcome.judgement
+    if judgement is None or judgement.verdict.due is None:
         return None
-    spared = finding.evidence.owner.state is State.ALIVE and (
-        finding.rule.if_alive == "keep" or finding.record.outlives_ttl
+    spared = judgement.evidence.owner.state is State.ALIVE and (
+        judgement.rule.if_alive == "keep" or judgement.record.outlives_ttl
     )
-    return None if spared else round(finding.verdict.due, 3)
+    return None if spared else round(judgement.verdict.due, 3)
 
 
 def _row(outcome: Outcome) -> tuple[str, ...]:
-    finding = outcome.finding
-    if finding is None:
+    judgement = outcome.judgement
+    if judgement is None:
         return printable(outcome.path), "-", "-", "-", "unreadable", "-"
-    record, age, expires = finding.record, finding.evidence.age, _expires_in(outcome)
-    pid = finding.holder or record.pid
-    owner = "@".join(str(part) for part in (pid, None if finding.holder else record.host) if part) or "-"
+    record, age, expires = judgement.record, judgement.evidence.age, _expires_in(outcome)
+    pid = judgement.holder or record.pid
+    owner = "@".join(str(part) for part in (pid, None if judgement.holder else record.host) if part) or "-"
     if outcome.reason in (Reason.HELD, Reason.KERNEL_MANAGED):  # the file's own time means nothing
-        age = finding.blocking
-    verdict = f"{'STALE' if finding.verdict.reap else 'keep'}: {outcome.reason}{', LONG HELD' * finding.is_long_held}"
-    when = "now" if finding.verdict.reap else "-" if expires is None else f"in {duration(expires)}"
+        age = judgement.blocking
+    verdict = (
+        f"{'STALE' if judgement.verdict.reap else 'keep'}: {outcome.reason}{', LONG HELD' * judgement.is_long_held}"
+    )
+    when = "now" if judgement.verdict.reap else "-" if expires is None else f"in {duration(expires)}"
     return printable(outcome.path), record.format or "-", owner, "-" if age is None else duration(age), verdict, when
 
 
@@ -135,7 +137,7 @@ def _health(outcomes: list[Outcome], survey: Survey) -> int:
         (Level.CRITICAL, "blind watch", "blind watches", [f"{path}: {r.blind}" for path, r in reports if r.blind]),
         (Level.CRITICAL, "stale lock", "", [o.path for o in outcomes if o.action is Action.WOULD_REAP]),
         (Level.CRITICAL, "unreadable lock", "", [o.path for o in outcomes if o.action is Action.FAILED]),
-        (Level.WARNING, "long-held lock", "", [o.path for o in outcomes if o.finding and o.finding.is_long_held]),
+        (Level.WARNING, "long-held lock", "", [o.path for o in outcomes if o.judgement and o.judgement.is_long_held]),
         (Level.WARNING, "paused watch", "paused watches", [path for path, report in reports if report.paused]),
         (Level.WARNING, "paused lock", "", [o.path for o in outcomes if o.reason is Reason.PAUSED]),
     ]

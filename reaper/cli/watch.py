@@ -5,16 +5,17 @@ import os
 import sys
 from argparse import Namespace
 
-from reaper import __version__, concerns, journal, wording
+from reaper import __version__
 from reaper.cli import options
 from reaper.cli.parsing import Parser
 from reaper.findings import Action, Outcome
-from reaper.hooks import Hooks
-from reaper.journal import Event
-from reaper.metrics import MetricsFile
+from reaper.judge.visit import Access
+from reaper.report import journal, problems, wording
+from reaper.report.hooks import Hooks
+from reaper.report.journal import Event
+from reaper.report.metrics import MetricsFile
 from reaper.rules import Config
-from reaper.site import Access
-from reaper.survey import Report, Survey
+from reaper.sweep.once import Report, Survey
 from reaper.text import counted, printable
 
 _USAGE = """\
@@ -70,9 +71,9 @@ def _once(config: Config, args: Namespace) -> int:
     for outcomes in survey.run():
         _print(outcomes, args, talkative)
         for outcome in outcomes:
-            event = concerns.event_for(outcome)
+            event = problems.event_for(outcome)
             if event and event is not Event.WOULD_REAP:
-                concerns.about_lock(event, outcome).log(echo=event is Event.FAILED)
+                problems.about_lock(event, outcome).log(echo=event is Event.FAILED)
                 failed = failed or event is Event.FAILED
     for path, report in survey.reports.items():
         _conclude(path, report, survey, talkative)
@@ -83,7 +84,7 @@ def _once(config: Config, args: Namespace) -> int:
             MetricsFile(config.metrics_file).write(survey.tallies, hooks.failures)
         except OSError as error:
             problem = f"cannot write the metrics: {error.strerror}"
-            concerns.about_watch(Event.PROBLEM, config.metrics_file, problem).log(echo=True)
+            problems.about_watch(Event.PROBLEM, config.metrics_file, problem).log(echo=True)
             failed = True
     return int(failed or hooks.failures > 0)
 
@@ -102,9 +103,9 @@ def _print(outcomes: list[Outcome], args: Namespace, talkative: bool) -> None:
 
 def _conclude(path: str, report: Report, survey: Survey, talkative: bool) -> None:
     if report.blind:
-        concerns.about_watch(Event.BLIND, path, report.blind).log(echo=True)
+        problems.about_watch(Event.BLIND, path, report.blind).log(echo=True)
     for problem in report.problems:
-        concerns.about_watch(Event.PROBLEM, path, problem).log(echo=talkative or report.failed)
+        problems.about_watch(Event.PROBLEM, path, problem).log(echo=talkative or report.failed)
     if talkative and not report.blind:
         tally = survey.tallies[path]
         locks = tally.census.states.total() + tally.reaps.total()

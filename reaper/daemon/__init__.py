@@ -6,18 +6,18 @@ import threading
 import time
 from collections.abc import Callable
 
-from reaper import journal
-from reaper.concerns import about_watch
 from reaper.daemon import systemd
 from reaper.daemon.standing import Standing
 from reaper.daemon.worker import Worker
-from reaper.hooks import Hooks
-from reaper.journal import Event
-from reaper.metrics import MetricsFile
+from reaper.linux.waiting import readable
+from reaper.report import journal
+from reaper.report.hooks import Hooks
+from reaper.report.journal import Event
+from reaper.report.metrics import MetricsFile
+from reaper.report.problems import about_watch
 from reaper.rules import Config, ConfigError
-from reaper.survey import why_hung
+from reaper.sweep.once import why_hung
 from reaper.text import counted, printable
-from reaper.waiting import readable
 
 HUNG_AFTER = 10.0
 _STARTING_TIME = 2.0

@@ -12,9 +12,9 @@ from os import fsdecode
 from watchdog.observers.inotify_c import CallbackId, InotifyEvent, InotifyFD, Mask, WatchDescriptor
 from watchdog.observers.inotify_c import InotifyConstants as In
 
-from reaper import beacons
-from reaper.lock import OWN_PREFIX, PAUSE
-from reaper.sweep import Level, rule_for, rules_below
+from reaper.judge import beacons
+from reaper.model import OWN_PREFIX, PAUSE
+from reaper.sweep.walk import Level, rule_for, rules_below
 
 MAX_DIRTY = 10_000
 # No open or close events: our own reading would wake us again, for ever.
@@ -49,7 +49,7 @@ class Events:
             self._reader = _Reader()
             self._reader.start()
         # By descriptor, so that it is the very directory we sweep, even behind a symlink.
-        path, listener_id = f"/proc/self/fd/{level.folder.fd}".encode(), CallbackId(next(self._ids))
+        path, listener_id = f"/proc/self/fd/{level.directory.fd}".encode(), CallbackId(next(self._ids))
         descriptor = self._reader.add_callback(path, _MASK, _Listener(self, level), listener_id)
         self._followed.append((descriptor, listener_id))
 
@@ -94,7 +94,7 @@ class Events:
 class _Listener:
     def __init__(self, events: Events, level: Level) -> None:
         self._events = events
-        self._prefix = level.folder.prefix
+        self._prefix = level.directory.prefix
         self._rules = level.rules
         self._depth = level.depth
 

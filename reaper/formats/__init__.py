@@ -9,12 +9,12 @@ from collections.abc import Callable
 from reaper.formats import directory, filelock, flock, flufl, git, host_pid, marker, metadata, pid, qt, regex, symlink
 from reaper.formats.fields import Sample, sample_of
 from reaper.formats.regex import check_regex
-from reaper.lock import Kind, Misfit, Reason, Record, Snapshot
+from reaper.model import Contents, Kind, Reason, Snapshot, Unrecognised
 
 __all__ = ["PARSERS", "REGEX", "check_regex", "recognise"]
 
 REGEX = "regex:"
-PARSERS: dict[str, Callable[[Sample], Record | None]] = {
+PARSERS: dict[str, Callable[[Sample], Contents | None]] = {
     "pid": pid.parse,
     "dir": directory.parse,
     "metadata": metadata.parse,
@@ -32,7 +32,7 @@ PARSERS: dict[str, Callable[[Sample], Record | None]] = {
 _MAY_BE_BLANK = ("pid", "metadata", "host-pid", "qt")
 
 
-def recognise(name: str, snapshot: Snapshot, declared: str) -> Record | Misfit:
+def recognise(name: str, snapshot: Snapshot, declared: str) -> Contents | Unrecognised:
     sample = sample_of(name, snapshot, declared != "auto")
     try:
         if declared == "auto":
@@ -40,17 +40,17 @@ def recognise(name: str, snapshot: Snapshot, declared: str) -> Record | Misfit:
                 if record := parse(sample):
                     return record
             if sample.blank:
-                return Misfit(Reason.AMBIGUOUS, "empty file")
+                return Unrecognised(Reason.AMBIGUOUS, "empty file")
         elif declared.startswith(REGEX):
             if record := regex.parse(sample, declared.removeprefix(REGEX)):
                 return record
         elif record := PARSERS[declared](sample):
             return record
         elif sample.blank and declared in _MAY_BE_BLANK:
-            return Record(declared)
+            return Contents(declared)
     except ValueError as fault:
-        return Misfit(Reason.UNRECOGNISED, str(fault))
-    return Misfit(Reason.UNRECOGNISED, _why_not(sample, declared))
+        return Unrecognised(Reason.UNRECOGNISED, str(fault))
+    return Unrecognised(Reason.UNRECOGNISED, _why_not(sample, declared))
 
 
 def _why_not(sample: Sample, declared: str) -> str:

@@ -2,10 +2,10 @@
 
 from reaper.formats import host_pid, metadata, pid
 from reaper.formats.fields import Sample, as_host, as_time, sample_of
-from reaper.lock import METADATA_NAMES, Kind, Record
+from reaper.model import METADATA_NAMES, Contents, Kind
 
 
-def parse(sample: Sample) -> Record | None:
+def parse(sample: Sample) -> Contents | None:
     snapshot = sample.snapshot
     if snapshot.kind is not Kind.DIRECTORY or snapshot.unread or not (snapshot.entries or sample.declared):
         return None
@@ -17,7 +17,7 @@ def parse(sample: Sample) -> Record | None:
             raise ValueError(f"{name!r} in the directory: {entry.unread}")
         files[name.lower()] = sample_of(name, entry, declared=False)
     written = {name: file for name, file in files.items() if not file.blank}
-    record = _owner(written["pid"]) if "pid" in written else Record("dir")
+    record = _owner(written["pid"]) if "pid" in written else Contents("dir")
     for name in ("host", "hostname"):
         if name in written:
             host = as_host(written[name].text or "")
@@ -29,7 +29,7 @@ def parse(sample: Sample) -> Record | None:
     return record._replace(format="dir")
 
 
-def _owner(file: Sample) -> Record:
+def _owner(file: Sample) -> Contents:
     record = pid.parse(file) or host_pid.parse(file) or metadata.parse(file)
     if not record:
         raise ValueError("the file 'pid' in the directory holds no PID")

@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from reaper.lock import Kind, Snapshot
+from reaper.model import Kind, Snapshot
 
 MAX_PID = 2**22  # the kernel's own limit; a larger number is a timestamp or a counter
 PID = r"(?P<pid>[0-9]{1,10})"

@@ -3,7 +3,7 @@
 import re
 
 from reaper.formats.fields import HOST, PID, Sample, as_pid
-from reaper.lock import Record
+from reaper.model import Contents
 
 _OWNER_HOST = rf"{HOST}(?:\?pidns-(?P<namespace>[0-9a-f]{{1,16}}))?"
 _START = r"(?P<start>[0-9]{21,58})"  # boot id * 2**64 + start ticks
@@ -14,7 +14,7 @@ _LAYOUTS = (
 )
 
 
-def parse(sample: Sample) -> Record | None:
+def parse(sample: Sample) -> Contents | None:
     if not sample.text or "\n" not in sample.text:
         return None
     if sample.text.startswith("1\nfilelock-strict-v1"):
@@ -22,7 +22,7 @@ def parse(sample: Sample) -> Record | None:
     for layout in _LAYOUTS:
         if found := re.fullmatch(layout, sample.text):
             boot, ticks = divmod(int(found["start"] or 0), 2**64)
-            return Record(
+            return Contents(
                 "filelock",
                 as_pid(found["pid"]),
                 found["host"],

@@ -3,10 +3,10 @@
 import re
 
 from reaper.formats.fields import Sample
-from reaper.lock import Record
+from reaper.model import Contents
 
 
-def parse(sample: Sample) -> Record | None:
+def parse(sample: Sample) -> Contents | None:
     if sample.declared or (sample.blank and re.fullmatch(r"sf\..+\.([^.]{7}|[0-9a-f]{64})\.lock", sample.name)):
-        return Record("flock")
+        return Contents("flock")
     return None

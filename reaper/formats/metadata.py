@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from reaper.formats.fields import Sample, as_boot_id, as_count, as_host, as_pid, as_time
-from reaper.lock import Record
+from reaper.model import Contents
 from reaper.text import parse_duration
 
 
@@ -41,7 +41,7 @@ _FIELDS: dict[str, Callable[[str], Any]] = {
 }
 
 
-def parse(sample: Sample) -> Record | None:
+def parse(sample: Sample) -> Contents | None:
     if not sample.text:
         return None
     pairs = _json_pairs(sample.text) if sample.text.startswith("{") else line_pairs(sample.text)
@@ -54,7 +54,7 @@ def parse(sample: Sample) -> Record | None:
         return None
     values = {key: _FIELDS[key](text) for key, text in texts.items()}
     keeper_pid, keeper_ticks = values.pop("keeper_pid", None), values.pop("keeper_start_ticks", None)
-    return Record(
+    return Contents(
         "metadata",
         group=values.pop("process_group", None),
         keeper=(keeper_pid, keeper_ticks) if keeper_pid else None,

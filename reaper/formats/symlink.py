@@ -3,7 +3,7 @@
 import re
 
 from reaper.formats.fields import HOST, PID, Sample, as_pid
-from reaper.lock import Kind, Record
+from reaper.model import Contents, Kind
 
 _LAYOUTS = (
     rf"{HOST}(?:/(?P<namespace>[0-9a-f]{{1,16}}))?:{PID}",  # Mercurial
@@ -13,7 +13,7 @@ _LAYOUTS = (
 _LOOSE_LAYOUTS = (rf"{HOST}-{PID}", PID)
 
 
-def parse(sample: Sample) -> Record | None:
+def parse(sample: Sample) -> Contents | None:
     if sample.snapshot.kind is not Kind.SYMLINK:
         return None
     target = sample.snapshot.content.decode(errors="replace")
@@ -21,5 +21,5 @@ def parse(sample: Sample) -> Record | None:
         if found := re.fullmatch(layout, target):
             fields = found.groupdict()
             namespace = int(fields["namespace"], 16) if fields.get("namespace") else None
-            return Record("symlink", as_pid(fields["pid"]), fields.get("host"), pid_namespace=namespace)
+            return Contents("symlink", as_pid(fields["pid"]), fields.get("host"), pid_namespace=namespace)
     return None

@@ -17,13 +17,13 @@ import os
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from reaper import kernel_locks, snapshots
-from reaper.folder import Folder
-from reaper.lock import Kind, Reason
+from reaper.linux import kernel_locks, snapshots
+from reaper.linux.directory import Directory
+from reaper.linux.snapshots import Pin
+from reaper.model import Kind, Reason
 from reaper.removal import claim
 from reaper.removal.claim import CLAIM, ClaimBusy, tidy
 from reaper.removal.slot import Context, Slot, digest, set_aside
-from reaper.snapshots import Pin
 
 __all__ = ["CLAIM", "Context", "Target", "release", "remove", "set_aside", "tidy"]
 
@@ -46,7 +46,7 @@ def remove(context: Context, targets: Sequence[Target], wait: float) -> list[Res
         with claim.held(context, {target.pin.snapshot.uid for target in targets}, wait) as slot:
             for target in targets:
                 try:
-                    results.append(_remove_one(context.folder, slot, target))
+                    results.append(_remove_one(context.directory, slot, target))
                 except OSError as error:
                     results.append(Reason.CHANGED if error.errno in snapshots.VANISHED else error)
     except ClaimBusy:
@@ -56,10 +56,10 @@ def remove(context: Context, targets: Sequence[Target], wait: float) -> list[Res
     return results
 
 
-def _remove_one(folder: Folder, slot: Slot, target: Target) -> Reason | None:
-    if objection := _look_again(folder, target):
+def _remove_one(directory: Directory, slot: Slot, target: Target) -> Reason | None:
+    if objection := _look_again(directory, target):
         return objection
-    if folder.network:
+    if directory.network:
         target.pin.close()  # NFS cannot delete a file that is open here
     judged = digest(target.name, target.pin.snapshot)
     companions = slot.receive_companions(target.companions, judged)
@@ -68,25 +68,25 @@ def _remove_one(folder: Folder, slot: Slot, target: Target) -> Reason | None:
     return None if slot.settle(entry, companions, is_file) else Reason.CHANGED
 
 
-def _look_again(folder: Folder, target: Target) -> Reason | None:
-    folder.refresh()
+def _look_again(directory: Directory, target: Target) -> Reason | None:
+    directory.refresh()
     judged = target.pin.snapshot
-    with snapshots.pin(folder.fd, target.name, folder.count_links, judged.kind is Kind.FILE) as fresh:
+    with snapshots.pin(directory.fd, target.name, directory.count_links, judged.kind is Kind.FILE) as fresh:
         if fresh.snapshot != judged:
             return Reason.CHANGED
         # An owner that lets go is not bound by a kernel lock that someone else put on its file.
-        if target.reason is not Reason.RELEASED and kernel_locks.is_held(folder, fresh.fd, judged):
+        if target.reason is not Reason.RELEASED and kernel_locks.is_held(directory, fresh.fd, judged):
             return Reason.HELD
     return None
 
 
 def release(context: Context, name: str, content: bytes, still_leased: Callable[[], bool]) -> None:
     """Remove a lock of our own, which its unique content tells from any successor."""
-    folder = context.folder
+    directory = context.directory
     for _ in range(5):
-        folder.refresh()
+        directory.refresh()
         try:
-            with snapshots.pin(folder.fd, name, snapshots.any_links) as pin:
+            with snapshots.pin(directory.fd, name, snapshots.any_links) as pin:
                 if pin.snapshot.content != content:
                     return
                 (result,) = remove(context, [Target(name, pin, Reason.RELEASED)], wait=1.0)
@@ -94,11 +94,11 @@ def release(context: Context, name: str, content: bytes, still_leased: Callable[
                 return
             if result is not Reason.CHANGED:
                 # A full disk or a stranger's claim must not keep the lock. No reaper takes a lock within its lease.
-                folder.refresh()
-                if snapshots.take(folder.fd, name, snapshots.any_links).content == content:
+                directory.refresh()
+                if snapshots.take(directory.fd, name, snapshots.any_links).content == content:
                     if not still_leased():
                         raise result if isinstance(result, OSError) else ClaimBusy
-                    os.unlink(name, dir_fd=folder.fd)
+                    os.unlink(name, dir_fd=directory.fd)
                 return
         except FileNotFoundError:
             return

@@ -12,8 +12,8 @@ import time
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 
-from reaper import scratch
-from reaper.lock import OWN_PREFIX
+from reaper.linux import own_files
+from reaper.model import OWN_PREFIX
 from reaper.removal import slot as slots
 from reaper.removal.slot import Context, Slot
 
@@ -29,11 +29,11 @@ class ClaimBusy(OSError):
 
 @contextmanager
 def held(context: Context, lock_uids: Collection[int], wait: float) -> Iterator[Slot]:
-    """Hold the folder's claim, in order to remove locks of these users."""
-    folder = context.folder
+    """Hold the directory's claim, in order to remove locks of these users."""
+    directory = context.directory
     deadline, pause, recoveries = time.monotonic() + wait, 0.0005, 0
     while True:
-        with scratch.token_in_use() as token:
+        with own_files.token_in_use() as token:
             slot_fd = _try_to_take(context, token)
             if slot_fd is not None:
                 try:
@@ -41,7 +41,7 @@ def held(context: Context, lock_uids: Collection[int], wait: float) -> Iterator[
                 finally:
                     _give_up(context, token, slot_fd)
                 return
-        folder.refresh()
+        directory.refresh()
         if recover(context, lock_uids) and recoveries < 10:
             recoveries += 1
             continue
@@ -52,14 +52,14 @@ def held(context: Context, lock_uids: Collection[int], wait: float) -> Iterator[
 
 
 def _try_to_take(context: Context, token: str) -> int | None:
-    folder, stage = context.folder, OWN_PREFIX + token
+    directory, stage = context.directory, OWN_PREFIX + token
     slot_fd = None
     try:
-        with slots.made(folder, folder.fd, stage) as stage_fd, slots.made(folder, stage_fd, token) as fd:
-            slots.share(fd, folder)
-            slots.share(stage_fd, folder)
+        with slots.made(directory, directory.fd, stage) as stage_fd, slots.made(directory, stage_fd, token) as fd:
+            slots.share(fd, directory)
+            slots.share(stage_fd, directory)
             slot_fd = os.dup(fd)
-        os.rename(stage, CLAIM, src_dir_fd=folder.fd, dst_dir_fd=folder.fd)
+        os.rename(stage, CLAIM, src_dir_fd=directory.fd, dst_dir_fd=directory.fd)
     except BaseException as error:  # also an interrupt, which a program that calls `hold` may survive
         if slot_fd is not None:
             os.close(slot_fd)
@@ -67,22 +67,22 @@ def _try_to_take(context: Context, token: str) -> int | None:
             _remove_stage(context, token)
         number = error.errno if isinstance(error, OSError) else None
         # A stage goes missing if we were slow enough to look abandoned.
-        if (slot_fd is not None and number in _TAKEN) or (number in _GONE and os.fstat(folder.fd).st_nlink):
+        if (slot_fd is not None and number in _TAKEN) or (number in _GONE and os.fstat(directory.fd).st_nlink):
             return None
         raise
     return slot_fd
 
 
 def _remove_stage(context: Context, token: str) -> None:
-    with slots.opened(context.folder.fd, OWN_PREFIX + token) as stage_fd, suppress(FileNotFoundError):
+    with slots.opened(context.directory.fd, OWN_PREFIX + token) as stage_fd, suppress(FileNotFoundError):
         os.rmdir(token, dir_fd=stage_fd)
-    os.rmdir(OWN_PREFIX + token, dir_fd=context.folder.fd)
+    os.rmdir(OWN_PREFIX + token, dir_fd=context.directory.fd)
 
 
 def _give_up(context: Context, token: str, slot_fd: int) -> None:
     """What fails here is left for the next sweep, which reports it if it fails again."""
     try:
-        with suppress(OSError), slots.opened(context.folder.fd, CLAIM) as claim_fd:
+        with suppress(OSError), slots.opened(context.directory.fd, CLAIM) as claim_fd:
             try:
                 os.rmdir(token, dir_fd=claim_fd)
             except OSError as error:
@@ -93,17 +93,17 @@ def _give_up(context: Context, token: str, slot_fd: int) -> None:
     finally:
         os.close(slot_fd)
     with suppress(OSError):
-        os.rmdir(CLAIM, dir_fd=context.folder.fd)
+        os.rmdir(CLAIM, dir_fd=context.directory.fd)
 
 
 def recover(context: Context, lock_uids: Collection[int] = ()) -> bool:
     """Clear a claim that is abandoned, or that has no say over these users' locks. False if it stands."""
-    folder = context.folder
+    directory = context.directory
     try:
-        with slots.opened(folder.fd, CLAIM) as claim_fd:
+        with slots.opened(directory.fd, CLAIM) as claim_fd:
             claim = os.fstat(claim_fd)
             names = os.listdir(claim_fd)
-            tokens = [name for name in names if re.fullmatch(scratch.TOKEN, name)]
+            tokens = [name for name in names if re.fullmatch(own_files.TOKEN, name)]
             junk = [name for name in names if name not in tokens]
             for token in tokens:
                 try:
@@ -111,19 +111,19 @@ def recover(context: Context, lock_uids: Collection[int] = ()) -> bool:
                         return False
                 except NotADirectoryError:
                     junk.append(token)
-            slots.set_aside(folder, claim_fd, junk, f"in {CLAIM}")
+            slots.set_aside(directory, claim_fd, junk, f"in {CLAIM}")
         try:
-            os.rmdir(CLAIM, dir_fd=folder.fd)
+            os.rmdir(CLAIM, dir_fd=directory.fd)
         except PermissionError:
             if not names and abs(context.now() - claim.st_mtime) < 1:
                 return False  # another user's reaper is about to remove it
             raise
     except NotADirectoryError:
         # Link and unlink cannot touch a directory, so they are harmless if a real claim has replaced it.
-        with suppress(FileNotFoundError, IsADirectoryError), slots.aside(folder, CLAIM) as aside_fd:
+        with suppress(FileNotFoundError, IsADirectoryError), slots.aside(directory, CLAIM) as aside_fd:
             with suppress(PermissionError):
-                os.link(CLAIM, CLAIM, src_dir_fd=folder.fd, dst_dir_fd=aside_fd, follow_symlinks=False)
-            os.unlink(CLAIM, dir_fd=folder.fd)
+                os.link(CLAIM, CLAIM, src_dir_fd=directory.fd, dst_dir_fd=aside_fd, follow_symlinks=False)
+            os.unlink(CLAIM, dir_fd=directory.fd)
     except OSError as error:
         if error.errno in (errno.ENOTEMPTY, errno.EEXIST):
             return False
@@ -136,10 +136,10 @@ def _revoke(context: Context, claim_fd: int, claim_uid: int, token: str, lock_ui
     with slots.opened(claim_fd, token) as slot_fd:
         info = os.fstat(slot_fd)
         makers = [uid for uid in (claim_uid, info.st_uid) if uid != os.geteuid()]
-        counts = all(context.folder.could_remove(uid, lock_uid) for uid in makers for lock_uid in lock_uids)
+        counts = all(context.directory.could_remove(uid, lock_uid) for uid in makers for lock_uid in lock_uids)
         # Only a privileged reaper can overrule a claim, so any other waits for it.
-        overrule = not counts and context.folder.could_remove(os.geteuid())
-        if not overrule and not scratch.is_abandoned(token, context.now() - info.st_mtime):
+        overrule = not counts and context.directory.could_remove(os.geteuid())
+        if not overrule and not own_files.is_abandoned(token, context.now() - info.st_mtime):
             return False
         Slot(context, slot_fd).finish(makers)
     os.rmdir(token, dir_fd=claim_fd)  # the fence
@@ -148,17 +148,17 @@ def _revoke(context: Context, claim_fd: int, claim_uid: int, token: str, lock_ui
 
 def tidy(context: Context, names: Iterable[str]) -> None:
     """Finish and clear away what crashed reapers left under these names."""
-    folder = context.folder
+    directory = context.directory
     for name in names:
         if name == CLAIM:
             recover(context)
-        elif found := re.fullmatch(rf"\.reaper\.(new\.|gone\.|)({scratch.TOKEN})", name):
+        elif found := re.fullmatch(rf"\.reaper\.(new\.|gone\.|)({own_files.TOKEN})", name):
             kind, token = found[1], found[2]
             with suppress(OSError):  # litter blocks nothing
                 if kind == "gone.":
-                    slots.delete_gone(folder, name)
-                elif scratch.is_abandoned(token, context.now() - os.lstat(name, dir_fd=folder.fd).st_mtime):
+                    slots.delete_gone(directory, name)
+                elif own_files.is_abandoned(token, context.now() - os.lstat(name, dir_fd=directory.fd).st_mtime):
                     if kind:
-                        os.unlink(name, dir_fd=folder.fd)
+                        os.unlink(name, dir_fd=directory.fd)
                     else:
                         _remove_stage(context, token)

@@ -13,10 +13,11 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
-from reaper import journal, scratch, snapshots
-from reaper.folder import OPEN_DIRECTORY, Folder
-from reaper.journal import Event
-from reaper.lock import METADATA_NAMES, OWN_PREFIX, Kind, Reason, Snapshot
+from reaper.linux import own_files, snapshots
+from reaper.linux.directory import OPEN_DIRECTORY, Directory
+from reaper.model import METADATA_NAMES, OWN_PREFIX, Kind, Reason, Snapshot
+from reaper.report import journal
+from reaper.report.journal import Event
 
 GONE = OWN_PREFIX + "gone."
 _COMPANION = "with"
@@ -29,9 +30,9 @@ Announce = Callable[[str, Reason, str, Snapshot], None]  # name, reason, id of t
 
 
 class Context(NamedTuple):
-    folder: Folder
+    directory: Directory
     announce: Announce  # must journal the reap, or raise
-    now: Callable[[], float]  # by the folder's clock
+    now: Callable[[], float]  # by the directory's clock
 
 
 class Entry(NamedTuple):
@@ -62,21 +63,21 @@ def _essence(name: str, snapshot: Snapshot) -> bytes:
 class Slot:
     def __init__(self, context: Context, fd: int) -> None:
         self._context = context
-        self._folder = context.folder
+        self._directory = context.directory
         self.fd = fd
 
     def receive(self, name: str, reason: str, judged: str) -> Entry:
         entry = Entry(reason, judged, name)
         label = entry.label
         if len(os.fsencode(label)) <= _LONGEST_NAME:
-            os.rename(name, label, src_dir_fd=self._folder.fd, dst_dir_fd=self.fd)
+            os.rename(name, label, src_dir_fd=self._directory.fd, dst_dir_fd=self.fd)
             return entry
         entry = entry._replace(boxed=True)
         with suppress(FileExistsError):
             os.mkdir(entry.label, 0o700, dir_fd=self.fd)
         with self._place_of(entry) as (box, _):
-            share(box, self._folder)
-            os.rename(name, name, src_dir_fd=self._folder.fd, dst_dir_fd=box)
+            share(box, self._directory)
+            os.rename(name, name, src_dir_fd=self._directory.fd, dst_dir_fd=box)
         return entry
 
     def receive_companions(self, names: Sequence[str], judged: str) -> list[Entry]:
@@ -116,17 +117,17 @@ class Slot:
 
     def _delete(self, fd: int, name: str, kind: Kind) -> None:
         try:
-            if kind is not Kind.DIRECTORY and not self._folder.network:
+            if kind is not Kind.DIRECTORY and not self._directory.network:
                 os.unlink(name, dir_fd=fd)
                 return
             # Out of the slot in one step first: a half-deleted directory would fail to verify and be put back, and an
             # NFS file that is still open somewhere would leave a .nfs entry that blocks the slot.
-            gone = GONE + scratch.new_token()
-            os.rename(name, gone, src_dir_fd=fd, dst_dir_fd=self._folder.fd)
+            gone = GONE + own_files.new_token()
+            os.rename(name, gone, src_dir_fd=fd, dst_dir_fd=self._directory.fd)
         except FileNotFoundError:
             return
         with suppress(OSError):  # the next sweep tries again
-            delete_gone(self._folder, gone)
+            delete_gone(self._directory, gone)
 
     def _return_companions(self, companions: Sequence[Entry]) -> None:
         for companion in companions:
@@ -134,19 +135,19 @@ class Slot:
                 self._put_back(*place, companion.name, quietly=True)
 
     def _put_back(self, fd: int, held_as: str, name: str, quietly: bool = False) -> None:
-        folder = self._folder
+        directory = self._directory
         info = os.lstat(held_as, dir_fd=fd)
-        path = folder.prefix + name
-        if _restore(fd, held_as, info, folder, name):
+        path = directory.prefix + name
+        if _restore(fd, held_as, info, directory, name):
             if not quietly:
                 journal.log(
                     Event.PUT_BACK, f"{path} changed while it was being removed, and was put back", {"LOCK": path}
                 )
             return
-        lost = f"{OWN_PREFIX}lost.{scratch.new_token()}"
-        os.rename(held_as, lost, src_dir_fd=fd, dst_dir_fd=folder.fd)
+        lost = f"{OWN_PREFIX}lost.{own_files.new_token()}"
+        os.rename(held_as, lost, src_dir_fd=fd, dst_dir_fd=directory.fd)
         message = f"{path} changed while it was being removed, and its name is taken again: its job may run twice"
-        journal.log(Event.LOST, f"{message}. It is now {folder.prefix}{lost}", {"LOCK": path})
+        journal.log(Event.LOST, f"{message}. It is now {directory.prefix}{lost}", {"LOCK": path})
 
     def finish(self, makers: Sequence[int] = ()) -> None:
         """Settle whatever is here. `makers` are the users who could have filled the slot, if it is not ours."""
@@ -164,7 +165,7 @@ class Slot:
                 with suppress(FileNotFoundError):
                     self.settle(entry, [companion for companion in companions if companion.digest == entry.digest])
         self._return_companions(companions)
-        set_aside(self._folder, self.fd, junk, "in a claim")
+        set_aside(self._directory, self.fd, junk, "in a claim")
 
     def _entries(self) -> tuple[list[Entry], list[str]]:
         entries, junk = [], []
@@ -186,44 +187,44 @@ class Slot:
 
     def _could_have_moved(self, uid: int, entry: Entry) -> bool:
         """In a sticky directory a user's reaper can only have moved that user's lock, not one that is still there."""
-        if self._folder.could_remove(uid):
+        if self._directory.could_remove(uid):
             return True
         with self._place_of(entry) as (fd, name):
             owner = os.lstat(name, dir_fd=fd).st_uid
-        namesake = self._folder.lstat(entry.name)
+        namesake = self._directory.lstat(entry.name)
         return owner == uid and (namesake is None or namesake.st_uid == uid)
 
 
-def _restore(fd: int, held_as: str, info: os.stat_result, folder: Folder, name: str) -> bool:
+def _restore(fd: int, held_as: str, info: os.stat_result, directory: Directory, name: str) -> bool:
     """Move an entry back without replacing anything. NFS has no RENAME_NOREPLACE."""
     is_directory = stat.S_ISDIR(info.st_mode)
-    if not is_directory and _link_back(fd, held_as, info, folder, name):
+    if not is_directory and _link_back(fd, held_as, info, directory, name):
         with suppress(FileNotFoundError):
             os.unlink(held_as, dir_fd=fd)
         return True
     try:
         if is_directory:
-            os.mkdir(name, _PLACEHOLDER_MODE, dir_fd=folder.fd)
+            os.mkdir(name, _PLACEHOLDER_MODE, dir_fd=directory.fd)
         else:
-            os.close(os.open(name, os.O_CREAT | os.O_EXCL, _PLACEHOLDER_MODE, dir_fd=folder.fd))
+            os.close(os.open(name, os.O_CREAT | os.O_EXCL, _PLACEHOLDER_MODE, dir_fd=directory.fd))
     except FileExistsError:
-        if not _is_placeholder(folder.lstat(name), is_directory):
+        if not _is_placeholder(directory.lstat(name), is_directory):
             return False
     try:
-        os.rename(held_as, name, src_dir_fd=fd, dst_dir_fd=folder.fd)
+        os.rename(held_as, name, src_dir_fd=fd, dst_dir_fd=directory.fd)
     except FileNotFoundError:  # another reaper settled it
-        if _is_placeholder(folder.lstat(name), is_directory):
-            (os.rmdir if is_directory else os.unlink)(name, dir_fd=folder.fd)
+        if _is_placeholder(directory.lstat(name), is_directory):
+            (os.rmdir if is_directory else os.unlink)(name, dir_fd=directory.fd)
         raise
     return True
 
 
-def _link_back(fd: int, held_as: str, info: os.stat_result, folder: Folder, name: str) -> bool:
+def _link_back(fd: int, held_as: str, info: os.stat_result, directory: Directory, name: str) -> bool:
     try:
-        os.link(held_as, name, src_dir_fd=fd, dst_dir_fd=folder.fd, follow_symlinks=False)
+        os.link(held_as, name, src_dir_fd=fd, dst_dir_fd=directory.fd, follow_symlinks=False)
     except (PermissionError, FileExistsError):
         # Linking to another user's file may be forbidden. And a reaper that then crashed may have done it already.
-        there = folder.lstat(name)
+        there = directory.lstat(name)
         return there is not None and there.st_ino == info.st_ino
     return True
 
@@ -234,43 +235,43 @@ def _is_placeholder(info: os.stat_result | None, is_directory: bool) -> bool:
     )
 
 
-def delete_gone(folder: Folder, name: str) -> None:
+def delete_gone(directory: Directory, name: str) -> None:
     """Delete a lock that is journalled already. Anyone can forge the name, so only metadata is deleted from it."""
     try:
-        os.unlink(name, dir_fd=folder.fd)
+        os.unlink(name, dir_fd=directory.fd)
     except IsADirectoryError:
-        with opened(folder.fd, name) as fd:
+        with opened(directory.fd, name) as fd:
             inner = os.listdir(fd)
             if all(entry.lower() in METADATA_NAMES or entry.startswith(".nfs") for entry in inner):
                 for entry in inner:
                     with suppress(FileNotFoundError):
                         os.unlink(entry, dir_fd=fd)
-        os.rmdir(name, dir_fd=folder.fd)
+        os.rmdir(name, dir_fd=directory.fd)
 
 
-def set_aside(folder: Folder, fd: int, names: Sequence[str], where: str) -> None:
+def set_aside(directory: Directory, fd: int, names: Sequence[str], where: str) -> None:
     """Move what no reaper made out of the way, into a directory that only we can enter."""
     if not names:
         return
-    with aside(folder, f"{names[0]!r} {where}") as aside_fd:
+    with aside(directory, f"{names[0]!r} {where}") as aside_fd:
         for name in names:
             with suppress(FileNotFoundError):
                 os.rename(name, name, src_dir_fd=fd, dst_dir_fd=aside_fd)
 
 
 @contextmanager
-def aside(folder: Folder, what: str) -> Iterator[int]:
-    name = f"{OWN_PREFIX}aside.{scratch.new_token()}"
+def aside(directory: Directory, what: str) -> Iterator[int]:
+    name = f"{OWN_PREFIX}aside.{own_files.new_token()}"
     try:
-        with made(folder, folder.fd, name) as fd:
+        with made(directory, directory.fd, name) as fd:
             yield fd
     finally:
         try:
-            os.rmdir(name, dir_fd=folder.fd)
+            os.rmdir(name, dir_fd=directory.fd)
         except OSError as error:
             if error.errno == errno.ENOTEMPTY:
-                message = f"{folder.path}: no trusted reaper made {what}; it is now in {name}"
-                journal.log(Event.SET_ASIDE, message, {"WATCH": folder.path})
+                message = f"{directory.path}: no trusted reaper made {what}; it is now in {name}"
+                journal.log(Event.SET_ASIDE, message, {"WATCH": directory.path})
 
 
 @contextmanager
@@ -283,20 +284,20 @@ def opened(dir_fd: int, name: str) -> Iterator[int]:
 
 
 @contextmanager
-def made(folder: Folder, dir_fd: int, name: str) -> Iterator[int]:
+def made(directory: Directory, dir_fd: int, name: str) -> Iterator[int]:
     """A new private directory. Whoever can write to its parent could swap it before we open it, so check."""
     os.mkdir(name, 0o700, dir_fd=dir_fd)
     with opened(dir_fd, name) as fd:
-        if os.listdir(fd) or not (folder.network or os.fstat(fd).st_uid == os.geteuid()):
+        if os.listdir(fd) or not (directory.network or os.fstat(fd).st_uid == os.geteuid()):
             raise FileNotFoundError(errno.ENOENT, "our own directory was swapped")
         yield fd
 
 
-def share(fd: int, folder: Folder) -> None:
-    """Give a directory of ours the folder's owners and mode, so that whoever can reap here can recover it."""
-    mode = folder.info.st_mode & 0o777 | 0o700
+def share(fd: int, directory: Directory) -> None:
+    """Give a directory of ours the directory's owners and mode, so that whoever can reap here can recover it."""
+    mode = directory.info.st_mode & 0o777 | 0o700
     # In a sticky directory others could not remove it anyway, only plant things in it.
     with suppress(PermissionError):
-        os.fchmod(fd, mode & 0o755 if folder.sticky else mode)
+        os.fchmod(fd, mode & 0o755 if directory.sticky else mode)
     with suppress(OSError):  # not our group, a squashed root, or an id that this namespace lacks
-        os.fchown(fd, folder.info.st_uid if os.geteuid() == 0 else -1, folder.info.st_gid)
+        os.fchown(fd, directory.info.st_uid if os.geteuid() == 0 else -1, directory.info.st_gid)

@@ -10,9 +10,9 @@ from typing import NamedTuple
 import pytest
 from support import ROOT, is_running, names, put, run, sweep, tree, until
 
-from reaper import snapshots
 from reaper.formats import PARSERS
 from reaper.formats.fields import sample_of
+from reaper.linux import snapshots
 
 LIBRARIES = ROOT / "build/producers"
 WAIT = "echo in; exec sleep 600"

@@ -1,14 +1,14 @@
 """The real sweep inside the test's own process, where a fault can be put between any two of its calls."""
 
-from reaper.inspection import Inspector
+from reaper.judge.inspection import Inspector
+from reaper.judge.visit import Access, Outages, Visit
 from reaper.rules import Config, Rule, Watch
-from reaper.site import Access, Sight, Site
-from reaper.sweep import Sweep
+from reaper.sweep.walk import Sweep
 
 
 def sweep_here(directory, only=None, wait=0, **keys):
-    with Site(Watch(str(directory), (Rule(**keys),)), Config(), Access.SWEEP) as site:
-        sweep = Sweep(Inspector(site, Sight().regain(site), quick=True), wait=wait)
+    with Visit(Watch(str(directory), (Rule(**keys),)), Config(), Access.SWEEP) as visit:
+        sweep = Sweep(Inspector(visit, Outages().regain(visit), quick=True), wait=wait)
         batches = sweep.only(only) if only else sweep.everything()
         return {o.path.removeprefix(f"{directory}/"): f"{o.action} {o.reason}" for batch in batches for o in batch}
 

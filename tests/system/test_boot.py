@@ -9,8 +9,8 @@ import pytest
 from support import put, sweep
 from support.inprocess import sweep_here
 
-from reaper import boot, machine
-from reaper.owners import CLOCK_SLACK
+from reaper.judge.owners import CLOCK_SLACK
+from reaper.linux import boot, machine
 
 PAST_THE_SLACK = CLOCK_SLACK + 1.5
 START_PID_500 = "echo 499 > /proc/sys/kernel/ns_last_pid; sleep 60 &"

@@ -13,8 +13,10 @@ import pytest
 from support import ALICE, BOB, names, put, sweep
 from support.inprocess import before, sweep_here
 
-from reaper import journal, removal, scratch
+from reaper import removal
+from reaper.linux import own_files
 from reaper.removal.slot import Slot
+from reaper.report import journal
 
 OS_CALLS = "open read lstat fstat listdir scandir mkdir rmdir rename link unlink fchmod fchown"
 CALLS = [(os, name) for name in OS_CALLS.split()] + [(fcntl, "flock"), (fcntl, "fcntl"), (journal, "log_reap")]
@@ -134,7 +136,7 @@ def is_frozen_in_its_test_for_a_kernel_lock(frozen):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_stale_lock_is_reaped_and_logged_and_its_successor_stays(locks, reaps, monkeypatch, layout, fault):
     if fault == "freeze":
-        monkeypatch.setattr(scratch, "PATIENCE", -1)
+        monkeypatch.setattr(own_files, "PATIENCE", -1)
     for step in itertools.count():
         lock = make(locks, layout, DEAD)
         reaper = faulty_sweep(locks, step, fault)
@@ -164,7 +166,7 @@ def test_a_stale_lock_is_reaped_and_logged_and_its_successor_stays(locks, reaps,
 @pytest.mark.parametrize("layout", ["file", "directory", "long name"])
 def test_a_lock_replaced_at_the_last_moment_comes_back(locks, reaps, monkeypatch, layout, fault):
     if fault == "freeze":
-        monkeypatch.setattr(scratch, "PATIENCE", -1)
+        monkeypatch.setattr(own_files, "PATIENCE", -1)
     for step in itertools.count():
         lock = make(locks, layout, DEAD)
         reaper = faulty_sweep(locks, step, fault, lambda lock=lock: replace(lock, layout))
@@ -245,7 +247,7 @@ def test_a_sweep_waits_for_a_frozen_reaper_and_then_takes_over(locks):
     os.waitpid(frozen, os.WUNTRACED)
     try:
         assert sweep(locks) == {"a.lock": "reaped owner-exited"}
-        assert time.monotonic() - began > scratch.PATIENCE - 0.1
+        assert time.monotonic() - began > own_files.PATIENCE - 0.1
         lock = make(locks, "file", LIVE)
     finally:
         thaw(frozen)

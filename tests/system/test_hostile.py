@@ -10,7 +10,8 @@ import pytest
 from support import ALICE, BOB, as_user, dead_pid, logged_reaps, names, put, reaper, run, sweep, tree
 from support.inprocess import before, sweep_here
 
-from reaper import removal, snapshots
+from reaper import removal
+from reaper.linux import snapshots
 from reaper.removal.slot import digest
 
 TOKEN = "0123456789abcdefeffffffc-7-0123456789ab"
@@ -64,7 +65,7 @@ def test_a_subdirectory_swapped_for_a_symlink_mid_sweep(locks, outside, monkeypa
         (locks / "sub").rename(locks / "moved")
         (locks / "sub").symlink_to(outside)
 
-    owner = {"child": removal.Folder, "pin": snapshots, "remove": removal}[moment]
+    owner = {"child": removal.Directory, "pin": snapshots, "remove": removal}[moment]
     before(monkeypatch, owner, moment, swap)
     assert sweep_here(locks, depth=2) == ({} if moment == "child" else {"sub/a.lock": "reaped owner-exited"})
 

@@ -17,9 +17,10 @@ import pytest
 from greenlet import getcurrent, greenlet
 from support.inprocess import sweep_here
 
-from reaper import journal, mounts, processes, scratch
-from reaper.processes import Presence, Process
+from reaper.linux import mounts, own_files, processes
+from reaper.linux.processes import Presence, Process
 from reaper.removal import CLAIM
+from reaper.report import journal
 
 LOCK, CRASHED = "a.lock", 101
 REAL = {name: getattr(os, name) for name in ("open", "lstat", "listdir", "rename", "rmdir", "unlink", "link")}
@@ -99,7 +100,7 @@ class World:
 
     def perform(self, actor, name, arguments, options):
         revoking = (
-            name == "rmdir" and re.fullmatch(scratch.TOKEN, arguments[0]) and f"-{actor.name}-" not in arguments[0]
+            name == "rmdir" and re.fullmatch(own_files.TOKEN, arguments[0]) and f"-{actor.name}-" not in arguments[0]
         )
         if revoking and self.switched_off == "fence":  # the claim is broken, but its holder can still use the slot
             away = self.directory / f"revoked-{arguments[0]}"
@@ -147,9 +148,9 @@ def explore(monkeypatch):
         monkeypatch.setattr(mounts, "table", lambda: table)
         monkeypatch.setattr(processes, "look", world.look)
         monkeypatch.setattr(processes, "nested_pids", dict)
-        monkeypatch.setattr(scratch, "is_abandoned", world.is_abandoned)
+        monkeypatch.setattr(own_files, "is_abandoned", world.is_abandoned)
         monkeypatch.setattr(
-            scratch, "new_token", lambda: f"{0:024}-{getcurrent().name}-{next(getcurrent().tokens):012}"
+            own_files, "new_token", lambda: f"{0:024}-{getcurrent().name}-{next(getcurrent().tokens):012}"
         )
         monkeypatch.setattr(journal, "send", lambda entry: world.events.add(entry["REAPER_EVENT"]))
         seen, schedules, events = set(), [[]], set()

@@ -4,7 +4,7 @@ import socket
 
 from support import HOST, ROOT, dead_pid, logged_reaps, put, reaper, run, until
 
-from reaper.journal import SOCKET, Event
+from reaper.report.journal import SOCKET, Event
 
 
 def test_a_reap_carries_its_evidence(journal, locks):

@@ -152,7 +152,7 @@ def test_a_reap_that_cannot_be_logged_is_logged_by_the_next_sweep(locks):
 def test_it_never_imports_watchdog(locks):
     put(locks / "a.lock", dead_pid())
     imports = run(sys.executable, "-X", "importtime", "-m", "reaper", "--once", "-w", locks, check=True).stderr
-    assert "reaper.sweep" in imports
+    assert "reaper.sweep.walk" in imports
     assert "watchdog" not in imports
 
 

@@ -11,7 +11,7 @@ import pytest
 from support import ALICE, BOOT_ID, REAPER, as_user, dead_pid, is_running, put, start_ticks, sweep, until
 from support.inprocess import before, sweep_here
 
-from reaper import machine, processes
+from reaper.linux import machine, processes
 
 CONTAINER = ["unshare", "--pid", "--fork", "--mount-proc", "--kill-child"]
 OTHER_BOOT = "0" * 31 + "1"

@@ -28,7 +28,7 @@ from support import (
     until,
 )
 
-from reaper.waiting import readable
+from reaper.linux.waiting import readable
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import pytest
 from support import BOOT_ID, HOST, REAPER, backdate, dead_pid, names, put, sweep
 from support.inprocess import before, sweep_here
 
-from reaper import beacons, site
+from reaper.judge import beacons, visit
 
 OURS = f".reaper.host.{HOST.lower()}"
 OTHER_BOOT = json.dumps({"version": 1, "boot_id": "1" * 32, "rules": None, "skew": 0})
@@ -62,6 +62,6 @@ def test_another_boot_id_needs_a_last_sign_of_life_before_this_boot(locks):
 
 def test_a_sweep_that_stalled_expires_nothing(locks, monkeypatch):
     put(locks / "a.lock", "0", age=99)
-    monkeypatch.setattr(site, "BLINK", 0.1)
+    monkeypatch.setattr(visit, "OUTAGE", 0.1)
     before(monkeypatch, beacons, "shine", lambda: time.sleep(0.2))
     assert sweep_here(locks, ttl=60, shared=True) == {"a.lock": "kept settling"}

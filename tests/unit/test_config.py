@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import ROOT, put
 
-from reaper.config import load
+from reaper.config.files import load
 from reaper.rules import ConfigError, Rule
 from reaper.text import duration, parse_duration, printable
 

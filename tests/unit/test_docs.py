@@ -7,11 +7,11 @@ import pytest
 from support import ROOT, run
 
 from reaper.cli.parsing import COMMANDS
+from reaper.config.keys import GLOBAL_KEYS, RULE_KEYS
 from reaper.formats import PARSERS
-from reaper.journal import Event
-from reaper.lock import METADATA_NAMES, Reason
-from reaper.metrics import METRICS
-from reaper.settings import GLOBAL_KEYS, RULE_KEYS
+from reaper.model import METADATA_NAMES, Reason
+from reaper.report.journal import Event
+from reaper.report.metrics import METRICS
 
 
 def text(name):

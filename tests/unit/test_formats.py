@@ -5,7 +5,7 @@ from support import SINGLETON
 
 from reaper.formats import PARSERS, recognise
 from reaper.formats.fields import sample_of
-from reaper.lock import METADATA_NAMES, Kind, Misfit, Reason, Record, Snapshot
+from reaper.model import METADATA_NAMES, Contents, Kind, Reason, Snapshot, Unrecognised
 
 BOOT = "90e6a645373b468b85d037c2d902ef5d"
 DASHED_BOOT = "90e6a645-373b-468b-85d0-37c2d902ef5d"
@@ -27,39 +27,39 @@ def directory(**entries):
 
 
 SAMPLES = [
-    (file("25532\n"), Record("pid", 25532)),
-    (file("     25532\n"), Record("pid", 25532)),
-    (directory(pid="7\n", started="today"), Record("dir", 7)),
-    (directory(pid="7", hostname="web1\n", heartbeat="1798200000"), Record("dir", 7, "web1", heartbeat=NOON)),
-    (directory(PID="web1:7\r\n", heartbeat=""), Record("dir", 7, "web1")),
-    (directory(pid=""), Record("dir")),
-    (file('{"pid": 7, "hostname": "web1", "ttl": 90, "x": [1]}'), Record("metadata", 7, "web1", ttl=90)),
-    (file(f"pid=7\nboot_id={DASHED_BOOT}\nstart_ticks=9\n"), Record("metadata", 7, None, BOOT, 9)),
-    (file("heartbeat: 1798200000000\nttl: 5m\n"), Record("metadata", heartbeat=NOON, ttl=300)),
-    (file("pid:7"), Record("metadata", 7)),
-    (file("web-1:10739"), Record("host-pid", 10739, "web-1")),
-    (file("web1:10739:957.56"), Record("host-pid", 10739, "web1", started_by_tick=95956)),
-    (file("10739@web1"), Record("host-pid", 10739, "web1")),
-    (file("17933 web1"), Record("host-pid", 17933, "web1")),
-    (file("17385\nweb1\n"), Record("host-pid", 17385, "web1")),
-    (file("0\n"), Record("marker")),
-    (directory(), Record("marker")),
-    (file(f"28189\nweb1\n{START}\n"), Record("filelock", 28189, "web1", BOOT, 88644)),
+    (file("25532\n"), Contents("pid", 25532)),
+    (file("     25532\n"), Contents("pid", 25532)),
+    (directory(pid="7\n", started="today"), Contents("dir", 7)),
+    (directory(pid="7", hostname="web1\n", heartbeat="1798200000"), Contents("dir", 7, "web1", heartbeat=NOON)),
+    (directory(PID="web1:7\r\n", heartbeat=""), Contents("dir", 7, "web1")),
+    (directory(pid=""), Contents("dir")),
+    (file('{"pid": 7, "hostname": "web1", "ttl": 90, "x": [1]}'), Contents("metadata", 7, "web1", ttl=90)),
+    (file(f"pid=7\nboot_id={DASHED_BOOT}\nstart_ticks=9\n"), Contents("metadata", 7, None, BOOT, 9)),
+    (file("heartbeat: 1798200000000\nttl: 5m\n"), Contents("metadata", heartbeat=NOON, ttl=300)),
+    (file("pid:7"), Contents("metadata", 7)),
+    (file("web-1:10739"), Contents("host-pid", 10739, "web-1")),
+    (file("web1:10739:957.56"), Contents("host-pid", 10739, "web1", started_by_tick=95956)),
+    (file("10739@web1"), Contents("host-pid", 10739, "web1")),
+    (file("17933 web1"), Contents("host-pid", 17933, "web1")),
+    (file("17385\nweb1\n"), Contents("host-pid", 17385, "web1")),
+    (file("0\n"), Contents("marker")),
+    (directory(), Contents("marker")),
+    (file(f"28189\nweb1\n{START}\n"), Contents("filelock", 28189, "web1", BOOT, 88644)),
     (
         file(f"filelock/2\npid=9\nhost=web1?pidns-f00\nmode=lease\ntoken=ab\nduration=30.0\nstart={START}\n"),
-        Record("filelock", 9, "web1", BOOT, 88644, pid_namespace=0xF00, ttl=30),
+        Contents("filelock", 9, "web1", BOOT, 88644, pid_namespace=0xF00, ttl=30),
     ),
     (
         file("/d/a.lock|web1|4359|88"),
-        Record("flufl", 4359, "web1", ttl=15, mtime_is_expiry=True, linked_companions=True),
+        Contents("flufl", 4359, "web1", ttl=15, mtime_is_expiry=True, linked_companions=True),
     ),
-    (link("web1/effffffc:11158"), Record("symlink", 11158, "web1", pid_namespace=0xEFFFFFFC)),
-    (link("root@web1.example.11588:1798200000"), Record("symlink", 11588, "web1.example")),
+    (link("web1/effffffc:11158"), Contents("symlink", 11158, "web1", pid_namespace=0xEFFFFFFC)),
+    (link("root@web1.example.11588:1798200000"), Contents("symlink", 11588, "web1.example")),
     (
         file(f"9971\napp\nweb1\n{'a' * 32}\n{DASHED_BOOT}\n"),
-        Record("qt", 9971, "web1", BOOT, outlives_kernel_lock=True),
+        Contents("qt", 9971, "web1", BOOT, outlives_kernel_lock=True),
     ),
-    (file(f"9971\nmy app\nweb1\n\n{DASHED_BOOT}\n"), Record("qt", 9971, "web1", BOOT, outlives_kernel_lock=True)),
+    (file(f"9971\nmy app\nweb1\n\n{DASHED_BOOT}\n"), Contents("qt", 9971, "web1", BOOT, outlives_kernel_lock=True)),
 ]
 
 
@@ -99,7 +99,7 @@ def test_a_lock_as_people_save_it_reads_like_a_clean_one(sample, bom, newline, p
 )
 def test_keys_in_any_case_and_times_in_any_clear_spelling(time):
     content = f'PID = 7\n# a note\nHostName="web1"\nHeartbeat: {time}\n'
-    assert recognise("a.lock", file(content), "auto") == Record("metadata", 7, "web1", heartbeat=NOON)
+    assert recognise("a.lock", file(content), "auto") == Contents("metadata", 7, "web1", heartbeat=NOON)
 
 
 @pytest.mark.parametrize(
@@ -130,9 +130,9 @@ def test_keys_in_any_case_and_times_in_any_clear_spelling(time):
     ],
 )
 def test_what_almost_fits_is_never_guessed_at(snapshot, cause):
-    misfit = recognise("a.lock", snapshot, "auto")
-    assert misfit.reason is Reason.UNRECOGNISED
-    assert cause in misfit.why
+    unrecognised = recognise("a.lock", snapshot, "auto")
+    assert unrecognised.reason is Reason.UNRECOGNISED
+    assert cause in unrecognised.why
 
 
 @pytest.mark.parametrize(
@@ -140,23 +140,23 @@ def test_what_almost_fits_is_never_guessed_at(snapshot, cause):
     [
         ("a.lock", file(""), "auto", Reason.AMBIGUOUS),
         ("a.lock", file("\0\0\0"), "auto", Reason.AMBIGUOUS),
-        ("a.lock", file(""), "pid", Record("pid")),
+        ("a.lock", file(""), "pid", Contents("pid")),
         ("a.lock", file(""), "dir", Reason.UNRECOGNISED),
-        ("a.lock", file("7\n"), "marker", Record("marker")),
+        ("a.lock", file("7\n"), "marker", Contents("marker")),
         ("a.lock", file("a shopping list"), "marker", Reason.UNRECOGNISED),
-        (SINGLETON, file(""), "auto", Record("singleton-command")),
-        (f"sf.{SINGLETON}", file(""), "auto", Record("flock")),
-        ("sf.job.AbC_123.lock", file(""), "auto", Record("flock")),
-        ("SingletonLock", link("web-1-9156"), "auto", Record("symlink", 9156, "web-1")),
-        ("a.lock", link("9156"), "symlink", Record("symlink", 9156)),
-        ("a.lock", file("by 7 on web1\r\n"), r"regex:by (?P<pid>\d+) on (?P<host>\S+)\n", Record("regex", 7, "web1")),
+        (SINGLETON, file(""), "auto", Contents("singleton-command")),
+        (f"sf.{SINGLETON}", file(""), "auto", Contents("flock")),
+        ("sf.job.AbC_123.lock", file(""), "auto", Contents("flock")),
+        ("SingletonLock", link("web-1-9156"), "auto", Contents("symlink", 9156, "web-1")),
+        ("a.lock", link("9156"), "symlink", Contents("symlink", 9156)),
+        ("a.lock", file("by 7 on web1\r\n"), r"regex:by (?P<pid>\d+) on (?P<host>\S+)\n", Contents("regex", 7, "web1")),
         ("a.lock", file("by 7 and more"), r"regex:by (?P<pid>\d+)", Reason.UNRECOGNISED),
         ("a.lock", file("by x"), r"regex:by (?P<pid>.+)", Reason.UNRECOGNISED),
     ],
 )
 def test_what_a_name_or_a_declaration_adds(name, snapshot, declared, expected):
     reading = recognise(name, snapshot, declared)
-    assert (reading.reason if isinstance(reading, Misfit) else reading) == expected
+    assert (reading.reason if isinstance(reading, Unrecognised) else reading) == expected
 
 
 @st.composite
@@ -174,4 +174,4 @@ def test_no_parser_raises_or_yields_a_dangerous_pid(content, entry):
     for snapshot in (file(content), link(content), directory(**{entry: content})):
         for declared in ("auto", *PARSERS, "regex:(?s)(?P<pid>.)(?P<heartbeat>.*)"):
             reading = recognise("a.lock", snapshot, declared)
-            assert isinstance(reading, Misfit) or reading.pid is None or 0 < reading.pid <= 2**22
+            assert isinstance(reading, Unrecognised) or reading.pid is None or 0 < reading.pid <= 2**22

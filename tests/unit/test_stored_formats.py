@@ -4,9 +4,9 @@ import os
 
 from support import HOST, dead_pid, names, put, sweep
 
-from reaper import beacons, creators
-from reaper.folder import Folder
-from reaper.lock import Kind, Snapshot
+from reaper.judge import beacons, creators
+from reaper.linux.directory import Directory
+from reaper.model import Kind, Snapshot
 from reaper.removal.slot import digest
 
 OTHER_BOOT = "0123456789abcdef0123456789abcdef"
@@ -25,8 +25,8 @@ def test_a_lock(locks):
 
 def test_a_beacon(locks):
     put(locks / ".reaper.host.web2", f'{{"version": 1, "boot_id": "{OTHER_BOOT}", "rules": "0badcafe", "skew": 1.5}}\n')
-    with Folder.open(str(locks)) as folder:
-        (beacon,) = beacons.read(folder, [".reaper.host.web2"])
+    with Directory.open(str(locks)) as directory:
+        (beacon,) = beacons.read(directory, [".reaper.host.web2"])
     assert (beacon.host, beacon.boot_id, beacon.rules, beacon.skew) == ("web2", OTHER_BOOT, "0badcafe", 1.5)
 
 

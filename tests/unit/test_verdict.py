@@ -2,11 +2,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from reaper.lock import Misfit, Reason, Record
+from reaper.judge.verdict import NOBODY, Evidence, Owner, State, judge
+from reaper.model import Contents, Reason, Unrecognised
 from reaper.rules import Rule
-from reaper.verdict import NOBODY, Evidence, Owner, State, judge
 
-PID, MARKER = Record("pid", 7), Record("marker")
+PID, MARKER = Contents("pid", 7), Contents("marker")
 ALIVE = Owner(State.ALIVE, Reason.OWNER_ALIVE)
 GONE = Owner(State.GONE, Reason.OWNER_EXITED)
 FOREIGN = Owner(State.UNKNOWN, Reason.FOREIGN_HOST)
@@ -16,23 +16,23 @@ TTL, KEEP = Rule(ttl=60), Rule(ttl=60, if_alive="keep")
 @pytest.mark.parametrize(
     ("evidence", "rule", "expected"),
     [
-        (Evidence(Misfit(Reason.PROTECTED, ""), age=99, held=True), TTL, "keep protected"),
+        (Evidence(Unrecognised(Reason.PROTECTED, ""), age=99, held=True), TTL, "keep protected"),
         (Evidence(PID, GONE, 99, held=True), TTL, "keep held"),
-        (Evidence(Misfit(Reason.AMBIGUOUS, ""), age=99, held=True), TTL, "keep held"),
-        (Evidence(Record("flock"), age=99), TTL, "keep kernel-managed"),
+        (Evidence(Unrecognised(Reason.AMBIGUOUS, ""), age=99, held=True), TTL, "keep held"),
+        (Evidence(Contents("flock"), age=99), TTL, "keep kernel-managed"),
         (Evidence(PID, GONE, 99, seen_held=True), TTL, "keep kernel-managed"),
         (Evidence(PID._replace(outlives_kernel_lock=True), GONE, 0, seen_held=True), TTL, "reap owner-exited"),
-        (Evidence(Misfit(Reason.UNRECOGNISED, ""), age=99), TTL, "keep unrecognised"),
-        (Evidence(Misfit(Reason.AMBIGUOUS, ""), age=99), TTL, "keep ambiguous"),
+        (Evidence(Unrecognised(Reason.UNRECOGNISED, ""), age=99), TTL, "keep unrecognised"),
+        (Evidence(Unrecognised(Reason.AMBIGUOUS, ""), age=99), TTL, "keep ambiguous"),
         (Evidence(PID, GONE, 4), Rule(min_age=5), "keep too-young"),
         (Evidence(PID, GONE, 6), Rule(min_age=5), "reap owner-exited"),
         (Evidence(PID, GONE, 6, revived=True), TTL, "keep too-young"),
         (Evidence(PID, GONE, -99), Rule(), "reap owner-exited"),
         (Evidence(PID, GONE, 0, paused=True), Rule(), "keep paused"),
-        (Evidence(Record("pid"), age=0, predates_boot=True), Rule(format="pid"), "reap rebooted"),
+        (Evidence(Contents("pid"), age=0, predates_boot=True), Rule(format="pid"), "reap rebooted"),
         (Evidence(MARKER, age=0, predates_boot=True), Rule(format="marker"), "keep owner-unknown"),
-        (Evidence(Record("dir"), age=0, predates_boot=True), Rule(), "keep owner-unknown"),
-        (Evidence(Record("git"), age=99, in_use="git"), TTL, "keep in-use"),
+        (Evidence(Contents("dir"), age=0, predates_boot=True), Rule(), "keep owner-unknown"),
+        (Evidence(Contents("git"), age=99, in_use="git"), TTL, "keep in-use"),
         (Evidence(MARKER, age=99, sighted=5), TTL, "keep settling"),
         (Evidence(MARKER, age=99, sighted=61), TTL, "reap expired"),
         (Evidence(PID, ALIVE, 99), KEEP, "keep overdue"),
@@ -62,7 +62,7 @@ def test_it_says_when_time_alone_will_change_the_verdict():
 
 seconds = st.floats(0.001, 1e9)
 formats = st.sampled_from(["pid", "dir", "marker", "flock", "git"])
-records = st.builds(Record, formats, st.none() | st.just(7), ttl=st.none() | seconds, outlives_ttl=st.booleans())
+records = st.builds(Contents, formats, st.none() | st.just(7), ttl=st.none() | seconds, outlives_ttl=st.booleans())
 rules = st.builds(
     Rule,
     format=formats | st.just("auto"),
@@ -73,7 +73,7 @@ rules = st.builds(
 )
 evidences = st.builds(
     Evidence,
-    records | st.builds(Misfit, st.sampled_from([Reason.PROTECTED, Reason.UNRECOGNISED, Reason.AMBIGUOUS])),
+    records | st.builds(Unrecognised, st.sampled_from([Reason.PROTECTED, Reason.UNRECOGNISED, Reason.AMBIGUOUS])),
     st.sampled_from([ALIVE, GONE, FOREIGN, NOBODY, FOREIGN._replace(host_up=True)]),
     st.none() | st.floats(-1e9, 1e9),
     *[st.booleans()] * 4,

@@ -5,12 +5,12 @@ creator. On NFS it only names who opens a file, so the creator is the first to o
 says this host has just created.
 """
 
-from reaper import creators
 from reaper.daemon.creation.fanotify import Group
 from reaper.daemon.creation.scope import Scope
 from reaper.daemon.creation.tracker import Tracker
 from reaper.daemon.events import Events
-from reaper.sweep import Level
+from reaper.judge import creators
+from reaper.sweep.walk import Level
 
 
 def why_unavailable(error: OSError) -> str:
@@ -29,19 +29,19 @@ class Creations:
 
     def follow(self, level: Level) -> str:
         """Returns what stands in the way, if anything."""
-        folder = level.folder
+        directory = level.directory
         if not any(rule.owner == "creator" and not rule.dry_run for rule in level.rules):
             return ""
         try:
-            if not (self._tracker and self._tracker.is_alive() and self._tracker.group.by_name != folder.network):
+            if not (self._tracker and self._tracker.is_alive() and self._tracker.group.by_name != directory.network):
                 self.close()
-                self._tracker = Tracker(self.scope, Group(by_name=not folder.network), self._events.mark)
+                self._tracker = Tracker(self.scope, Group(by_name=not directory.network), self._events.mark)
                 self._events.on_name = self._tracker.hear
                 self._tracker.start()
-            key = folder.real if folder.network else creators.handle_of(folder.fd) or ""
-            self.scope.directories[key] = folder.prefix, level.rules
+            key = directory.real if directory.network else creators.handle_of(directory.fd) or ""
+            self.scope.directories[key] = directory.prefix, level.rules
             self._outdated.discard(key)
-            self._tracker.group.mark(folder.fd)
+            self._tracker.group.mark(directory.fd)
         except OSError as error:
             return why_unavailable(error)
         return ""

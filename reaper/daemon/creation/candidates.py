@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 import psutil
 
-from reaper import creators, machine, processes
-from reaper.processes import Presence
+from reaper.judge import creators
+from reaper.linux import machine, processes
+from reaper.linux.processes import Presence
 
 PROBATION = 1.0  # a creator that is gone sooner was a helper, not the job
 _FRESH = 5.0

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from reaper.folder import Folder
+from reaper.linux.directory import Directory
 from reaper.rules import Rule
-from reaper.sweep import rule_for
+from reaper.sweep.walk import rule_for
 
 
 class Scope:
@@ -20,14 +20,14 @@ class Scope:
         return (prefix + name, rule) if rule and rule.owner == "creator" else None
 
     @contextmanager
-    def folder_of(self, path: str) -> Iterator[tuple[Folder, str]]:
+    def directory_of(self, path: str) -> Iterator[tuple[Directory, str]]:
         *parents, name = path.removeprefix(self._root).lstrip("/").split("/")
         with ExitStack() as stack:
-            folder = stack.enter_context(Folder.open(self._root))
+            directory = stack.enter_context(Directory.open(self._root))
             for parent in parents:
-                child = folder.child(parent)
+                child = directory.child(parent)
                 if child is None:
                     raise FileNotFoundError(path)
-                folder = stack.enter_context(child)
-            folder.refresh()
-            yield folder, name
+                directory = stack.enter_context(child)
+            directory.refresh()
+            yield directory, name

@@ -9,13 +9,14 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TypeVar
 
-from reaper import creators, kernel_locks
 from reaper.daemon.creation import candidates, fanotify
 from reaper.daemon.creation.candidates import PROBATION, Candidate
 from reaper.daemon.creation.fanotify import Group, Notice
 from reaper.daemon.creation.scope import Scope
-from reaper.inspection import open_lock
-from reaper.lock import Record
+from reaper.judge import creators
+from reaper.judge.inspection import open_lock
+from reaper.linux import kernel_locks
+from reaper.model import Contents
 from reaper.rules import Rule
 
 MAX_TRACKED = 10_000
@@ -65,8 +66,8 @@ class Tracker(threading.Thread):
                 self._decide()
                 while self._removed:
                     path, record = self._removed.pop()
-                    with suppress(OSError), self._scope.folder_of(path) as (folder, _):
-                        creators.tidy(folder, [record])
+                    with suppress(OSError), self._scope.directory_of(path) as (directory, _):
+                        creators.tidy(directory, [record])
         finally:
             os.close(self.group.fd)
 
@@ -86,8 +87,8 @@ class Tracker(threading.Thread):
             for (path, rule), notice in {found[0]: (found, n) for found, n in located}.values():
                 self._pending.pop(path, None)
                 if notice.mask & 0xFFFF == fanotify.CREATE and arrivals[path] == 1:
-                    with suppress(OSError), self._scope.folder_of(path) as (folder, name):
-                        fd = os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=folder.fd)
+                    with suppress(OSError), self._scope.directory_of(path) as (directory, name):
+                        fd = os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=directory.fd)
                         self._nominate(path, rule, notice._replace(fd=fd), wrote=True)
 
     def _read_opens(self) -> None:
@@ -135,16 +136,16 @@ class Tracker(threading.Thread):
                     self._record(path, rule, candidate, table)
 
     def _record(self, path: str, rule: Rule, candidate: Candidate, table: kernel_locks.Table) -> None:
-        with self._scope.folder_of(path) as (folder, name):
-            lock = open_lock(folder, name, rule)
+        with self._scope.directory_of(path) as (directory, name):
+            lock = open_lock(directory, name, rule)
             with lock.pin as pin:
-                ownerless = isinstance(lock.reading, Record) and creators.apply_to(lock.reading, rule)
+                ownerless = isinstance(lock.reading, Contents) and creators.apply_to(lock.reading, rule)
                 if not ownerless or not candidate.handle or creators.handle_of(pin.fd) != candidate.handle:
                     return
-                if table.locked_file(folder, pin.snapshot):
-                    creators.write(folder, name, pin.fd, None)
-                elif candidate.start_ticks is not None and candidates.has_passed(candidate, f"{folder.real}/{name}"):
-                    creators.write(folder, name, pin.fd, (candidate.pid, candidate.start_ticks))
+                if table.locked_file(directory, pin.snapshot):
+                    creators.write(directory, name, pin.fd, None)
+                elif candidate.start_ticks is not None and candidates.has_passed(candidate, f"{directory.real}/{name}"):
+                    creators.write(directory, name, pin.fd, (candidate.pid, candidate.start_ticks))
                 else:
                     return
             _remember(self._records, path, creators.record_name(name, candidate.handle))

@@ -1,0 +1,166 @@
+"""Read the YAML config and its drop-ins.
+
+Only PyYAML's node tree is used. Its own typing would read `1:30` as 90 and `no` as False, let a repeated key win in
+silence, and forget line numbers.
+"""
+
+import os
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import yaml
+from yaml import MappingNode, Node, ScalarNode, SequenceNode
+
+from reaper import formats
+from reaper.config.keys import GLOBAL_KEYS, RULE_KEYS, Key, absolute_path, suggest
+from reaper.rules import Config, ConfigError, Rule, Watch
+
+MAX_BYTES = 256 * 1024
+MAX_VALUES = 50_000  # with aliases expanded
+MAX_RULES = 1000
+DROP_INS = "reaper.d"
+
+_SYNTAX_HINTS = {
+    "alias": 'a pattern that starts with * needs quotes, like "*.lock"',
+    "'\\t'": "indent with spaces, not tabs",
+    "escape": "put a regex in single quotes",
+}
+
+
+def load(file: str) -> Config:
+    """Read FILE and the drop-ins beside it. A drop-in may also be given alone."""
+    directory = os.path.dirname(file)
+    if os.path.basename(os.path.abspath(directory)) == DROP_INS:
+        settings, rules = _File(file).read(drop_in=True)
+    else:
+        settings, rules = _File(file).read(drop_in=False)
+        for drop_in in _drop_ins(os.path.join(directory, DROP_INS)):
+            rules += _File(drop_in).read(drop_in=True)[1]
+    if len(rules) > MAX_RULES:
+        raise ConfigError(f"{file}: watch: {len(rules)} rules are more than the limit of {MAX_RULES}")
+    by_path: dict[str, list[Rule]] = {}
+    for path, rule in rules:
+        by_path.setdefault(path, []).append(rule)
+    watches = tuple(Watch(path, tuple(found)) for path, found in by_path.items())
+    return Config(watches, file=os.path.abspath(file), **settings)
+
+
+def _drop_ins(directory: str) -> list[str]:
+    try:
+        names = sorted(os.listdir(directory))
+    except FileNotFoundError:
+        return []
+    except OSError as error:
+        raise ConfigError(f"{directory}: {error.strerror}") from None
+    wanted = (name for name in names if name.lower().endswith((".yaml", ".yml")) and not name.startswith("."))
+    return [os.path.join(directory, name) for name in wanted]
+
+
+class _File:
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._values = 0
+
+    def read(self, drop_in: bool) -> tuple[dict[str, Any], list[tuple[str, Rule]]]:
+        root = self._compose()
+        if root is None or _is_blank(root):
+            return {}, []
+        nodes = self._mapping(root, [*GLOBAL_KEYS, "watch"], "the file must hold keys such as `watch:`")
+        watch = nodes.pop("watch", None)
+        for key, node in nodes.items():
+            if drop_in:
+                raise self._error(node, key, "a drop-in only adds watches; set this in the main file")
+        settings = {key: self._value(node, key, GLOBAL_KEYS[key]) for key, node in nodes.items()}
+        if watch is None or _is_blank(watch):
+            return settings, []
+        return settings, [self._rule(node) for node in _items(watch)]
+
+    def _compose(self) -> Node | None:
+        try:
+            with open(self._path, "rb") as stream:
+                data = stream.read(MAX_BYTES + 1)
+            if len(data) > MAX_BYTES:
+                raise ConfigError(f"{self._path}: larger than the limit of {MAX_BYTES // 1024} KiB")
+            root: Node | None = yaml.compose(data, Loader=yaml.BaseLoader)
+        except OSError as error:
+            raise ConfigError(f"{self._path}: {error.strerror}") from None
+        except yaml.MarkedYAMLError as error:
+            what = ", ".join(filter(None, [error.context, error.problem]))
+            hints = "".join(f"; {hint}" for sign, hint in _SYNTAX_HINTS.items() if sign in what)
+            line = error.problem_mark.line + 1 if error.problem_mark else 1
+            raise ConfigError(f"{self._path}:{line}: not valid YAML: {what}{hints}") from None
+        except (yaml.YAMLError, ValueError, OverflowError) as error:
+            raise ConfigError(f"{self._path}: not text: {str(error).splitlines()[0]}; save it as UTF-8") from None
+        except RecursionError:
+            raise ConfigError(f"{self._path}: nested too deeply") from None
+        return root
+
+    def _rule(self, node: Node) -> tuple[str, Rule]:
+        source = f"{self._path}:{node.start_mark.line + 1}"
+        if isinstance(node, ScalarNode):
+            return self._scalar(node, "watch", absolute_path), Rule(source=source)
+        nodes = self._mapping(node, ["path", *RULE_KEYS], "a watch is a path, or keys that start with `path:`")
+        if "path" not in nodes:
+            raise self._error(node, "path", "missing; each watch needs one, like `- path: /run/lock/myapp`")
+        path = self._scalar(nodes.pop("path"), "path", absolute_path)
+        values = {key: self._value(value, key, RULE_KEYS[key]) for key, value in nodes.items()}
+        if values.get("match") == ():
+            raise self._error(nodes["match"], "match", "an empty list matches nothing; leave it out for the default")
+        return path, Rule(source=source, **values)
+
+    def _mapping(self, node: Node, valid: Iterable[str], expected: str, merging: bool = False) -> dict[str, Node]:
+        if not isinstance(node, MappingNode):
+            raise self._error(node, "", expected)
+        merged: dict[str, Node] = {}
+        own: dict[str, Node] = {}
+        for key_node, value in node.value:
+            key = self._scalar(key_node, "", str).strip().lower().replace("-", "_")
+            if key == "<<" and not merging:
+                merged = self._mapping(value, valid, "`<<` takes one alias", merging=True) | merged
+            elif key in own:
+                raise self._error(key_node, key, f"already set on line {own[key].start_mark.line + 1}; keep one")
+            elif key in valid:
+                own[key] = value
+            elif key in RULE_KEYS or key == "path":
+                raise self._error(key_node, key, "belongs to one watch; indent it under `watch:` and `- path:`")
+            elif key in GLOBAL_KEYS:
+                raise self._error(key_node, key, "belongs at the top level, not in a watch")
+            else:
+                raise self._error(key_node, key[:60], f"unknown key; {suggest(key, valid)}")
+        return merged | own
+
+    def _value(self, node: Node, key: str, kind: Key) -> Any:
+        if key == "format" and isinstance(node, MappingNode) and node.value:
+            pattern = self._mapping(node, ["regex"], "").get("regex", node)
+            return self._scalar(pattern, "regex", lambda text: kind.parse(formats.REGEX + text))
+        if key == "on_reap" and isinstance(node, ScalarNode) and " " in node.value:
+            raise self._error(node, key, "takes a list and uses no shell, like [/usr/bin/logger, -t, locks]")
+        if kind.many:
+            return tuple(self._scalar(item, key, kind.parse) for item in _items(node))
+        return self._scalar(node, key, kind.parse)
+
+    def _scalar(self, node: Node, key: str, parse: Callable[[str], Any]) -> Any:
+        self._values += 1
+        if self._values > MAX_VALUES:
+            raise self._error(node, key, f"more than the limit of {MAX_VALUES} values, with aliases expanded")
+        if not isinstance(node, ScalarNode):
+            raise self._error(node, key, "takes a single value, not a list or keys")
+        if _is_blank(node):
+            raise self._error(node, key, "has no value; give one or leave the key out")
+        try:
+            if b"\0" in os.fsencode(node.value):
+                raise ValueError("holds a NUL character")
+            return parse(node.value)
+        except ValueError as error:
+            raise self._error(node, key, str(error)) from None
+
+    def _error(self, node: Node, key: str, problem: str) -> ConfigError:
+        return ConfigError(": ".join(filter(None, [f"{self._path}:{node.start_mark.line + 1}", key, problem])))
+
+
+def _is_blank(node: Node) -> bool:
+    return isinstance(node, ScalarNode) and not node.style and node.value in ("", "~", "null")
+
+
+def _items(node: Node) -> list[Node]:
+    return list(node.value) if isinstance(node, SequenceNode) else [node]

@@ -1,0 +1,164 @@
+"""Take a lock, keep its heartbeat going, know when it is lost, and give it back."""
+
+import errno
+import json
+import os
+import threading
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import partial
+
+from reaper import removal
+from reaper.formats.protected import protection
+from reaper.jobs.errors import LockBusy, LockError
+from reaper.jobs.obstacle import clear_if_stale
+from reaper.judge.visit import explain_error
+from reaper.linux import machine, own_files, snapshots
+from reaper.linux.directory import Directory
+from reaper.sweep.reaping import Reaping
+from reaper.text import MAX_DURATION, duration
+
+MIN_TTL = 0.5
+# As parts of the TTL. After that long without a heartbeat the holder must stop, and still has time to do so.
+BEAT, GIVE_UP = 0.1, 0.6
+_LONGEST_BEAT = 10.0
+_LONGEST_CHECK = 0.5
+
+
+class Lease:
+    def __init__(self, path: str, ttl: float) -> None:
+        self.path = os.path.abspath(path)
+        self.ttl = ttl
+        self._directory, self._name = os.path.split(self.path)
+        if not MIN_TTL <= ttl <= MAX_DURATION:  # or no reaper could read the lock
+            raise ValueError(f"a ttl must be from {duration(MIN_TTL)} to {duration(MAX_DURATION)}")
+        if why := protection(self._directory, self._name):
+            raise LockError(f"{self.path} cannot be a lock: it is {why}")
+        self._content = b""
+        self._confirmed = 0.0  # by the uptime clock: the lock's mtime is no older than this
+        self._taken_away = False
+        self._expired = False
+        self._ending = threading.Event()
+        self._heart: threading.Thread | None = None
+
+    def acquire(self, owner: Mapping[str, object], wait: float, pause: Callable[[float], None] = time.sleep) -> None:
+        """`pause` passes the time between two tries, and may raise to give up."""
+        deadline, delay = time.monotonic() + wait, 0.01
+        while True:
+            try:
+                busy = self._try(owner)
+            except OSError as error:
+                if error.errno == errno.ENOENT:
+                    raise LockError(f"the lock's directory {self._directory} does not exist") from error
+                raise LockError(f"cannot create {self.path}: {explain_error(error)}") from error
+            if busy is None:
+                return
+            if time.monotonic() >= deadline:
+                raise busy
+            pause(min(delay, max(deadline - time.monotonic(), 0)))
+            delay = min(delay * 2, 0.25)
+
+    def _try(self, owner: Mapping[str, object]) -> LockBusy | None:
+        for _ in range(5):
+            with Directory.open(self._directory) as directory:
+                if self._create(directory, owner):
+                    return None
+            if busy := clear_if_stale(self._directory, self._name):
+                return busy
+        return LockBusy(f"{self.path} keeps changing hands")
+
+    def _create(self, directory: Directory, owner: Mapping[str, object]) -> bool:
+        said = {
+            "version": 1,
+            **owner,
+            "host": machine.host_name(),
+            "boot_id": machine.boot_id(),
+            "pid_namespace": machine.pid_namespace(),
+            "ttl": self.ttl,
+            "if_alive": "keep",
+            "started": round(time.time(), 3),
+            "token": os.urandom(8).hex(),
+        }
+        content, before = json.dumps(said).encode() + b"\n", machine.uptime()
+        # A link appears whole or not at all, and is exclusive on NFS too.
+        with own_files.new_file(directory.fd, content) as (temporary, _):
+            with suppress(FileExistsError, FileNotFoundError):
+                os.link(temporary, self._name, src_dir_fd=directory.fd, dst_dir_fd=directory.fd)
+            # NFS may repeat a link that worked and report the failure, so go by what is there.
+            ours, there = directory.lstat(temporary), directory.lstat(self._name)
+            if not (ours and there and ours.st_ino == there.st_ino):
+                return False
+        self._content, self._confirmed = content, before
+        if machine.uptime() > before + self.ttl * BEAT:  # slow enough that the lease may be running out
+            before = machine.uptime()
+            if not self._beat(directory, touch=True):
+                return False
+            self._confirmed = before
+        return True
+
+    def keep_alive(self, on_loss: Callable[[], None] = lambda: None) -> None:
+        """The beats have a thread of their own, since a hung mount never returns from one."""
+        self._heart = threading.Thread(target=self._pulse, args=(on_loss,), name="heartbeat", daemon=True)
+        self._heart.start()
+
+    def _pulse(self, on_loss: Callable[[], None]) -> None:
+        beat = min(self.ttl * BEAT, _LONGEST_BEAT)
+        while not self._ending.wait(min(beat, _LONGEST_CHECK)):
+            before = machine.uptime()
+            touch = before - self._confirmed >= beat
+            with suppress(OSError):  # try again until the time is up
+                if not self.why_lost():
+                    with Directory.open(self._directory) as directory:
+                        self._taken_away = not self._beat(directory, touch)
+                    if touch and not self.why_lost():
+                        self._confirmed = before
+            if self.why_lost():
+                on_loss()
+                return
+
+    def _beat(self, directory: Directory, touch: bool) -> bool:
+        try:
+            with snapshots.pin(directory.fd, self._name, snapshots.any_links) as pin:
+                if pin.snapshot.content != self._content:
+                    return False
+                if touch:
+                    os.utime(pin.fd)  # with no time given, the file server stamps its own
+        except FileNotFoundError:
+            return False
+        return True
+
+    def time_left(self) -> float:
+        """Until the holder must begin to stop, unless a beat gets through."""
+        return self._confirmed + self.ttl * GIVE_UP - machine.uptime()
+
+    def why_lost(self) -> str:
+        if self._taken_away:
+            return "the lock was removed or replaced"
+        self._expired = self._expired or self.time_left() <= 0
+        return f"no heartbeat could be written for {duration(self.ttl * GIVE_UP)}" if self._expired else ""
+
+    def release(self) -> None:
+        """Gives up after a while on a hung mount, where the lock is left to expire."""
+        self._ending.set()
+        errors: list[OSError] = []
+        thread = threading.Thread(target=self._release, args=(errors,), daemon=True)
+        thread.start()
+        thread.join(2.0 if self._expired else own_files.PATIENCE + 5)
+        if errors or thread.is_alive():
+            why = explain_error(errors[0]) if errors else "its file system does not answer"
+            raise LockError(f"cannot release {self.path}: {why}")
+
+    def _release(self, errors: list[OSError]) -> None:
+        if self._heart:
+            self._heart.join()
+        try:
+            with Directory.open(self._directory) as directory:
+                # A release is no reap, but on its way it may finish one that a crashed reaper left.
+                clock = partial(own_files.server_time, directory.fd) if directory.network else time.time
+                context = Reaping(directory, (), clock).context
+                removal.release(context, self._name, self._content, lambda: not self.why_lost())
+        except FileNotFoundError:
+            return
+        except OSError as error:
+            errors.append(error)

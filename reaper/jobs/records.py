@@ -1,0 +1,74 @@
+"""A job's records: to the journal, and with --log to a file of JSON lines. Never to the job's own streams."""
+
+import json
+import os
+import re
+import threading
+import time
+from contextlib import suppress
+
+from reaper.jobs.errors import LockError
+from reaper.linux import machine, snapshots
+from reaper.report import journal
+from reaper.report.journal import Event, Fields
+
+MAX_COUNTS = 32
+_RESERVED = "event time host lock command message job_pid duration exit_status outcome id reason"
+
+
+class Records:
+    def __init__(self, lock: str, command: list[str], counts_file: str) -> None:
+        self.command = " ".join(word if re.fullmatch(r"[\w@%+=:,./-]+", word) else repr(word) for word in command)[:500]
+        self._lock = lock
+        self._counts_file = counts_file
+        self._counts: int | None = None
+        self._log: int | None = None
+        self._writer: threading.Thread | None = None
+
+    def open_log(self, path: str | None) -> None:
+        try:
+            self._log = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NOCTTY, 0o666) if path else None
+        except OSError as error:
+            raise LockError(f"cannot open the log {path}: {error.strerror}") from error
+
+    def offer_counts(self) -> None:
+        with suppress(OSError):  # the job matters more than its counts
+            self._counts = os.open(self._counts_file, os.O_RDONLY | os.O_CREAT | os.O_EXCL, 0o600)
+
+    def write(self, event: Event, message: str, fields: Fields, priority: int | None = None) -> None:
+        fields = {"LOCK": self._lock, "COMMAND": self.command, **fields}
+        journal.send(journal.entry(event, f"{self.command}: {message}", fields, priority))
+        if self._log is None:
+            return
+        line = {"time": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()), "event": event.label}
+        line |= {"host": machine.host_name(), "message": message}
+        try:
+            os.write(self._log, json.dumps(line | {name.lower(): v for name, v in fields.items()}).encode() + b"\n")
+        except OSError as error:
+            journal.complain(f"cannot write to the log: {error.strerror}")
+
+    def write_aside(self, event: Event, message: str, fields: Fields) -> None:
+        """For while the job runs: a log on a hung mount must not keep us from stopping it."""
+        self._writer = threading.Thread(target=self.write, args=(event, message, fields), daemon=True)
+        self._writer.start()
+
+    def finish(self, message: str, fields: Fields, failed: bool) -> None:
+        if self._writer:
+            self._writer.join()
+        counts = self._take_counts()
+        message += "".join(f", {name.lower()} {count}" for name, count in counts.items())
+        self.write(Event.FINISHED, message, {**fields, **counts}, journal.WARNING if failed else None)
+
+    def _take_counts(self) -> dict[str, float]:
+        """`name=number` lines or a flat JSON object. The last value of a name stands."""
+        if self._counts is None:
+            return {}
+        with suppress(OSError):
+            os.unlink(self._counts_file)
+        tail = max(os.fstat(self._counts).st_size - snapshots.MAX_BYTES, 0)
+        text = os.pread(self._counts, snapshots.MAX_BYTES, tail).decode(errors="replace")
+        pairs = re.findall(r'(?a)\b([A-Za-z]\w{0,31})"? *[=:] *(-?\d{1,18}(?:\.\d{1,9})?)(?![\w.])', text)
+        counts = {
+            name.upper(): float(n) if "." in n else int(n) for name, n in pairs if name.lower() not in _RESERVED.split()
+        }
+        return dict(list(counts.items())[:MAX_COUNTS])

@@ -1,0 +1,1 @@
+"""Decides whether a lock stays or goes. It reads, and never writes."""

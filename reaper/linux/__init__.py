@@ -1,0 +1,1 @@
+"""What the kernel says: processes, mounts, directories, kernel locks and the boot."""

@@ -1,0 +1,53 @@
+"""When this boot and its processes began, by the wall clock, however it has been stepped since.
+
+A step forward moves the kernel's boot time with it, and would make live owners look younger than their locks. The
+clock as it stood early in the boot survives in the ctime of what was made then.
+"""
+
+import math
+import os
+import time
+from functools import cache
+from typing import NamedTuple
+
+from reaper.linux import machine, processes
+
+
+class Boot(NamedTuple):
+    began: float  # no job of this boot ran earlier
+    mounted: float  # when the kernel's file systems appeared, which is an unknown while after its start
+
+    def started_after(self, ticks: int, moment: float) -> bool:
+        """Whether a process with these start ticks surely began after that moment."""
+        uptime = ticks / processes.TICKS_PER_SECOND
+        return self.began + uptime > moment and self.mounted + max(uptime - _mounted_by(), 0) > moment
+
+
+def earliest(now: float) -> Boot:
+    """By our clock or by one that says `now`, whichever is behind."""
+    uptime = machine.uptime()
+    began = time.time() - uptime
+    behind = min(now - uptime - began, 0)
+    mounted = _oldest_stamp()
+    return Boot(min(began, _began_at_first_look(), mounted) + behind, mounted + behind)
+
+
+@cache
+def _began_at_first_look() -> float:
+    return time.time() - machine.uptime()
+
+
+@cache
+def _oldest_stamp() -> float:
+    try:
+        return min(time.time(), *(os.stat(path).st_ctime for path in ("/sys", "/proc", "/dev/null")))
+    except OSError:
+        return -math.inf  # the missing one may be the oldest, so the clock proves nothing
+
+
+@cache
+def _mounted_by() -> float:
+    """An uptime at which the oldest stamp had been made: init mounts before it starts anything that lasts."""
+    # Kernel threads, which are older, have no process group.
+    started = (processes.start_ticks(pid) for pid in processes.all_pids() if pid != 1 and processes.group_of(pid))
+    return min((ticks for ticks in started if ticks is not None), default=math.inf) / processes.TICKS_PER_SECOND

@@ -1,0 +1,102 @@
+"""One open directory in a watch. All access goes through its descriptor, so swapping a path cannot redirect it."""
+
+import errno
+import os
+import stat
+from functools import cached_property
+
+from reaper.linux import mounts
+from reaper.linux.mounts import Mount
+
+OPEN_DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+
+
+class Directory:
+    def __init__(self, fd: int, path: str, real: str, table: dict[int, Mount]) -> None:
+        self.fd = fd
+        self.path = path  # as the admin wrote it
+        self.real = real
+        self.prefix = path.rstrip("/") + "/"
+        self._table = table
+        self.info = os.fstat(fd)
+        self.sticky = bool(self.info.st_mode & stat.S_ISVTX)
+        self._mount_id = mounts.mount_id(fd)
+        # A chroot's own mount is missing from the table.
+        self.mount = table.get(self._mount_id) or Mount(self.info.st_dev, "", "unknown")
+        self.network = self.mount.network
+        inside = real.rstrip("/") + "/"
+        self._mounts_below = {mount.point[len(inside) :] for mount in table.values() if mount.point.startswith(inside)}
+        self.mounted = {below.partition("/")[0] for below in self._mounts_below}  # names at or above a mount point
+
+    @classmethod
+    def open(cls, path: str) -> "Directory":
+        """Open the root of a watch, which alone may be a symlink."""
+        fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            directory = cls(fd, path, os.readlink(f"/proc/self/fd/{fd}"), mounts.table())
+            directory.refresh()
+        except BaseException:
+            os.close(fd)
+            raise
+        return directory
+
+    def child(self, name: str) -> "Directory | None":
+        """None for a mount point. The table is asked first, since merely opening a hung mount blocks."""
+        if name in self._mounts_below:
+            return None
+        fd = os.open(name, OPEN_DIRECTORY, dir_fd=self.fd)
+        try:
+            child = Directory(fd, self.prefix + name, os.path.join(self.real, name), self._table)
+            if child._mount_id == self._mount_id:
+                return child
+        except BaseException:
+            os.close(fd)
+            raise
+        os.close(fd)
+        return None
+
+    def close(self) -> None:
+        os.close(self.fd)
+
+    def __enter__(self) -> "Directory":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def refresh(self) -> None:
+        """Make an NFS client ask the server again: for 30 s, a name may lead to the file that used to have it."""
+        if self.network:
+            os.close(os.open(f"/proc/self/fd/{self.fd}", os.O_RDONLY | os.O_DIRECTORY))
+
+    @cached_property
+    def listing(self) -> dict[str, bool]:
+        """Each name, and whether it is a regular file."""
+        with os.scandir(self.fd) as entries:
+            return {entry.name: entry.is_file(follow_symlinks=False) for entry in entries}
+
+    @cached_property
+    def _names_by_inode(self) -> dict[int, list[str]]:
+        names: dict[int, list[str]] = {}
+        with os.scandir(self.fd) as entries:
+            for entry in entries:
+                names.setdefault(entry.inode(), []).append(entry.name)
+        return names
+
+    def names_of(self, inode: int) -> list[str]:
+        return [name for name in self._names_by_inode.get(inode, ()) if (i := self.lstat(name)) and i.st_ino == inode]
+
+    def count_links(self, inode: int) -> int:
+        return len(self.names_of(inode))
+
+    def lstat(self, name: str) -> os.stat_result | None:
+        try:
+            return os.lstat(name, dir_fd=self.fd)
+        except OSError as error:
+            if error.errno in (errno.ENOENT, errno.ESTALE):
+                return None
+            raise
+
+    def could_remove(self, uid: int, lock_uid: int | None = None) -> bool:
+        """Whether a user who could create a file here could also remove that user's lock, or with None, any lock."""
+        return not self.sticky or uid in (0, self.info.st_uid, lock_uid)

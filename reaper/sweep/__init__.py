@@ -1,0 +1,1 @@
+"""Walks a watch, has its locks judged, and removes the stale ones."""
