@@ -50,6 +50,7 @@ test: $(VENV)/ready build/vendor/ready build/promtool/usr/bin/promtool
 lint: $(VENV)/ready
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/mypy
+	$(VENV)/bin/lint-imports
 
 test-producers: build/producers/ready
 	$(NEED) php-cli php-symfony-lock liblockfile-bin lockfile-progs procmail mercurial git borgbackup libglib2.0-0

@@ -1,10 +1,10 @@
-# bash completion for reaper(1). Flags come from the command's own help, so they cannot fall behind.
+# bash completion for reaper(1). Flags and formats come from the command's own help, so they cannot fall behind.
 _reaper() {
     local word=${COMP_WORDS[COMP_CWORD]} previous=${COMP_WORDS[COMP_CWORD - 1]} command= choices=
     local commands="status explain clear check run"
     [[ $COMP_CWORD -gt 1 && " $commands " == *" ${COMP_WORDS[1]} "* ]] && command=${COMP_WORDS[1]}
     case $previous in
-        --format) choices="auto pid dir metadata host-pid marker singleton-command flock filelock flufl symlink qt git" ;;
+        --format) choices=$("${COMP_WORDS[0]}" --help | tr -s ' \n' ' ' | sed -E 's/- /-/g; s/.*auto \(default\), ([^:]*), or regex.*/auto \1/; s/,//g') ;;
         --if-alive) choices="reap keep" ;;
         --shared) choices="auto true false" ;;
         --owner) choices="content creator" ;;

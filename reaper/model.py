@@ -1,10 +1,14 @@
-"""Plain data: what a lock looks like on disk, what it says, and why it stays or goes."""
+"""Plain data, in the order of a lock's way: its rule, its snapshot, its contents, the evidence, the outcome."""
 
 from enum import StrEnum
-from typing import NamedTuple
+from math import inf
+from typing import NamedTuple, Protocol
+
+from reaper.text import matcher
 
 OWN_PREFIX = ".reaper."
 PAUSE = "PAUSE"
+COMMAND_LINE = "the command line"
 
 # The only entries that a lock directory may hold, and so the only ones that are ever deleted from one.
 METADATA_NAMES = frozenset(
@@ -12,11 +16,79 @@ METADATA_NAMES = frozenset(
 )
 
 
+class Rule(NamedTuple):
+    match: tuple[str, ...] = ("*.lock", "*.pid", "*.lockdir", "*.lck", "LCK..*", "lock")
+    exclude: tuple[str, ...] = ()
+    depth: int = 1
+    format: str = "auto"  # a format's name, or "regex:PATTERN"
+    ttl: float | None = None
+    ownerless_ttl: float | None = None
+    if_alive: str = "reap"
+    min_age: float = 0.0
+    warn_after: float | None = None
+    shared: bool | None = None  # None is "auto"
+    owner: str = "content"
+    dry_run: bool = False
+    on_reap: tuple[str, ...] = ()
+    on_reap_timeout: float = 30.0
+    source: str = "the defaults"
+
+    def excludes(self, name: str) -> bool:
+        return bool(self.exclude and matcher(self.exclude)(name))
+
+    def fits(self, name: str) -> bool:
+        return matcher(self.match)(name) is not None and not (self.exclude and self.excludes(name))
+
+    def ttl_for(self, contents: "Contents") -> float | None:
+        if contents.ttl is not None:
+            return contents.ttl
+        return self.ownerless_ttl if contents.pid is None and self.ownerless_ttl is not None else self.ttl
+
+
+class Watch(NamedTuple):
+    path: str
+    rules: tuple[Rule, ...]
+
+
+class Config(NamedTuple):
+    watches: tuple[Watch, ...] = ()
+    interval: float = 30.0
+    host_aliases: tuple[str, ...] = ()
+    metrics_file: str | None = None
+    file: str | None = None
+
+
 class Kind(StrEnum):
     FILE = "file"
     DIRECTORY = "directory"
     SYMLINK = "symlink"
     SPECIAL = "special file"
+
+
+class Snapshot(NamedTuple):
+    """A lock's bytes and inode at one moment. Two snapshots are equal only if nothing about the lock changed."""
+
+    kind: Kind
+    device: int
+    inode: int
+    uid: int
+    links: int
+    size: int
+    mtime: float
+    ctime_ns: int
+    content: bytes = b""  # a symlink's is its target
+    entries: tuple[tuple[str, "Snapshot"], ...] = ()
+    unread: str = ""  # why the content was not read, if it was not
+
+    @property
+    def modified(self) -> float:
+        return max(self.mtime, *(entry.mtime for _, entry in self.entries)) if self.entries else self.mtime
+
+    @property
+    def changed(self) -> float:
+        """When it last changed in any way. Unlike mtime, nobody can set this back."""
+        own = self.ctime_ns / 1e9
+        return max(own, *(entry.changed for _, entry in self.entries)) if self.entries else own
 
 
 class Reason(StrEnum):
@@ -48,32 +120,6 @@ class Reason(StrEnum):
 BLOCKS_NOBODY = (Reason.PROTECTED, Reason.KERNEL_MANAGED)
 
 
-class Snapshot(NamedTuple):
-    """One look at a directory entry. Two snapshots are equal only if nothing about the entry changed."""
-
-    kind: Kind
-    device: int
-    inode: int
-    uid: int
-    links: int
-    size: int
-    mtime: float
-    ctime_ns: int
-    content: bytes = b""  # a symlink's is its target
-    entries: tuple[tuple[str, "Snapshot"], ...] = ()
-    unread: str = ""  # why the content was not read, if it was not
-
-    @property
-    def modified(self) -> float:
-        return max(self.mtime, *(entry.mtime for _, entry in self.entries)) if self.entries else self.mtime
-
-    @property
-    def changed(self) -> float:
-        """When it last changed in any way. Unlike mtime, nobody can set this back."""
-        own = self.ctime_ns / 1e9
-        return max(own, *(entry.changed for _, entry in self.entries)) if self.entries else own
-
-
 class Contents(NamedTuple):
     """What a lock says about itself. Times are epoch seconds; ticks count from boot, as in /proc/PID/stat."""
 
@@ -90,12 +136,8 @@ class Contents(NamedTuple):
     heartbeat: float | None = None
     started: float | None = None
     ttl: float | None = None
-    mtime_is_expiry: bool = False  # so the ctime is its sign of life
     command: str | None = None
     companions: tuple[str, ...] = ()  # names beside the lock that go with it
-    linked_companions: bool = False  # so do its hard links
-    outlives_kernel_lock: bool = False  # its existence blocks, although its owner also flocks it
-    needs_idle_git: bool = False
     by_creator: bool = False  # the owner comes from a creator record, not from the lock
 
 
@@ -104,3 +146,110 @@ class Unrecognised(NamedTuple):
 
     reason: Reason
     why: str
+
+
+class State(StrEnum):
+    ALIVE = "alive"
+    GONE = "gone"
+    UNKNOWN = "unknown"
+
+
+class Owner(NamedTuple):
+    state: State
+    reason: Reason
+    detail: str = ""
+    live_pid: int | None = None  # the process whose exit is worth a recheck, as we number it
+    start_ticks: int | None = None  # set if only that very process can have written the lock
+    host_up: bool = False  # a reaper that could judge it is running, here or on its host
+
+
+NOBODY = Owner(State.UNKNOWN, Reason.OWNER_UNKNOWN)
+
+
+class KernelLock(Protocol):
+    """A flock, POSIX or OFD lock. Finding its holder can be slow, and no verdict needs it, so it is done on demand."""
+
+    @property
+    def holder(self) -> int | None: ...
+
+    @property
+    def holder_age(self) -> float | None: ...
+
+
+class Evidence(NamedTuple):
+    contents: Contents | Unrecognised
+    owner: Owner = NOBODY
+    age: float | None = None  # since the last sign of life; negative if in the future, None without a clock
+    kernel_lock: KernelLock | None = None
+    paused: bool = False
+    predates_boot: bool = False  # on a disk that no other host writes to
+    flock_file: bool = False  # this path has been seen with a kernel lock
+    watched: float = 0.0  # how long the daemon has seen it unchanged
+    revived: bool = False  # it showed life after the daemon saw its owner exit
+    since_outage: float = inf
+    in_use: str = ""  # what works in its git repository
+    owned_for: float = 0.0  # at least; a heartbeat does not reset it
+
+    @property
+    def quiet(self) -> float:
+        return max(self.age or 0.0, self.watched)
+
+
+class Verdict(NamedTuple):
+    reap: bool
+    reason: Reason
+    due: float | None = None  # time alone may change the verdict after this many seconds
+
+
+_NOTHING = Contents("")
+
+
+class Judgement(NamedTuple):
+    name: str
+    rule: Rule
+    snapshot: Snapshot
+    evidence: Evidence
+    verdict: Verdict
+
+    @property
+    def contents(self) -> Contents:
+        """Empty for a file that was not recognised."""
+        contents = self.evidence.contents
+        return contents if isinstance(contents, Contents) else _NOTHING
+
+    @property
+    def holder(self) -> int | None:
+        return self.evidence.kernel_lock.holder if self.evidence.kernel_lock else None
+
+    @property
+    def blocking(self) -> float | None:
+        """For how long it has kept others out."""
+        evidence = self.evidence
+        if self.verdict.reason in BLOCKS_NOBODY or evidence.age is None:
+            return None
+        # The kernel keeps no time for a lock, and the file's means nothing.
+        return evidence.kernel_lock.holder_age if evidence.kernel_lock else max(evidence.quiet, evidence.owned_for)
+
+    @property
+    def is_long_held(self) -> bool:
+        return self.rule.warn_after is not None and (self.blocking or 0) > self.rule.warn_after
+
+    @property
+    def spares_its_owner(self) -> bool:
+        """Whether it stays past its TTL."""
+        return self.evidence.owner.state is State.ALIVE and (self.rule.if_alive == "keep" or self.contents.outlives_ttl)
+
+
+class Action(StrEnum):
+    REAPED = "reaped"
+    WOULD_REAP = "would-reap"
+    KEPT = "kept"
+    FAILED = "failed"
+
+
+class Outcome(NamedTuple):
+    path: str
+    action: Action
+    reason: Reason
+    judgement: Judgement | None = None
+    error: str = ""

@@ -1,6 +1,9 @@
-"""Untrusted names as harmless text, and durations to and from words."""
+"""Untrusted names as harmless text, patterns of names, and durations to and from words."""
 
 import re
+from collections.abc import Callable
+from fnmatch import translate
+from functools import lru_cache
 
 _UNITS = {"ms": 0.001}
 for _names, _seconds in (
@@ -30,6 +33,21 @@ def _escape(char: str) -> str:
 def excerpt(content: bytes, limit: int) -> str:
     text = printable(content[:limit].decode(errors="surrogateescape"))
     return text + "..." if len(content) > limit else text
+
+
+@lru_cache(maxsize=4096)
+def matcher(patterns: tuple[str, ...]) -> Callable[[str], object]:
+    return re.compile("|".join(map(translate, patterns))).match
+
+
+def pattern_for(name: str) -> str:
+    """One that fits this name alone."""
+    return re.sub(r"([*?[])", r"[\1]", name)
+
+
+def canonical_host(host: str | None) -> str | None:
+    name = (host or "").lower().rstrip(".")
+    return None if name in ("", "localhost", "localhost.localdomain") else name
 
 
 def parse_duration(text: str) -> float:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 from support import IN_GUEST, REAPER, ROOT, Journal, run, until
+from support.inprocess import check_that_all_faults_fired
 
 CLONE_NEWNS = 0x20000
 _isolated = False
@@ -202,3 +203,9 @@ def hung_mount(scratch):
 def _in_process_entries_go_to_stderr(monkeypatch):
     if not IN_GUEST and not _isolated:
         monkeypatch.setattr("reaper.report.journal._muted", True)
+
+
+@pytest.fixture(autouse=True)
+def _every_injected_fault_fires():
+    yield
+    check_that_all_faults_fired()

@@ -2,22 +2,18 @@
 
 import os
 import shutil
-import threading
 from collections import Counter
 from collections.abc import Iterator
 
 from reaper.cli import options
 from reaper.cli.parsing import Parser
-from reaper.findings import Action, Judgement, Outcome
-from reaper.judge.inspection import Inspector
-from reaper.judge.verdict import State
-from reaper.judge.visit import Access, Outages, Visit, explain_error
 from reaper.linux import machine
-from reaper.model import Reason
+from reaper.linux.directory import Directory
+from reaper.model import Action, Config, Judgement, Outcome, Reason, Rule, State, Watch
 from reaper.report import journal, wording
-from reaper.rules import Config, Rule, Watch
-from reaper.sweep.once import why_blind, why_hung
-from reaper.sweep.walk import Sweep
+from reaper.report.summary import Summary
+from reaper.sweep.once import Once
+from reaper.sweep.walk import Access, Sweep
 from reaper.text import counted, duration, printable
 
 _EXAMPLES = """\
@@ -47,12 +43,24 @@ def main(arguments: list[str]) -> int:
     if args.syntax_only:
         return 0
     sections = {"this host": list(_host(config))}
-    sections |= {watch.path: _within(args.timeout, watch, config) for watch in config.watches}
+    once = Once(config, Access.READ, args.timeout)
+    roots: dict[str, tuple[Directory, list[Remark]]] = {}
+    once.on_swept = lambda sweep: roots.update({sweep.visit.watch.path: (sweep.visit.root, list(_directory(sweep)))})
+    outcomes: dict[str, list[Outcome]] = {watch.path: [] for watch in config.watches}
+    for path, batch in once.run():
+        outcomes[path] += batch
+    for watch in config.watches:
+        summary = once.summaries[watch.path]
+        if summary.unreadable:
+            sections[watch.path] = [(ERROR, summary.unreadable)]
+        else:
+            root, remarks = roots[watch.path]
+            sections[watch.path] = [*remarks, *_locks(watch, root, summary, outcomes[watch.path])]
     for title, remarks in sections.items():
         print(printable(title))
-        for level, remark in remarks:
-            print(f"  {level:<9}{printable(remark)}")
-    return int(any(level == ERROR for remarks in sections.values() for level, _ in remarks))
+        for severity, remark in remarks:
+            print(f"  {severity:<9}{printable(remark)}")
+    return int(any(severity == ERROR for remarks in sections.values() for severity, _ in remarks))
 
 
 def _host(config: Config) -> Iterator[Remark]:
@@ -62,72 +70,44 @@ def _host(config: Config) -> Iterator[Remark]:
             yield WARNING, f"anyone can edit {config.file}, and so run commands as the reaper; use `chmod o-w`"
     if not config.watches:
         yield WARNING, "nothing is watched; add a directory, like `watch: [/run/lock/myapp]`"
-    why = journal.why_unreached()
-    yield (
-        (WARNING, f"the journal is not reached ({why}); reaps go to standard error")
-        if why
-        else (OK, "the journal is reached")
-    )
+    if why := journal.why_unreached():
+        yield WARNING, f"the journal is not reached ({why}); reaps go to standard error"
+    else:
+        yield OK, "the journal is reached"
     if not machine.sees_all_processes():
         yield WARNING, "/proc hides other users' processes, so their locks can only expire; run as root"
     elif machine.in_container():
-        yield (
-            WARNING,
-            "in a container, the host's processes are not visible: a missing PID counts only with `shared: false`",
-        )
+        yield WARNING, "this container hides the host's processes, so a missing PID counts only with `shared: false`"
     else:
         yield OK, "all processes are visible"
     if config.metrics_file and not os.access(os.path.dirname(config.metrics_file), os.W_OK | os.X_OK):
         yield ERROR, f"cannot write {config.metrics_file}: its directory is missing or not writable"
 
 
-def _within(timeout: float, watch: Watch, config: Config) -> list[Remark]:
-    remarks: list[Remark] = []
-    thread = threading.Thread(target=lambda: remarks.extend(_watch(watch, config)), daemon=True)
-    thread.start()
-    thread.join(timeout)
-    return [*remarks, (ERROR, why_hung(timeout))] if thread.is_alive() else remarks
-
-
-def _watch(watch: Watch, config: Config) -> Iterator[Remark]:
-    try:
-        with Visit(watch, config, Access.LOOK) as visit:
-            yield (
-                OK,
-                f"exists, on {visit.root.mount.type}; {'shared with other hosts' if visit.shared else 'not shared'}",
-            )
-            sweep = Sweep(Inspector(visit, Outages().regain(visit)))
-            outcomes = [outcome for batch in sweep.everything() for outcome in batch]
-            yield _permission(visit, outcomes)
-    except OSError as error:
-        yield ERROR, why_blind(error)
-        return
-    yield from ((WARNING, problem) for problem in visit.problems)
-    if sweep.paused:
-        yield WARNING, "a PAUSE file stops reaping"
-    yield from ((ERROR, f"{o.path} {o.error}") for o in [o for o in outcomes if o.action is Action.FAILED][:5])
-    stale = sum(outcome.action is Action.WOULD_REAP for outcome in outcomes)
-    unmatched = f"{counted(sweep.unmatched, 'other entry', 'other entries')} matched no pattern"
-    yield (
-        WARNING if sweep.unmatched and not outcomes else OK,
-        f"{counted(len(outcomes), 'lock')}, {stale} stale; {unmatched}",
-    )
-    for rule in watch.rules:
-        yield from _rule(rule, [(o, o.judgement) for o in outcomes if o.judgement and o.judgement.rule is rule])
-
-
-def _permission(visit: Visit, outcomes: list[Outcome]) -> Remark:
-    root = visit.root
+def _directory(sweep: Sweep) -> Iterator[Remark]:
+    root, shared = sweep.visit.root, sweep.visit.hosts.shared
+    yield OK, f"exists, on {root.mount.type}; {'shared with other hosts' if shared else 'not shared'}"
     if os.fstatvfs(root.fd).f_flag & os.ST_RDONLY:
-        return ERROR, "cannot remove locks here: the file system is read-only"
-    if not os.access(".", os.W_OK | os.X_OK, dir_fd=root.fd, effective_ids=True):
-        return ERROR, f"cannot remove locks here: {explain_error(PermissionError(13, 'Permission denied'), root)}"
-    others = [o for o in outcomes if o.judgement and not root.could_remove(os.geteuid(), o.judgement.snapshot.uid)]
-    if others:
-        return ERROR, f"the directory is sticky, so only root or its owner can remove {others[0].path}"
-    if root.sticky and root.network and os.geteuid() == 0:
-        return WARNING, "under root_squash, root cannot remove users' locks here; then run reaper@USER.service instead"
-    return OK, "may remove locks here"
+        yield ERROR, "cannot remove locks here: the file system is read-only"
+    elif not os.access(".", os.W_OK | os.X_OK, dir_fd=root.fd, effective_ids=True):
+        yield ERROR, f"cannot remove locks here: {wording.cause(PermissionError(13, 'Permission denied'), root)}"
+    elif root.sticky and root.network and os.geteuid() == 0:
+        yield WARNING, "under root_squash, root cannot remove users' locks here; then run reaper@USER.service instead"
+    else:
+        yield OK, "may remove locks here" if root.could_remove(os.geteuid()) else "may remove this user's locks here"
+
+
+def _locks(watch: Watch, root: Directory, summary: Summary, outcomes: list[Outcome]) -> Iterator[Remark]:
+    judged = [(outcome, outcome.judgement) for outcome in outcomes if outcome.judgement]
+    if others := [outcome for outcome, j in judged if not root.could_remove(os.geteuid(), j.snapshot.uid)]:
+        yield ERROR, f"the directory is sticky, so only root or its owner can remove {others[0].path}"
+    yield from ((WARNING, problem) for problem in [*summary.problems, *[wording.PAUSED] * summary.paused])
+    yield from [(ERROR, f"{o.path} {o.error}") for o in outcomes if o.action is Action.FAILED][:5]
+    unmatched = f"{counted(summary.unmatched, 'other entry', 'other entries')} matched no pattern"
+    counts = f"{counted(len(outcomes), 'lock')}, {summary.states['stale']} stale; {unmatched}"
+    yield WARNING if summary.unmatched and not outcomes else OK, counts
+    for rule in watch.rules:
+        yield from _rule(rule, [(outcome, judgement) for outcome, judgement in judged if judgement.rule is rule])
 
 
 def _rule(rule: Rule, found: list[tuple[Outcome, Judgement]]) -> Iterator[Remark]:
@@ -149,11 +129,11 @@ def _rule(rule: Rule, found: list[tuple[Outcome, Judgement]]) -> Iterator[Remark
         for outcome, judgement in found
         if judgement.evidence.owner.state is State.ALIVE
         and outcome.reason in (Reason.OWNER_ALIVE, Reason.EXPIRED, Reason.TOO_YOUNG, Reason.PAUSED)
-        and judgement.record.ttl is None
+        and judgement.contents.ttl is None
     ]
     if exposed and rule.ttl and rule.if_alive == "reap":
         first = min(exposed, key=lambda outcome: outcome.reason is not Reason.EXPIRED)
-        when = "now" if first.reason is Reason.EXPIRED else f"once it shows no life for {duration(rule.ttl)}"
+        when = "now" if first.reason is Reason.EXPIRED else f"once it is untouched for {duration(rule.ttl)}"
         keep = wording.setting(rule, "if_alive", "keep")
         yield (
             WARNING,
@@ -171,6 +151,6 @@ def _creator(rule: Rule, found: list[tuple[Outcome, Judgement]]) -> Iterator[Rem
         yield OK, "`owner: creator`: this process has CAP_SYS_ADMIN; the unit gets it from the drop-in creator.conf"
     except OSError as error:
         yield WARNING, why_unavailable(error)
-    if rule.format == "auto" and not any(judgement.record.format == "singleton-command" for _, judgement in found):
+    if rule.format == "auto" and not any(judgement.contents.format == "singleton-command" for _, judgement in found):
         marker = wording.setting(rule, "format", "marker")
         yield WARNING, f"{rule.source}: without {marker}, `owner: creator` covers only singleton-command's names"

@@ -1,22 +1,18 @@
-"""`reaper clear`: remove one lock by hand, through the same removal as a sweep, and on the record."""
+"""`reaper clear`: remove one lock by hand, through the same removal as a sweep, and log it."""
 
 import os
 import pwd
 import sys
+from argparse import Namespace
 from contextlib import suppress
 
 from reaper.cli import explain, single
 from reaper.cli.parsing import Parser
-from reaper.cli.single import Case
-from reaper.findings import Action
-from reaper.judge.verdict import State, Verdict
-from reaper.judge.visit import Access
 from reaper.linux import machine
-from reaper.linux.own_files import PATIENCE
-from reaper.model import Kind, Reason
+from reaper.model import Action, Judgement, Kind, Outcome, Reason, State, Verdict
 from reaper.report import journal, wording
 from reaper.report.hooks import Hooks
-from reaper.sweep.reaping import Reaping
+from reaper.sweep.walk import Access, Sweep
 from reaper.text import printable
 
 _EXAMPLES = """\
@@ -39,27 +35,42 @@ def parser() -> Parser:
 def main(arguments: list[str]) -> int:
     command = parser()
     args = command.parse_args(arguments)
+    located, hooks = single.locate(command, args), Hooks(echo=True)
     try:
-        with single.examined(command, args, Access.VISIT) as case:
-            explain.show(list(explain.evidence(case)))
-            sys.stdout.flush()
-            objection = _objection(case, args.force) or ("" if args.yes else _ask(case))
-            if objection:
-                journal.complain(f"not removed: {objection}")
-                return 1
-            return _remove(case)
+        with _ByHand(located, args, hooks) as sweep:
+            outcomes = located.sweep(sweep)
     except OSError as error:
-        return explain.unreadable(args.lock, error)
+        return single.complain(args.lock, error)
+    for outcome in outcomes:
+        if outcome.action is Action.REAPED:
+            print(wording.line(outcome), flush=True)
+        else:
+            journal.complain(f"not removed: {sweep.objection or wording.why(outcome)}")
+    hooks.wait()
+    return int(hooks.failures > 0 or any(outcome.action is not Action.REAPED for outcome in outcomes))
 
 
-def _objection(case: Case, force: bool) -> str:
-    judgement, reason = case.judgement, case.outcome.reason
-    snapshot, state = judgement.snapshot, judgement.evidence.owner.state
-    if reason in (Reason.PROTECTED, Reason.HELD):
-        return wording.why(case.outcome)
-    if case.pin.fd < 0 or (not judgement.record.format and (snapshot.unread or snapshot.kind is Kind.DIRECTORY)):
-        return f"{wording.why(case.outcome)}; the reaper does not delete that"
-    stale = judgement.verdict.reap or reason is Reason.PAUSED
+class _ByHand(Sweep):
+    """The admin has the last word in place of the verdict."""
+
+    def __init__(self, located: single.Located, args: Namespace, hooks: Hooks) -> None:
+        super().__init__(located.watch, located.config, Access.REMOVE, hooks.submit)
+        self._uncovered, self._args, self.user, self.objection = located.uncovered, args, _who(), ""
+
+    def choose(self, outcome: Outcome, judgement: Judgement) -> Judgement | None:
+        explain.show(explain.evidence(outcome, judgement, self.visit, self._uncovered))
+        sys.stdout.flush()
+        self.objection = _objection(outcome, judgement, self._args.force) or ("" if self._args.yes else _ask(outcome))
+        return None if self.objection else judgement._replace(verdict=Verdict(True, Reason.CLEARED))
+
+
+def _objection(outcome: Outcome, judgement: Judgement, force: bool) -> str:
+    snapshot, state, known = judgement.snapshot, judgement.evidence.owner.state, judgement.contents.format
+    if outcome.reason in (Reason.PROTECTED, Reason.HELD):
+        return wording.why(outcome)
+    if (snapshot.unread and known != "git") or (snapshot.kind is Kind.DIRECTORY and not known):
+        return f"{wording.why(outcome)}; the reaper does not delete that"
+    stale = judgement.verdict.reap or outcome.reason is Reason.PAUSED
     if force or (stale and state is not State.ALIVE):
         return ""
     if state is State.ALIVE:
@@ -67,28 +78,14 @@ def _objection(case: Case, force: bool) -> str:
     return "nothing proves that it is stale; if you are sure that no job uses it, use --force"
 
 
-def _ask(case: Case) -> str:
-    print(printable(f"Remove {case.outcome.path}? [y/N] "), end="", flush=True)
+def _ask(outcome: Outcome) -> str:
+    print(printable(f"Remove {outcome.path}? [y/N] "), end="", flush=True)
     answer = sys.stdin.buffer.readline(100) if sys.stdin else b""
     if not (answer and os.isatty(0)):
         print()
     if not answer:
         return "no answer; --yes skips the question"
     return "" if answer.strip().lower() in (b"y", b"yes") else "you said no"
-
-
-def _remove(case: Case) -> int:
-    hooks = Hooks(echo=True)
-    judgement = case.judgement._replace(verdict=Verdict(True, Reason.CLEARED))
-    reaping = Reaping(case.directory, [judgement.rule], case.visit.clock, hooks.submit, _who())
-    outcomes = reaping.remove([(judgement, case.pin)], PATIENCE + 2)
-    for outcome in outcomes:
-        if outcome.action is Action.REAPED:
-            print(wording.line(outcome), flush=True)
-        else:
-            journal.complain(f"not removed: {wording.why(outcome)}")
-    hooks.wait()
-    return int(hooks.failures > 0 or any(outcome.action is not Action.REAPED for outcome in outcomes))
 
 
 def _who() -> str:

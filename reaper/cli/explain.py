@@ -4,19 +4,17 @@ import pwd
 import shlex
 import time
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import psutil
 
 from reaper.cli import single
 from reaper.cli.parsing import Parser
-from reaper.cli.single import Case
-from reaper.judge.verdict import State, ttl_of
-from reaper.judge.visit import Access, explain_error
+from reaper.judge.visit import Visit
 from reaper.linux import machine
-from reaper.model import Kind, Reason
-from reaper.report import journal, wording
-from reaper.rules import Rule
+from reaper.model import Judgement, Kind, Outcome, Reason, Rule, State
+from reaper.report import wording
+from reaper.sweep.walk import Access, Sweep
 from reaper.text import duration, printable
 
 _EXAMPLES = """\
@@ -35,61 +33,59 @@ def parser() -> Parser:
 def main(arguments: list[str]) -> int:
     command = parser()
     args = command.parse_args(arguments)
+    located = single.locate(command, args)
     try:
-        with single.examined(command, args, Access.LOOK) as case:
-            show([*evidence(case), ("Next", _next_step(case, args))])
+        with Sweep(located.watch, located.config, Access.READ) as sweep:
+            outcome = located.sweep(sweep)[0]
+        if not outcome.judgement:
+            raise OSError(outcome.error)
     except OSError as error:
-        return unreadable(args.lock, error)
+        return single.complain(args.lock, error)
+    show(evidence(outcome, outcome.judgement, sweep.visit, located.uncovered))
+    show([("Next", _next_step(outcome.path, outcome.judgement, located.uncovered, args))])
     return 0
 
 
-def unreadable(lock: str, error: OSError) -> int:
-    missing = isinstance(error, FileNotFoundError)
-    journal.complain(f"{lock}: {'there is no such lock, so it blocks nothing' if missing else explain_error(error)}")
-    return 1
-
-
-def show(rows: list[tuple[str, str]]) -> None:
+def show(rows: Iterable[tuple[str, str]]) -> None:
     for label, text in rows:
         print(f"{label + ':' if label else '':<12}{printable(text)}")
 
 
-def evidence(case: Case) -> Iterator[tuple[str, str]]:
-    judgement = case.judgement
-    snapshot, facts, record, rule = judgement.snapshot, judgement.evidence, judgement.record, judgement.rule
-    yield "Lock", f"{case.outcome.path} ({snapshot.kind} of {user_name(snapshot.uid)})"
-    if case.uncovered:
-        yield "Rule", f"none, so the reaper never touches it: {case.uncovered}"
-        yield "", f"judged here by {_settings(rule) or 'the defaults'}"
+def evidence(outcome: Outcome, judgement: Judgement, visit: Visit, uncovered: str) -> Iterator[tuple[str, str]]:
+    snapshot, facts, contents, rule = judgement.snapshot, judgement.evidence, judgement.contents, judgement.rule
+    yield "Lock", f"{outcome.path} ({snapshot.kind} of {user_name(snapshot.uid)})"
+    if uncovered:
+        yield "Rule", f"none, so the reaper never touches it: {uncovered}"
+        yield "", f"judged here by {_settings(rule._replace(match=Rule().match)) or 'the defaults'}"
     else:
         yield "Rule", f"{rule.source} ({_settings(rule) or 'all defaults'})"
-    yield "Format", record.format or "not known"
-    if case.pin.fd >= 0 and record.format != "git":
+    yield "Format", contents.format or "not known"
+    if contents.format != "git":
         yield "Content", wording.content_of(judgement, 500) or ("(not read)" if snapshot.unread else "(empty)")
-    if record.format and record.format != "flock":
-        known = f"{wording.owner_name(judgement)}: {facts.owner.state}" if record.pid else "the lock names no process"
+    if contents.format and contents.format != "flock":
+        known = f"{wording.owner_name(judgement)}: {facts.owner.state}" if contents.pid else "the lock names no process"
         yield "Owner", f"{known} ({facts.owner.detail})" if facts.owner.detail else known
     if pid := judgement.holder or facts.owner.live_pid:
         yield "Holder", _process(pid)
-    elif record.command:
-        yield "Command", record.command
-    yield "Kernel", "a process holds a kernel lock on it" if facts.held else "no kernel lock on this host"
+    elif contents.command:
+        yield "Command", contents.command
+    yield "Kernel", "a process holds a kernel lock on it" if facts.kernel_lock else "no kernel lock on this host"
     if facts.age is not None:
         life = f"{duration(facts.age)} ago" if facts.age > -2 else f"{duration(-facts.age)} in the future"
-        ttl = ttl_of(record, rule) if record.format not in ("", "flock") else None
-        limit = f"ttl {duration(ttl)}, from the {'lock' if record.ttl else 'rule'}" if ttl else "no ttl applies"
-        yield "Last life", f"{life}; {limit}"
+        ttl = rule.ttl_for(contents) if contents.format not in ("", "flock") else None
+        limit = f"ttl {duration(ttl)}, from the {'lock' if contents.ttl else 'rule'}" if ttl else "no ttl applies"
+        yield "Last seen", f"{life}; {limit}"
     if judgement.is_long_held and judgement.blocking:
         yield "Warning", f"it has blocked others for {duration(judgement.blocking)}, past warn_after"
     yield (
         "Directory",
-        f"{case.directory.mount.type}, {'shared with other hosts' if case.visit.shared else 'this host only'}",
+        f"{visit.root.mount.type}, {'shared with other hosts' if visit.hosts.shared else 'this host only'}",
     )
-    for problem in case.visit.problems:
+    for problem in visit.problems:
         yield "", problem
     yield (
         "Verdict",
-        f"{'STALE' if judgement.verdict.reap else 'keep'} ({case.outcome.reason}): {wording.why(case.outcome)}",
+        f"{'STALE' if judgement.verdict.reap else 'keep'} ({outcome.reason}): {wording.why(outcome)}",
     )
 
 
@@ -97,13 +93,9 @@ def _settings(rule: Rule) -> str:
     def spelled(value: object) -> str:
         if isinstance(value, tuple):
             return " ".join(value)
-        return (
-            duration(value)
-            if isinstance(value, float)
-            else str(value).lower()
-            if isinstance(value, bool)
-            else str(value)
-        )
+        if isinstance(value, float):
+            return duration(value)
+        return str(value).lower() if isinstance(value, bool) else str(value)
 
     defaults = Rule(source=rule.source)._asdict()
     return ", ".join(f"{key}: {spelled(value)}" for key, value in rule._asdict().items() if value != defaults[key])
@@ -127,19 +119,19 @@ def _process(pid: int) -> str:
         return f"PID {pid} on {machine.host_name()}; only root can see more"
 
 
-def _next_step(case: Case, args: Namespace) -> str:
-    judgement, reason = case.judgement, case.outcome.reason
-    record, owner, rule = judgement.record, judgement.evidence.owner, judgement.rule
-    place = ["-c", args.config] if args.config else []
-    clear = shlex.join(["reaper", "clear", case.outcome.path, *place])
+def _next_step(path: str, judgement: Judgement, uncovered: str, args: Namespace) -> str:
+    reason = judgement.verdict.reason
+    contents, owner, rule = judgement.contents, judgement.evidence.owner, judgement.rule
+    config = ["-c", args.config] if args.config else []
+    clear = shlex.join(["reaper", "clear", path, *config])
     if judgement.verdict.reap:
-        unwatched = case.uncovered or rule.dry_run
+        unwatched = uncovered or rule.dry_run
         return f"`{clear}` removes it now" + (
             "" if unwatched else "; so would a sweep, so see `systemctl status reaper`"
         )
     if reason is Reason.HELD or (owner.state is State.ALIVE and owner.live_pid):
         pid = judgement.holder or owner.live_pid
-        target = f"-- -{record.group}" if record.group and record.group == pid else pid
+        target = f"-- -{contents.group}" if contents.group and contents.group == pid else pid
         return f"if the job hangs, end it with `kill {target}`" if pid else "find the holder as root, with `lslocks`"
     match reason:
         case Reason.PROTECTED | Reason.KERNEL_MANAGED:
@@ -159,6 +151,6 @@ def _next_step(case: Case, args: Namespace) -> str:
             return (
                 f"if it is no lock, `exclude` it; if it is, describe it with a regex `format`, or run `{clear} --force`"
             )
-    if record.host and record.pid and owner.reason is Reason.FOREIGN_HOST:
-        return f"on {record.host}, run `ps -fp {record.pid}`; if the job is gone, `{clear} --force`"
+    if contents.host and contents.pid and owner.reason is Reason.FOREIGN_HOST:
+        return f"on {contents.host}, run `ps -fp {contents.pid}`; if the job is gone, `{clear} --force`"
     return f"make sure that the job is not running, then `{clear} --force`"

@@ -1,31 +1,31 @@
-"""Find the rule for one lock that the admin names, and examine it as a sweep would."""
+"""Find the watch and the rule for one lock that the admin names."""
 
 import os
 from argparse import Namespace
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
+from reaper import formats
 from reaper.cli import options
 from reaper.cli.parsing import Parser
-from reaper.findings import Action, Judgement, Outcome
-from reaper.judge.inspection import Inspector, open_lock
-from reaper.judge.owners import Owners
-from reaper.judge.visit import Access, Outages, Visit
 from reaper.linux import mounts
-from reaper.linux.directory import Directory
-from reaper.linux.snapshots import Pin
-from reaper.rules import Config, Rule, Watch
-from reaper.sweep.walk import rule_for, rules_below
+from reaper.model import Config, Outcome, Watch
+from reaper.report import journal, wording
+from reaper.sweep.walk import Sweep, rule_for, rules_below
+from reaper.text import pattern_for
 
 
-class Case(NamedTuple):
-    visit: Visit
-    directory: Directory
-    pin: Pin
-    judgement: Judgement
-    outcome: Outcome
-    uncovered: str  # why no rule applies, if none does
+class Located(NamedTuple):
+    config: Config
+    watch: Watch
+    relative: str
+    uncovered: str = ""  # why no rule applies, if none does
+
+    def sweep(self, sweep: Sweep) -> list[Outcome]:
+        outcomes = [outcome for batch in sweep.run([self.relative]) for outcome in batch]
+        if not outcomes:
+            os.lstat(self.relative, dir_fd=sweep.visit.root.fd)  # raises if it is missing
+            raise OSError("it is on another mount than its watch; give it a watch of its own")
+        return outcomes
 
 
 def add_to(parser: Parser) -> None:
@@ -33,14 +33,35 @@ def add_to(parser: Parser) -> None:
     options.add_to(parser, timeout=False)
 
 
-def _rule_in(watch: Watch, parents: list[str], name: str) -> Rule | str:
+def locate(parser: Parser, args: Namespace) -> Located:
+    configured = options.names_a_config(args)
+    config = options.load_or_exit(parser, args, needs_watches=False) if configured else Config()
+    directory, name = os.path.split(os.path.abspath(args.lock))
+    if not args.lock or not name:
+        parser.error("LOCK must be the path of a lock")
+    real, uncovered = (
+        os.path.realpath(directory),
+        "no watch covers its directory" if configured else "there is no config",
+    )
+    # Those that are spelled like the lock come first, so that another watch's hung mount is not touched.
+    for watch in sorted(config.watches, key=lambda w: (not mounts.is_within(directory, w.path), -len(w.path))):
+        root = os.path.realpath(watch.path)
+        if mounts.is_within(real, root):
+            parents = [part for part in real.removeprefix(root).split("/") if part]
+            if not (uncovered := _why_uncovered(watch, root, parents, name)):
+                return Located(config, watch, "/".join([*parents, name]))
+    rule = options.rule_of(args)._replace(match=(pattern_for(name),), exclude=())
+    return Located(config, Watch(directory, (rule,)), name, uncovered)
+
+
+def _why_uncovered(watch: Watch, root: str, parents: list[str], name: str) -> str:
     rules = watch.rules
     for depth, parent in enumerate(parents, 1):
-        if rule_for(rules, parent):
-            return f"it lies inside {parent}, which is itself a lock"
+        if rule_for(rules, parent) or formats.protection(os.path.join(root, *parents[: depth - 1]), parent):
+            return f"it lies inside {parent}, which is itself a lock or protected"
         rules = rules_below(rules, depth, parent)
-    if rule := rule_for(rules, name):
-        return rule
+    if rule_for(rules, name):
+        return ""
     if not rules:
         return f"the watch on {watch.path} does not reach it: it needs `depth: {len(parents) + 1}`, and no exclude"
     if any(rule.excludes(name) for rule in rules):
@@ -49,46 +70,7 @@ def _rule_in(watch: Watch, parents: list[str], name: str) -> Rule | str:
     return f"its name fits no pattern of the watch on {watch.path} ({patterns}); add one to `match`"
 
 
-def _locate(config: Config, directory: str, name: str) -> tuple[Watch, list[str], Rule | str]:
-    """The watch to look through, the way from there to the lock, and its rule or why it has none."""
-    found: tuple[Watch, list[str], Rule | str] = Watch(directory, ()), [], "no watch covers its directory"
-    real = os.path.realpath(directory)
-    # Those that are spelled like the lock come first, so that another watch's hung mount is not touched.
-    for watch in sorted(config.watches, key=lambda w: (not mounts.is_within(directory, w.path), -len(w.path))):
-        root = os.path.realpath(watch.path)
-        if mounts.is_within(real, root):
-            parents = [part for part in real.removeprefix(root).split("/") if part]
-            rule = _rule_in(watch, parents, name)
-            if isinstance(rule, Rule):
-                return watch, parents, rule
-            found = found[0], [], rule
-    return found
-
-
-@contextmanager
-def examined(parser: Parser, args: Namespace, access: Access) -> Iterator[Case]:
-    configured = options.names_a_config(args)
-    config = options.load_or_exit(parser, args, needs_watches=False) if configured else Config()
-    directory, name = os.path.split(os.path.abspath(args.lock))
-    if not args.lock or not name:
-        parser.error("LOCK must be the path of a lock")
-    watch, parents, found = _locate(config, directory, name)
-    rule = found if isinstance(found, Rule) else options.rule_of(args)
-    uncovered = "" if isinstance(found, Rule) else found if configured else "there is no config"
-    with ExitStack() as stack:
-        visit = stack.enter_context(Visit(Watch(watch.path, (rule._replace(dry_run=False),)), config, access))
-        directory, pausers = visit.root, visit.pausers + visit.pausers_in(visit.root)
-        for parent in parents:
-            child = directory.child(parent)
-            if child is None:
-                parser.exit(1, "reaper: that lock is on another mount than its watch; give it a watch of its own\n")
-            directory = stack.enter_context(child)
-            pausers += visit.pausers_in(directory)
-        lock = open_lock(directory, name, rule)
-        stack.enter_context(lock.pin)
-        judgement = Inspector(visit, Outages().regain(visit), detailed=True).examine(
-            directory, lock, Owners(), pausers, dry=True
-        )
-        action = Action.WOULD_REAP if judgement.verdict.reap else Action.KEPT
-        outcome = Outcome(directory.prefix + name, action, judgement.verdict.reason, judgement)
-        yield Case(visit, directory, lock.pin, judgement, outcome, uncovered)
+def complain(lock: str, error: OSError) -> int:
+    missing = isinstance(error, FileNotFoundError)
+    journal.complain(f"{lock}: {'there is no such lock, so it blocks nothing' if missing else wording.cause(error)}")
+    return 1

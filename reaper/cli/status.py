@@ -6,12 +6,11 @@ from enum import IntEnum
 
 from reaper.cli import options
 from reaper.cli.parsing import Parser
-from reaper.findings import Action, Outcome
-from reaper.judge.verdict import State
-from reaper.judge.visit import Access
-from reaper.model import Reason
+from reaper.model import Action, Outcome, Reason, State
 from reaper.report import journal, wording
-from reaper.sweep.once import Survey
+from reaper.report.summary import Summary
+from reaper.sweep.once import Once
+from reaper.sweep.walk import Access
 from reaper.text import counted, duration, printable
 
 _EXAMPLES = """\
@@ -23,16 +22,16 @@ examples:
 --health exits 0 if all is well, 1 for a lock past warn_after or a PAUSE file,
 and 2 for a stale lock that is still there or a watch that cannot be read."""
 _HEADINGS = ("LOCK", "FORMAT", "OWNER", "AGE", "VERDICT", "EXPIRES")
-_NEEDS_A_LOOK = (Reason.UNRECOGNISED, Reason.AMBIGUOUS, Reason.OVERDUE, Reason.PAUSED)
+_NEEDS_ATTENTION = (Reason.UNRECOGNISED, Reason.AMBIGUOUS, Reason.OVERDUE, Reason.PAUSED)
 
 
-class Level(IntEnum):
+class Severity(IntEnum):
     OK = 0
     WARNING = 1
     CRITICAL = 2
 
 
-_COLOURS = {Level.WARNING: "\033[33m", Level.CRITICAL: "\033[31m"}
+_COLOURS = {Severity.WARNING: "\033[33m", Severity.CRITICAL: "\033[31m"}
 
 
 def parser() -> Parser:
@@ -48,63 +47,60 @@ def parser() -> Parser:
 def main(arguments: list[str]) -> int:
     command = parser()
     args = command.parse_args(arguments)
-    survey = Survey(options.load_or_exit(command, args), Access.LOOK, args.timeout, detailed=True)
-    outcomes = sorted((o for batch in survey.run() for o in batch), key=lambda o: (-_level(o), o.path))
+    once = Once(options.load_or_exit(command, args), Access.READ, args.timeout)
+    outcomes = sorted((o for _, batch in once.run() for o in batch), key=lambda o: (-_severity(o), o.path))
     if args.health:
-        return _health(outcomes, survey)
+        return _health(outcomes, once.summaries)
     if args.json:
         for outcome in outcomes:
             judgement = outcome.judgement
             extra = {"expires_in": _expires_in(outcome), "long_held": bool(judgement and judgement.is_long_held)}
             print(json.dumps(wording.as_json(outcome) | extra))
     else:
-        _table(outcomes, survey)
-    for path, report in survey.reports.items():
-        for problem in filter(None, [report.blind, *report.problems, "a PAUSE file stops reaping" * report.paused]):
+        _table(outcomes, once.summaries)
+    for path, summary in once.summaries.items():
+        for problem in filter(None, [summary.unreadable, *summary.problems, wording.PAUSED * summary.paused]):
             journal.complain(f"{path}: {problem}")
-    blind = any(report.blind for report in survey.reports.values())
-    return int(blind or any(outcome.action is Action.FAILED for outcome in outcomes))
+    unreadable = any(summary.unreadable for summary in once.summaries.values())
+    return int(unreadable or any(outcome.action is Action.FAILED for outcome in outcomes))
 
 
-def _level(outcome: Outcome) -> Level:
+def _severity(outcome: Outcome) -> Severity:
     judgement = outcome.judgement
     if outcome.action is not Action.KEPT or judgement is None:
-        return Level.CRITICAL
+        return Severity.CRITICAL
     never_goes = judgement.evidence.owner.state is State.UNKNOWN and judgement.verdict.due is None
     stuck = never_goes and outcome.reason in (Reason.OWNER_UNKNOWN, Reason.FOREIGN_HOST)
-    return Level.WARNING if judgement.is_long_held or stuck or outcome.reason in _NEEDS_A_LOOK else Level.OK
+    return Severity.WARNING if judgement.is_long_held or stuck or outcome.reason in _NEEDS_ATTENTION else Severity.OK
 
 
 def _expires_in(outcome: Outcome) -> float | None:
     judgement = outcome.judgement
-    if judgement is None or judgement.verdict.due is None:
+    if judgement is None or judgement.verdict.due is None or judgement.spares_its_owner:
         return None
-    spared = judgement.evidence.owner.state is State.ALIVE and (
-        judgement.rule.if_alive == "keep" or judgement.record.outlives_ttl
-    )
-    return None if spared else round(judgement.verdict.due, 3)
+    return round(judgement.verdict.due, 3)
 
 
 def _row(outcome: Outcome) -> tuple[str, ...]:
     judgement = outcome.judgement
     if judgement is None:
         return printable(outcome.path), "-", "-", "-", "unreadable", "-"
-    record, age, expires = judgement.record, judgement.evidence.age, _expires_in(outcome)
-    pid = judgement.holder or record.pid
-    owner = "@".join(str(part) for part in (pid, None if judgement.holder else record.host) if part) or "-"
+    contents, age, expires = judgement.contents, judgement.evidence.age, _expires_in(outcome)
+    pid = judgement.holder or contents.pid
+    owner = "@".join(str(part) for part in (pid, None if judgement.holder else contents.host) if part) or "-"
     if outcome.reason in (Reason.HELD, Reason.KERNEL_MANAGED):  # the file's own time means nothing
         age = judgement.blocking
     verdict = (
         f"{'STALE' if judgement.verdict.reap else 'keep'}: {outcome.reason}{', LONG HELD' * judgement.is_long_held}"
     )
     when = "now" if judgement.verdict.reap else "-" if expires is None else f"in {duration(expires)}"
-    return printable(outcome.path), record.format or "-", owner, "-" if age is None else duration(age), verdict, when
+    return printable(outcome.path), contents.format or "-", owner, "-" if age is None else duration(age), verdict, when
 
 
-def _table(outcomes: list[Outcome], survey: Survey) -> None:
+def _table(outcomes: list[Outcome], summaries: dict[str, Summary]) -> None:
     if not outcomes:
-        seen = {path: report for path, report in survey.reports.items() if not report.blind}
-        unmatched = sum(report.unmatched for report in seen.values())
+        seen = {path: summary for path, summary in summaries.items() if not summary.unreadable}
+        unmatched = sum(summary.unmatched for summary in seen.values())
         others = f" ({counted(unmatched, 'entry', 'entries')} matched no pattern)" if unmatched else ""
         if seen:
             print(printable(f"no locks in {', '.join(seen)}{others}"))
@@ -112,10 +108,10 @@ def _table(outcomes: list[Outcome], survey: Survey) -> None:
     rows = [_HEADINGS, *map(_row, outcomes)]
     widths = [max(map(_width, column)) for column in zip(*rows, strict=True)]
     coloured = os.isatty(1) and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
-    for row, level in zip(rows, [Level.OK, *map(_level, outcomes)], strict=True):
+    for row, severity in zip(rows, [Severity.OK, *map(_severity, outcomes)], strict=True):
         line = "  ".join(cell + " " * (width - _width(cell)) for cell, width in zip(row, widths, strict=True)).rstrip()
-        print(f"{_COLOURS[level]}{line}\033[0m" if coloured and level else line)
-    doubtful = [outcome for outcome in outcomes if _level(outcome)]
+        print(f"{_COLOURS[severity]}{line}\033[0m" if coloured and severity else line)
+    doubtful = [outcome for outcome in outcomes if _severity(outcome)]
     if doubtful:
         print()
         for outcome in doubtful[:10]:
@@ -131,19 +127,24 @@ def _width(text: str) -> int:
     return sum(0 if combining(char) else 2 if east_asian_width(char) in "WF" else 1 for char in text)
 
 
-def _health(outcomes: list[Outcome], survey: Survey) -> int:
-    reports = survey.reports.items()
+def _health(outcomes: list[Outcome], summaries: dict[str, Summary]) -> int:
+    unreadable = [f"{path}: {each.unreadable}" for path, each in summaries.items() if each.unreadable]
     troubles = [
-        (Level.CRITICAL, "blind watch", "blind watches", [f"{path}: {r.blind}" for path, r in reports if r.blind]),
-        (Level.CRITICAL, "stale lock", "", [o.path for o in outcomes if o.action is Action.WOULD_REAP]),
-        (Level.CRITICAL, "unreadable lock", "", [o.path for o in outcomes if o.action is Action.FAILED]),
-        (Level.WARNING, "long-held lock", "", [o.path for o in outcomes if o.judgement and o.judgement.is_long_held]),
-        (Level.WARNING, "paused watch", "paused watches", [path for path, report in reports if report.paused]),
-        (Level.WARNING, "paused lock", "", [o.path for o in outcomes if o.reason is Reason.PAUSED]),
+        (Severity.CRITICAL, "blind watch", "blind watches", unreadable),
+        (Severity.CRITICAL, "stale lock", "", [o.path for o in outcomes if o.action is Action.WOULD_REAP]),
+        (Severity.CRITICAL, "unreadable lock", "", [o.path for o in outcomes if o.action is Action.FAILED]),
+        (
+            Severity.WARNING,
+            "long-held lock",
+            "",
+            [o.path for o in outcomes if o.judgement and o.judgement.is_long_held],
+        ),
+        (Severity.WARNING, "paused watch", "paused watches", [p for p, each in summaries.items() if each.paused]),
+        (Severity.WARNING, "paused lock", "", [o.path for o in outcomes if o.reason is Reason.PAUSED]),
     ]
-    level = max((level for level, _, _, which in troubles if which), default=Level.OK)
+    severity = max((severity for severity, _, _, which in troubles if which), default=Severity.OK)
     said = [f"{counted(len(which), one, many)} ({which[0]})" for _, one, many, which in troubles if which]
-    fine = f"{counted(len(outcomes), 'lock')} in {counted(len(reports), 'watch', 'watches')}"
+    fine = f"{counted(len(outcomes), 'lock')} in {counted(len(summaries), 'watch', 'watches')}"
     # Monitoring systems read what follows a bar as performance data.
-    print(printable(f"REAPER {level.name}: {', '.join(said) or fine}").replace("|", "\\x7c"))
-    return level
+    print(printable(f"REAPER {severity.name}: {', '.join(said) or fine}").replace("|", "\\x7c"))
+    return severity

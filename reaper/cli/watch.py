@@ -8,14 +8,14 @@ from argparse import Namespace
 from reaper import __version__
 from reaper.cli import options
 from reaper.cli.parsing import Parser
-from reaper.findings import Action, Outcome
-from reaper.judge.visit import Access
+from reaper.model import Action, Config, Outcome
 from reaper.report import journal, problems, wording
 from reaper.report.hooks import Hooks
 from reaper.report.journal import Event
-from reaper.report.metrics import MetricsFile
-from reaper.rules import Config
-from reaper.sweep.once import Report, Survey
+from reaper.report.metrics import MetricsFile, measure
+from reaper.report.summary import Summary
+from reaper.sweep.once import Once
+from reaper.sweep.walk import Access
 from reaper.text import counted, printable
 
 _USAGE = """\
@@ -24,12 +24,12 @@ reaper [-c FILE | -w DIR ...]          watch for stale locks, as a daemon
        reaper status [--health]               every lock: who holds it, what will happen
        reaper explain LOCK                    the evidence, the verdict, the next step
        reaper clear LOCK                      remove one lock by hand, safely
-       reaper check                           is the config right, and can we do our job?
+       reaper check                           is the config right, and can the reaper work here?
        reaper run --lock PATH -- COMMAND      hold a lock while COMMAND runs"""
 _EXAMPLES = """\
 examples:
   reaper --once --dry-run -w /run/lock/myapp        see what would go, and why the rest stays
-  reaper --once -w /mnt/locks --ttl 30m             also reap what shows no life for 30 minutes
+  reaper --once -w /mnt/locks --ttl 30m             also reap locks untouched for 30 minutes
   reaper -c /etc/reaper/reaper.yaml                 the daemon, as its unit starts it
   journalctl -t reaper -x                           what was reaped, and why
 
@@ -65,23 +65,23 @@ def main(arguments: list[str]) -> int:
 def _once(config: Config, args: Namespace) -> int:
     gc.set_threshold(20_000)  # a sweep makes many small tuples and few cycles
     hooks = Hooks(echo=True)
-    survey = Survey(config, Access.SWEEP, args.timeout, hooks.submit)
+    once = Once(config, Access.WATCH, args.timeout, hooks.submit)
     talkative = os.isatty(1) and not (args.quiet or args.json)
     failed = False
-    for outcomes in survey.run():
+    for _, outcomes in once.run():
         _print(outcomes, args, talkative)
         for outcome in outcomes:
             event = problems.event_for(outcome)
             if event and event is not Event.WOULD_REAP:
                 problems.about_lock(event, outcome).log(echo=event is Event.FAILED)
                 failed = failed or event is Event.FAILED
-    for path, report in survey.reports.items():
-        _conclude(path, report, survey, talkative)
-        failed = failed or report.failed or bool(report.blind)
+    for path, summary in once.summaries.items():
+        _conclude(path, summary, talkative)
+        failed = failed or summary.failed or bool(summary.unreadable)
     hooks.wait()
     if config.metrics_file and not args.dry_run:
         try:
-            MetricsFile(config.metrics_file).write(survey.tallies, hooks.failures)
+            MetricsFile(config.metrics_file).write(measure(once.summaries, hooks.failures))
         except OSError as error:
             problem = f"cannot write the metrics: {error.strerror}"
             problems.about_watch(Event.PROBLEM, config.metrics_file, problem).log(echo=True)
@@ -101,17 +101,12 @@ def _print(outcomes: list[Outcome], args: Namespace, talkative: bool) -> None:
         sys.stdout.write("\n".join(lines) + "\n")
 
 
-def _conclude(path: str, report: Report, survey: Survey, talkative: bool) -> None:
-    if report.blind:
-        problems.about_watch(Event.BLIND, path, report.blind).log(echo=True)
-    for problem in report.problems:
-        problems.about_watch(Event.PROBLEM, path, problem).log(echo=talkative or report.failed)
-    if talkative and not report.blind:
-        tally = survey.tallies[path]
-        locks = tally.census.states.total() + tally.reaps.total()
-        unmatched = f"; {counted(report.unmatched, 'other entry', 'other entries')} matched no pattern"
-        print(
-            printable(
-                f"{path}: {counted(locks, 'lock')}, {tally.reaps.total()} reaped{unmatched * bool(report.unmatched)}"
-            )
-        )
+def _conclude(path: str, summary: Summary, talkative: bool) -> None:
+    if summary.unreadable:
+        problems.about_watch(Event.BLIND, path, summary.unreadable).log(echo=True)
+    for problem in summary.problems:
+        problems.about_watch(Event.PROBLEM, path, problem).log(echo=talkative or summary.failed)
+    if talkative and not summary.unreadable:
+        locks = counted(summary.states.total() + summary.reaps, "lock")
+        unmatched = f"; {counted(summary.unmatched, 'other entry', 'other entries')} matched no pattern"
+        print(printable(f"{path}: {locks}, {summary.reaps} reaped{unmatched * bool(summary.unmatched)}"))

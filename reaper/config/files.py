@@ -12,8 +12,9 @@ import yaml
 from yaml import MappingNode, Node, ScalarNode, SequenceNode
 
 from reaper import formats
+from reaper.config import ConfigError
 from reaper.config.keys import GLOBAL_KEYS, RULE_KEYS, Key, absolute_path, suggest
-from reaper.rules import Config, ConfigError, Rule, Watch
+from reaper.model import Config, Rule, Watch
 
 MAX_BYTES = 256 * 1024
 MAX_VALUES = 50_000  # with aliases expanded

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from reaper import formats
+from reaper.formats.generic.regex import check_regex
 from reaper.text import parse_duration
 
 MAX_DEPTH = 32
@@ -80,13 +81,13 @@ def _pattern(text: str) -> str:
 
 def _format(text: str) -> str:
     if text.startswith(formats.REGEX):
-        formats.check_regex(text.removeprefix(formats.REGEX))
+        check_regex(text.removeprefix(formats.REGEX))
         return text
     return _one_of("auto", *formats.PARSERS)(text)
 
 
 GLOBAL_KEYS = {
-    "interval": Key(_interval, "DURATION", "time between full rescans (default 30s)"),
+    "interval": Key(_interval, "DURATION", "time between two sweeps (default 30s)"),
     "host_aliases": Key(str.strip, "NAME", "another name of this host", many=True),
     "metrics_file": Key(absolute_path, "FILE", "write Prometheus metrics here"),
 }
@@ -94,7 +95,7 @@ GLOBAL_KEYS = {
 RULE_KEYS = {
     "match": Key(_pattern, "GLOB", "names that are locks (default *.lock *.pid *.lockdir *.lck LCK..* lock)", True),
     "exclude": Key(_pattern, "GLOB", "names to leave alone", many=True),
-    "depth": Key(_depth, "N", "levels below the directory (default 1)"),
+    "depth": Key(_depth, "N", "how deep to look; 1, the default, is the directory itself"),
     "format": Key(_format, "FORMAT", f"auto (default), {', '.join(formats.PARSERS)}, or regex:PATTERN"),
     "ttl": Key(positive_duration, "DURATION", "reap a lock this long after its last sign of life (default never)"),
     "ownerless_ttl": Key(positive_duration, "DURATION", "the same for a lock that names no owner (default: the ttl)"),

@@ -6,17 +6,17 @@ import threading
 import time
 from collections.abc import Callable
 
+from reaper.config import ConfigError
 from reaper.daemon import systemd
-from reaper.daemon.standing import Standing
 from reaper.daemon.worker import Worker
-from reaper.linux.waiting import readable
+from reaper.linux.machine import readable
+from reaper.model import Config
 from reaper.report import journal
 from reaper.report.hooks import Hooks
 from reaper.report.journal import Event
-from reaper.report.metrics import MetricsFile
-from reaper.report.problems import about_watch
-from reaper.rules import Config, ConfigError
-from reaper.sweep.once import why_hung
+from reaper.report.metrics import MetricsFile, measure
+from reaper.report.problems import OpenProblems, about_watch
+from reaper.report.wording import why_hung
 from reaper.text import counted, printable
 
 HUNG_AFTER = 10.0
@@ -32,7 +32,7 @@ class Daemon:
         self._dry_run = dry_run
         self._hooks = Hooks()
         self._workers: dict[str, Worker] = {}
-        self._standing = Standing()
+        self._problems = OpenProblems()
         self._metrics: MetricsFile | None = None
         self._metrics_writer: threading.Thread | None = None
         self._news = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
@@ -85,7 +85,7 @@ class Daemon:
             self._workers[watch.path] = worker
         for path, worker in old.items():
             worker.stop()
-            self._standing.forget(path)
+            self._problems.open.pop(path, None)
         if not config.metrics_file or self._dry_run:
             self._metrics = None
         elif not self._metrics or self._metrics.path != config.metrics_file:
@@ -94,37 +94,36 @@ class Daemon:
         journal.log(Event.CONFIGURED, f"{done}, watching {watching}")
 
     def _report(self) -> None:
-        blind = []
+        summaries = {path: worker.summary for path, worker in self._workers.items()}
         for path, worker in self._workers.items():
             if worker.stalled_for() > HUNG_AFTER:
-                worker.tally.blind = why_hung(HUNG_AFTER)
-                self._standing.begin(path, about_watch(Event.BLIND, path, worker.tally.blind))
+                worker.summary.unreadable = why_hung(HUNG_AFTER)
+                self._problems.begin(path, about_watch(Event.BLIND, path, why_hung(HUNG_AFTER)))
             else:
-                self._standing.end(path, f"{path} answers again")
-            if worker.tally.blind:
-                blind.append(f"{path} ({worker.tally.blind})")
-        workers = self._workers.values()
-        locks, reaps = sum(len(w.memory) for w in workers), sum(w.tally.reaps.total() for w in workers)
-        status = (
-            f"Watching {counted(len(workers), 'directory', 'directories')}: {counted(locks, 'lock')}, {reaps} reaped"
-        )
-        status += "; PAUSED" if any(worker.tally.census.paused for worker in workers) else ""
-        status += f"; BLIND: {', '.join(blind)}" if blind else ""
+                self._problems.end(path, f"{path} answers again")
+        locks = sum(len(worker.history.locks) for worker in self._workers.values())
+        status = f"Watching {counted(len(summaries), 'directory', 'directories')}: {counted(locks, 'lock')}"
+        status += f", {sum(summary.reaps for summary in summaries.values())} reaped"
+        status += "; PAUSED" if any(summary.paused for summary in summaries.values()) else ""
+        if unreadable := [f"{path} ({each.unreadable})" for path, each in summaries.items() if each.unreadable]:
+            status += f"; BLIND: {', '.join(unreadable)}"
         if status != self._status:
             self._status = status
             systemd.notify(f"STATUS={printable(status)[:1000]}")
         if self._metrics and not (self._metrics_writer and self._metrics_writer.is_alive()):
-            self._metrics_writer = threading.Thread(target=self._write_metrics, args=(self._metrics,), daemon=True)
+            # The writer gets only numbers, since a reload may change the workers while it waits for its disk.
+            task = self._metrics, measure(summaries, self._hooks.failures)
+            self._metrics_writer = threading.Thread(target=self._write_metrics, args=task, daemon=True)
             self._metrics_writer.start()
 
-    def _write_metrics(self, metrics: MetricsFile) -> None:
+    def _write_metrics(self, metrics: MetricsFile, values: dict[str, float]) -> None:
         try:
-            metrics.write({path: worker.tally for path, worker in self._workers.items()}, self._hooks.failures)
+            metrics.write(values)
         except OSError as error:
             problem = f"cannot write the metrics: {error.strerror}"
-            self._standing.begin("metrics", about_watch(Event.PROBLEM, metrics.path, problem))
+            self._problems.begin("metrics", about_watch(Event.PROBLEM, metrics.path, problem))
         else:
-            self._standing.end("metrics", f"{metrics.path} is written again")
+            self._problems.end("metrics", f"{metrics.path} is written again")
 
     def _stop(self) -> int:
         systemd.notify("STOPPING=1")

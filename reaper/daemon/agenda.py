@@ -50,7 +50,7 @@ class Agenda:
             try:
                 pidfd = os.pidfd_open(pid)
             except OSError:  # most likely it has just exited
-                self.look_again(path, 0.01)
+                self.recheck_in(path, 0.01)
                 return
             if pidfd > self._highest_fd:
                 os.close(pidfd)
@@ -73,7 +73,7 @@ class Agenda:
             self._poll.unregister(pidfd)  # a hook that is being started may hold a copy
             os.close(pidfd)
 
-    def look_again(self, path: str, after: float) -> None:
+    def recheck_in(self, path: str, after: float) -> None:
         when = time.monotonic() + after
         if when < self._due.get(path, when + 1):
             self._due[path] = when

@@ -1,4 +1,4 @@
-"""File events, as hints that a name is worth a look. The rescan makes up for any that are lost.
+"""File events, as hints that a name is worth a recheck. The sweep makes up for any that are lost.
 
 This uses watchdog's inotify layer without its observer, whose queues have no bound and which holds back all events
 for half a second after each move out of a watch, that is, after each reap.
@@ -12,9 +12,10 @@ from os import fsdecode
 from watchdog.observers.inotify_c import CallbackId, InotifyEvent, InotifyFD, Mask, WatchDescriptor
 from watchdog.observers.inotify_c import InotifyConstants as In
 
-from reaper.judge import beacons
+from reaper.judge.sharing import BEACON, own_beacon_names
+from reaper.linux.directory import Directory
 from reaper.model import OWN_PREFIX, PAUSE
-from reaper.sweep.walk import Level, rule_for, rules_below
+from reaper.sweep.walk import Rules, rule_for, rules_below
 
 MAX_DIRTY = 10_000
 # No open or close events: our own reading would wake us again, for ever.
@@ -42,23 +43,23 @@ class Events:
         self._outdated: list[tuple[WatchDescriptor, CallbackId]] = []
         self._guard = threading.Lock()
         self._dirty: set[str] = set()
-        self.lost = False  # only a rescan can tell what happened
+        self.lost = False  # only a sweep can tell what happened
 
-    def follow(self, level: Level) -> None:
+    def follow(self, directory: Directory, rules: Rules) -> None:
         if self._reader is None:
             self._reader = _Reader()
             self._reader.start()
         # By descriptor, so that it is the very directory we sweep, even behind a symlink.
-        path, listener_id = f"/proc/self/fd/{level.directory.fd}".encode(), CallbackId(next(self._ids))
-        descriptor = self._reader.add_callback(path, _MASK, _Listener(self, level), listener_id)
+        path, listener_id = f"/proc/self/fd/{directory.fd}".encode(), CallbackId(next(self._ids))
+        descriptor = self._reader.add_callback(path, _MASK, _Listener(self, directory, rules), listener_id)
         self._followed.append((descriptor, listener_id))
 
-    def begin_rescan(self) -> None:
+    def begin_sweep(self) -> None:
         self.lost = False
         self._outdated += self._followed
         self._followed = []
 
-    def end_rescan(self) -> None:
+    def end_sweep(self) -> None:
         if self._reader:
             self._reader.remove_callbacks(self._outdated)
         self._outdated = []
@@ -92,11 +93,11 @@ class Events:
 
 
 class _Listener:
-    def __init__(self, events: Events, level: Level) -> None:
+    def __init__(self, events: Events, directory: Directory, rules: Rules) -> None:
         self._events = events
-        self._prefix = level.directory.prefix
-        self._rules = level.rules
-        self._depth = level.depth
+        self._prefix = directory.prefix
+        self._rules = rules
+        self._depth = directory.depth
 
     def on_event(self, event: InotifyEvent) -> None:
         events, name, mask = self._events, fsdecode(event.name), event.mask
@@ -107,8 +108,8 @@ class _Listener:
             events.lose()
         elif name.startswith(OWN_PREFIX):
             # A host that has just joined may change every verdict.
-            joined = mask & _ARRIVES and name.startswith(beacons.PREFIX)
-            if joined and name.partition("@")[0] != beacons.own_name():
+            joined = mask & _ARRIVES and name.startswith(BEACON)
+            if joined and name.partition("@")[0] != own_beacon_names()[0]:
                 events.lose()
         elif rule_for(self._rules, name):
             events.mark(self._prefix + name)
@@ -118,7 +119,7 @@ class _Listener:
             events.mark(self._prefix + name)
 
     def on_watch_deleted(self, wd: WatchDescriptor) -> None:
-        """The rescan that follows a root's deletion starts afresh, and a subdirectory needs nothing."""
+        """The sweep that follows a root's deletion starts afresh, and a subdirectory needs nothing."""
 
     def on_queue_overflow(self) -> None:
         """on_events_lost follows."""

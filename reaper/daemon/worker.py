@@ -1,61 +1,53 @@
-"""One watch: sleep until a file event, an owner's exit, a deadline or the rescan, then look at what it problems."""
+"""One watch: sleep until a file event, an owner's exit, a deadline or the next sweep, then recheck what it concerns."""
 
 import threading
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 
 from reaper.daemon.agenda import Agenda
 from reaper.daemon.creation import Creations
 from reaper.daemon.events import Events
-from reaper.daemon.standing import Standing
-from reaper.findings import Action, History, Judgement, Outcome
-from reaper.judge.inspection import Inspector
-from reaper.judge.verdict import State, ttl_of
-from reaper.judge.visit import OUTAGE, Access, Outages, Visit
+from reaper.judge.history import OUTAGE, History, WatchHistory
+from reaper.judge.visit import Visit
 from reaper.linux import machine, mounts
-from reaper.model import Kind, Reason
-from reaper.report import problems
+from reaper.linux.directory import Directory
+from reaper.model import Action, Config, Judgement, Kind, Outcome, Reason, State, Watch
+from reaper.report import problems, wording
 from reaper.report.journal import Event
-from reaper.report.metrics import Census, Tally
-from reaper.rules import Config, Watch
-from reaper.sweep.once import why_blind
+from reaper.report.problems import OpenProblems
+from reaper.report.summary import Summary
 from reaper.sweep.reaping import OnReap
-from reaper.sweep.walk import Level, Sweep
+from reaper.sweep.walk import Access, Rules, Sweep
 
-_RETRY_BLIND = 1.0
-_WAIT = 0.02  # for another reaper's claim; after that, the lock gets a second look
-_SECOND_LOOK = 0.1  # after a quick one, which cannot see kernel locks
+_RETRY_UNREADABLE = 1.0
+_CLAIM_WAIT = 0.02  # for another reaper's claim; after that, the lock is rechecked
+_AFTER_A_HURRY = 0.1  # a hurried recheck cannot see kernel locks, so a full one follows
 _BEING_WRITTEN = 60.0  # a lock this young may be incomplete
 
 
 class Worker(threading.Thread):
     def __init__(self, watch: Watch, config: Config, on_reap: OnReap, on_news: Callable[[], None]) -> None:
         super().__init__(name=watch.path, daemon=True)
-        self.tally = Tally()
-        self.memory: dict[str, History] = {}
+        self.summary = Summary()
+        self.history = WatchHistory()
         self.swept = threading.Event()
         self.crashed = False
         self._watch, self._config = watch, config
-        self._prefix = watch.path.rstrip("/") + "/"
         self._on_reap, self._on_news = on_reap, on_news
         self._agenda = Agenda()
         self._events = Events(self._agenda.wake)
         self._creations = Creations(watch.path, self._events)
-        self._sight = Outages()
-        self._lock_problems, self._watch_problems = Standing(), Standing()
+        self._lock_problems, self._watch_problems = OpenProblems(), OpenProblems()
         self._problems: set[str] = set()
         self._root: tuple[int, int] | None = None
-        self._beacon_names: Sequence[str] = ()
         self._remote = False
         self._unseen: set[str] = set()
-        self._next_rescan = 0.0
+        self._next_sweep = 0.0
         self._busy_since: float | None = None
         self._stopping = False
 
     def reconfigure(self, watch: Watch, config: Config) -> None:
         self._watch, self._config = watch, config
-        for history in list(self.memory.values()):  # the new rules may judge its owner differently
-            history.awaited = None
         self._events.lose()
 
     def stop(self) -> None:
@@ -89,114 +81,114 @@ class Worker(threading.Thread):
     def _note_progress(self) -> None:
         """An outage can also begin and end in the middle of a visit."""
         if self.stalled_for() > OUTAGE:
-            self._sight.lose()
+            self.history.note_outage()
         self._busy_since = time.monotonic()
 
     def _sleep(self) -> list[str]:
         self._note_progress()
         self._busy_since = None
         now = time.monotonic()
-        until = now if self._events.pending else max(self._agenda.next_deadline(self._next_rescan), now)
+        until = now if self._events.pending else max(self._agenda.next_deadline(self._next_sweep), now)
         exited = self._take_exits(until - now)
         self._busy_since = time.monotonic()
         if self._busy_since > until + OUTAGE:  # we were frozen, and so perhaps were the owners
-            self._sight.lose()
+            self.history.note_outage()
         return exited
 
     def _take_exits(self, timeout: float) -> list[str]:
         paths = self._agenda.take_exits(timeout)
         for path in paths:
-            if history := self.memory.get(path):
+            if history := self.history.locks.get(path):
                 history.awaited = None
         return paths
 
     def _turn(self, exited: list[str]) -> None:
         try:
-            self._look(exited, quick=True)
-            if self._events.lost or time.monotonic() >= self._next_rescan:
-                self._rescan()
-            self._look(self._events.take(), quick=True)
-            self._look(self._agenda.take_due(), quick=False)
+            self._recheck(exited, hurried=True)
+            if self._events.lost or time.monotonic() >= self._next_sweep:
+                self._sweep()
+            self._recheck(self._events.take(), hurried=True)
+            self._recheck(self._agenda.take_due(), hurried=False)
         except OSError as error:
-            self._go_blind(error)
+            self._give_up_for_now(error)
 
-    def _go_blind(self, error: OSError) -> None:
+    def _give_up_for_now(self, error: OSError) -> None:
         if self._remote or not isinstance(error, FileNotFoundError | NotADirectoryError | PermissionError):
-            self._sight.lose()
+            self.history.note_outage()
         self._root, self._events.lost = None, False
         self._events.take()
-        self._events.end_rescan()
+        self._events.end_sweep()
         self._agenda.take_due()
-        self._next_rescan = time.monotonic() + min(self._config.interval, _RETRY_BLIND)
+        self._next_sweep = time.monotonic() + min(self._config.interval, _RETRY_UNREADABLE)
         self.swept.set()
-        why = why_blind(error)
-        if why != self.tally.blind:
-            self.tally.blind, self.tally.census = why, Census()
+        why = wording.why_unreadable(error)
+        if why != self.summary.unreadable:
+            self.summary = self.summary.as_unreadable(why)
             self._watch_problems.begin("", problems.about_watch(Event.BLIND, self._watch.path, why), why)
             self._on_news()
 
-    def _sweep(self, visit: Visit, quick: bool) -> Sweep:
+    def _begin(self, hurried: bool) -> Sweep:
         self._note_progress()
-        self._remote, self._creations.scope.skew = visit.root.network, visit.skew
-        return Sweep(Inspector(visit, self._sight.regain(visit), self.memory, quick), self._on_reap, _WAIT, self._enter)
+        sweep = Sweep(self._watch, self._config, Access.WATCH, self._on_reap, self.history, hurried)
+        sweep.wait, sweep.on_enter = _CLAIM_WAIT, self._follow
+        self._remote, self._creations.followed.skew = sweep.visit.root.network, sweep.visit.skew
+        return sweep
 
-    def _enter(self, level: Level) -> None:
+    def _follow(self, directory: Directory, rules: Rules) -> None:
         try:
-            self._events.follow(level)
+            self._events.follow(directory, rules)
         except OSError as error:
-            self._problems.add(f"no file events ({error.strerror}), so new locks wait for the rescan")
-        if problem := self._creations.follow(level):
+            self._problems.add(f"file events do not work ({error.strerror}), so new locks wait for the next sweep")
+        if problem := self._creations.follow(directory, rules):
             self._problems.add(problem)
 
-    def _rescan(self) -> None:
-        self._events.begin_rescan()
-        self._creations.begin_rescan()
-        self._problems, self._agenda.overflowed = set(), False
-        self._unseen, census = {*self.memory, *self._lock_problems.open}, Census()
-        with Visit(self._watch, self._config, Access.SWEEP) as visit:
+    def _sweep(self) -> None:
+        self._events.begin_sweep()
+        self._creations.begin_sweep()
+        self._problems, self._agenda.overflowed, self.history.beacon_names = set(), False, None
+        self._unseen, summary = {*self.history.locks, *self._lock_problems.open}, Summary(self.summary)
+        with self._begin(hurried=False) as sweep:
+            visit = sweep.visit
             self._root = visit.root.info.st_dev, visit.root.info.st_ino
-            self._beacon_names = visit.beacon_names
-            sweep = self._sweep(visit, quick=False)
-            for outcomes in sweep.everything():
-                self._absorb(outcomes, visit, quick=False)
-                census.count(outcomes)
+            for outcomes in sweep.run():
+                self._absorb(outcomes, visit)
+                summary.count_locks(outcomes)
                 if self._stopping:
                     return
-                self._look([*self._take_exits(0), *self._events.take()], quick=True)
-        self._events.end_rescan()
-        self._creations.end_rescan()
+                self._recheck([*self._take_exits(0), *self._events.take()], hurried=True)
+        self._events.end_sweep()
+        self._creations.end_sweep()
         for path in list(self._unseen):
             self._forget(path)
-            self.memory.pop(path, None)
-        self._next_rescan = time.monotonic() + self._config.interval
-        census.paused, census.finished = sweep.paused, time.time()
-        self.tally.census, self.tally.blind = census, ""
-        self._review(visit, sweep.paused)
+            self.history.locks.pop(path, None)
+        self._next_sweep = time.monotonic() + self._config.interval
+        self.summary = summary.finish(visit.problems, visit.paused, sweep.unmatched, sweep.failed)
+        self._review_problems()
         self.swept.set()
         self._on_news()
 
-    def _review(self, visit: Visit, paused: bool) -> None:
-        found, path = self._problems | set(visit.problems), self._watch.path
-        if paused:
-            found.add("a PAUSE file stops reaping")
+    def _review_problems(self) -> None:
+        found, path = {*self._problems, *self.summary.problems}, self._watch.path
+        if self.summary.paused:
+            found.add(wording.PAUSED)
         if self._agenda.overflowed:
-            found.add("more live owners than descriptors to spare, so some exits wait for the rescan")
+            found.add("there are more live owners than descriptors to spare, so some exits wait for the next sweep")
         for problem in self._watch_problems.open.keys() - found:
-            self._watch_problems.end(problem, f"{path}: over: {problem}" if problem else f"{path} is watched again")
+            self._watch_problems.end(problem, f"{path}: resolved: {problem}" if problem else f"{path} is watched again")
         for problem in found:
             self._watch_problems.begin(problem, problems.about_watch(Event.PROBLEM, path, problem))
 
-    def _look(self, paths: Collection[str], quick: bool) -> None:
-        if not paths or self._stopping:
+    def _recheck(self, paths: Collection[str], hurried: bool) -> None:
+        if not paths or self._stopping or self._root is None:
             return
         missing, exited = set(paths), []
-        with Visit(self._watch, self._config, Access.SWEEP, self._beacon_names) as visit:
-            if (visit.root.info.st_dev, visit.root.info.st_ino) != self._root:
+        with self._begin(hurried) as sweep:
+            root = sweep.visit.root
+            if (root.info.st_dev, root.info.st_ino) != self._root:
                 self._events.lose()
                 return
-            relative = [path.removeprefix(self._prefix) for path in missing]
-            for outcomes in self._sweep(visit, quick).only(relative):
-                self._absorb(outcomes, visit, quick)
+            for outcomes in sweep.run([path.removeprefix(root.prefix) for path in missing]):
+                self._absorb(outcomes, sweep.visit)
                 missing.difference_update(outcome.path for outcome in outcomes)
                 if self._stopping:
                     return
@@ -206,9 +198,9 @@ class Worker(threading.Thread):
         for path in exited:
             self._events.mark(path)
 
-    def _absorb(self, outcomes: list[Outcome], visit: Visit, quick: bool) -> None:
+    def _absorb(self, outcomes: list[Outcome], visit: Visit) -> None:
         self._note_progress()
-        self.tally.count(outcomes)
+        self.summary.count_events(outcomes)
         for outcome in outcomes:
             path, action, reason, judgement, _ = outcome
             self._unseen.discard(path)
@@ -220,43 +212,42 @@ class Worker(threading.Thread):
             if judgement:
                 owner = judgement.evidence.owner
                 if self._agenda.await_exit(path, owner.live_pid) and owner.state is State.ALIVE:
-                    self.memory.setdefault(path, History()).awaited = judgement
-                after = self._next_look(path, reason, judgement, visit, quick)
-                if after < self._config.interval:
-                    self._agenda.look_again(path, after)
+                    self.history.locks[path].awaited = judgement
+                if (after := self._next_recheck(reason, judgement, visit)) < self._config.interval:
+                    self._agenda.recheck_in(path, after)
             event = problems.event_for(outcome)
-            if event:
-                subject = (judgement.snapshot.inode, judgement.holder or judgement.record.pid) if judgement else None
+            if event and not (visit.hurried and event is Event.LONG_HELD):  # it may turn out to be a kernel lock
+                subject = (judgement.snapshot.inode, judgement.holder or judgement.contents.pid) if judgement else None
                 self._lock_problems.begin(path, problems.about_lock(event, outcome), subject)
-            elif not quick and path in self._lock_problems.open:
+            elif not visit.hurried and path in self._lock_problems.open:
                 self._lock_problems.end(path, f"{path} is in order again")
 
-    def _next_look(self, path: str, reason: Reason, judgement: Judgement, visit: Visit, quick: bool) -> float:
-        evidence, rule = judgement.evidence, judgement.rule
-        after = _SECOND_LOOK if quick or reason is Reason.CLAIM_BUSY else self._config.interval
-        if judgement.verdict.due is not None:
-            after = min(after, judgement.verdict.due - (time.monotonic() - visit.began) + 0.001)
-            if self._remote and (ttl := ttl_of(judgement.record, rule)):
+    def _next_recheck(self, reason: Reason, judgement: Judgement, visit: Visit) -> float:
+        rule, due = judgement.rule, judgement.verdict.due
+        after = _AFTER_A_HURRY if visit.hurried or reason is Reason.CLAIM_BUSY else self._config.interval
+        if due is not None:
+            after = min(after, due - (time.monotonic() - visit.began) + 0.001)
+            if self._remote and (ttl := rule.ttl_for(judgement.contents)):
                 after = min(after, ttl / 3)  # so that no outage long enough to stop a heartbeat goes unnoticed
         if rule.warn_after and judgement.blocking is not None and not judgement.is_long_held:
             after = min(after, rule.warn_after - judgement.blocking + 0.01)
-        if reason is Reason.CHANGED or self._may_be_unfinished(path, reason, judgement):
-            after = min(after, max(evidence.watched, 0.005))
+        if reason is Reason.CHANGED or _may_be_unfinished(reason, judgement):
+            after = min(after, max(judgement.evidence.watched, 0.005))
         return after
-
-    def _may_be_unfinished(self, path: str, reason: Reason, judgement: Judgement) -> bool:
-        """No event will tell when a lock directory gets its `pid`, or a kernel lock turns out to have been a test."""
-        if reason is Reason.HELD:
-            return not self.memory.get(path, History()).kernel_locked
-        unfinished = judgement.record.pid is None and (
-            judgement.snapshot.kind is Kind.DIRECTORY or judgement.snapshot.links > 1
-        )
-        return unfinished and judgement.evidence.quiet < _BEING_WRITTEN
 
     def _forget(self, path: str) -> None:
         self._unseen.discard(path)
         self._agenda.forget(path)
         self._lock_problems.end(path, f"{path} is gone")
-        history = self.memory.pop(path, None)
-        if history and history.kernel_locked:  # some jobs make their flock file anew each time
-            self.memory[path] = History(kernel_locked=True)
+        history = self.history.locks.pop(path, None)
+        if history and history.flock_file:  # some jobs make their flock file anew each time
+            self.history.locks[path] = History(flock_file=True)
+
+
+def _may_be_unfinished(reason: Reason, judgement: Judgement) -> bool:
+    """No event will tell when a lock directory gets its `pid`, or when a kernel lock ends."""
+    contents, snapshot, evidence = judgement.contents, judgement.snapshot, judgement.evidence
+    if reason is Reason.HELD:
+        return contents.format not in ("", "flock") and not evidence.flock_file
+    unfinished = contents.pid is None and (snapshot.kind is Kind.DIRECTORY or snapshot.links > 1)
+    return unfinished and evidence.quiet < _BEING_WRITTEN

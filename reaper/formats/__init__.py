@@ -1,63 +1,65 @@
-"""Lock formats: pure functions from what is on disk to what it says.
+"""Lock formats: one table of pure functions from what is on disk to what it says.
 
 A parser takes a layout only if the whole content fits it. It returns None for another layout, and raises ValueError
-for its own layout with a fault that the admin should hear about. To add a format, write one and list it in PARSERS.
+for its own layout with a fault that the admin should hear about.
 """
 
-from collections.abc import Callable
-
-from reaper.formats import directory, filelock, flock, flufl, git, host_pid, marker, metadata, pid, qt, regex, symlink
-from reaper.formats.fields import Sample, sample_of
-from reaper.formats.regex import check_regex
+from reaper.formats import generic, programs
+from reaper.formats.fields import Entry, Format
+from reaper.formats.generic import regex
+from reaper.formats.programs import protected
 from reaper.model import Contents, Kind, Reason, Snapshot, Unrecognised
-
-__all__ = ["PARSERS", "REGEX", "check_regex", "recognise"]
+from reaper.text import matcher
 
 REGEX = "regex:"
-PARSERS: dict[str, Callable[[Sample], Contents | None]] = {
-    "pid": pid.parse,
-    "dir": directory.parse,
-    "metadata": metadata.parse,
-    "host-pid": host_pid.parse,
-    "marker": marker.parse,
-    "singleton-command": marker.parse_singleton_command,
-    "flock": flock.parse,
-    "filelock": filelock.parse,
-    "flufl": flufl.parse,
-    "symlink": symlink.parse,
-    "qt": qt.parse,
-    "git": git.parse,
-}
-# A crash between creating and writing leaves these empty.
-_MAY_BE_BLANK = ("pid", "metadata", "host-pid", "qt")
+TABLE = {row.name: row for row in (*generic.ROWS, *programs.ROWS, *protected.ROWS)}
+PARSERS = {name: row.parse for name, row in TABLE.items() if row.parse}  # what `format:` can name
+
+_BY_NAME = {name: row for row in TABLE.values() for name in row.names}
+_fits_a_wildcard = matcher(tuple(name for name in _BY_NAME if "*" in name))
+
+
+def named(name: str) -> Format | None:
+    """The row that has this among its usual names."""
+    folded = name.lower()
+    if _fits_a_wildcard(folded):
+        return next(row for row in TABLE.values() if row.names and matcher(row.names)(folded))
+    return _BY_NAME.get(folded)
+
+
+def protection(real_directory: str, name: str) -> str:
+    """Why this entry is never removed, or "" if it may be."""
+    if "/lock/subsys" in real_directory and f"{real_directory}/".startswith(protected.INIT_DIRECTORIES):
+        return protected.INIT_ADVICE
+    row = named(name)
+    return row.advice if row and row.protected else ""
 
 
 def recognise(name: str, snapshot: Snapshot, declared: str) -> Contents | Unrecognised:
-    sample = sample_of(name, snapshot, declared != "auto")
+    entry = Entry.of(name, snapshot, declared != "auto")
     try:
-        if declared == "auto":
-            for parse in PARSERS.values():
-                if record := parse(sample):
-                    return record
-            if sample.blank:
-                return Unrecognised(Reason.AMBIGUOUS, "empty file")
-        elif declared.startswith(REGEX):
-            if record := regex.parse(sample, declared.removeprefix(REGEX)):
-                return record
-        elif record := PARSERS[declared](sample):
-            return record
-        elif sample.blank and declared in _MAY_BE_BLANK:
-            return Contents(declared)
+        contents = _parse(entry, declared)
     except ValueError as fault:
         return Unrecognised(Reason.UNRECOGNISED, str(fault))
-    return Unrecognised(Reason.UNRECOGNISED, _why_not(sample, declared))
-
-
-def _why_not(sample: Sample, declared: str) -> str:
-    snapshot = sample.snapshot
-    if snapshot.unread:
-        return snapshot.unread
-    if snapshot.kind is Kind.FILE and sample.text is None:
-        return "its content is not UTF-8 text"
+    if contents:
+        return contents
+    if entry.blank and declared == "auto":
+        return Unrecognised(Reason.AMBIGUOUS, "empty file")
+    if snapshot.unread or (snapshot.kind is Kind.FILE and entry.text is None):
+        return Unrecognised(Reason.UNRECOGNISED, snapshot.unread or "its content is not UTF-8 text")
     wanted = "any lock format" if declared == "auto" else f"format {declared.partition(':')[0]}"
-    return f"this {snapshot.kind} does not fit {wanted}"
+    return Unrecognised(Reason.UNRECOGNISED, f"this {snapshot.kind} does not fit {wanted}")
+
+
+def _parse(entry: Entry, declared: str) -> Contents | None:
+    if declared.startswith(REGEX):
+        return regex.parse(entry, declared.removeprefix(REGEX))
+    if declared != "auto":
+        return PARSERS[declared](entry) or (
+            Contents(declared) if entry.blank and TABLE[declared].may_be_blank else None
+        )
+    for parse in PARSERS.values():
+        if contents := parse(entry):
+            return contents
+    row = named(entry.name)  # a usual name is as good as the admin's word
+    return row.parse(entry._replace(declared=True)) if row and row.parse else None

@@ -1,9 +1,10 @@
-"""What every parser is given, and the fields that several layouts share."""
+"""A row of the table, what its parser is given, and the fields that several layouts share."""
 
 import re
+from collections.abc import Callable
 from typing import NamedTuple
 
-from reaper.model import Kind, Snapshot
+from reaper.model import Contents, Kind, Snapshot
 
 MAX_PID = 2**22  # the kernel's own limit; a larger number is a timestamp or a counter
 PID = r"(?P<pid>[0-9]{1,10})"
@@ -12,11 +13,23 @@ HOST = r"(?P<host>(?![0-9]{4}-[0-9]{2}-)(?=[0-9_.-]*[A-Za-z])[A-Za-z0-9_][A-Za-z
 _FILE = Kind.FILE
 
 
-class Sample(NamedTuple):
+class Entry(NamedTuple):
     name: str
     snapshot: Snapshot
     text: str | None  # a file's lines, trimmed, without blank ones; None for anything but a text file
     declared: bool  # the admin named this format
+
+    @classmethod
+    def of(cls, name: str, snapshot: Snapshot, declared: bool) -> "Entry":
+        if snapshot.kind is not _FILE or snapshot.unread:
+            return cls(name, snapshot, None, declared)
+        try:
+            text = snapshot.content.decode().removeprefix("\ufeff").strip()
+        except UnicodeDecodeError:
+            return cls(name, snapshot, None, declared)
+        if not text.isprintable():
+            text = "\n".join(filter(None, map(str.strip, text.splitlines())))
+        return cls(name, snapshot, text, declared)
 
     @property
     def blank(self) -> bool:
@@ -24,18 +37,17 @@ class Sample(NamedTuple):
         return self.text is not None and not self.text.strip("\0")
 
 
-def sample_of(name: str, snapshot: Snapshot, declared: bool) -> Sample:
-    return Sample(name, snapshot, text_of(snapshot), declared)
-
-
-def text_of(snapshot: Snapshot) -> str | None:
-    if snapshot.kind is not _FILE or snapshot.unread:
-        return None
-    try:
-        text = snapshot.content.decode().removeprefix("\ufeff").strip()
-    except UnicodeDecodeError:
-        return None
-    return text if text.isprintable() else "\n".join(filter(None, map(str.strip, text.splitlines())))
+class Format(NamedTuple):
+    name: str
+    parse: Callable[[Entry], Contents | None] | None = None
+    names: tuple[str, ...] = ()  # its usual ones, in lower case; `*` is a wildcard
+    advice: str = ""
+    protected: bool = False  # never removed
+    may_be_blank: bool = False  # a crash between creating and writing leaves it empty
+    blocks_by_existing: bool = False  # although its owner also flocks it
+    mtime_is_expiry: bool = False  # so the ctime is its sign of life
+    links_go_with_it: bool = False  # its hard links are removed too
+    needs_idle_git: bool = False
 
 
 def as_pid(text: str) -> int:

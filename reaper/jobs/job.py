@@ -15,7 +15,7 @@ from typing import NoReturn
 from reaper.jobs.keeper import FAILED, Keeper, Pipes, Plan
 from reaper.jobs.stopping import Family
 from reaper.linux import machine
-from reaper.linux.waiting import readable
+from reaper.linux.machine import readable
 from reaper.report import journal
 
 _KEEPER_PATIENCE = 20.0  # longer than a release may take

@@ -13,7 +13,7 @@ from reaper.jobs.obstacle import Blocked
 from reaper.jobs.records import Records
 from reaper.jobs.stopping import Family
 from reaper.linux import processes
-from reaper.linux.waiting import readable
+from reaper.linux.machine import readable
 from reaper.report import journal
 from reaper.report.journal import Event
 from reaper.text import duration

@@ -10,12 +10,12 @@ from contextlib import suppress
 from functools import partial
 
 from reaper import removal
-from reaper.formats.protected import protection
+from reaper.formats import protection
 from reaper.jobs.errors import LockBusy, LockError
 from reaper.jobs.obstacle import clear_if_stale
-from reaper.judge.visit import explain_error
 from reaper.linux import machine, own_files, snapshots
 from reaper.linux.directory import Directory
+from reaper.report.wording import cause
 from reaper.sweep.reaping import Reaping
 from reaper.text import MAX_DURATION, duration
 
@@ -51,7 +51,7 @@ class Lease:
             except OSError as error:
                 if error.errno == errno.ENOENT:
                     raise LockError(f"the lock's directory {self._directory} does not exist") from error
-                raise LockError(f"cannot create {self.path}: {explain_error(error)}") from error
+                raise LockError(f"cannot create {self.path}: {cause(error)}") from error
             if busy is None:
                 return
             if time.monotonic() >= deadline:
@@ -146,7 +146,7 @@ class Lease:
         thread.start()
         thread.join(2.0 if self._expired else own_files.PATIENCE + 5)
         if errors or thread.is_alive():
-            why = explain_error(errors[0]) if errors else "its file system does not answer"
+            why = cause(errors[0]) if errors else "its file system does not answer"
             raise LockError(f"cannot release {self.path}: {why}")
 
     def _release(self, errors: list[OSError]) -> None:
@@ -156,8 +156,7 @@ class Lease:
             with Directory.open(self._directory) as directory:
                 # A release is no reap, but on its way it may finish one that a crashed reaper left.
                 clock = partial(own_files.server_time, directory.fd) if directory.network else time.time
-                context = Reaping(directory, (), clock).context
-                removal.release(context, self._name, self._content, lambda: not self.why_lost())
+                removal.release(Reaping(directory, (), clock), self._name, self._content, lambda: not self.why_lost())
         except FileNotFoundError:
             return
         except OSError as error:

@@ -1,16 +1,10 @@
 """Somebody's lock is in the way: the same sweep as the daemon's decides, on that one name."""
 
-import re
-
-from reaper.findings import Action
 from reaper.jobs.errors import LockBusy, LockError
-from reaper.judge.inspection import Inspector
-from reaper.judge.visit import Access, Outages, Visit
-from reaper.model import Reason
+from reaper.model import Action, Config, Reason, Rule, Watch
 from reaper.report import wording
-from reaper.rules import Config, Rule, Watch
-from reaper.sweep.walk import Sweep
-from reaper.text import printable
+from reaper.sweep.walk import Access, Sweep
+from reaper.text import pattern_for, printable
 
 _NO_LOCK = (Reason.UNRECOGNISED, Reason.AMBIGUOUS, Reason.KERNEL_MANAGED, Reason.PROTECTED)
 
@@ -18,11 +12,10 @@ _NO_LOCK = (Reason.UNRECOGNISED, Reason.AMBIGUOUS, Reason.KERNEL_MANAGED, Reason
 def clear_if_stale(directory: str, name: str) -> LockBusy | None:
     """None if it is worth trying again at once."""
     # No TTL of ours applies: only the lock's own may expire it.
-    watch = Watch(directory, (Rule(match=(re.sub(r"([*?[])", r"[\1]", name),)),))
-    with Visit(watch, Config(), Access.VISIT) as visit:
-        sweep = Sweep(Inspector(visit, Outages().regain(visit), quick=True))
-        sweep.tidy()
-        outcomes = [outcome for batch in sweep.only([name]) for outcome in batch]
+    watch = Watch(directory, (Rule(match=(pattern_for(name),)),))
+    with Sweep(watch, Config(), Access.REMOVE, hurried=True) as sweep:
+        sweep.tidy(sweep.visit.root, watch.rules)
+        outcomes = [outcome for batch in sweep.run([name]) for outcome in batch]
     for outcome in outcomes:
         judgement = outcome.judgement
         if outcome.action is Action.REAPED or outcome.reason is Reason.CHANGED:
@@ -33,7 +26,7 @@ def clear_if_stale(directory: str, name: str) -> LockBusy | None:
         if outcome.reason in _NO_LOCK:
             message = printable(f"{outcome.path} is in the way, but names no owner and will not go by itself")
             return Blocked(f"{message}; see `reaper explain`")
-        return LockBusy(message, judgement.record.pid, judgement.record.host)
+        return LockBusy(message, judgement.contents.pid, judgement.contents.host)
     return None
 
 

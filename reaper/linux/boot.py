@@ -29,11 +29,11 @@ def earliest(now: float) -> Boot:
     began = time.time() - uptime
     behind = min(now - uptime - began, 0)
     mounted = _oldest_stamp()
-    return Boot(min(began, _began_at_first_look(), mounted) + behind, mounted + behind)
+    return Boot(min(began, _began_when_first_asked(), mounted) + behind, mounted + behind)
 
 
 @cache
-def _began_at_first_look() -> float:
+def _began_when_first_asked() -> float:
     return time.time() - machine.uptime()
 
 

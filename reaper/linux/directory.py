@@ -3,17 +3,26 @@
 import errno
 import os
 import stat
+import time
 from functools import cached_property
 
 from reaper.linux import mounts
 from reaper.linux.mounts import Mount
+from reaper.model import OWN_PREFIX
 
 OPEN_DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
 
 class Directory:
-    def __init__(self, fd: int, path: str, real: str, table: dict[int, Mount]) -> None:
+    def __init__(
+        self, fd: int, path: str, real: str, table: dict[int, Mount], parent: "Directory | None" = None
+    ) -> None:
         self.fd = fd
+        self.parent = parent
+        self.depth: int = parent.depth + 1 if parent else 1
+        self.opened_at = time.monotonic()
+        self._listing: dict[str, bool] | None = None
+        self.may_have_own_files = True  # until a listing shows none
         self.path = path  # as the admin wrote it
         self.real = real
         self.prefix = path.rstrip("/") + "/"
@@ -31,9 +40,10 @@ class Directory:
     @classmethod
     def open(cls, path: str) -> "Directory":
         """Open the root of a watch, which alone may be a symlink."""
-        fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+        began, fd = time.monotonic(), os.open(path, os.O_RDONLY | os.O_DIRECTORY)
         try:
             directory = cls(fd, path, os.readlink(f"/proc/self/fd/{fd}"), mounts.table())
+            directory.opened_at = began  # so that a stall in here shows
             directory.refresh()
         except BaseException:
             os.close(fd)
@@ -46,7 +56,7 @@ class Directory:
             return None
         fd = os.open(name, OPEN_DIRECTORY, dir_fd=self.fd)
         try:
-            child = Directory(fd, self.prefix + name, os.path.join(self.real, name), self._table)
+            child = Directory(fd, self.prefix + name, os.path.join(self.real, name), self._table, self)
             if child._mount_id == self._mount_id:
                 return child
         except BaseException:
@@ -69,11 +79,17 @@ class Directory:
         if self.network:
             os.close(os.open(f"/proc/self/fd/{self.fd}", os.O_RDONLY | os.O_DIRECTORY))
 
-    @cached_property
+    @property
     def listing(self) -> dict[str, bool]:
         """Each name, and whether it is a regular file."""
-        with os.scandir(self.fd) as entries:
-            return {entry.name: entry.is_file(follow_symlinks=False) for entry in entries}
+        if self._listing is None:
+            with os.scandir(self.fd) as entries:
+                self._listing = {entry.name: entry.is_file(follow_symlinks=False) for entry in entries}
+            self.may_have_own_files = any(name.startswith(OWN_PREFIX) for name in self._listing)
+        return self._listing
+
+    def lists_as_file(self, name: str) -> bool:
+        return self._listing is not None and self._listing.get(name, False)
 
     @cached_property
     def _names_by_inode(self) -> dict[int, list[str]]:
@@ -100,3 +116,8 @@ class Directory:
     def could_remove(self, uid: int, lock_uid: int | None = None) -> bool:
         """Whether a user who could create a file here could also remove that user's lock, or with None, any lock."""
         return not self.sticky or uid in (0, self.info.st_uid, lock_uid)
+
+    def trusts(self, info: os.stat_result, lock_uid: int | None = None) -> bool:
+        """Whether a file here has a say over that user's lock, or with None, over every lock."""
+        forged = self.sticky and info.st_nlink > 1 and not stat.S_ISDIR(info.st_mode)  # a link to a file of root's
+        return self.could_remove(info.st_uid, lock_uid) and not forged

@@ -3,7 +3,6 @@
 import fcntl
 import os
 import struct
-import time
 from functools import cached_property
 
 from reaper.linux import machine, processes
@@ -13,6 +12,7 @@ from reaper.model import Kind, Snapshot
 
 _WHOLE_FILE_WRITE = struct.pack("hhqqi4x", fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0)
 _UNLOCKED = struct.pack("h", fcntl.F_UNLCK)
+_PIN_FLAGS = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
 
 FileId = tuple[int, int]  # device and inode
 
@@ -26,13 +26,12 @@ def _parse(line: bytes) -> tuple[FileId, int] | None:
 
 
 class Table:
-    """/proc/locks, read at most once: the kernel takes milliseconds to produce it.
+    """/proc/locks, read once: the kernel takes milliseconds to produce it.
 
     It misses holders on other hosts and outside our PID namespace, so `is_held` has the last word before a removal.
     """
 
     def __init__(self) -> None:
-        self.read_at = time.time()
         self._pids: dict[FileId, int] = {}
         try:
             self._pids.update(filter(None, map(_parse, machine.read("/proc/locks").splitlines())))
@@ -40,43 +39,61 @@ class Table:
             pass
         self._inodes = {inode for _, inode in self._pids}
 
-    def locked_file(self, directory: Directory, snapshot: Snapshot) -> FileId | None:
+    def find(self, directory: Directory, snapshot: Snapshot) -> "Held | None":
         if snapshot.inode in self._inodes:
             # btrfs and overlayfs give stat another device than the one in the table.
-            for device in (snapshot.device, directory.mount.device):
-                if (device, snapshot.inode) in self._pids:
-                    return device, snapshot.inode
+            for file in ((snapshot.device, snapshot.inode), (directory.mount.device, snapshot.inode)):
+                if file in self._pids:
+                    return Held(self, file, self._pids[file])
         for _, entry in snapshot.entries:
-            if found := self.locked_file(directory, entry):
+            if found := self.find(directory, entry):
                 return found
         return None
 
-    def holder(self, file: FileId) -> int | None:
-        """The table may name a helper that has exited, as after `exec 9>f; flock 9`, so ask who has it open."""
-        listed = self._pids[file]
-        if listed > 0 and file in _files_locked_by(listed):
-            return listed
-        if file in self._holders:
-            return self._holders[file]
-        return listed if listed > 0 and processes.look(listed).presence is processes.Presence.RUNNING else None
-
     @cached_property
-    def _holders(self) -> dict[FileId, int]:
+    def holders(self) -> dict[FileId, int]:
         return {file: pid for pid in reversed(processes.all_pids()) for file in _files_locked_by(pid)}
 
 
-def _files_locked_by(pid: int) -> set[FileId]:
-    files: set[FileId] = set()
+class Held:
+    def __init__(self, table: Table, file: FileId, listed_pid: int) -> None:
+        self._table, self._file, self._listed = table, file, listed_pid
+
+    @cached_property
+    def holder(self) -> int | None:
+        """The table may name a helper that has exited, as after `exec 9>f; flock 9`, so ask who has it open."""
+        listed = self._listed
+        if listed > 0 and self._file in _files_locked_by(listed):
+            return listed
+        if self._file in self._table.holders:
+            return self._table.holders[self._file]
+        return listed if listed > 0 and processes.look(listed).presence is processes.Presence.RUNNING else None
+
+    @cached_property
+    def holder_age(self) -> float | None:
+        ticks = processes.start_ticks(self.holder) if self.holder else None
+        return None if ticks is None else machine.uptime() - ticks / processes.TICKS_PER_SECOND
+
+    @property
+    def is_a_reapers_test(self) -> bool:
+        """No job opens its lock with the flags of a pin."""
+        return _files_locked_by(self._listed).get(self._file, 0) & (_PIN_FLAGS | os.O_ACCMODE) == _PIN_FLAGS
+
+
+def _files_locked_by(pid: int) -> dict[FileId, int]:
+    """And the flags with which each was opened."""
+    files: dict[FileId, int] = {}
     try:
         descriptors = os.listdir(f"/proc/{pid}/fdinfo")
     except OSError:
         return files
     for fd in descriptors:
         try:
-            lines = machine.read(f"/proc/{pid}/fdinfo/{fd}").split(b"\nlock:")[1:]
+            head, *lines = machine.read(f"/proc/{pid}/fdinfo/{fd}").split(b"\nlock:")
         except OSError:
             continue
-        files.update(lock[0] for line in lines if (lock := _parse(line.partition(b"\n")[0])))
+        for lock in filter(None, (_parse(line.partition(b"\n")[0]) for line in lines)):
+            files[lock[0]] = int(head.partition(b"flags:")[2].split()[0], 8)
     return files
 
 

@@ -1,6 +1,7 @@
 """Facts about this host, this boot and what this process is allowed to see."""
 
 import os
+import select
 import time
 from functools import cache
 
@@ -18,6 +19,14 @@ def read(path: str) -> bytes:
         return data
     finally:
         os.close(fd)
+
+
+def readable(fds: list[int], timeout: float) -> list[int]:
+    """Wait for descriptors. Unlike select(2), poll(2) takes those past 1023."""
+    poll = select.poll()
+    for fd in fds:
+        poll.register(fd, select.POLLIN)
+    return [fd for fd, _ in poll.poll(max(timeout, 0) * 1000)]
 
 
 def host_name() -> str:

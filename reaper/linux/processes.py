@@ -10,7 +10,7 @@ from enum import Enum
 from typing import NamedTuple
 
 from reaper.linux import machine
-from reaper.linux.waiting import readable
+from reaper.linux.machine import readable
 
 TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
 

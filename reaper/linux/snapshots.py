@@ -16,10 +16,11 @@ MAX_ENTRIES = 16
 MAX_ENTRY_BYTES = 4096
 
 READ = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
-# The entry went or was swapped since we listed it. Whatever is there now gets a look of its own.
+# The entry went or was swapped since we listed it. Whatever is there now is judged afresh.
 VANISHED = (errno.ENOENT, errno.ESTALE, errno.ELOOP, errno.ENOTDIR, errno.ENXIO)
 _KINDS = {stat.S_IFREG: Kind.FILE, stat.S_IFDIR: Kind.DIRECTORY, stat.S_IFLNK: Kind.SYMLINK}
 _FILE = Kind.FILE
+_AT_EMPTY_PATH, _MAX_HANDLE = 0x1000, 128
 
 LinkCounter = Callable[[int], int]  # how many names in the directory lead to this inode
 
@@ -84,6 +85,16 @@ def take(dir_fd: int, name: str, links_here: LinkCounter, is_file: bool = False,
     pinned = pin(dir_fd, name, links_here, is_file, limit)
     pinned.close()
     return pinned.snapshot
+
+
+def handle_of(fd: int) -> str | None:
+    """Unlike its inode number, a file's handle is never used again."""
+    import ctypes
+
+    handle = (ctypes.c_uint32 * (2 + _MAX_HANDLE // 4))(_MAX_HANDLE)
+    if ctypes.CDLL(None).name_to_handle_at(fd, b"", handle, ctypes.byref(ctypes.c_int()), _AT_EMPTY_PATH) != 0:
+        return None
+    return bytes(handle)[8 : 8 + handle[0]].hex()
 
 
 def single_link(inode: int) -> int:

@@ -4,7 +4,7 @@ POSIX has no "unlink if it is still this file", so a reaper that checks and then
 Instead, with the lock pinned and judged (step 1):
 
 2. Claim its directory, which keeps other reapers out (claim.py).
-3. Look again, past all caches: it must be unchanged and not kernel-locked.
+3. Read it again, past all caches: it must be unchanged and not kernel-locked.
 4. Move it into the claim's slot, under a name that says what was judged.
 5. Verify what arrived, then journal and delete it, or put it back (slot.py).
 6. Give up the claim.
@@ -57,7 +57,7 @@ def remove(context: Context, targets: Sequence[Target], wait: float) -> list[Res
 
 
 def _remove_one(directory: Directory, slot: Slot, target: Target) -> Reason | None:
-    if objection := _look_again(directory, target):
+    if objection := _read_again(directory, target):
         return objection
     if directory.network:
         target.pin.close()  # NFS cannot delete a file that is open here
@@ -68,7 +68,7 @@ def _remove_one(directory: Directory, slot: Slot, target: Target) -> Reason | No
     return None if slot.settle(entry, companions, is_file) else Reason.CHANGED
 
 
-def _look_again(directory: Directory, target: Target) -> Reason | None:
+def _read_again(directory: Directory, target: Target) -> Reason | None:
     directory.refresh()
     judged = target.pin.snapshot
     with snapshots.pin(directory.fd, target.name, directory.count_links, judged.kind is Kind.FILE) as fresh:
@@ -93,7 +93,7 @@ def release(context: Context, name: str, content: bytes, still_leased: Callable[
             if result is None:
                 return
             if result is not Reason.CHANGED:
-                # A full disk or a stranger's claim must not keep the lock. No reaper takes a lock within its lease.
+                # A full disk or another user's claim must not keep the lock. No reaper takes a lock within its lease.
                 directory.refresh()
                 if snapshots.take(directory.fd, name, snapshots.any_links).content == content:
                     if not still_leased():

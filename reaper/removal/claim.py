@@ -111,7 +111,7 @@ def recover(context: Context, lock_uids: Collection[int] = ()) -> bool:
                         return False
                 except NotADirectoryError:
                     junk.append(token)
-            slots.set_aside(directory, claim_fd, junk, f"in {CLAIM}")
+            slots.set_aside(context, claim_fd, junk, f"in {CLAIM}")
         try:
             os.rmdir(CLAIM, dir_fd=directory.fd)
         except PermissionError:
@@ -120,7 +120,7 @@ def recover(context: Context, lock_uids: Collection[int] = ()) -> bool:
             raise
     except NotADirectoryError:
         # Link and unlink cannot touch a directory, so they are harmless if a real claim has replaced it.
-        with suppress(FileNotFoundError, IsADirectoryError), slots.aside(directory, CLAIM) as aside_fd:
+        with suppress(FileNotFoundError, IsADirectoryError), slots.aside(context, CLAIM) as aside_fd:
             with suppress(PermissionError):
                 os.link(CLAIM, CLAIM, src_dir_fd=directory.fd, dst_dir_fd=aside_fd, follow_symlinks=False)
             os.unlink(CLAIM, dir_fd=directory.fd)

@@ -11,13 +11,11 @@ import re
 import stat
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from reaper.linux import own_files, snapshots
 from reaper.linux.directory import OPEN_DIRECTORY, Directory
 from reaper.model import METADATA_NAMES, OWN_PREFIX, Kind, Reason, Snapshot
-from reaper.report import journal
-from reaper.report.journal import Event
 
 GONE = OWN_PREFIX + "gone."
 _COMPANION = "with"
@@ -26,13 +24,19 @@ _ENTRY = rf"(?s)({'|'.join([*_REASONS, _COMPANION])})\.([0-9a-f]{{32}})\.(.*)"
 _LONGEST_NAME = 255
 _PLACEHOLDER_MODE = stat.S_ISVTX  # no job makes a lock that nobody may read
 
-Announce = Callable[[str, Reason, str, Snapshot], None]  # name, reason, id of the reap, the lock
 
+class Context(Protocol):
+    """The directory, its clock, and the journal."""
 
-class Context(NamedTuple):
     directory: Directory
-    announce: Announce  # must journal the reap, or raise
-    now: Callable[[], float]  # by the directory's clock
+    now: Callable[[], float]
+
+    def log_reap(self, name: str, reason: Reason, reap_id: str, snapshot: Snapshot) -> None:
+        """Raises if the reap could not be logged."""
+
+    def log_put_back(self, name: str, lost_as: str | None) -> None: ...
+
+    def log_set_aside(self, what: str, where: str) -> None: ...
 
 
 class Entry(NamedTuple):
@@ -102,13 +106,13 @@ class Slot:
 
     def _settle(self, fd: int, name: str, entry: Entry, companions: Sequence[Entry], is_file: bool) -> bool:
         arrived = snapshots.take(fd, name, snapshots.any_links, is_file)  # its other links were counted when judged
-        strangers = arrived.entries and any(inner.lower() not in METADATA_NAMES for inner, _ in arrived.entries)
-        if strangers or digest(entry.name, arrived) != entry.digest:
+        unknown_files = arrived.entries and any(inner.lower() not in METADATA_NAMES for inner, _ in arrived.entries)
+        if unknown_files or digest(entry.name, arrived) != entry.digest:
             self._put_back(fd, name, entry.name)
             self._return_companions(companions)
             return False
         if entry.reason != Reason.RELEASED:
-            self._context.announce(entry.name, Reason(entry.reason), entry.digest, arrived)
+            self._context.log_reap(entry.name, Reason(entry.reason), entry.digest, arrived)
         for companion in companions:
             with suppress(FileNotFoundError), self._place_of(companion) as place:
                 self._delete(*place, Kind.FILE)
@@ -137,17 +141,12 @@ class Slot:
     def _put_back(self, fd: int, held_as: str, name: str, quietly: bool = False) -> None:
         directory = self._directory
         info = os.lstat(held_as, dir_fd=fd)
-        path = directory.prefix + name
-        if _restore(fd, held_as, info, directory, name):
-            if not quietly:
-                journal.log(
-                    Event.PUT_BACK, f"{path} changed while it was being removed, and was put back", {"LOCK": path}
-                )
-            return
-        lost = f"{OWN_PREFIX}lost.{own_files.new_token()}"
-        os.rename(held_as, lost, src_dir_fd=fd, dst_dir_fd=directory.fd)
-        message = f"{path} changed while it was being removed, and its name is taken again: its job may run twice"
-        journal.log(Event.LOST, f"{message}. It is now {directory.prefix}{lost}", {"LOCK": path})
+        lost = None
+        if not _restore(fd, held_as, info, directory, name):
+            lost = f"{OWN_PREFIX}lost.{own_files.new_token()}"
+            os.rename(held_as, lost, src_dir_fd=fd, dst_dir_fd=directory.fd)
+        if lost or not quietly:
+            self._context.log_put_back(name, lost)
 
     def finish(self, makers: Sequence[int] = ()) -> None:
         """Settle whatever is here. `makers` are the users who could have filled the slot, if it is not ours."""
@@ -165,7 +164,7 @@ class Slot:
                 with suppress(FileNotFoundError):
                     self.settle(entry, [companion for companion in companions if companion.digest == entry.digest])
         self._return_companions(companions)
-        set_aside(self._directory, self.fd, junk, "in a claim")
+        set_aside(self._context, self.fd, junk, "in a claim")
 
     def _entries(self) -> tuple[list[Entry], list[str]]:
         entries, junk = [], []
@@ -191,8 +190,8 @@ class Slot:
             return True
         with self._place_of(entry) as (fd, name):
             owner = os.lstat(name, dir_fd=fd).st_uid
-        namesake = self._directory.lstat(entry.name)
-        return owner == uid and (namesake is None or namesake.st_uid == uid)
+        successor = self._directory.lstat(entry.name)
+        return owner == uid and (successor is None or successor.st_uid == uid)
 
 
 def _restore(fd: int, held_as: str, info: os.stat_result, directory: Directory, name: str) -> bool:
@@ -249,19 +248,19 @@ def delete_gone(directory: Directory, name: str) -> None:
         os.rmdir(name, dir_fd=directory.fd)
 
 
-def set_aside(directory: Directory, fd: int, names: Sequence[str], where: str) -> None:
+def set_aside(context: Context, fd: int, names: Sequence[str], where: str) -> None:
     """Move what no reaper made out of the way, into a directory that only we can enter."""
     if not names:
         return
-    with aside(directory, f"{names[0]!r} {where}") as aside_fd:
+    with aside(context, f"{names[0]!r} {where}") as aside_fd:
         for name in names:
             with suppress(FileNotFoundError):
                 os.rename(name, name, src_dir_fd=fd, dst_dir_fd=aside_fd)
 
 
 @contextmanager
-def aside(directory: Directory, what: str) -> Iterator[int]:
-    name = f"{OWN_PREFIX}aside.{own_files.new_token()}"
+def aside(context: Context, what: str) -> Iterator[int]:
+    directory, name = context.directory, f"{OWN_PREFIX}aside.{own_files.new_token()}"
     try:
         with made(directory, directory.fd, name) as fd:
             yield fd
@@ -270,8 +269,7 @@ def aside(directory: Directory, what: str) -> Iterator[int]:
             os.rmdir(name, dir_fd=directory.fd)
         except OSError as error:
             if error.errno == errno.ENOTEMPTY:
-                message = f"{directory.path}: no trusted reaper made {what}; it is now in {name}"
-                journal.log(Event.SET_ASIDE, message, {"WATCH": directory.path})
+                context.log_set_aside(what, name)
 
 
 @contextmanager

@@ -5,9 +5,9 @@ import signal
 import threading
 from collections import deque
 
+from reaper.model import Rule
 from reaper.report import journal
 from reaper.report.journal import Event
-from reaper.rules import Rule
 from reaper.text import duration
 
 MAX_RUNNING = 4

@@ -1,9 +1,8 @@
-"""What an outcome is worth a journal entry for, short of a reap."""
+"""What is worth a journal entry, short of a reap."""
 
 from typing import NamedTuple
 
-from reaper.findings import Action, Outcome
-from reaper.model import Reason
+from reaper.model import Action, Outcome, Reason
 from reaper.report import journal, wording
 from reaper.report.journal import Event, Fields
 from reaper.text import duration
@@ -43,3 +42,23 @@ def about_lock(event: Event, outcome: Outcome) -> Problem:
 
 def about_watch(event: Event, path: str, problem: str) -> Problem:
     return Problem(event, f"{path}: {problem}", {"WATCH": path})
+
+
+class OpenProblems:
+    """The daemon logs a problem when it begins and when it ends, not on every sweep."""
+
+    def __init__(self) -> None:
+        self.open: dict[str, tuple[Problem, object]] = {}
+
+    def begin(self, key: str, problem: Problem, subject: object = None) -> None:
+        """Another `subject` under the same key, such as the next holder of a lock, is a new problem."""
+        known = self.open.get(key)
+        if known is None or (known[0].event, known[1]) != (problem.event, subject):
+            self.open[key] = problem, subject
+            problem.log()
+
+    def end(self, key: str, message: str) -> None:
+        known = self.open.pop(key, None)
+        if known and known[0].event is not Event.WOULD_REAP:
+            where = {name: value for name, value in known[0].fields.items() if name in ("LOCK", "WATCH")}
+            journal.log(Event.RESOLVED, message, where)

@@ -1,14 +1,14 @@
-"""Outcomes in words and in fields. A message gives the path, the judgement and the next step."""
+"""Outcomes in words and in fields. A message gives the path, what was found and the next step."""
 
-from reaper.findings import Action, Judgement, Outcome
-from reaper.judge import hosts
-from reaper.judge.verdict import State, ttl_of
+import os
+
 from reaper.linux import machine
-from reaper.model import Reason, Unrecognised
-from reaper.rules import COMMAND_LINE, Rule
-from reaper.text import duration, excerpt, printable
+from reaper.linux.directory import Directory
+from reaper.model import COMMAND_LINE, Action, Judgement, Outcome, Reason, Rule, State, Unrecognised
+from reaper.text import canonical_host, duration, excerpt, printable
 
 MAX_LOGGED_CONTENT = 1024
+PAUSED = "a PAUSE file stops reaping"
 
 _ENDINGS = {
     Reason.OWNER_EXITED: "exited",
@@ -21,17 +21,37 @@ _REMOVAL = {
 }
 
 
+def cause(error: OSError, directory: Directory | None = None) -> str:
+    text = error.strerror or str(error)
+    if isinstance(error, PermissionError) and os.geteuid() != 0:
+        return f"{text}; run the reaper as root, or as the user who owns the locks"
+    if isinstance(error, PermissionError) and (directory is None or directory.network):
+        server = "the file server treats" if directory else "if this is NFS, the server probably treats"
+        return f"{text}: {server} root as nobody (root_squash); run reaper@USER.service as the jobs' user"
+    return text
+
+
+def why_unreadable(error: OSError) -> str:
+    if isinstance(error, FileNotFoundError):
+        return "no such directory; create it, or correct the path"
+    return f"cannot be read: {cause(error)}"
+
+
+def why_hung(seconds: float) -> str:
+    return f"no answer for {duration(seconds)}; is its mount hung?"
+
+
 def setting(rule: Rule, key: str, value: str) -> str:
     """Spelled as the admin would type it."""
     return f"`--{key.replace('_', '-')} {value}`" if rule.source == COMMAND_LINE else f"`{key}: {value}`"
 
 
 def owner_name(judgement: Judgement) -> str:
-    record = judgement.record
-    if record.pid is None:
-        return f"its owner on {record.host}" if record.host else "its owner"
-    host = record.host or (machine.host_name() if judgement.evidence.owner.state is not State.UNKNOWN else None)
-    return f"{'creator' if record.by_creator else 'owner'} {record.pid}" + (f" on {host}" if host else "")
+    contents = judgement.contents
+    if contents.pid is None:
+        return f"its owner on {contents.host}" if contents.host else "its owner"
+    host = contents.host or (machine.host_name() if judgement.evidence.owner.state is not State.UNKNOWN else None)
+    return f"{'creator' if contents.by_creator else 'owner'} {contents.pid}" + (f" on {host}" if host else "")
 
 
 def line(outcome: Outcome) -> str:
@@ -48,15 +68,15 @@ def why(outcome: Outcome) -> str:
 
 
 def why_reaped(judgement: Judgement, reason: Reason) -> str:
-    record, evidence = judgement.record, judgement.evidence
+    contents, evidence = judgement.contents, judgement.evidence
     quiet = duration(evidence.quiet)
     if reason is Reason.CLEARED:
         return "cleared by hand"
-    if reason is Reason.REBOOTED and record.pid is None:
+    if reason is Reason.REBOOTED and contents.pid is None:
         return "it names no owner, and is from before the last reboot"
     if reason in _ENDINGS:
         return f"{owner_name(judgement)} {_ENDINGS[reason]} (last sign of life {quiet} ago)"
-    ttl = ttl_of(record, judgement.rule)
+    ttl = judgement.rule.ttl_for(contents)
     expired = f"no sign of life for {quiet}, past its ttl" + (f" of {duration(ttl)}" if ttl else "")
     if evidence.owner.state is State.ALIVE:
         keep = setting(judgement.rule, "if_alive", "keep")
@@ -76,19 +96,20 @@ def _why_kept(judgement: Judgement, reason: Reason) -> str:
         case Reason.AMBIGUOUS:
             flock, marker = setting(rule, "format", "flock"), setting(rule, "format", "marker")
             return f"empty file: if jobs flock it, say {flock}; if its existence is the lock, {marker} and a ttl"
-        case Reason.PROTECTED | Reason.UNRECOGNISED if isinstance(evidence.reading, Unrecognised):
-            return f"{'never removed' if reason is Reason.PROTECTED else 'not read as a lock'}: {evidence.reading.why}"
+        case Reason.PROTECTED | Reason.UNRECOGNISED if isinstance(evidence.contents, Unrecognised):
+            prefix = "never removed: it is" if reason is Reason.PROTECTED else "not recognised as a lock:"
+            return f"{prefix} {evidence.contents.why}"
         case Reason.TOO_YOUNG if evidence.revived:
-            return f"something touched it after {owner_name(judgement)} exited; it goes after {wait} more of quiet"
+            return f"it was touched after {owner_name(judgement)} exited; it goes in {wait} unless touched again"
         case Reason.TOO_YOUNG:
-            return f"it showed life within its min_age of {duration(rule.min_age)}; judged again in {wait}"
+            return f"it is younger than its min_age of {duration(rule.min_age)}, and is judged again in {wait}"
         case Reason.IN_USE:
             return evidence.in_use
         case Reason.SETTLING:
-            return f"past its ttl, but after an outage or a clock jump its owner has {wait} more to show life"
+            return f"past its ttl, but after an outage or a clock jump its owner gets {wait} more to touch it"
         case Reason.OVERDUE:
             alive = evidence.owner.state is State.ALIVE
-            spared = "is alive" if alive else "may be alive, and is left to its own host's reaper"
+            spared = "is alive" if alive else "may be alive; the reaper on its own host decides"
             return f"no sign of life for {duration(evidence.quiet)}, past its ttl, but {owner_name(judgement)} {spared}"
         case Reason.PAUSED:
             return "stale, but a PAUSE file stops all reaping; remove that file to resume"
@@ -96,13 +117,13 @@ def _why_kept(judgement: Judgement, reason: Reason) -> str:
 
 
 def _owner_state(judgement: Judgement) -> str:
-    owner, record = judgement.evidence.owner, judgement.record
+    owner, contents = judgement.evidence.owner, judgement.contents
     if owner.state is State.ALIVE:
         return f"{owner_name(judgement)}: {owner.detail}" if owner.detail else f"{owner_name(judgement)} is alive"
     if owner.reason is Reason.FOREIGN_HOST:
         hint = f" ({owner.detail})" if owner.detail else ""
         return f"{owner_name(judgement)} is on another host, where only that host can check it{hint}"
-    if record.pid is None:
+    if contents.pid is None:
         return "it names no owner"
     return f"cannot tell if {owner_name(judgement)} is alive: {owner.detail}"
 
@@ -112,9 +133,9 @@ def _outlook(judgement: Judgement) -> str:
     if judgement.verdict.due is not None:
         if evidence.age is not None and evidence.age < -2:
             return f"; its last sign of life lies {duration(-evidence.age)} in the future, so check the clocks"
-        if evidence.owner.state is State.ALIVE and (judgement.rule.if_alive == "keep" or judgement.record.outlives_ttl):
+        if judgement.spares_its_owner:
             return ""
-        return f"; expires in {duration(judgement.verdict.due)} unless it shows life"
+        return f"; expires in {duration(judgement.verdict.due)} unless it is touched"
     if evidence.owner.state is State.ALIVE:
         return ""
     if evidence.age is None:
@@ -124,7 +145,7 @@ def _outlook(judgement: Judgement) -> str:
 
 def content_of(judgement: Judgement, limit: int = MAX_LOGGED_CONTENT) -> str:
     snapshot = judgement.snapshot
-    if judgement.record.format == "git":  # someone's work, not a lock's metadata
+    if judgement.contents.format == "git":  # someone's work, not a lock's metadata
         return ""
     if snapshot.entries:
         return excerpt(
@@ -137,14 +158,14 @@ def fields(path: str, judgement: Judgement | None, reason: Reason) -> dict[str, 
     """For the journal."""
     if judgement is None:
         return {"LOCK": path, "REASON": reason}
-    record, evidence = judgement.record, judgement.evidence
-    local = record.pid is not None and evidence.owner.state is not State.UNKNOWN and not hosts.canonical(record.host)
+    contents, evidence = judgement.contents, judgement.evidence
+    local = contents.pid is not None and evidence.owner.state is not State.UNKNOWN and not canonical_host(contents.host)
     return {
         "LOCK": path,
         "REASON": reason,
-        "FORMAT": record.format or None,
-        "OWNER_PID": judgement.holder or record.pid,
-        "OWNER_HOST": machine.host_name() if local else record.host,
+        "FORMAT": contents.format or None,
+        "OWNER_PID": judgement.holder or contents.pid,
+        "OWNER_HOST": machine.host_name() if local else contents.host,
         "OWNER_STATE": evidence.owner.state,
         "AGE": None if evidence.age is None else f"{evidence.quiet:.3f}",
         "CONTENT": content_of(judgement),
@@ -153,14 +174,14 @@ def fields(path: str, judgement: Judgement | None, reason: Reason) -> dict[str, 
 
 def as_json(outcome: Outcome) -> dict[str, object]:
     judgement = outcome.judgement
-    record, age = (judgement.record, judgement.evidence.age) if judgement else (None, None)
+    contents, age = (judgement.contents, judgement.evidence.age) if judgement else (None, None)
     return {
         "path": outcome.path,
         "action": outcome.action,
         "reason": outcome.reason,
-        "format": (record.format or None) if record else None,
-        "pid": (judgement.holder or judgement.record.pid) if judgement else None,
-        "host": record.host if record else None,
+        "format": (contents.format or None) if contents else None,
+        "pid": (judgement.holder or judgement.contents.pid) if judgement else None,
+        "host": contents.host if contents else None,
         "age": None if age is None else round(age, 3),
         "message": printable(why(outcome)),
     }

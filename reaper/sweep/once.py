@@ -2,95 +2,63 @@
 
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from queue import Empty, SimpleQueue
-from typing import NamedTuple
 
-from reaper.findings import Outcome
-from reaper.judge.inspection import Inspector
-from reaper.judge.visit import Access, Outages, Visit, explain_error
-from reaper.report.metrics import Census, Tally
-from reaper.rules import Config, Watch
+from reaper.model import Config, Outcome, Watch
+from reaper.report import wording
+from reaper.report.summary import Summary
 from reaper.sweep.reaping import OnReap
-from reaper.sweep.walk import Sweep
-from reaper.text import duration
+from reaper.sweep.walk import Access, Sweep
 
 DEFAULT_TIMEOUT = 30.0
 
 
-class Report(NamedTuple):
-    """How the sweep of one watch ended."""
-
-    blind: str = ""
-    problems: tuple[str, ...] = ()
-    failed: bool = False
-    unmatched: int = 0
-    paused: bool = False
-
-
-def why_blind(error: OSError) -> str:
-    if isinstance(error, FileNotFoundError):
-        return "no such directory; create it, or correct the path"
-    return f"cannot be read: {explain_error(error)}"
-
-
-def why_hung(seconds: float) -> str:
-    return f"no answer for {duration(seconds)}; is its mount hung?"
-
-
-class Survey:
-    def __init__(
-        self, config: Config, access: Access, timeout: float, on_reap: OnReap | None = None, detailed: bool = False
-    ) -> None:
-        self._config = config
-        self._access = access
-        self._timeout = timeout
-        self._on_reap = on_reap
-        self._detailed = detailed
-        self._news: SimpleQueue[tuple[str, list[Outcome] | Report | BaseException]] = SimpleQueue()
+class Once:
+    def __init__(self, config: Config, access: Access, timeout: float, on_reap: OnReap | None = None) -> None:
+        self._config, self._access, self._timeout, self._on_reap = config, access, timeout, on_reap
+        self._news: SimpleQueue[tuple[str, list[Outcome] | Sweep | BaseException]] = SimpleQueue()
         self._progress: dict[str, float] = {}
-        self.reports: dict[str, Report] = {}
-        self.tallies = {watch.path: Tally() for watch in config.watches}
+        self.summaries = {watch.path: Summary() for watch in config.watches}
+        self.on_swept: Callable[[Sweep], None] = lambda sweep: None  # runs in the watch's thread
 
-    def run(self) -> Iterator[list[Outcome]]:
+    def run(self) -> Iterator[tuple[str, list[Outcome]]]:
         for watch in self._config.watches:
             self._progress[watch.path] = time.monotonic()
             threading.Thread(target=self._sweep, args=(watch,), daemon=True).start()
-        while pending := [path for path in self.tallies if path not in self.reports]:
-            slowest = min(pending, key=self._progress.__getitem__)
+        pending = set(self.summaries)
+        while pending:
+            path = min(pending, key=self._progress.__getitem__)
             try:
-                path, news = self._news.get(timeout=max(self._progress[slowest] + self._timeout - time.monotonic(), 0))
+                path, news = self._news.get(timeout=max(self._progress[path] + self._timeout - time.monotonic(), 0))
             except Empty:
-                if time.monotonic() - self._progress[slowest] >= self._timeout:
-                    self._finish(slowest, Report(blind=why_hung(self._timeout)))
+                if time.monotonic() - self._progress[path] >= self._timeout:
+                    self.summaries[path] = self.summaries[path].as_unreadable(wording.why_hung(self._timeout))
+                    pending.discard(path)
                 continue
-            if isinstance(news, BaseException):
-                raise news
-            if isinstance(news, Report):
-                self._finish(path, news)
+            summary = self.summaries[path]
+            if isinstance(news, list):
+                summary.count_events(news)
+                summary.count_locks(news)
+                yield path, news
+                continue
+            pending.discard(path)
+            if isinstance(news, Sweep):
+                self.summaries[path] = summary.finish(
+                    news.visit.problems, news.visit.paused, news.unmatched, news.failed
+                )
+            elif isinstance(news, OSError):
+                self.summaries[path] = summary.as_unreadable(wording.why_unreadable(news))
             else:
-                self.tallies[path].count(news)
-                self.tallies[path].census.count(news)
-                yield news
-
-    def _finish(self, path: str, report: Report) -> None:
-        tally = self.tallies[path]
-        self.reports[path], tally.blind = report, report.blind
-        if report.blind:
-            tally.census = Census()
-        else:
-            tally.census.paused, tally.census.finished = report.paused, time.time()
+                raise news
 
     def _sweep(self, watch: Watch) -> None:
-        path = watch.path
         try:
-            with Visit(watch, self._config, self._access) as visit:
-                sweep = Sweep(Inspector(visit, Outages().regain(visit), detailed=self._detailed), self._on_reap)
-                for outcomes in sweep.everything():
-                    self._progress[path] = time.monotonic()
-                    self._news.put((path, outcomes))
-            self._news.put((path, Report("", tuple(visit.problems), visit.failed, sweep.unmatched, sweep.paused)))
-        except OSError as error:
-            self._news.put((path, Report(blind=why_blind(error))))
-        except BaseException as bug:
-            self._news.put((path, bug))
+            with Sweep(watch, self._config, self._access, self._on_reap) as sweep:
+                for outcomes in sweep.run():
+                    self._progress[watch.path] = time.monotonic()
+                    self._news.put((watch.path, outcomes))
+                self.on_swept(sweep)
+            self._news.put((watch.path, sweep))
+        except BaseException as error:
+            self._news.put((watch.path, error))

@@ -1,20 +1,15 @@
-"""Remove the locks of one directory that were judged stale, and put each reap on the record."""
+"""Have the stale locks of one directory removed, and journal what the removal does."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 
 from reaper import formats, removal
-from reaper.findings import Action, Judgement, Outcome
-from reaper.judge import creators
-from reaper.judge.inspection import companions_of, last_sign_of_life
-from reaper.judge.verdict import Evidence, State, Verdict
-from reaper.judge.visit import explain_error
+from reaper.judge import records as record_names
 from reaper.linux.directory import Directory
 from reaper.linux.snapshots import Pin
-from reaper.model import Reason, Snapshot
-from reaper.removal import Target
+from reaper.model import OWN_PREFIX, Action, Evidence, Judgement, Outcome, Reason, Rule, Snapshot, State, Verdict
 from reaper.report import journal, wording
 from reaper.report.journal import Event
-from reaper.rules import Rule
+from reaper.sweep import records
 
 OnReap = Callable[[Rule, dict[str, str]], None]  # gets the journal entry
 
@@ -24,35 +19,30 @@ class Reaping:
         self,
         directory: Directory,
         rules: Sequence[Rule],
-        clock: Callable[[], float],
+        now: Callable[[], float],
         on_reap: OnReap | None = None,
         user: str | None = None,
     ) -> None:
         """`user` is who asked for a removal by hand."""
-        self._directory = directory
-        self._rules = rules
-        self._on_reap = on_reap
-        self._user = user
+        self.directory, self.now = directory, now
+        self._rules, self._on_reap, self._user = rules, on_reap, user
         self._judged: dict[str, Judgement] = {}
-        self._announced: dict[str, Outcome] = {}
-        self.context = removal.Context(directory, self._announce, clock)
+        self._reaps: dict[str, Outcome] = {}
 
-    def tidy(self, own_names: Iterable[str]) -> list[Outcome]:
+    def tidy(self, own_names: Sequence[str]) -> list[Outcome]:
         """Finish what crashed reapers left. Returns their reaps, and any failure."""
-        names = list(own_names)
         try:
-            removal.tidy(self.context, names)
+            removal.tidy(self, own_names)
         except OSError as error:
-            return [*self._collect(), self._failure(removal.CLAIM, None, error)]
-        creators.tidy(self._directory, names)
-        return self._collect()
+            return [*self._reaps.values(), self._failure(removal.CLAIM, None, error)]
+        records.tidy(self.directory, own_names)
+        return list(self._reaps.values())
 
     def remove(self, stale: Sequence[tuple[Judgement, Pin]], wait: float) -> list[Outcome]:
-        directory = self._directory
         self._judged = {judgement.name: judgement for judgement, _ in stale}
-        targets = [Target(f.name, pin, f.verdict.reason, companions_of(directory, f)) for f, pin in stale]
-        results = removal.remove(self.context, targets, wait)
-        outcomes = self._collect()
+        targets = [removal.Target(j.name, pin, j.verdict.reason, self._companions(j)) for j, pin in stale]
+        results = removal.remove(self, targets, wait)
+        outcomes = list(self._reaps.values())
         reaped = {id(outcome.judgement) for outcome in outcomes}
         for (judgement, _), result in zip(stale, results, strict=True):
             if id(judgement) in reaped:
@@ -60,34 +50,36 @@ class Reaping:
             if isinstance(result, OSError):
                 outcomes.append(self._failure(judgement.name, judgement, result))
             else:
-                outcomes.append(
-                    Outcome(directory.prefix + judgement.name, Action.KEPT, result or Reason.CHANGED, judgement)
-                )
+                path = self.directory.prefix + judgement.name
+                outcomes.append(Outcome(path, Action.KEPT, result or Reason.CHANGED, judgement))
         return outcomes
 
-    def _collect(self) -> list[Outcome]:
-        outcomes, self._announced = list(self._announced.values()), {}
-        return outcomes
+    def _companions(self, judgement: Judgement) -> list[str]:
+        directory, contents, snapshot = self.directory, judgement.contents, judgement.snapshot
+        wanted = contents.companions
+        if judgement.evidence.flock_file:  # only by hand
+            wanted += (record_names.flock_record(judgement.name),)
+        names = [name for name in wanted if directory.lstat(name)]
+        if snapshot.links > 1 and contents.format and formats.TABLE[contents.format].links_go_with_it:
+            linked = directory.names_of(snapshot.inode)
+            names += [name for name in linked if name != judgement.name and not name.startswith(OWN_PREFIX)]
+        return [name for name in names if name.startswith(OWN_PREFIX) or not formats.protection(directory.real, name)]
 
     def _failure(self, name: str, judgement: Judgement | None, error: OSError) -> Outcome:
-        message = f"{'stale, but ' if judgement else ''}cannot be removed: {explain_error(error, self._directory)}"
-        return Outcome(self._directory.prefix + name, Action.FAILED, Reason.ERROR, judgement, message)
+        message = f"{'stale, but ' if judgement else ''}cannot be removed: {wording.cause(error, self.directory)}"
+        return Outcome(self.directory.prefix + name, Action.FAILED, Reason.ERROR, judgement, message)
 
-    def _announce(self, name: str, reason: Reason, reap_id: str, snapshot: Snapshot) -> None:
-        if reap_id in self._announced:
+    def log_reap(self, name: str, reason: Reason, reap_id: str, snapshot: Snapshot) -> None:
+        if reap_id in self._reaps:
             return
-        path = self._directory.prefix + name
-        judgement = self._judged.get(name)
-        recovered = judgement is None or (judgement.snapshot.inode, judgement.verdict.reason) != (
-            snapshot.inode,
-            reason,
-        )
-        if judgement is None or recovered:
-            judgement = self._reread(name, reason, snapshot)
+        path, judgement = self.directory.prefix + name, self._judged.get(name)
+        ours = judgement and (judgement.snapshot.inode, judgement.verdict.reason) == (snapshot.inode, reason)
+        if judgement is None or not ours:
+            judgement = self._describe(name, reason, snapshot)
         fields = wording.fields(path, judgement, reason)
         fields["ID"] = reap_id
         message = f"reaped {path}: {wording.why_reaped(judgement, reason)}"
-        if recovered:
+        if not ours:
             fields["RECOVERED"] = 1
             message += "; finished for another reaper"
         elif self._user:
@@ -96,13 +88,23 @@ class Reaping:
         alive = judgement.evidence.owner.state is State.ALIVE
         entry = journal.entry(Event.REAPED, message, fields, journal.WARNING if alive else None)
         journal.log_reap(entry)
-        self._announced[reap_id] = Outcome(path, Action.REAPED, reason, judgement)
+        self._reaps[reap_id] = Outcome(path, Action.REAPED, reason, judgement)
         if self._on_reap and judgement.rule.on_reap:
             self._on_reap(judgement.rule, entry)
 
-    def _reread(self, name: str, reason: Reason, snapshot: Snapshot) -> Judgement:
-        """Only for the record: another reaper judged this lock."""
+    def _describe(self, name: str, reason: Reason, snapshot: Snapshot) -> Judgement:
+        """Only for the journal: another reaper judged this lock."""
         rule = next((rule for rule in self._rules if rule.fits(name)), Rule())
-        reading = formats.recognise(name, snapshot, rule.format)
-        evidence = Evidence(reading, age=self.context.now() - last_sign_of_life(reading, snapshot))
+        evidence = Evidence(formats.recognise(name, snapshot, rule.format), age=self.now() - snapshot.modified)
         return Judgement(name, rule, snapshot, evidence, Verdict(True, reason))
+
+    def log_put_back(self, name: str, lost_as: str | None) -> None:
+        path = self.directory.prefix + name
+        message = f"{path} changed while it was being removed, and "
+        if lost_as:
+            message += f"its name is taken again, so its job may run twice. It is now {self.directory.prefix}{lost_as}"
+        journal.log(Event.LOST if lost_as else Event.PUT_BACK, message + "was put back" * (not lost_as), {"LOCK": path})
+
+    def log_set_aside(self, what: str, where: str) -> None:
+        path = self.directory.path
+        journal.log(Event.SET_ASIDE, f"{path}: no trusted reaper made {what}; it is now in {where}", {"WATCH": path})

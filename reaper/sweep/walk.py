@@ -1,33 +1,35 @@
-"""Walk a watch, judge its locks in batches, and hand the stale ones to the removal."""
+"""The one walk of a watch: find the locks, judge them in batches, and hand the stale ones to the removal."""
 
+import os
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple
+from enum import Enum
+from typing import Self
 
-from reaper.findings import Action, Judgement, Outcome
-from reaper.formats.protected import protection
-from reaper.judge.inspection import Inspector, Opened, open_lock
-from reaper.judge.owners import Owners
-from reaper.judge.visit import EVERYONE, Access, explain_error
-from reaper.linux import own_files, snapshots
+from reaper import formats
+from reaper.judge import Batch, judge
+from reaper.judge.history import WatchHistory
+from reaper.judge.records import wants_creator
+from reaper.judge.visit import Visit
+from reaper.linux import kernel_locks, own_files, snapshots
 from reaper.linux.directory import Directory
-from reaper.linux.snapshots import Pin
-from reaper.model import OWN_PREFIX, PAUSE, Reason
-from reaper.rules import Rule
+from reaper.model import OWN_PREFIX, PAUSE, Action, Config, Judgement, Outcome, Reason, Rule, Watch
+from reaper.removal import CLAIM
+from reaper.report import wording
+from reaper.sweep import beacon, records
 from reaper.sweep.reaping import OnReap, Reaping
 
 BATCH = 128  # locks pinned at once, and so removed under one claim
 NETWORK_BATCH = 16  # each call is a round trip there, and other hosts wait for the claim
 
+Rules = tuple[Rule, ...]
 Batches = Iterator[list[Outcome]]
 
 
-class Level(NamedTuple):
-    """A directory, and what applies in it."""
-
-    directory: Directory
-    rules: tuple[Rule, ...]
-    depth: int = 1
-    above: "Level | None" = None
+class Access(Enum):
+    WATCH = "watch"  # removes locks, and says by its beacon that this host has a reaper
+    REMOVE = "remove"  # removes a lock, and promises nothing
+    READ = "read"  # writes nothing
 
 
 def rule_for(rules: Sequence[Rule], name: str) -> Rule | None:
@@ -37,7 +39,7 @@ def rule_for(rules: Sequence[Rule], name: str) -> Rule | None:
     return None
 
 
-def rules_below(rules: Sequence[Rule], depth: int, name: str) -> tuple[Rule, ...]:
+def rules_below(rules: Sequence[Rule], depth: int, name: str) -> Rules:
     """The rules that reach into a subdirectory. None reach into a lock."""
     if rule_for(rules, name):
         return ()
@@ -45,146 +47,179 @@ def rules_below(rules: Sequence[Rule], depth: int, name: str) -> tuple[Rule, ...
 
 
 class Sweep:
+    user: str | None = None  # who asked for a removal by hand
+    wait = own_files.PATIENCE + 2  # for another reaper's claim: until it counts as abandoned
+    on_enter: Callable[[Directory, Rules], None] | None = None
+
     def __init__(
         self,
-        inspector: Inspector,
+        watch: Watch,
+        config: Config,
+        access: Access,
         on_reap: OnReap | None = None,
-        wait: float = own_files.PATIENCE + 2,
-        on_enter: Callable[[Level], None] | None = None,
+        history: WatchHistory | None = None,
+        hurried: bool = False,
     ) -> None:
-        """`wait` is for another reaper's claim; by default, until it counts as abandoned."""
-        self._inspector = inspector
-        self._visit = inspector.visit
+        self._access = Access.READ if access is Access.WATCH and all(rule.dry_run for rule in watch.rules) else access
         self._on_reap = on_reap
-        self._wait = wait
-        self._on_enter = on_enter
-        self._top = Level(self._visit.root, self._visit.watch.rules)
         self.unmatched = 0
-        self.paused = False
+        self.failed = False
+        root = Directory.open(watch.path)
+        try:
+            self.visit = Visit(root, watch, config, self._server_time, history, hurried)
+        except BaseException:
+            root.close()
+            raise
 
-    def everything(self) -> Batches:
-        return self._whole(self._top)
+    def __enter__(self) -> Self:
+        return self
 
-    def only(self, relative_paths: Iterable[str]) -> Batches:
-        return self._some(self._top, list(relative_paths))
+    def __exit__(self, *exception: object) -> None:
+        self.visit.root.close()
 
-    def tidy(self, level: Level | None = None) -> list[Outcome]:
-        level = level or self._top
-        own = [name for name in level.directory.listing if name.startswith(OWN_PREFIX)]
-        return self._reaping(level).tidy(own) if own and self._visit.access is not Access.LOOK else []
+    def _server_time(self, visit: Visit) -> float | None:
+        if self._access is Access.READ:
+            return beacon.last_known_time(visit)
+        if self._access is Access.WATCH and visit.hosts.shared:
+            try:
+                return beacon.touch(visit)
+            except OSError as error:
+                visit.problems.append(f"cannot write this host's beacon: {wording.cause(error, visit.root)}")
+                self.failed = True
+        try:
+            return own_files.server_time(visit.root.fd) if visit.root.network else time.time()
+        except OSError as error:
+            visit.problems.append(f"cannot read the file server's clock, so nothing expires: {error.strerror}")
+            self.failed = True
+            return None
 
-    def _whole(self, level: Level) -> Batches:
-        if self._on_enter:
-            self._on_enter(level)
-        self._pausers(level)
-        yield self.tidy(level)
-        yield from self._entries(level, sorted(level.directory.listing), level.directory.listing)
+    def run(self, relative_paths: Iterable[str] | None = None) -> Batches:
+        """All of the watch, or only these paths."""
+        self.visit.problems += beacon.conflicts(self.visit, compare_rules=relative_paths is None)
+        return self._walk(self.visit.root, self.visit.watch.rules, relative_paths)
 
-    def _some(self, level: Level, paths: list[str]) -> Batches:
+    def choose(self, outcome: Outcome, judgement: Judgement) -> Judgement | None:
+        """The judgement on which to remove a lock, if it is to go."""
+        go = judgement.verdict.reap and self._access is not Access.READ and not judgement.rule.dry_run
+        return judgement if go else None
+
+    def tidy(self, directory: Directory, rules: Rules) -> list[Outcome]:
+        if self._access is Access.READ or not (own := [n for n in directory.listing if n.startswith(OWN_PREFIX)]):
+            return []
+        return Reaping(directory, rules, self.visit.clock, self._on_reap).tidy(own)
+
+    def _walk(self, directory: Directory, rules: Rules, paths: Iterable[str] | None) -> Batches:
         below: dict[str, list[str]] = {}
-        for path in paths:
-            head, slash, rest = path.partition("/")
-            if slash:
-                below.setdefault(head, []).append(rest)
-        yield from self._entries(level, [path for path in paths if "/" not in path], {})
-        for name, rests in below.items():
-            yield from self._descend(level, name, rests)
-
-    def _entries(self, level: Level, names: list[str], is_file: dict[str, bool]) -> Batches:
+        if paths is None:
+            if self.on_enter:
+                self.on_enter(directory, rules)
+            self.visit.pausers(directory)  # a pause counts as a problem even where there are no locks
+            yield self.tidy(directory, rules)
+            names = sorted(name for name in directory.listing if not name.startswith(OWN_PREFIX) and name != PAUSE)
+        else:
+            names = []
+            for path in paths:
+                head, slash, rest = path.partition("/")
+                (below.setdefault(head, []) if slash else names).append(rest or head)
         locks, others = [], []
         for name in names:
-            if name.startswith(OWN_PREFIX) or name == PAUSE:
-                continue
-            if rule := rule_for(level.rules, name):
+            if rule := rule_for(rules, name):
                 locks.append((name, rule))
             else:
                 others.append(name)
-        size = NETWORK_BATCH if level.directory.network else BATCH
+        size = NETWORK_BATCH if directory.network else BATCH
         for start in range(0, len(locks), size):
-            yield self._batch(level, locks[start : start + size], is_file)
+            yield self._batch(directory, rules, locks[start : start + size])
         self.unmatched += len(others)
         for name in others:
-            if not is_file.get(name):
-                yield from self._descend(level, name, None)
+            if not directory.lists_as_file(name):
+                yield from self._descend(directory, rules, name, None)
+        for name, rests in below.items():
+            yield from self._descend(directory, rules, name, rests)
 
-    def _descend(self, level: Level, name: str, paths: list[str] | None) -> Batches:
-        directory, rules = level.directory, rules_below(level.rules, level.depth, name)
-        if not rules or protection(directory.real, name):
+    def _descend(self, directory: Directory, rules: Rules, name: str, paths: list[str] | None) -> Batches:
+        rules = rules_below(rules, directory.depth, name)
+        if not rules or formats.protection(directory.real, name):
             return
         try:
-            child = directory.child(name)
-            if child is None:
-                return
-            self.unmatched -= paths is None
-            with child:
-                inner = Level(child, rules, level.depth + 1, level)
-                yield from self._whole(inner) if paths is None else self._some(inner, paths)
+            if child := directory.child(name):
+                self.unmatched -= paths is None
+                with child:
+                    yield from self._walk(child, rules, paths)
         except OSError as error:
             yield _unreadable(directory, name, error)
 
-    def _reaping(self, level: Level) -> Reaping:
-        return Reaping(level.directory, level.rules, self._visit.clock, self._on_reap)
-
-    def _pausers(self, level: Level) -> tuple[int, ...]:
-        pausers = self._visit.pausers_in(level.directory) + (
-            self._pausers(level.above) if level.above else self._visit.pausers
-        )
-        self.paused = self.paused or EVERYONE in pausers
-        return pausers
-
-    def _batch(self, level: Level, locks: list[tuple[str, Rule]], is_file: dict[str, bool]) -> list[Outcome]:
-        directory, outcomes = level.directory, []
-        opened: list[Opened] = []
+    def _batch(self, directory: Directory, rules: Rules, locks: list[tuple[str, Rule]]) -> list[Outcome]:
+        batch, outcomes, stale = Batch(self.visit, directory), [], []
         try:
-            directory.refresh()
-            for name, rule in locks:
+            for name, rule in locks:  # all are read first, so that each process is looked up only once
                 try:
-                    listed_as_file = is_file.get(name, False)
-                    if listed_as_file and (known := self._inspector.still_alive(directory, name, rule)):
-                        outcomes.append(Outcome(directory.prefix + name, Action.KEPT, known.verdict.reason, known))
-                    else:
-                        opened.append(open_lock(directory, name, rule, listed_as_file))
+                    batch.add(name, rule)
                 except OSError as error:
                     outcomes += _unreadable(directory, name, error)
-            stale = self._judge(level, opened, outcomes) if opened else []
+            for name, rule in locks:
+                try:
+                    if name not in batch.locks:
+                        continue
+                    judgement = judge(batch, name, rule)
+                except OSError as error:
+                    outcomes += _unreadable(directory, name, error)
+                    continue
+                reap, reason, _ = judgement.verdict
+                outcome = Outcome(
+                    directory.prefix + name, Action.WOULD_REAP if reap else Action.KEPT, reason, judgement
+                )
+                if chosen := self.choose(outcome, judgement):
+                    stale.append((chosen, batch.locks[name][0]))
+                else:
+                    outcomes.append(outcome)
             if stale:
-                results = self._reaping(level).remove(stale, self._wait)
-                held = {outcome.path for outcome in results if outcome.reason is Reason.HELD}
-                for lock in opened if held else ():
-                    if directory.prefix + lock.name in held:
-                        self._inspector.remember_held(directory, lock)
-                if any(outcome.reason is Reason.CLAIM_BUSY for outcome in results):
-                    self._wait = 0  # once is enough
-                outcomes += results
+                outcomes += Reaping(directory, rules, self.visit.clock, self._on_reap, self.user).remove(
+                    stale, self.wait
+                )
+            for _, _, reason, held, _ in outcomes:
+                if reason is Reason.CLAIM_BUSY:
+                    self.wait = 0  # once is enough
+                elif reason is Reason.HELD and held:
+                    self._remember_flock(batch, held)
         finally:
-            for lock in opened:
-                lock.pin.close()
+            batch.close()
         return outcomes
 
-    def _judge(self, level: Level, opened: list[Opened], outcomes: list[Outcome]) -> list[tuple[Judgement, Pin]]:
-        """Adds what stays to `outcomes`, and returns what must go."""
-        directory, stale = level.directory, []
-        # Processes are looked up only now that the locks are read, or a new owner could be missed.
-        owners, pausers = Owners(identify=self._inspector.memory is not None), self._pausers(level)
-        looking = self._visit.access is Access.LOOK
-        for lock in opened:
-            dry = looking or lock.rule.dry_run
-            try:
-                judgement = self._inspector.examine(directory, lock, owners, pausers, dry)
-            except OSError as error:
-                outcomes += _unreadable(directory, lock.name, error)
-                continue
-            verdict = judgement.verdict
-            if verdict.reap and not dry:
-                stale.append((judgement, lock.pin))
-            else:
-                action = Action.WOULD_REAP if verdict.reap else Action.KEPT
-                outcomes.append(Outcome(directory.prefix + lock.name, action, verdict.reason, judgement))
-        return stale
+    def _remember_flock(self, batch: Batch, judgement: Judgement) -> None:
+        """Between two jobs, a flock file with a PID in it looks like a stale lock. So tell every later command."""
+        directory, (name, rule, _, evidence, _), contents = batch.directory, judgement, judgement.contents
+        if evidence.flock_file or contents.format in ("", "flock") or formats.TABLE[contents.format].blocks_by_existing:
+            return
+        history = batch.histories[directory.prefix + name] if batch.histories else None
+        writes = self._access is not Access.READ and not rule.dry_run
+        try:
+            if not (writes or history) or not _is_held_by_a_job(directory, judgement):
+                return
+            if writes:
+                if (contents.by_creator or wants_creator(contents, rule)) and (fd := batch.locks[name][0].fd) >= 0:
+                    records.write_creator(directory, name, fd, None)
+                records.write_flock(directory, name)
+                return
+        except OSError as error:
+            self.visit.problems.append(f"cannot record that jobs flock {name}: {wording.cause(error, directory)}")
+        if history:
+            history.flock_file = True
+
+
+def _is_held_by_a_job(directory: Directory, judgement: Judgement) -> bool:
+    """It may be another reaper's test for a kernel lock, or the table may have meant an earlier file."""
+    fresh = kernel_locks.Table().find(directory, judgement.snapshot)
+    if fresh and fresh.is_a_reapers_test:
+        return False
+    if not judgement.evidence.kernel_lock:  # the removal found it, and had the claim
+        return True
+    same = os.lstat(judgement.name, dir_fd=directory.fd).st_ino == judgement.snapshot.inode
+    return fresh is not None and same and not directory.lstat(CLAIM)
 
 
 def _unreadable(directory: Directory, name: str, error: OSError) -> list[Outcome]:
     if error.errno in snapshots.VANISHED:
         return []
-    message = f"cannot be read: {explain_error(error, directory)}"
+    message = f"cannot be read: {wording.cause(error, directory)}"
     return [Outcome(directory.prefix + name, Action.FAILED, Reason.ERROR, error=message)]

@@ -11,7 +11,7 @@ import pytest
 from support import ROOT, is_running, names, put, run, sweep, tree, until
 
 from reaper.formats import PARSERS
-from reaper.formats.fields import sample_of
+from reaper.formats.fields import Entry
 from reaper.linux import snapshots
 
 LIBRARIES = ROOT / "build/producers"
@@ -77,7 +77,7 @@ PRODUCERS = {
     "filelock marker": Producer(acquired("filelock", "MarkerSoftFileLock('a.lock')"), "filelock"),
     "filelock lease": Producer(acquired("filelock", "SoftFileLease('a.lock')"), "filelock"),
     "flufl.lock": Producer(python("flufl.lock", FLUFL.format(600)), "flufl"),
-    "pid": Producer(python("pid", "pid.PidFile('a', '.'); lock.create()"), "pid", "kept held"),
+    "pid": Producer(python("pid", "pid.PidFile('a', '.'); lock.create()"), "pid", "kept held", "kept kernel-managed"),
     "QLockFile": Producer(
         python("PySide6.QtCore", "PySide6.QtCore.QLockFile('a.lock'); assert lock.tryLock(0)"), "qt", "kept held"
     ),
@@ -92,7 +92,7 @@ def crash(process):
 
 def formats_that_take(path):
     snapshot = snapshots.take(None, str(path), snapshots.any_links)
-    return [name for name, parse in PARSERS.items() if parse(sample_of(path.name, snapshot, False))]
+    return [name for name, parse in PARSERS.items() if parse(Entry.of(path.name, snapshot, False))]
 
 
 @pytest.mark.parametrize("name", PRODUCERS)
@@ -105,7 +105,9 @@ def test_the_life_of_a_lock(name, locks, spawn):
     crash(holder)
     time.sleep(1.1 * (name == "proper-lockfile"))  # it rounds the mtime up to the next second
     assert sweep(locks, "--ttl", "1ms", *producer.flags) == {lock: producer.dead}
-    assert names(locks) == [lock] * producer.dead.startswith("kept")
+    assert [name for name in names(locks) if name != f".reaper.flock.{lock}"] == [lock] * producer.dead.startswith(
+        "kept"
+    )
     spawn(*producer.command, cwd=locks, ready=True)
 
 

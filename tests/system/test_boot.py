@@ -9,7 +9,7 @@ import pytest
 from support import put, sweep
 from support.inprocess import sweep_here
 
-from reaper.judge.owners import CLOCK_SLACK
+from reaper.judge.sharing import CLOCK_SLACK
 from reaper.linux import boot, machine
 
 PAST_THE_SLACK = CLOCK_SLACK + 1.5
@@ -61,7 +61,7 @@ def test_stamps_that_cannot_be_read_are_no_proof(locks, spawn, monkeypatch):
             raise PermissionError
         return real_stat(path, **options)
 
-    for cached in ("_oldest_stamp", "_began_at_first_look"):
+    for cached in ("_oldest_stamp", "_began_when_first_asked"):
         monkeypatch.setattr(boot, cached, getattr(boot, cached).__wrapped__)
     monkeypatch.setattr(os, "stat", stat)
     monkeypatch.setattr(time, "time", lambda: real_time() + 30 * 86400)

@@ -108,7 +108,7 @@ def test_it_copes_with_a_watch_that_is(change, daemon, scratch, locks):
         stays(put(scratch / "old/a.lock", dead_pid()).exists)
 
 
-def test_a_symlink_that_is_pointed_elsewhere_is_followed_at_the_rescan(daemon, scratch, locks):
+def test_a_symlink_that_is_pointed_elsewhere_is_followed_at_the_sweep(daemon, scratch, locks):
     (scratch / "watch").symlink_to(locks)
     daemon("-w", scratch / "watch", "--interval", "200ms")
     lock = put(scratch / "new/a.lock", dead_pid())
@@ -118,7 +118,7 @@ def test_a_symlink_that_is_pointed_elsewhere_is_followed_at_the_rescan(daemon, s
 
 
 @pytest.mark.parametrize("suffix", ["lock", "txt"])
-def test_lost_events_lead_to_a_rescan(daemon, locks, suffix):
+def test_lost_events_lead_to_a_sweep(daemon, locks, suffix):
     running = daemon("-w", locks)
     running.process.send_signal(signal.SIGSTOP)
     with open("/proc/sys/fs/inotify/max_queued_events") as limit:
@@ -129,12 +129,12 @@ def test_lost_events_lead_to_a_rescan(daemon, locks, suffix):
     gone(lock)
 
 
-def test_past_the_limit_of_pidfds_the_rescan_takes_over(daemon, spawn, locks):
+def test_past_the_limit_of_pidfds_the_sweep_takes_over(daemon, spawn, locks):
     jobs = [spawn() for _ in range(170)]
     for job in jobs:
         put(locks / f"{job.pid}.lock", job.pid)
     running = daemon("-w", locks, "--interval", "1s", command=["prlimit", "--nofile=300", *REAPER])
-    until(lambda: "some exits wait for the rescan" in running.log())
+    until(lambda: "some exits wait for the next sweep" in running.log())
     for job in jobs:
         job.kill()
     until(lambda: names(locks) == [])
@@ -204,7 +204,7 @@ def test_the_watchdog_starves_when_a_worker_is_stuck(daemon, locks):
     stays(lambda: running.heard().count("WATCHDOG=1") == fed, 1)
 
 
-def test_a_stall_in_the_middle_of_a_visit_is_a_blindness_too(daemon, locks):
+def test_a_stall_in_the_middle_of_a_visit_is_an_outage_too(daemon, locks):
     lock = put(locks / "a.lock", "0")
     running = daemon("-w", locks, "--ttl", "3s", command=with_fault("time.sleep(5); print('back', flush=True)"))
     put(locks / "b.lock", dead_pid())

@@ -4,8 +4,8 @@ import shlex
 
 from support import ROOT, dead_pid, gone, is_running, put, reaper, run, until
 
+from reaper.model import Rule
 from reaper.report import hooks
-from reaper.rules import Rule
 
 PROMTOOL = ROOT / "build/promtool/usr/bin/promtool"
 

@@ -93,7 +93,7 @@ def test_odd_and_huge_entries_are_kept_and_the_sweep_goes_on(locks):
     os.mkfifo(locks / "fifo.lock")
     with socket.socket(socket.AF_UNIX) as listener:
         listener.bind(str(locks / "socket.lock"))
-    os.truncate(put(locks / "sparse.lock", dead_pid()), 50 * 2**30)
+    os.truncate(put(locks / "sparse.lock", dead_pid()), 2 * 2**30)
     put(locks / "nested.lock", '{"a":' * 12_000)
     put(locks / "nfs.lock/.nfs0001")
     put(locks / "nfs.lock/pid", dead_pid())

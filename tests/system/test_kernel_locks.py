@@ -27,9 +27,9 @@ def test_a_held_lock_stays_whatever_else_is_known(locks, spawn, kind):
     hold(spawn, put(locks / "dir.lock/pid", dead_pid()), kind)
     held = dict.fromkeys(names(locks), "kept held")
     assert sweep(locks, "--ttl", "1s", "--dry-run") == held
-    assert sweep(locks, "--ttl", "1ms", "--format", "marker") == held
     # Without the kernel's table, the test before the removal must find it.
     assert sweep_here(locks, format="marker", ttl=0.001) == held
+    assert sweep(locks, "--ttl", "1ms", "--format", "marker") == held
 
 
 @pytest.mark.root

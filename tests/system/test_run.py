@@ -28,7 +28,7 @@ from support import (
     until,
 )
 
-from reaper.linux.waiting import readable
+from reaper.linux.machine import readable
 
 
 @pytest.fixture

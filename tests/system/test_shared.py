@@ -1,4 +1,4 @@
-"""Beacons and sight, on a local directory that is declared shared. tests/vm has the real NFS."""
+"""Beacons and outages, on a local directory that is declared shared. tests/vm has the real NFS."""
 
 import json
 import os
@@ -8,7 +8,8 @@ import pytest
 from support import BOOT_ID, HOST, REAPER, backdate, dead_pid, names, put, sweep
 from support.inprocess import before, sweep_here
 
-from reaper.judge import beacons, visit
+from reaper.judge import visit
+from reaper.sweep import beacon
 
 OURS = f".reaper.host.{HOST.lower()}"
 OTHER_BOOT = json.dumps({"version": 1, "boot_id": "1" * 32, "rules": None, "skew": 0})
@@ -42,13 +43,13 @@ def test_a_beacon_counts_for_ten_minutes(locks):
         assert sweep(locks, "--ttl", "1m", "--if-alive", "keep") == {"a.lock": expected}
 
 
-def test_a_twin_makes_our_pids_unknown_until_its_beacon_is_old(locks):
-    twin = put(locks / OURS, OTHER_BOOT)
+def test_a_cloned_host_name_makes_our_pids_unknown_until_its_beacon_is_old(locks):
+    clone = put(locks / OURS, OTHER_BOOT)
     put(locks / "a.lock", f"{HOST}:{dead_pid()}")
     put(locks / "b.lock", f"pid={dead_pid()}\nhost={HOST}\nboot_id={BOOT_ID}")
     assert sweep(locks, "--shared", "true") == {"a.lock": "kept owner-unknown", "b.lock": "reaped owner-exited"}
-    assert twin.read_text() == OTHER_BOOT
-    backdate(twin, 650)
+    assert clone.read_text() == OTHER_BOOT
+    backdate(clone, 650)
     assert sweep(locks, "--shared", "true") == {"a.lock": "reaped owner-exited"}
     assert names(locks) == [OURS]
 
@@ -63,5 +64,5 @@ def test_another_boot_id_needs_a_last_sign_of_life_before_this_boot(locks):
 def test_a_sweep_that_stalled_expires_nothing(locks, monkeypatch):
     put(locks / "a.lock", "0", age=99)
     monkeypatch.setattr(visit, "OUTAGE", 0.1)
-    before(monkeypatch, beacons, "shine", lambda: time.sleep(0.2))
+    before(monkeypatch, beacon, "touch", lambda: time.sleep(0.2))
     assert sweep_here(locks, ttl=60, shared=True) == {"a.lock": "kept settling"}

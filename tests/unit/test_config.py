@@ -3,8 +3,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import ROOT, put
 
+from reaper.config import ConfigError
 from reaper.config.files import load
-from reaper.rules import ConfigError, Rule
+from reaper.model import Rule
 from reaper.text import duration, parse_duration, printable
 
 CLEAN = """\

@@ -57,7 +57,6 @@ def test_events_fields_and_metrics():
 
 def test_formats():
     assert {*PARSERS, *METADATA_NAMES} <= quoted("docs/formats.md")
-    assert " ".join(PARSERS) in text("packaging/completion.bash")
 
 
 @pytest.mark.parametrize("page", ["reaper.1", "reaper.yaml.5"])

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 from support import SINGLETON
 
 from reaper.formats import PARSERS, recognise
-from reaper.formats.fields import sample_of
+from reaper.formats.fields import Entry
 from reaper.model import METADATA_NAMES, Contents, Kind, Reason, Snapshot, Unrecognised
 
 BOOT = "90e6a645373b468b85d037c2d902ef5d"
@@ -51,23 +51,23 @@ SAMPLES = [
     ),
     (
         file("/d/a.lock|web1|4359|88"),
-        Contents("flufl", 4359, "web1", ttl=15, mtime_is_expiry=True, linked_companions=True),
+        Contents("flufl", 4359, "web1", ttl=15),
     ),
     (link("web1/effffffc:11158"), Contents("symlink", 11158, "web1", pid_namespace=0xEFFFFFFC)),
     (link("root@web1.example.11588:1798200000"), Contents("symlink", 11588, "web1.example")),
     (
         file(f"9971\napp\nweb1\n{'a' * 32}\n{DASHED_BOOT}\n"),
-        Contents("qt", 9971, "web1", BOOT, outlives_kernel_lock=True),
+        Contents("qt", 9971, "web1", BOOT),
     ),
-    (file(f"9971\nmy app\nweb1\n\n{DASHED_BOOT}\n"), Contents("qt", 9971, "web1", BOOT, outlives_kernel_lock=True)),
+    (file(f"9971\nmy app\nweb1\n\n{DASHED_BOOT}\n"), Contents("qt", 9971, "web1", BOOT)),
 ]
 
 
-@pytest.mark.parametrize(("snapshot", "record"), SAMPLES)
-def test_one_format_and_no_other_takes_a_sample(snapshot, record):
-    assert recognise("a.lock", snapshot, "auto") == record
-    assert recognise("a.lock", snapshot, record.format) == record
-    assert [name for name, parse in PARSERS.items() if parse(sample_of("a.lock", snapshot, False))] == [record.format]
+@pytest.mark.parametrize(("snapshot", "contents"), SAMPLES)
+def test_one_format_and_no_other_takes_a_sample(snapshot, contents):
+    assert recognise("a.lock", snapshot, "auto") == contents
+    assert recognise("a.lock", snapshot, contents.format) == contents
+    assert [name for name, parse in PARSERS.items() if parse(Entry.of("a.lock", snapshot, False))] == [contents.format]
 
 
 @given(
@@ -155,8 +155,8 @@ def test_what_almost_fits_is_never_guessed_at(snapshot, cause):
     ],
 )
 def test_what_a_name_or_a_declaration_adds(name, snapshot, declared, expected):
-    reading = recognise(name, snapshot, declared)
-    assert (reading.reason if isinstance(reading, Unrecognised) else reading) == expected
+    contents = recognise(name, snapshot, declared)
+    assert (contents.reason if isinstance(contents, Unrecognised) else contents) == expected
 
 
 @st.composite
@@ -173,5 +173,5 @@ keyed = st.builds("pid=7\n{}={}".format, st.sampled_from(["heartbeat", "ttl", "h
 def test_no_parser_raises_or_yields_a_dangerous_pid(content, entry):
     for snapshot in (file(content), link(content), directory(**{entry: content})):
         for declared in ("auto", *PARSERS, "regex:(?s)(?P<pid>.)(?P<heartbeat>.*)"):
-            reading = recognise("a.lock", snapshot, declared)
-            assert isinstance(reading, Unrecognised) or reading.pid is None or 0 < reading.pid <= 2**22
+            contents = recognise("a.lock", snapshot, declared)
+            assert isinstance(contents, Unrecognised) or contents.pid is None or 0 < contents.pid <= 2**22

@@ -4,8 +4,10 @@ import os
 
 from support import HOST, dead_pid, names, put, sweep
 
-from reaper.judge import beacons, creators
+from reaper.judge.records import creator_record
+from reaper.judge.sharing import read_beacons
 from reaper.linux.directory import Directory
+from reaper.linux.snapshots import handle_of
 from reaper.model import Kind, Snapshot
 from reaper.removal.slot import digest
 
@@ -26,7 +28,7 @@ def test_a_lock(locks):
 def test_a_beacon(locks):
     put(locks / ".reaper.host.web2", f'{{"version": 1, "boot_id": "{OTHER_BOOT}", "rules": "0badcafe", "skew": 1.5}}\n')
     with Directory.open(str(locks)) as directory:
-        (beacon,) = beacons.read(directory, [".reaper.host.web2"])
+        (beacon,) = read_beacons(directory, [".reaper.host.web2"])
     assert (beacon.host, beacon.boot_id, beacon.rules, beacon.skew) == ("web2", OTHER_BOOT, "0badcafe", 1.5)
 
 
@@ -54,13 +56,19 @@ def test_a_claim(locks):
 
 
 def test_a_creator_record(locks):
-    assert creators.record_name("a.lock", "00ff") == ".reaper.owner.3000a062883745da70c913a487d5174e"
+    assert creator_record("a.lock", "00ff") == ".reaper.owner.3000a062883745da70c913a487d5174e"
     with put(locks / "a.lock").open() as lock:
-        handle, inode = creators.handle_of(lock.fileno()), os.fstat(lock.fileno()).st_ino
+        handle, inode = handle_of(lock.fileno()), os.fstat(lock.fileno()).st_ino
     record = (
         f'{{"version": 1, "lock": "a.lock", "handle": "{handle}", "inode": {inode}, "host": "{HOST}", '
         f'"boot_id": "{OTHER_BOOT}", "pid": 4000000, "start_ticks": 9, "pid_namespace": 4026531836}}\n'
     )
-    put(locks / creators.record_name("a.lock", handle), record)
+    put(locks / creator_record("a.lock", handle), record)
     assert sweep(locks, "--format", "marker", "--owner", "creator") == {"a.lock": "reaped rebooted"}
     assert names(locks) == []
+
+
+def test_a_flock_record(locks):
+    put(locks / "a.lock", "elsewhere:7")
+    put(locks / ".reaper.flock.a.lock", '{"version": 1, "lock": "a.lock", "host": "web2"}\n')
+    assert sweep(locks, "--ttl", "1ms") == {"a.lock": "kept kernel-managed"}

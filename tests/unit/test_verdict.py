@@ -2,9 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from reaper.judge.verdict import NOBODY, Evidence, Owner, State, judge
-from reaper.model import Contents, Reason, Unrecognised
-from reaper.rules import Rule
+from reaper.judge.verdict import decide
+from reaper.model import NOBODY, Contents, Evidence, Owner, Reason, Rule, State, Unrecognised
 
 PID, MARKER = Contents("pid", 7), Contents("marker")
 ALIVE = Owner(State.ALIVE, Reason.OWNER_ALIVE)
@@ -16,12 +15,11 @@ TTL, KEEP = Rule(ttl=60), Rule(ttl=60, if_alive="keep")
 @pytest.mark.parametrize(
     ("evidence", "rule", "expected"),
     [
-        (Evidence(Unrecognised(Reason.PROTECTED, ""), age=99, held=True), TTL, "keep protected"),
-        (Evidence(PID, GONE, 99, held=True), TTL, "keep held"),
-        (Evidence(Unrecognised(Reason.AMBIGUOUS, ""), age=99, held=True), TTL, "keep held"),
+        (Evidence(Unrecognised(Reason.PROTECTED, ""), age=99, kernel_lock=object()), TTL, "keep protected"),
+        (Evidence(PID, GONE, 99, kernel_lock=object()), TTL, "keep held"),
+        (Evidence(Unrecognised(Reason.AMBIGUOUS, ""), age=99, kernel_lock=object()), TTL, "keep held"),
         (Evidence(Contents("flock"), age=99), TTL, "keep kernel-managed"),
-        (Evidence(PID, GONE, 99, seen_held=True), TTL, "keep kernel-managed"),
-        (Evidence(PID._replace(outlives_kernel_lock=True), GONE, 0, seen_held=True), TTL, "reap owner-exited"),
+        (Evidence(PID, GONE, 99, flock_file=True), TTL, "keep kernel-managed"),
         (Evidence(Unrecognised(Reason.UNRECOGNISED, ""), age=99), TTL, "keep unrecognised"),
         (Evidence(Unrecognised(Reason.AMBIGUOUS, ""), age=99), TTL, "keep ambiguous"),
         (Evidence(PID, GONE, 4), Rule(min_age=5), "keep too-young"),
@@ -33,8 +31,8 @@ TTL, KEEP = Rule(ttl=60), Rule(ttl=60, if_alive="keep")
         (Evidence(MARKER, age=0, predates_boot=True), Rule(format="marker"), "keep owner-unknown"),
         (Evidence(Contents("dir"), age=0, predates_boot=True), Rule(), "keep owner-unknown"),
         (Evidence(Contents("git"), age=99, in_use="git"), TTL, "keep in-use"),
-        (Evidence(MARKER, age=99, sighted=5), TTL, "keep settling"),
-        (Evidence(MARKER, age=99, sighted=61), TTL, "reap expired"),
+        (Evidence(MARKER, age=99, since_outage=5), TTL, "keep settling"),
+        (Evidence(MARKER, age=99, since_outage=61), TTL, "reap expired"),
         (Evidence(PID, ALIVE, 99), KEEP, "keep overdue"),
         (Evidence(PID, FOREIGN._replace(host_up=True), 99), KEEP, "keep overdue"),
         (Evidence(PID, FOREIGN, 99), KEEP, "reap expired"),
@@ -52,17 +50,17 @@ TTL, KEEP = Rule(ttl=60), Rule(ttl=60, if_alive="keep")
     ],
 )
 def test_the_table(evidence, rule, expected):
-    verdict = judge(evidence, rule)
+    verdict = decide(evidence, rule)
     assert f"{'reap' if verdict.reap else 'keep'} {verdict.reason}" == expected
 
 
 def test_it_says_when_time_alone_will_change_the_verdict():
-    assert judge(Evidence(MARKER, age=45), TTL).due == 15
+    assert decide(Evidence(MARKER, age=45), TTL).due == 15
 
 
 seconds = st.floats(0.001, 1e9)
 formats = st.sampled_from(["pid", "dir", "marker", "flock", "git"])
-records = st.builds(Contents, formats, st.none() | st.just(7), ttl=st.none() | seconds, outlives_ttl=st.booleans())
+all_contents = st.builds(Contents, formats, st.none() | st.just(7), ttl=st.none() | seconds, outlives_ttl=st.booleans())
 rules = st.builds(
     Rule,
     format=formats | st.just("auto"),
@@ -73,29 +71,29 @@ rules = st.builds(
 )
 evidences = st.builds(
     Evidence,
-    records | st.builds(Unrecognised, st.sampled_from([Reason.PROTECTED, Reason.UNRECOGNISED, Reason.AMBIGUOUS])),
+    all_contents | st.builds(Unrecognised, st.sampled_from([Reason.PROTECTED, Reason.UNRECOGNISED, Reason.AMBIGUOUS])),
     st.sampled_from([ALIVE, GONE, FOREIGN, NOBODY, FOREIGN._replace(host_up=True)]),
     st.none() | st.floats(-1e9, 1e9),
     *[st.booleans()] * 4,
     watched=seconds,
     revived=st.booleans(),
-    sighted=seconds,
+    since_outage=seconds,
 )
 
 
 @given(evidences, rules)
 def test_a_held_lock_is_never_reaped(evidence, rule):
-    assert not judge(evidence._replace(held=True), rule).reap
+    assert not decide(evidence._replace(kernel_lock=object()), rule).reap
 
 
 @given(evidences, rules)
 def test_a_pause_stops_every_reap(evidence, rule):
-    assert not judge(evidence._replace(paused=True), rule).reap
+    assert not decide(evidence._replace(paused=True), rule).reap
 
 
-@given(evidences, records, st.sampled_from([ALIVE, FOREIGN, NOBODY]), rules)
-def test_without_a_ttl_only_proof_reaps(evidence, record, owner, rule):
+@given(evidences, all_contents, st.sampled_from([ALIVE, FOREIGN, NOBODY]), rules)
+def test_without_a_ttl_only_proof_reaps(evidence, contents, owner, rule):
     # Being from before this boot is proof, and is only ever said of a lock that names nobody.
-    from_last_boot = evidence.predates_boot and record.pid is not None
-    evidence = evidence._replace(reading=record._replace(ttl=None), owner=owner, predates_boot=from_last_boot)
-    assert not judge(evidence, rule._replace(ttl=None, ownerless_ttl=None)).reap
+    from_last_boot = evidence.predates_boot and contents.pid is not None
+    evidence = evidence._replace(contents=contents._replace(ttl=None), owner=owner, predates_boot=from_last_boot)
+    assert not decide(evidence, rule._replace(ttl=None, ownerless_ttl=None)).reap

@@ -6,11 +6,11 @@ says this host has just created.
 """
 
 from reaper.daemon.creation.fanotify import Group
-from reaper.daemon.creation.scope import Scope
-from reaper.daemon.creation.tracker import Tracker
+from reaper.daemon.creation.tracker import Followed, Tracker
 from reaper.daemon.events import Events
-from reaper.judge import creators
-from reaper.sweep.walk import Level
+from reaper.linux import snapshots
+from reaper.linux.directory import Directory
+from reaper.sweep.walk import Rules
 
 
 def why_unavailable(error: OSError) -> str:
@@ -22,37 +22,36 @@ def why_unavailable(error: OSError) -> str:
 
 class Creations:
     def __init__(self, root: str, events: Events) -> None:
-        self.scope = Scope(root)
+        self.followed = Followed(root)
         self._events = events
         self._tracker: Tracker | None = None
         self._outdated: set[str] = set()
 
-    def follow(self, level: Level) -> str:
+    def follow(self, directory: Directory, rules: Rules) -> str:
         """Returns what stands in the way, if anything."""
-        directory = level.directory
-        if not any(rule.owner == "creator" and not rule.dry_run for rule in level.rules):
+        if not any(rule.owner == "creator" and not rule.dry_run for rule in rules):
             return ""
         try:
             if not (self._tracker and self._tracker.is_alive() and self._tracker.group.by_name != directory.network):
                 self.close()
-                self._tracker = Tracker(self.scope, Group(by_name=not directory.network), self._events.mark)
+                self._tracker = Tracker(self.followed, Group(by_name=not directory.network), self._events.mark)
                 self._events.on_name = self._tracker.hear
                 self._tracker.start()
-            key = directory.real if directory.network else creators.handle_of(directory.fd) or ""
-            self.scope.directories[key] = directory.prefix, level.rules
+            key = directory.real if directory.network else snapshots.handle_of(directory.fd) or ""
+            self.followed.directories[key] = directory.prefix, rules
             self._outdated.discard(key)
             self._tracker.group.mark(directory.fd)
         except OSError as error:
             return why_unavailable(error)
         return ""
 
-    def begin_rescan(self) -> None:
-        self._outdated = set(self.scope.directories)
+    def begin_sweep(self) -> None:
+        self._outdated = set(self.followed.directories)
 
-    def end_rescan(self) -> None:
+    def end_sweep(self) -> None:
         for key in self._outdated:
-            del self.scope.directories[key]
-        if not self.scope.directories:
+            del self.followed.directories[key]
+        if not self.followed.directories:
             self.close()
 
     def close(self) -> None:

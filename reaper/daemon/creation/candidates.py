@@ -7,8 +7,7 @@ from typing import NamedTuple
 
 import psutil
 
-from reaper.judge import creators
-from reaper.linux import machine, processes
+from reaper.linux import machine, processes, snapshots
 from reaper.linux.processes import Presence
 
 PROBATION = 1.0  # a creator that is gone sooner was a helper, not the job
@@ -34,7 +33,7 @@ def nominate(pid: int, fd: int, skew: float, wrote: bool) -> Candidate:
     age = time.time() + skew - os.fstat(fd).st_ctime
     if ticks is not None and (age > _FRESH or ticks / processes.TICKS_PER_SECOND > machine.uptime() - age + 0.5):
         ticks = None
-    return Candidate(pid, ticks, creators.handle_of(fd), time.monotonic(), wrote)
+    return Candidate(pid, ticks, snapshots.handle_of(fd), time.monotonic(), wrote)
 
 
 def has_passed(candidate: Candidate, real_path: str) -> bool:

@@ -5,30 +5,58 @@ import select
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from typing import TypeVar
 
 from reaper.daemon.creation import candidates, fanotify
 from reaper.daemon.creation.candidates import PROBATION, Candidate
 from reaper.daemon.creation.fanotify import Group, Notice
-from reaper.daemon.creation.scope import Scope
-from reaper.judge import creators
-from reaper.judge.inspection import open_lock
-from reaper.linux import kernel_locks
-from reaper.model import Contents
-from reaper.rules import Rule
+from reaper.judge import read_lock
+from reaper.judge.records import creator_record, wants_creator
+from reaper.linux import kernel_locks, snapshots
+from reaper.linux.directory import Directory
+from reaper.model import Contents, Rule
+from reaper.sweep import records
+from reaper.sweep.walk import rule_for
 
 MAX_TRACKED = 10_000
 _SAME_MOMENT = 0.5  # between inotify's word of a creation and fanotify's of the open that did it
 _T = TypeVar("_T")
 
 
+class Followed:
+    """The directories of one watch whose creations are tracked."""
+
+    def __init__(self, root: str) -> None:
+        self._root = root
+        self.directories: dict[str, tuple[str, tuple[Rule, ...]]] = {}  # prefix and rules, by handle or NFS path
+        self.skew = 0.0  # the file server's clock less ours
+
+    def locate(self, directory: str, name: str) -> tuple[str, Rule] | None:
+        prefix, rules = self.directories.get(directory, ("", ()))
+        rule = rule_for(rules, name)
+        return (prefix + name, rule) if rule and rule.owner == "creator" else None
+
+    @contextmanager
+    def directory_of(self, path: str) -> Iterator[tuple[Directory, str]]:
+        *parents, name = path.removeprefix(self._root).lstrip("/").split("/")
+        with ExitStack() as stack:
+            directory = stack.enter_context(Directory.open(self._root))
+            for parent in parents:
+                child = directory.child(parent)
+                if child is None:
+                    raise FileNotFoundError(path)
+                directory = stack.enter_context(child)
+            directory.refresh()
+            yield directory, name
+
+
 class Tracker(threading.Thread):
-    def __init__(self, scope: Scope, group: Group, on_record: Callable[[str], None]) -> None:
+    def __init__(self, followed: Followed, group: Group, on_record: Callable[[str], None]) -> None:
         super().__init__(name="creators", daemon=True)
         self.group = group
-        self._scope = scope
+        self._followed = followed
         self._on_record = on_record
         self._wake = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         self._stopping = False
@@ -66,8 +94,8 @@ class Tracker(threading.Thread):
                 self._decide()
                 while self._removed:
                     path, record = self._removed.pop()
-                    with suppress(OSError), self._scope.directory_of(path) as (directory, _):
-                        creators.tidy(directory, [record])
+                    with suppress(OSError), self._followed.directory_of(path) as (directory, _):
+                        records.tidy(directory, [record])
         finally:
             os.close(self.group.fd)
 
@@ -81,13 +109,13 @@ class Tracker(threading.Thread):
             if any(notice.mask & fanotify.OVERFLOW for notice in notices):
                 self._lose()
                 continue
-            located = [(found, n) for n in notices if (found := self._scope.locate(n.directory, n.name))]
+            located = [(found, n) for n in notices if (found := self._followed.locate(n.directory, n.name))]
             # The kernel merges a process's notices of one name, so with two arrivals their order is lost.
             arrivals = Counter(path for (path, _), n in located if n.mask & (fanotify.CREATE | fanotify.MOVED_TO))
             for (path, rule), notice in {found[0]: (found, n) for found, n in located}.values():
                 self._pending.pop(path, None)
                 if notice.mask & 0xFFFF == fanotify.CREATE and arrivals[path] == 1:
-                    with suppress(OSError), self._scope.directory_of(path) as (directory, name):
+                    with suppress(OSError), self._followed.directory_of(path) as (directory, name):
                         fd = os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=directory.fd)
                         self._nominate(path, rule, notice._replace(fd=fd), wrote=True)
 
@@ -96,7 +124,7 @@ class Tracker(threading.Thread):
             if notice.fd < 0:
                 self._lose()
                 continue
-            found = self._scope.locate(*os.path.split(os.readlink(f"/proc/self/fd/{notice.fd}")))
+            found = self._followed.locate(*os.path.split(os.readlink(f"/proc/self/fd/{notice.fd}")))
             if not found or notice.pid == os.getpid():
                 os.close(notice.fd)
                 continue
@@ -106,7 +134,7 @@ class Tracker(threading.Thread):
                 with suppress(OSError):
                     self._nominate(path, rule, notice if notice.mask & fanotify.OPEN else notice._replace(pid=0), wrote)
                 continue
-            first, handle = self._pending[path][0], creators.handle_of(notice.fd)
+            first, handle = self._pending[path][0], snapshots.handle_of(notice.fd)
             os.close(notice.fd)
             if handle != first.handle:
                 self._pending[path] = first._replace(start_ticks=None), rule
@@ -117,7 +145,7 @@ class Tracker(threading.Thread):
         try:
             if len(self._pending) >= MAX_TRACKED:
                 self._lose()
-            self._pending[path] = candidates.nominate(notice.pid, notice.fd, self._scope.skew, wrote), rule
+            self._pending[path] = candidates.nominate(notice.pid, notice.fd, self._followed.skew, wrote), rule
         except OSError:
             self._lose()
         finally:
@@ -136,23 +164,23 @@ class Tracker(threading.Thread):
                     self._record(path, rule, candidate, table)
 
     def _record(self, path: str, rule: Rule, candidate: Candidate, table: kernel_locks.Table) -> None:
-        with self._scope.directory_of(path) as (directory, name):
-            lock = open_lock(directory, name, rule)
-            with lock.pin as pin:
-                ownerless = isinstance(lock.reading, Contents) and creators.apply_to(lock.reading, rule)
-                if not ownerless or not candidate.handle or creators.handle_of(pin.fd) != candidate.handle:
+        with self._followed.directory_of(path) as (directory, name):
+            pin, contents = read_lock(directory, name, rule)
+            with pin:
+                ownerless = isinstance(contents, Contents) and wants_creator(contents, rule)
+                if not ownerless or not candidate.handle or snapshots.handle_of(pin.fd) != candidate.handle:
                     return
-                if table.locked_file(directory, pin.snapshot):
-                    creators.write(directory, name, pin.fd, None)
+                if table.find(directory, pin.snapshot):
+                    records.write_creator(directory, name, pin.fd, None)
                 elif candidate.start_ticks is not None and candidates.has_passed(candidate, f"{directory.real}/{name}"):
-                    creators.write(directory, name, pin.fd, (candidate.pid, candidate.start_ticks))
+                    records.write_creator(directory, name, pin.fd, (candidate.pid, candidate.start_ticks))
                 else:
                     return
-            _remember(self._records, path, creators.record_name(name, candidate.handle))
+            _remember(self._records, path, creator_record(name, candidate.handle))
         self._on_record(path)
 
 
 def _remember(table: dict[str, _T], path: str, value: _T) -> None:
     if len(table) >= MAX_TRACKED:
-        table.clear()  # costs an attribution, or leaves a record to the rescan
+        table.clear()  # costs an attribution, or leaves a record to the sweep
     table[path] = value

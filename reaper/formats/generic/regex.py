@@ -2,7 +2,7 @@
 
 import re
 
-from reaper.formats.fields import Sample, as_host, as_pid, as_time
+from reaper.formats.fields import Entry, as_host, as_pid, as_time
 from reaper.model import Contents
 
 MAX_BYTES = 1024  # bounds what a backtracking pattern can cost on hostile content
@@ -19,11 +19,11 @@ def check_regex(pattern: str) -> None:
         raise ValueError(r"the regex needs a group named pid or heartbeat, like (?P<pid>\d+)")
 
 
-def parse(sample: Sample, pattern: str) -> Contents | None:
-    if not sample.text or sample.snapshot.size > MAX_BYTES:
+def parse(entry: Entry, pattern: str) -> Contents | None:
+    if not entry.text or entry.snapshot.size > MAX_BYTES:
         return None
     # A pattern may be written for the exact bytes or for the trimmed lines.
-    for text in (sample.text, sample.text + "\n", sample.snapshot.content.decode()):
+    for text in (entry.text, entry.text + "\n", entry.snapshot.content.decode()):
         if found := re.fullmatch(pattern, text):
             fields = {name: value.strip() for name, value in found.groupdict().items() if value is not None}
             return Contents(

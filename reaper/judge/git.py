@@ -2,6 +2,7 @@
 
 import os
 
+from reaper.judge.sharing import Sharing
 from reaper.linux import machine, snapshots
 
 
@@ -15,17 +16,17 @@ def repository_of(directory: str) -> str | None:
         directory = os.path.dirname(directory)
 
 
-def work_in(repository: str, shared: bool, vouched: bool) -> str:
+def work_in(directory: str, sharing: Sharing) -> str:
     """Who works there or why we cannot tell, or "" if surely nobody does."""
     import psutil
 
-    if shared:
+    if sharing.shared:
         return "git may be at work on another host; if only this one runs git here, say `shared: false`"
-    if machine.in_container() and not vouched:
+    if machine.in_container() and not sharing.declared_local:
         return "git may be at work outside this container; if it never is, say `shared: false`"
     if not machine.sees_all_processes():
         return "/proc hides other users' processes, and one of them may be git"
-    wanted = os.stat(repository)
+    wanted = os.stat(repository_of(directory) or directory)
     for pid in psutil.pids():
         try:
             process = psutil.Process(pid)
@@ -41,7 +42,7 @@ def work_in(repository: str, shared: bool, vouched: bool) -> str:
         except psutil.NoSuchProcess:
             continue
         except psutil.AccessDenied:
-            return f"we may not see where git (PID {pid}) is at work"
+            return f"git (PID {pid}) is running, and the reaper may not see where"
     return ""
 
 

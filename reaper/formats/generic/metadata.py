@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from reaper.formats.fields import Sample, as_boot_id, as_count, as_host, as_pid, as_time
+from reaper.formats.fields import Entry, as_boot_id, as_count, as_host, as_pid, as_time
 from reaper.model import Contents
 from reaper.text import parse_duration
 
@@ -41,10 +41,10 @@ _FIELDS: dict[str, Callable[[str], Any]] = {
 }
 
 
-def parse(sample: Sample) -> Contents | None:
-    if not sample.text:
+def parse(entry: Entry) -> Contents | None:
+    if not entry.text:
         return None
-    pairs = _json_pairs(sample.text) if sample.text.startswith("{") else line_pairs(sample.text)
+    pairs = _json_pairs(entry.text) if entry.text.startswith("{") else _line_pairs(entry.text)
     texts: dict[str, str] = {}
     for spelled, value in pairs:
         key = spelled.lower().replace("hostname", "host")
@@ -63,7 +63,7 @@ def parse(sample: Sample) -> Contents | None:
     )
 
 
-def line_pairs(text: str) -> Iterable[tuple[str, str]]:
+def _line_pairs(text: str) -> Iterable[tuple[str, str]]:
     found = [re.fullmatch(r"([\w.-]+) *[=:](.*)", line) for line in text.split("\n") if not line.startswith("#")]
     return [(pair[1], pair[2].strip().strip("\"'")) for pair in found if pair] if all(found) else []
 

@@ -1,0 +1,76 @@
+"""What the daemon remembers from one visit to the next. Times are monotonic."""
+
+import time
+from collections.abc import Sequence
+from math import inf
+
+from reaper.model import Judgement, Owner, Snapshot, State
+
+OUTAGE = 2.0  # a stall or a clock step longer than this may have kept owners from showing life
+
+
+class History:
+    """Of one lock."""
+
+    __slots__ = (
+        "awaited",
+        "flock_file",
+        "life_at_exit",
+        "owner",
+        "owner_since",
+        "seen_alive",
+        "since",
+        "state",
+        "ticks",
+    )
+
+    def __init__(self, flock_file: bool = False) -> None:
+        self.state: int | None = None
+        self.since = 0.0
+        self.ticks: int | None = None  # of the owner that was seen alive while the lock was in this state
+        self.awaited: Judgement | None = None  # the last one, while a pidfd says that its live owner has not exited
+        self.owner: tuple[int, int | None] | None = None
+        self.owner_since = 0.0
+        self.seen_alive = False
+        self.life_at_exit: float | None = None
+        self.flock_file = flock_file  # only where no record of that could be written
+
+    def note_lock(self, snapshot: Snapshot, pid: int | None) -> None:
+        state = hash((snapshot, pid))
+        if state == self.state:
+            return
+        self.state, self.since, self.ticks, self.awaited = state, time.monotonic(), None, None
+        if (snapshot.inode, pid) != self.owner:
+            self.owner, self.owner_since = (snapshot.inode, pid), self.since
+            self.seen_alive, self.life_at_exit = False, None
+
+    def note_owner(self, owner: Owner, life: float) -> bool:
+        """Returns whether the lock has shown life since its owner was seen to exit."""
+        if owner.state is State.ALIVE:
+            self.ticks, self.seen_alive, self.life_at_exit = owner.start_ticks, True, None
+        elif owner.state is State.GONE and self.seen_alive:
+            self.life_at_exit = self.life_at_exit or life
+            return life > self.life_at_exit
+        return False
+
+
+class WatchHistory:
+    def __init__(self) -> None:
+        self.locks: dict[str, History] = {}
+        self.beacon_names: Sequence[str] | None = None  # spares a recheck the listing
+        self._outage_ended = -inf
+        self._offset: float | None = None
+        self._in_outage = False
+
+    def note_outage(self) -> None:
+        self._in_outage = True
+
+    def since_outage(self, now: float | None, began: float) -> float:
+        """For a visit that began when the watch's clock said `now`."""
+        # Against the monotonic clock, both a step and a suspend show as a jump.
+        offset = None if now is None else now - began
+        jumped = offset is not None and self._offset is not None and abs(offset - self._offset) > OUTAGE
+        if self._in_outage or jumped:
+            self._outage_ended = time.monotonic()
+        self._offset, self._in_outage = offset, offset is None
+        return max(began - self._outage_ended, 0.0)

@@ -1,0 +1,122 @@
+"""Whether other hosts write to a watch, and which of them have a reaper that is up.
+
+Each reaper touches a beacon, `.reaper.host.<name>`, in a shared directory. A beacon is only ever a reason to keep a
+lock. Host names are compared without DNS: a look-up can hang, and can be wrong.
+"""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from reaper.linux import boot, machine, mounts, snapshots
+from reaper.linux.directory import Directory
+from reaper.model import OWN_PREFIX, Kind, Rule, Snapshot
+from reaper.text import canonical_host
+
+BEACON = OWN_PREFIX + "host."
+BEACON_LIFETIME = 600.0
+CLOCK_SLACK = 5.0  # for coarse file times and drift
+_MAX_BYTES = 1024
+
+
+class Beacon(NamedTuple):
+    name: str
+    snapshot: Snapshot
+    boot_id: str | None = None
+    rules: str | None = None
+    skew: float | None = None  # the file server's clock less that host's
+
+    @property
+    def host(self) -> str:
+        return self.name.removeprefix(BEACON).partition("@")[0].lower()
+
+    @property
+    def is_another_boot(self) -> bool:
+        return self.boot_id not in (None, machine.boot_id())
+
+    def is_live(self, now: float | None) -> bool:
+        return now is None or now - self.snapshot.mtime < BEACON_LIFETIME
+
+
+class Sharing(NamedTuple):
+    """What a lock's directory tells us about who may have written it."""
+
+    names: frozenset[str]  # ours
+    shared: bool
+    declared_local: bool  # the admin said `shared: false`
+    name_cloned: bool  # another boot uses our host name here
+    hosts_up: frozenset[str]
+    boot: boot.Boot | None  # by the clock that stamps the locks
+
+    def before_boot(self, moment: float) -> bool:
+        return self.boot is not None and moment < self.boot.began - CLOCK_SLACK
+
+    def is_this_host(self, host: str) -> bool:
+        # Among several hosts, `web1` could be web1.example or web1.other.
+        return host in self.names or (not self.shared and resembles(host, self.names))
+
+
+def resembles(host: str, names: Iterable[str]) -> bool:
+    """Equal to one, or a short name and a full name that begins with it."""
+    return any(host in (name, name.partition(".")[0]) or name == host.partition(".")[0] for name in names)
+
+
+def own_beacon_names() -> tuple[str, str]:
+    """The second is for as long as another boot has the first, so that each of us sees the other."""
+    name = BEACON + machine.host_name().lower().rstrip(".").replace("/", "_")
+    return name, f"{name}@{machine.boot_id()}"
+
+
+def read_beacons(directory: Directory, names: Iterable[str]) -> Iterator[Beacon]:
+    import json
+
+    for name in names:
+        try:
+            snapshot = snapshots.take(directory.fd, name, snapshots.single_link, limit=_MAX_BYTES)
+        except OSError:
+            # Unreadable, but it still tells that its host is there.
+            if not (info := directory.lstat(name)):
+                continue
+            snapshot = snapshots.describe(info)
+        if snapshot.kind is not Kind.FILE or snapshot.links > 1:
+            continue
+        try:
+            said = json.loads(snapshot.content)
+            yield Beacon(name, snapshot, said["boot_id"], said["rules"], float(said["skew"]))
+        except (ValueError, TypeError, KeyError, RecursionError, OverflowError):
+            yield Beacon(name, snapshot)
+
+
+class Hosts:
+    """Those that use one watch."""
+
+    def __init__(self, root: Directory, rules: Sequence[Rule], aliases: Iterable[str], beacons: Sequence[str]) -> None:
+        self._root = root
+        self._names = frozenset(filter(None, map(canonical_host, (machine.host_name(), *aliases))))
+        self._exposed = root.network or mounts.is_exported(root.real)
+        expected = beacons or self._exposed or any(rule.shared for rule in rules)
+        self._beacons = list(read_beacons(root, sorted({*beacons, *own_beacon_names()}))) if expected else []
+        self.beacons = self._trusted_for(os.geteuid())
+        self.shared = any(self._is_shared(rule, None) for rule in rules)
+
+    def _trusted_for(self, lock_uid: int | None) -> list[Beacon]:
+        return [beacon for beacon in self._beacons if self._root.could_remove(beacon.snapshot.uid, lock_uid)]
+
+    def is_ours(self, beacon: Beacon) -> bool:
+        return beacon.host in self._names or BEACON + beacon.host == own_beacon_names()[0]
+
+    def _is_shared(self, rule: Rule, lock_uid: int | None) -> bool:
+        if rule.shared is not None:
+            return rule.shared
+        return self._exposed or not all(map(self.is_ours, self._trusted_for(lock_uid)))
+
+    def sharing(self, rule: Rule, lock_uid: int, now: float | None) -> Sharing:
+        live = [beacon for beacon in self._trusted_for(lock_uid) if beacon.is_live(now)]
+        return Sharing(
+            self._names,
+            shared=self._is_shared(rule, lock_uid),
+            declared_local=rule.shared is False,
+            name_cloned=any(self.is_ours(beacon) and beacon.is_another_boot for beacon in live),
+            hosts_up=frozenset(beacon.host for beacon in live),
+            boot=None if now is None else boot.earliest(now),
+        )

@@ -1,0 +1,82 @@
+"""This host's beacon in a shared directory, and the file server's time, which touching a file tells us."""
+
+import os
+import stat
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+
+from reaper import removal
+from reaper.judge.sharing import Beacon, own_beacon_names
+from reaper.judge.visit import Visit
+from reaper.linux import machine, own_files, snapshots
+from reaper.model import Rule
+from reaper.sweep.reaping import Reaping
+
+_SKEW_TOLERANCE = 2.0
+
+
+def digest_of(rules: Sequence[Rule]) -> str:
+    """Of the keys on which hosts must agree. Stored in beacons, so every release must compute it alike."""
+    from zlib import crc32
+
+    deciding = [
+        (sorted(r.match), sorted(r.exclude), r.depth, r.format, r.ttl, r.ownerless_ttl, r.if_alive, r.min_age, r.owner)
+        for r in rules
+    ]
+    return f"{crc32(ascii(deciding).encode()):08x}"
+
+
+def last_known_time(visit: Visit) -> float:
+    """For commands that write nothing: our clock, and the offset that our beacon last stored."""
+    skews = (b.skew for b in visit.hosts.beacons if visit.hosts.is_ours(b) and not b.is_another_boot)
+    return time.time() + (next(skews, 0.0) or 0.0)
+
+
+def touch(visit: Visit) -> float:
+    """Returns the file server's time."""
+    by_name = {beacon.name: beacon for beacon in visit.hosts.beacons}
+    name, spare = own_beacon_names()
+    if (rival := by_name.get(name)) and rival.is_another_boot:
+        now = _touch(visit, spare, by_name.get(spare))
+        if rival.is_live(now):
+            return now
+        by_name.pop(name)
+    now = _touch(visit, name, by_name.get(name))
+    for beacon in by_name.values():
+        if beacon.name.startswith(name + "@") and (beacon.name == spare or not beacon.is_live(now)):
+            with suppress(OSError):
+                os.unlink(beacon.name, dir_fd=visit.root.fd)
+    return now
+
+
+def _touch(visit: Visit, name: str, known: Beacon | None) -> float:
+    import json
+
+    root, rules = visit.root, digest_of(visit.watch.rules)
+    if known and known.rules == rules and known.skew is not None:
+        with suppress(FileNotFoundError, PermissionError), snapshots.pin(root.fd, name, snapshots.single_link) as pin:
+            if pin.snapshot.content == known.snapshot.content:
+                os.utime(pin.fd)
+                now = os.fstat(pin.fd).st_mtime
+                if abs(now - time.time() - known.skew) <= _SKEW_TOLERANCE:
+                    return now
+    if (info := root.lstat(name)) and stat.S_ISDIR(info.st_mode):
+        removal.set_aside(Reaping(root, (), time.time), root.fd, [name], "in place of our beacon")
+    skew = round(own_files.server_time(root.fd) - time.time(), 1)
+    said = {"version": 1, "boot_id": machine.boot_id(), "rules": rules, "skew": skew}
+    return own_files.replace_file(root.fd, name, json.dumps(said).encode() + b"\n")
+
+
+def conflicts(visit: Visit, compare_rules: bool) -> Iterator[str]:
+    hosts = visit.hosts
+    for beacon in hosts.beacons if hosts.shared else ():
+        if not beacon.is_live(visit.now):
+            continue
+        if hosts.is_ours(beacon) and beacon.is_another_boot:
+            yield (
+                f"another machine, or this one before its reboot, used the host name {beacon.host} here in the last "
+                "10m, so PIDs under that name prove nothing; give each host a name of its own"
+            )
+        elif compare_rules and not hosts.is_ours(beacon) and beacon.rules not in (None, digest_of(visit.watch.rules)):
+            yield f"{beacon.host} has other rules for this directory; give all hosts the same"
