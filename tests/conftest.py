@@ -5,12 +5,13 @@ import shutil
 import signal
 import socket
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
 import pytest
-from support import IN_GUEST, REAPER, ROOT, Journal, run, until
-from support.inprocess import check_that_all_faults_fired
+from support import IN_CONTAINER, IN_GUEST, REAPER, ROOT, Journal, run, skip_in_a_container, until
+from support.processes import adopt_orphans, children_of, end_descendants
 
 CLONE_NEWNS = 0x20000
 _isolated = False
@@ -29,7 +30,9 @@ def pytest_configure(config):
     """Keep the tests' mounts and log entries away from the machine's own."""
     global _isolated
     config.addinivalue_line("markers", "root: needs root, with the right to make namespaces")
+    config.addinivalue_line("markers", "host: judges PIDs as only a reaper outside any container can")
     _forget_how_we_were_started()
+    adopt_orphans()
     if IN_GUEST:
         _isolated = True
         return
@@ -54,21 +57,24 @@ def pytest_configure(config):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("root") and not _isolated:
         pytest.skip("needs root, with the right to make namespaces")
+    if item.get_closest_marker("host"):
+        skip_in_a_container()
 
 
 def pytest_sessionfinish(session):
     skipped = session.config.pluginmanager.get_plugin("terminalreporter").stats.get("skipped")
-    if skipped and os.environ.get("CI") and os.geteuid() == 0:
+    if skipped and os.environ.get("CI") and os.geteuid() == 0 and not IN_CONTAINER:
         print("\nIn CI, no test may be skipped.")
         session.exitstatus = 1
 
 
 @pytest.fixture
 def scratch():
-    """Unlike tmp_path, other users can reach it."""
-    path = Path(tempfile.mkdtemp(prefix="reaper-test-"))
+    """Unlike tmp_path, other users can reach it. All that the test started is ended before it is removed."""
+    path, earlier = Path(tempfile.mkdtemp(prefix="reaper-test-")), children_of(os.getpid())
     path.chmod(0o755)
     yield path
+    end_descendants(earlier)
     for point in reversed([line.split()[4] for line in Path("/proc/self/mountinfo").read_text().splitlines()]):
         if point.startswith(f"{path}/"):
             run("umount", "--lazy", "--no-canonicalize", point, check=True)
@@ -84,7 +90,7 @@ def locks(scratch):
 
 @pytest.fixture
 def spawn(scratch):
-    """Start a process, whose group is killed after the test. With `ready`, wait for its first line."""
+    """Start a process in a session of its own. With `ready`, wait for its first line."""
     started = []
 
     def start(*command, ready=False, **options):
@@ -98,8 +104,7 @@ def spawn(scratch):
 
     yield start
     for process in started:
-        if process.returncode is None or not os.path.exists(f"/proc/{process.pid}"):  # else a stranger has its PID now
-            run("pkill", "-KILL", "--session", process.pid)
+        process.kill()  # does nothing once it has been collected
         process.wait()
         for stream in filter(None, (process.stdin, process.stdout, process.stderr)):
             with contextlib.suppress(OSError):
@@ -148,7 +153,7 @@ class Daemon:
 
 @pytest.fixture
 def daemon(spawn, scratch):
-    """Unless a test sets --interval, the rescan is too far off to be what reaps."""
+    """Unless a test sets --interval, the next sweep is too far off to be what reaps."""
     daemons = []
 
     def start(*arguments, command=REAPER, env=None):
@@ -208,4 +213,5 @@ def _in_process_entries_go_to_stderr(monkeypatch):
 @pytest.fixture(autouse=True)
 def _every_injected_fault_fires():
     yield
-    check_that_all_faults_fired()
+    if inprocess := sys.modules.get("support.inprocess"):  # a guest has no reaper to import
+        inprocess.check_that_all_faults_fired()

@@ -15,6 +15,7 @@ from collections import Counter
 from pathlib import Path
 
 from support import REAPER, ROOT, logged_reaps, put, until
+from support.processes import DIES_WITH_ITS_PARENT
 
 LAYOUTS, JOBS_PER_LOCK, DAEMONS = ("pid", "dir", "metadata"), 4, 3
 LONG_FREEZE = 11  # long enough to be fenced
@@ -32,9 +33,9 @@ def soak(scratch, recoveries):
 
     def start(*flags):
         command = [*REAPER, "-w", locks, "--shared", "false", *flags]
-        return subprocess.Popen(command, stderr=log, stdout=log, env=logging_to_stderr)
+        return subprocess.Popen([*DIES_WITH_ITS_PARENT, *command], stderr=log, stdout=log, env=logging_to_stderr)
 
-    contender = [sys.executable, "-S", ROOT / "tests/support/contender.py"]
+    contender = [*DIES_WITH_ITS_PARENT, sys.executable, "-S", ROOT / "tests/support/contender.py"]
     daemons = [start("--interval", "1s") for _ in range(DAEMONS)]
     jobs = [
         subprocess.Popen([*contender, locks / f"{kind}.lock", kind, scratch, "0.002"])

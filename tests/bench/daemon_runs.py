@@ -63,7 +63,7 @@ def recovery(scratch):
         fill(locks, 10_000, pids)
         with daemon(locks):
             first, second = [], []
-            for _ in range(300):  # long enough to run into rescans
+            for _ in range(300):  # long enough to run into sweeps
                 pair = {locks / name: start_owner() for name in ("a.lock", "b.lock")}
                 for lock, owner in pair.items():
                     lock.write_text(f"{owner}\n")
@@ -83,13 +83,13 @@ def wakeups(pid):
 
 
 def idle(scratch):
-    print("the idle daemon with 10000 live locks of 10000 processes, over two rescans")
+    print("the idle daemon with 10000 live locks of 10000 processes, over two sweeps")
     with owners(10_000) as pids:
         fill(scratch / "locks", 10_000, pids)
         with daemon(scratch / "locks") as pid:
             cpu, woken = cpu_seconds(pid), wakeups(pid)
             time.sleep(20)
-            row("wake-ups in 20 s between two rescans", wakeups(pid) - woken)
+            row("wake-ups in 20 s between two sweeps", wakeups(pid) - woken)
             time.sleep(40)
             row("load", f"{(cpu_seconds(pid) - cpu) / 60:.2%} of a core, {status_of(pid, 'VmRSS') / 1024:.0f} MB")
 

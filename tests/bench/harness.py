@@ -12,6 +12,7 @@ from pathlib import Path
 
 REAPER = str(Path(sys.executable).with_name("reaper"))
 IS_ROOT = os.geteuid() == 0
+_LIFELINE = os.pipe()
 
 
 def isolate():
@@ -45,7 +46,8 @@ def journald():
 
 
 def start_owner():
-    return os.posix_spawn("/bin/sleep", ["sleep", "3600"], {})
+    """It reads a pipe that only we can write to, and so ends when we do."""
+    return os.posix_spawn("/bin/cat", ["cat"], {}, file_actions=[(os.POSIX_SPAWN_DUP2, _LIFELINE[0], 0)])
 
 
 def end_owner(pid):

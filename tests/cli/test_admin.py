@@ -68,6 +68,7 @@ def test_health(config, locks):
     assert health() == (2, "REAPER CRITICAL: 1 blind watch")
 
 
+@pytest.mark.host
 def test_explain_shows_the_rule_the_holder_and_the_next_step(config, locks, holder):
     shown = reaper("explain", put(locks / "a.lock", f"{holder.pid}\n"), "-c", config, check=True).stdout
     for part in (
@@ -122,6 +123,7 @@ def test_a_live_or_unknown_owner_needs_force(locks, content):
     assert names(locks) == []
 
 
+@pytest.mark.host
 def test_what_even_force_refuses(locks, holder):
     put(locks / "lock.roster")
     put(locks / "dir.lock/data")
@@ -139,6 +141,7 @@ def test_a_lock_replaced_while_clear_asks_stays(locks, spawn):
     assert (asking.returncode, lock.exists()) == (1, True)
 
 
+@pytest.mark.host
 def test_check_warns_of_rules_that_do_too_little_or_too_much(config, locks, scratch):
     put(locks / "empty.lock")
     put(locks / "live.lock", os.getpid())

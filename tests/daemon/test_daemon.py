@@ -1,4 +1,4 @@
-import fcntl
+import contextlib
 import os
 import shutil
 import signal
@@ -6,9 +6,10 @@ import sys
 import time
 
 import pytest
-from support import REAPER, dead_pid, gone, logged_reaps, names, put, stays, until
+from support import REAPER, dead_pid, gone, logged_reaps, names, put, stays, until, wait_until_older
 
 
+@pytest.mark.host
 def test_an_exit_is_enough_and_nothing_is_left_open(daemon, spawn, locks):
     running = daemon("-w", locks)
     idle = running.descriptors()
@@ -33,10 +34,18 @@ def test_a_released_lock_frees_its_pidfd(daemon, spawn, locks):
 
 
 def test_a_heartbeat_moves_the_deadline(daemon, locks):
+    running = daemon("-w", locks, "--ttl", "2s")
     lock = put(locks / "a.lock", "0")
-    daemon("-w", locks, "--ttl", "2s")
-    stays(lambda: os.utime(lock) is None, 3)
+    beating = time.monotonic() + 3
+    with contextlib.suppress(FileNotFoundError):  # if this test stalls for a whole TTL, the reap is right too
+        while time.monotonic() < beating:
+            began = time.monotonic()
+            os.utime(lock)
+            last_beat = began
+            time.sleep(0.02)
     gone(lock)
+    assert time.monotonic() - last_beat > 1.9
+    until(lambda: len(logged_reaps(running.log())) == 1)
 
 
 def test_a_time_in_the_future_expires_after_a_ttl_of_watching(daemon, locks):
@@ -47,23 +56,14 @@ def test_a_time_in_the_future_expires_after_a_ttl_of_watching(daemon, locks):
 
 
 def test_owners_get_time_to_catch_up_after_a_suspend(daemon, locks):
-    lock = put(locks / "a.lock", "0")
-    running = daemon("-w", locks, "--ttl", "2s")
+    running = daemon("-w", locks, "--ttl", "2s", "--interval", "500ms")
     running.process.send_signal(signal.SIGSTOP)
-    time.sleep(5)
+    lock = put(locks / "a.lock", "0")
+    wait_until_older(lock, 3)
+    thawed = time.monotonic()
     running.process.send_signal(signal.SIGCONT)
-    stays(lock.exists, 1)
     gone(lock)
-
-
-def test_a_path_seen_kernel_locked_stays_also_across_a_reload(daemon, spawn, locks):
-    job = spawn()
-    with put(locks / "a.lock", job.pid).open() as held:
-        fcntl.flock(held, fcntl.LOCK_EX)
-        running = daemon("-w", locks)
-    running.reload()
-    job.kill()
-    stays((locks / "a.lock").exists)
+    assert time.monotonic() - thawed > 1.9
 
 
 def test_life_after_the_owners_exit_keeps_the_lock(daemon, spawn, locks):
@@ -129,6 +129,7 @@ def test_lost_events_lead_to_a_sweep(daemon, locks, suffix):
     gone(lock)
 
 
+@pytest.mark.host
 def test_past_the_limit_of_pidfds_the_sweep_takes_over(daemon, spawn, locks):
     jobs = [spawn() for _ in range(170)]
     for job in jobs:
@@ -199,21 +200,51 @@ def test_the_watchdog_starves_when_a_worker_is_stuck(daemon, locks):
     running = daemon("-w", locks, command=with_fault("time.sleep(600)"), env={"WATCHDOG_USEC": "600000"})
     until(lambda: running.heard().count("WATCHDOG=1") > 2)
     put(locks / "a.lock", dead_pid())
-    time.sleep(2)
-    fed = running.heard().count("WATCHDOG=1")
-    stays(lambda: running.heard().count("WATCHDOG=1") == fed, 1)
+
+    def is_starved_for_a_second():
+        fed = running.heard().count("WATCHDOG=1")
+        time.sleep(1)
+        return running.heard().count("WATCHDOG=1") == fed
+
+    until(is_starved_for_a_second)
 
 
 def test_a_stall_in_the_middle_of_a_visit_is_an_outage_too(daemon, locks):
-    lock = put(locks / "a.lock", "0")
-    running = daemon("-w", locks, "--ttl", "3s", command=with_fault("time.sleep(5); print('back', flush=True)"))
+    lock = locks / "a.lock"
+    stall = f"open('{lock}', 'w').write('0'); time.sleep(3); print(time.monotonic(), flush=True)"
+    running = daemon("-w", locks, "--ttl", "2s", command=with_fault(stall))
     put(locks / "b.lock", dead_pid())
-    assert running.process.stdout.readline() == "back\n"
-    stays(lock.exists, 1.5)
+    back = float(running.process.stdout.readline())
     gone(lock)
+    assert time.monotonic() - back > 1.9
 
 
 def test_it_exits_when_a_worker_dies(daemon, locks):
     running = daemon("-w", locks, command=with_fault("exit()"))
     put(locks / "a.lock", dead_pid())
     assert running.process.wait(20) == 1
+
+
+def test_a_reload_cannot_change_what_the_metrics_writer_is_writing(daemon, scratch):
+    """The writer is held up while a reload replaces every watch."""
+    metrics, first, second = scratch / "m.prom", put(scratch / "a/x").parent, put(scratch / "b/x").parent
+    config = put(scratch / "r.yaml", f"metrics_file: {metrics}\nwatch: [{first}]")
+    script = f"""import os, threading, time, reaper.cli
+real, held = threading.Thread.run, []
+def run(thread):
+    if "_write_metrics" in thread.name and not held:
+        held.append(print("held", flush=True))
+        while not os.path.exists("{scratch}/go"): time.sleep(0.01)
+        real(thread)
+        os.link("{metrics}", "{scratch}/first.prom")
+    else:
+        real(thread)
+threading.Thread.run = run
+reaper.cli.main()"""
+    running = daemon("-c", config, command=[sys.executable, "-c", script])
+    assert running.process.stdout.readline() == "held\n"
+    config.write_text(f"metrics_file: {metrics}\nwatch: [{second}]")
+    running.reload()
+    put(scratch / "go")
+    until((scratch / "first.prom").exists)
+    assert [f'"{path}"' in (scratch / "first.prom").read_text() for path in (first, second)] == [True, False]

@@ -6,7 +6,7 @@ from datetime import timedelta
 import pytest
 from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
-from support import HOST, dead_pid, names, put, stays, sweep, until
+from support import HOST, dead_pid, names, put, sweep, until, wait_for_heartbeats
 from support.inprocess import sweep_here
 
 import reaper
@@ -18,8 +18,8 @@ def test_the_public_names():
 
 def test_it_holds_beats_and_releases(locks):
     path = put(locks / "a.lock", dead_pid())
-    with reaper.hold(path, ttl=timedelta(seconds=2)) as lock:
-        stays(lambda: time.time() - path.stat().st_mtime < 1.2, 2.5)
+    with reaper.hold(path, ttl=timedelta(seconds=5)) as lock:
+        wait_for_heartbeats(path, 3)
         assert (lock.path, lock.lost, sweep(locks)) == (str(path), False, {"a.lock": "kept owner-alive"})
     assert names(locks) == []
 

@@ -1,18 +1,18 @@
 import json
 
 import pytest
-from support import REAPER, ROOT, names, put, reaper, run, sweep, until
+from support import REAPER, ROOT, names, put, reaper, run, sweep, wait_for_heartbeats
 
 EXAMPLES = ROOT / "docs/examples"
 JOBS = [["bash", EXAMPLES / "locked-job.sh"], ["php", EXAMPLES / "locked-job.php"]]
 
 
 @pytest.mark.parametrize("job", JOBS, ids=["shell", "php"])
+@pytest.mark.host
 def test_a_job_that_writes_its_own_lock(job, locks, spawn):
     lock = locks / "a.lock"
     holder = spawn(*job, lock, 6000, ready=True)
-    first = lock.stat().st_mtime
-    until(lambda: lock.stat().st_mtime > first)
+    wait_for_heartbeats(lock, 1)
     assert run(*job, lock, 1, check=True).stdout == reaper("run", "--lock", lock, "echo", "ran").stdout == ""
     assert sweep(locks) == {"a.lock": "kept owner-alive"}
     holder.kill()

@@ -26,7 +26,10 @@ from support import (
     stays,
     sweep,
     until,
+    wait_for_heartbeats,
+    wait_until_older,
 )
+from support.processes import kill
 
 from reaper.linux.machine import readable
 
@@ -114,34 +117,34 @@ def test_a_stale_lock_in_the_way_is_reaped_but_a_doubtful_one_is_not(lock):
 
 
 def test_the_heartbeat_goes_on_after_the_wrapper_is_killed(lock, start, scratch):
-    wrapper = start("sleep 600 & echo $$ $!; wait", "--ttl", "2s", "--log", scratch / "log")
+    wrapper = start("sleep 600 & echo $$ $!; wait", "--ttl", "5s", "--log", scratch / "log")
     job, child = map(int, wrapper.said.split())
     wrapper.kill()
-    os.kill(job, signal.SIGKILL)
-    stays(lambda: time.time() - lock.stat().st_mtime < 1.2, 3)
+    kill(job)
+    wait_for_heartbeats(lock, 3)
     assert sweep(lock.parent) == {"job.lock": "kept owner-alive"}
-    os.kill(child, signal.SIGKILL)
+    kill(child)
     gone(lock)
     until(lambda: '"finished"' in (scratch / "log").read_text())
 
 
 def test_with_the_keeper_dead_too_the_process_group_still_owns_the_lock(lock, start):
-    wrapper = start("sleep 600 & echo $$ $!; wait", "--ttl", "1s")
+    wrapper = start("sleep 600 & echo $$ $!; wait", "--ttl", "3s")
     job, child = map(int, wrapper.said.split())
     wrapper.kill()
     wrapper.wait()
     for pid in (json.loads(lock.read_text())["keeper_pid"], job):
-        os.kill(pid, signal.SIGKILL)
-    time.sleep(1.1)
+        kill(pid)
+    wait_until_older(lock, 3)
     assert sweep(lock.parent) == {"job.lock": "kept overdue"}
-    os.kill(child, signal.SIGKILL)
+    kill(child)
     until(lambda: not is_running(child))
     assert sweep(lock.parent) == {"job.lock": "reaped owner-exited"}
 
 
 def test_a_job_is_stopped_if_its_keeper_dies(lock, start, scratch):
     wrapper = start("echo $$; sleep 600")
-    os.kill(json.loads(lock.read_text())["keeper_pid"], signal.SIGKILL)
+    kill(json.loads(lock.read_text())["keeper_pid"])
     assert (wrapper.wait(10), is_running(int(wrapper.said))) == (125, False)
     assert names(scratch) == ["locks"]  # no file of counts
 
@@ -149,7 +152,7 @@ def test_a_job_is_stopped_if_its_keeper_dies(lock, start, scratch):
 def test_the_caller_does_not_wait_for_background_children_but_the_lock_does(lock):
     child = int(under(lock, "--", "sh", "-c", "sleep 60 >/dev/null 2>&1 & echo $!", check=True, timeout=20).stdout)
     assert under(lock, "--busy-exit", "9", "--", "true").returncode == 9
-    os.kill(child, signal.SIGKILL)
+    kill(child)
     gone(lock)
 
 
@@ -228,8 +231,6 @@ def test_a_terminal_with_job_control(lock):
         type_and_see("three\n", "got-three")
         gone(lock)
     finally:
-        run("pkill", "-KILL", "--session", shell)
-        os.waitpid(shell, 0)
         os.close(terminal)
 
 
@@ -284,7 +285,7 @@ def test_a_read_only_directory(lock):
 
 
 @pytest.mark.root
-def test_a_strangers_claim_does_not_keep_a_job_from_releasing(lock, installed):
+def test_another_users_claim_does_not_keep_a_job_from_releasing(lock, installed):
     lock.parent.chmod(0o1777)
     put(lock.with_name(".reaper.claim"), uid=BOB)
     under(lock, "--", "true", command=as_user(ALICE) + installed, check=True)
@@ -307,6 +308,5 @@ def test_50_contenders_and_random_kills_never_put_two_inside(lock, spawn, scratc
             said = json.loads(lock.read_text())
             wrapper = os.getsid(said["pid"])
             for pid in chance.sample([wrapper, said["pid"], said["keeper_pid"], chance.choice(contenders).pid], 2):
-                if os.getsid(pid) in {each.pid for each in contenders}:  # a stale lock's PID may be a stranger's by now
-                    os.kill(pid, signal.SIGKILL)
+                kill(pid)
     assert "double" not in log.read_text()

@@ -6,7 +6,7 @@ import sys
 import time
 
 import pytest
-from support import put, sweep
+from support import put, sweep, wait_until_older
 from support.inprocess import sweep_here
 
 from reaper.judge.sharing import CLOCK_SLACK
@@ -34,7 +34,7 @@ def test_locks_older_than_the_boot_or_than_the_process(scratch):
     for name in ("rebooted", "reused"):
         put(scratch / name / "a.lock", 500)
         put(scratch / name / "nul.lock", b"\0" * 6)
-    time.sleep(PAST_THE_SLACK)
+    wait_until_older(scratch / "reused/nul.lock", PAST_THE_SLACK)
     expected = {"a.lock": "reaped rebooted", "nul.lock": "reaped rebooted"}
     assert sweep(scratch / "rebooted", *FLAGS, command=booted(START_PID_500)) == expected
     expected = {"a.lock": "reaped pid-reused", "nul.lock": "kept owner-unknown"}

@@ -4,6 +4,7 @@ import signal
 import pytest
 from support import backdate, is_running, put, run, sweep, until
 
+pytestmark = pytest.mark.host
 GIT = ["git", "-c", "user.name=test", "-c", "user.email=test@example.com"]
 RULE = ["--format", "git", "--ttl", "1m", "--depth", "4"]
 WAITING_EDITOR = os.environ | {"GIT_EDITOR": "echo in; sleep 600; :"}

@@ -6,13 +6,16 @@ import shlex
 import signal
 import sys
 import time
+from pathlib import Path
 
 import pytest
-from support import ALICE, BOOT_ID, REAPER, as_user, dead_pid, is_running, put, start_ticks, sweep, until
+from support import ALICE, BOOT_ID, REAPER, as_user, dead_pid, is_running, put, run, start_ticks, stays, sweep, until
 from support.inprocess import before, sweep_here
+from support.processes import children_of
 
 from reaper.linux import machine, processes
 
+pytestmark = pytest.mark.host
 CONTAINER = ["unshare", "--pid", "--fork", "--mount-proc", "--kill-child"]
 OTHER_BOOT = "0" * 31 + "1"
 
@@ -31,7 +34,7 @@ def unused_pid():
     return next(pid for pid in range(30_000, 20_000, -1) if not os.path.exists(f"/proc/{pid}"))
 
 
-def test_start_ticks_tell_the_owner_from_a_namesake(locks):
+def test_start_ticks_tell_the_owner_from_another_process_with_its_pid(locks):
     pid, ticks = os.getpid(), start_ticks(os.getpid())
     assert verdict(locks, f"pid={pid}\nstart_ticks={ticks}\nboot_id={BOOT_ID}") == "kept owner-alive"
     assert verdict(locks, f"pid={pid}\nstart_ticks={ticks - 1}") == "reaped pid-reused"
@@ -181,15 +184,14 @@ def test_an_owner_in_a_container(locks, spawn, daemon):
 
 
 @pytest.mark.root
-def test_the_exit_of_a_namesake_on_the_host_is_not_the_owners(locks, spawn, daemon):
-    namesake = spawn()
-    contained_job(spawn, namesake.pid, f"echo $$ > {locks}/a.lock")
+def test_the_exit_of_a_host_process_with_the_same_pid_is_not_the_owners(locks, spawn, daemon):
+    other = spawn()
+    contained_job(spawn, other.pid, f"echo $$ > {locks}/a.lock")
     daemon("-w", locks)
-    canary = put(locks / "b.lock", f"pid={namesake.pid}\npid_namespace={machine.pid_namespace()}")
-    namesake.kill()
+    canary = put(locks / "b.lock", f"pid={other.pid}\npid_namespace={machine.pid_namespace()}")
+    other.kill()
     until(lambda: not canary.exists())
-    time.sleep(0.3)
-    assert (locks / "a.lock").exists()
+    stays((locks / "a.lock").exists)
 
 
 @pytest.mark.root
@@ -206,7 +208,9 @@ def test_the_daemon_knows_an_owner_it_has_seen_from_the_next_one_with_its_pid(lo
         read go; kill -STOP $daemon; kill -KILL $owner; wait $owner 2>/dev/null
         echo $((owner - 1)) > /proc/sys/kernel/ns_last_pid; sleep 600 & [ $! = $owner ] && kill -CONT $daemon; wait"""
     container = spawn(*CONTAINER, "sh", "-c", script, "sh", *REAPER, ready=True)
-    time.sleep(1)
+    (init,) = children_of(container.pid)
+    descriptors = [Path(f"/proc/{pid}/fdinfo") for pid in children_of(init)]
+    until(lambda: any("\nPid:" in run("grep", "-rh", "", each).stdout for each in descriptors))  # it awaits the owner
     print("go", file=container.stdin, flush=True)
     until(lambda: not (locks / "a.lock").exists())
     container.send_signal(signal.SIGKILL)

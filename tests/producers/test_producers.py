@@ -3,17 +3,17 @@
 import os
 import signal
 import sys
-import time
 from pathlib import Path
 from typing import NamedTuple
 
 import pytest
-from support import ROOT, is_running, names, put, run, sweep, tree, until
+from support import ROOT, is_running, names, put, run, sweep, tree, until, wait_until_older
 
 from reaper.formats import PARSERS
 from reaper.formats.fields import Entry
 from reaper.linux import snapshots
 
+pytestmark = pytest.mark.host
 LIBRARIES = ROOT / "build/producers"
 WAIT = "echo in; exec sleep 600"
 ALIVE, DEAD = "kept owner-alive", "reaped owner-exited"
@@ -103,7 +103,8 @@ def test_the_life_of_a_lock(name, locks, spawn):
     assert verdict == producer.alive
     assert formats_that_take(locks / lock) == [producer.format] * bool(producer.format)
     crash(holder)
-    time.sleep(1.1 * (name == "proper-lockfile"))  # it rounds the mtime up to the next second
+    if name == "proper-lockfile":  # it rounds the mtime up to the next second
+        wait_until_older(locks / lock, 0.01)
     assert sweep(locks, "--ttl", "1ms", *producer.flags) == {lock: producer.dead}
     assert [name for name in names(locks) if name != f".reaper.flock.{lock}"] == [lock] * producer.dead.startswith(
         "kept"
@@ -112,10 +113,12 @@ def test_the_life_of_a_lock(name, locks, spawn):
 
 
 def test_flufls_own_expiry_wins_over_the_rule(locks, spawn):
-    spawn(*python("flufl.lock", FLUFL.format(3)), cwd=locks, ready=True)
-    assert sweep(locks, "--ttl", "1ms") == {"a.lock": ALIVE}
-    time.sleep(3.1)
-    assert (sweep(locks), names(locks)) == ({"a.lock": "reaped expired"}, [])
+    for name, lifetime in (("long", 600), ("short", 1)):
+        (locks / name).mkdir()
+        spawn(*python("flufl.lock", FLUFL.format(lifetime)), cwd=locks / name, ready=True)
+    assert sweep(locks / "long", "--ttl", "1ms") == {"a.lock": ALIVE}
+    until(lambda: sweep(locks / "short") == {"a.lock": "reaped expired"})
+    assert names(locks / "short") == []
 
 
 def test_filelocks_strict_sentinel_is_permanent(locks, spawn):

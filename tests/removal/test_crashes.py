@@ -11,13 +11,14 @@ import time
 
 import pytest
 from support import ALICE, BOB, names, put, sweep
-from support.inprocess import before, sweep_here
+from support.inprocess import before, check_that_all_faults_fired, sweep_here
 
 from reaper import removal
 from reaper.linux import own_files
 from reaper.removal.slot import Slot
 from reaper.report import journal
 
+pytestmark = pytest.mark.host
 OS_CALLS = "open read lstat fstat listdir scandir mkdir rmdir rename link unlink fchmod fchown"
 CALLS = [(os, name) for name in OS_CALLS.split()] + [(fcntl, "flock"), (fcntl, "fcntl"), (journal, "log_reap")]
 LONG = "x" * 230 + ".lock"
@@ -77,7 +78,9 @@ def in_child(body, uid=None):
                 os.setgroups([ALICE, BOB])
                 os.setgid(uid)
                 os.setuid(uid)
-            status = body()
+            result = body()
+            check_that_all_faults_fired()
+            status = result
         except BaseException as error:
             print(repr(error), flush=True)
         finally:
@@ -226,7 +229,7 @@ def test_reapers_of_different_users_recover_each_other(locks, reaps, mode, first
         crashed = faulty_sweep(
             locks, step, "kill", (lambda lock=lock: replace(lock, "file")) if replaced else None, first
         )
-        os.waitpid(in_child(lambda: len(sweep_here(locks)), second), 0)
+        assert os.waitpid(in_child(lambda: len(sweep_here(locks)), second), 0)[1] != 99 << 8
         # An empty stage that its maker had no time to share is the one thing that another user may be unable to enter.
         left = [name for name in names(locks) if not (second not in (0, first) and name[8:].count("-") == 2)]
         assert left == ["a.lock"] * replaced, step
@@ -252,3 +255,20 @@ def test_a_sweep_waits_for_a_frozen_reaper_and_then_takes_over(locks):
     finally:
         thaw(frozen)
     assert (names(locks), owner_of(lock)) == (["a.lock"], str(LIVE))
+
+
+def test_a_frozen_reapers_test_for_a_flock_is_not_remembered_as_a_jobs(locks, monkeypatch):
+    def freeze_while_testing():
+        patch, flock = pytest.MonkeyPatch(), fcntl.flock
+        patch.setattr(
+            fcntl, "flock", lambda *given: (flock(*given), patch.undo(), os.kill(os.getpid(), signal.SIGSTOP))
+        )
+        return len(sweep_here(locks))
+
+    make(locks, "file", DEAD)
+    frozen = in_child(freeze_while_testing)
+    os.waitpid(frozen, os.WUNTRACED)
+    monkeypatch.setattr(own_files, "PATIENCE", -1)
+    assert sweep_here(locks) == sweep(locks) == {"a.lock": "kept held"}
+    thaw(frozen)
+    assert sweep(locks) == {"a.lock": "reaped owner-exited"}

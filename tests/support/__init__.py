@@ -9,9 +9,15 @@ import sys
 import time
 from pathlib import Path
 
+import pytest
+
+from support.processes import stat_of
+
 ROOT = Path(__file__).parents[2]
-IN_GUEST = os.path.exists("/run/reaper-test-guest")
+IN_GUEST = "reaper.test-guest" in Path("/proc/cmdline").read_text().split()
+IN_CONTAINER = os.stat("/proc/self/ns/pid").st_ino != 0xEFFFFFFC
 REAPER = [shutil.which("reaper")] if IN_GUEST else [sys.executable, "-m", "reaper"]
+LAST_RELEASE = ["env", "--chdir=/", f"PYTHONPATH={ROOT}/build/release", sys.executable]  # a Python that has it
 HOST = os.uname().nodename
 BOOT_ID = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
 ALICE, BOB = 61001, 61002
@@ -57,25 +63,39 @@ def stays(condition, seconds=0.5):
         time.sleep(0.02)
 
 
+def wait_until_older(path, seconds):
+    until(lambda: time.time() - max(path.lstat().st_mtime, path.lstat().st_ctime) > seconds)
+
+
+def wait_for_heartbeats(path, count):
+    for _ in range(count):
+        last = path.stat().st_mtime_ns
+        until(lambda last=last: path.stat().st_mtime_ns > last)
+
+
 def gone(path):
     until(lambda: not os.path.lexists(path))
 
 
+def skip_in_a_container():
+    if IN_CONTAINER:
+        pytest.skip("needs the host's PID namespace: in a container, a missing PID proves nothing")
+
+
 def dead_pid():
+    skip_in_a_container()
     process = subprocess.Popen(["true"])
     process.wait()
     return process.pid
 
 
 def is_running(pid):
-    try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
-    except (FileNotFoundError, ProcessLookupError):
-        return False
+    fields = stat_of(pid)
+    return fields is not None and fields[0] != "Z"
 
 
 def start_ticks(pid):
-    return int(Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2].split()[19])
+    return int(stat_of(pid)[19])
 
 
 def put(path, content="", age=0, uid=None):

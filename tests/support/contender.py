@@ -4,6 +4,7 @@ Starts one job after another until SCRATCH/stop exists. Each takes the lock, and
 hold it. The witness is independent of the reaper: a kernel lock on another file, which a job takes once it is inside.
 """
 
+import ctypes
 import fcntl
 import os
 import random
@@ -63,10 +64,13 @@ def job():
             os.rmdir(lock)
 
 
+PR_SET_PDEATHSIG, prctl, parent = 1, ctypes.CDLL(None).prctl, os.getpid()
 while not os.path.exists(f"{scratch}/stop"):
     if not os.fork():
         try:
-            job()
+            prctl(PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+            if os.getppid() == parent:
+                job()
         except OSError as error:
             report(f"error-{error.errno}")
         os._exit(0)

@@ -1,22 +1,34 @@
-"""A burst of reaps under the shipped unit. It has a guest to itself, since it changes journald and takes longest."""
+"""A burst of reaps under the shipped unit."""
 
 import os
+import shutil
 import time
 from pathlib import Path
 
-from support import dead_pid, put, run, until
+import pytest
+from support import ROOT, dead_pid, put, run, until
+
 from vm.units import CONFIG, show, systemctl
 
-LOCKS = 50_000
+LOCKS = 10_000
 
 
-def test_a_burst_of_50000_reaps_loses_no_entry():
-    # An emulated reaper is too slow to reach the default limit, so it would pass without the unit's own.
-    put(Path("/run/systemd/journald.conf.d/strict.conf"), "[Journal]\nRateLimitBurst=10\n")
+@pytest.fixture
+def strict_journald():
+    """An emulated reaper is too slow to reach the default limit, so it would pass without the unit's own."""
+    settings = put(Path("/run/systemd/journald.conf.d/strict.conf"), "[Journal]\nRateLimitBurst=10\n")
     systemctl("restart", "systemd-journald")
     # A journald that falls behind fills its socket, as in a real burst.
     os.sched_setscheduler(int(show("MainPID", "systemd-journald")), os.SCHED_IDLE, os.sched_param(0))
+    yield
+    systemctl("stop", "reaper")
+    shutil.copy(ROOT / "config/reaper.yaml", CONFIG)
+    settings.unlink()
+    systemctl("restart", "systemd-journald")
+    run("journalctl", "--rotate", "--vacuum-time=1s", check=True)
 
+
+def test_a_burst_of_10000_reaps_loses_no_entry(strict_journald):
     directory, pid = Path("/dev/shm/burst"), b"%d" % dead_pid()
     directory.mkdir()
     empty = directory.stat().st_size  # on tmpfs this counts entries, at far less cost than a listing

@@ -9,6 +9,7 @@ from collections import Counter
 
 import pytest
 from support import REAPER, ROOT, SINGLETON, dead_pid, names, put, reaper, run, stays, sweep, until
+
 from vm.cluster import Share
 
 TTL = 10
@@ -37,7 +38,7 @@ def test_only_the_owners_host_judges_its_pid(clients, share, spawn, daemon):
     assert sweep(share.path, command=two.reaper) == kept
     assert sweep(share.on_server) == kept
     job.kill()
-    share.wait_until_gone("a.lock")  # with no ttl and no rescan, only its pidfd can do this
+    share.wait_until_gone("a.lock")  # with no ttl and no sweep, only its pidfd can do this
     assert running.stop() == 0
     assert share.has("bare.lock") and share.has("other.lock")
 
@@ -74,13 +75,14 @@ def test_a_successor_is_seen_through_the_clients_caches(clients, share):
 import os, pytest
 from reaper import removal
 from reaper.removal.slot import Slot
-from support.inprocess import before, sweep_here
+from support.inprocess import before, check_that_all_faults_fired, sweep_here
 def replace():
     os.rename("{share.on_server}/a.lock", "{share.on_server}/old")
     open("{share.on_server}/a.lock", "x").write("client2:7")
 before(pytest.MonkeyPatch(), removal, "_read_again", replace)
-before(pytest.MonkeyPatch(), Slot, "receive", lambda: print("moved"))
-print(sweep_here("{share.path}"))"""
+Slot.receive = lambda *arguments: print("moved")
+print(sweep_here("{share.path}"))
+check_that_all_faults_fired()"""
     done = run(
         *clients[0].enter, "env", f"PYTHONPATH=/usr/local/lib/reaper:{ROOT}/tests", "python3", "-c", script, check=True
     )

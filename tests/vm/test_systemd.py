@@ -3,11 +3,11 @@
 import os
 import re
 import shutil
-import signal
 from pathlib import Path
 
 import pytest
 from support import ROOT, SINGLETON, dead_pid, gone, put, reaper, run, stays, until
+
 from vm.cluster import EXPORT, SQUASHED
 from vm.units import CONFIG, show, systemctl
 
@@ -70,7 +70,7 @@ def test_the_watchdog_restarts_a_frozen_daemon_and_only_that(locks):
     drop_in("[Service]\nWatchdogSec=6s\nLimitCORE=0\n")
     systemctl("start", "reaper")
     stays(lambda: show("NRestarts") == "0", 8)
-    os.kill(int(show("MainPID")), signal.SIGSTOP)
+    systemctl("kill", "--kill-whom=main", "--signal=STOP", "reaper")
     gone(put(locks / "a.lock", dead_pid()))
     assert show("NRestarts") == "1"
 

@@ -1,0 +1,57 @@
+"""Signal only what the tests started.
+
+A PID that has been collected may be anyone's. So the tests adopt every orphan among their descendants, and signal a
+process only as an uncollected child, or through a pidfd that was checked to be a descendant's.
+"""
+
+import contextlib
+import ctypes
+import os
+import signal
+from pathlib import Path
+
+PR_SET_CHILD_SUBREAPER = 36
+DIES_WITH_ITS_PARENT = ["setpriv", "--pdeathsig", "KILL"]
+
+
+def adopt_orphans():
+    assert ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) == 0
+
+
+def stat_of(pid):
+    """The fields of /proc/PID/stat from the third on, or None."""
+    try:
+        return Path(f"/proc/{pid}/stat").read_text(errors="replace").rpartition(") ")[2].split()
+    except (FileNotFoundError, ProcessLookupError):
+        return None
+
+
+def parent_of(pid):
+    fields = stat_of(pid)
+    return int(fields[1]) if fields else 0
+
+
+def children_of(parent):
+    return {int(name) for name in os.listdir("/proc") if name.isdigit() and parent_of(name) == parent}
+
+
+def kill(pid, number=signal.SIGKILL):
+    """Returns whether it was a descendant of ours, and so was signalled."""
+    with contextlib.suppress(ProcessLookupError, FileNotFoundError):
+        pidfd, ancestor = os.pidfd_open(int(pid)), int(pid)
+        try:
+            while ancestor := parent_of(ancestor):
+                if ancestor == os.getpid():
+                    signal.pidfd_send_signal(pidfd, number)
+                    return True
+        finally:
+            os.close(pidfd)
+    return False
+
+
+def end_descendants(spared=frozenset()):
+    while children := children_of(os.getpid()) - spared:
+        for pid in children:
+            os.kill(pid, signal.SIGKILL)
+        for pid in children:
+            os.waitpid(pid, 0)
