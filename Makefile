@@ -7,12 +7,13 @@ LIB := $(PREFIX)/lib/reaper
 SHARE := $(PREFIX)/share
 UNITS := reaper.service reaper@.service reaper-once.service reaper-once.timer
 NEED := packaging/need-packages
+LAST_RELEASE := 6786e26
 PIP := -m pip install --quiet --disable-pip-version-check
 
-.PHONY: help demo test lint test-producers test-vm soak bench install uninstall deb clean
+.PHONY: help demo test lint test-container test-producers test-vm soak bench install uninstall deb clean
 
 help:
-	@echo "make demo | test | lint | test-producers | test-vm | soak | bench | install | uninstall | deb | clean"
+	@echo "make demo | test | lint | test-container | test-producers | test-vm | soak | bench | install | uninstall | deb | clean"
 
 $(VENV)/ready: pyproject.toml
 	$(NEED) python3-venv python3-dev gcc libc6-dev pkg-config libsystemd-dev
@@ -39,13 +40,25 @@ build/producers/ready: $(VENV)/ready
 	npm install --silent --no-audit --no-fund --prefix build/producers proper-lockfile
 	touch $@
 
+# The tests run it beside this code.
+build/release/ready: $(VENV)/ready
+	$(NEED) git
+	rm -rf build/release build/release-source && mkdir -p build/release-source
+	git archive $(LAST_RELEASE) | tar -x -C build/release-source
+	$(VENV)/bin/python $(PIP) --use-pep517 --no-deps --target build/release ./build/release-source
+	rm -rf build/release-source && touch $@
+
 demo: $(VENV)/ready
 	@$(NEED) php-cli
 	@PATH="$(CURDIR)/$(VENV)/bin:$$PATH" docs/examples/demo.sh
 
-test: $(VENV)/ready build/vendor/ready build/promtool/usr/bin/promtool
+test: $(VENV)/ready build/vendor/ready build/release/ready build/promtool/usr/bin/promtool
 	$(NEED) php-cli php-symfony-console systemd git procps python3-psutil python3-yaml python3-systemd groff-base
-	$(VENV)/bin/pytest $(TESTS)
+	$(WITHIN) $(VENV)/bin/pytest $(TESTS)
+
+# As a container runtime would start it: its own PIDs, and none of root's rights over the machine.
+test-container:
+	$(MAKE) test WITHIN='unshare --pid --fork --mount-proc --kill-child setpriv --bounding-set=-sys_admin,-sys_ptrace,-lease'
 
 lint: $(VENV)/ready
 	$(VENV)/bin/ruff check .
@@ -56,7 +69,7 @@ test-producers: build/producers/ready
 	$(NEED) php-cli php-symfony-lock liblockfile-bin lockfile-progs procmail mercurial git borgbackup libglib2.0-0
 	$(VENV)/bin/pytest tests/producers $(TESTS)
 
-test-vm: deb
+test-vm: deb build/release/ready
 	$(NEED) mmdebstrap qemu-system-x86 gcc libc6-dev e2fsprogs debian-archive-keyring
 	tests/vm/run $(TESTS)
 

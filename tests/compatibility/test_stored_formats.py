@@ -2,6 +2,7 @@
 
 import os
 
+import pytest
 from support import HOST, dead_pid, names, put, sweep
 
 from reaper.judge.records import creator_record
@@ -55,6 +56,7 @@ def test_a_claim(locks):
     assert names(locks) == []
 
 
+@pytest.mark.host
 def test_a_creator_record(locks):
     assert creator_record("a.lock", "00ff") == ".reaper.owner.3000a062883745da70c913a487d5174e"
     with put(locks / "a.lock").open() as lock:

@@ -1,0 +1,167 @@
+"""The last release and this code on one directory, as while hosts are upgraded one by one."""
+
+import json
+import os
+import re
+import signal
+import sys
+
+import pytest
+from support import (
+    LAST_RELEASE,
+    ROOT,
+    SINGLETON,
+    dead_pid,
+    gone,
+    is_running,
+    logged_reaps,
+    names,
+    put,
+    reaper,
+    run,
+    stays,
+    sweep,
+    until,
+)
+from support.processes import kill
+
+OLD, NEW = LAST_RELEASE, [sys.executable]
+pytestmark = pytest.mark.host
+both_ways = pytest.mark.parametrize(("one", "other"), [(OLD, NEW), (NEW, OLD)], ids=["old first", "new first"])
+
+
+def command(python):
+    return [*python, "-m", "reaper"]
+
+
+def on_host(name, python):
+    return ["unshare", "--uts", "sh", "-c", f'hostname {name}; exec "$@"', "sh", *command(python)]
+
+
+def with_fault(python, step, fault):
+    script = f"""import os, reaper.cli; from reaper.removal.slot import Slot
+def faulty(*arguments, real=Slot.{step}):
+    print("reached", flush=True); os.kill(os.getpid(), {int(fault)})
+    return real(*arguments)
+Slot.{step} = faulty; reaper.cli.main()"""
+    return [*python, "-c", script]
+
+
+def test_the_old_one_is_not_this_code():
+    assert run(*OLD, "-c", "import reaper.holding as h; print(h.__file__)", check=True).stdout.startswith(
+        f"{ROOT}/build/"
+    )
+
+
+@both_ways
+def test_locks(one, other, locks, spawn, scratch, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(scratch))
+    lock = locks / "a.lock"
+    contend = [*command(other), "run", "--lock", lock, "--busy-exit", "9", "--", "true"]
+    wrapper = spawn(*command(one), "run", "--lock", lock, "--", "sh", "-c", "sleep 600 & echo $!; wait", ready=True)
+    assert (run(*contend).returncode, sweep(locks, command=command(other))) == (9, {"a.lock": "kept owner-alive"})
+    said = json.loads(lock.read_text())
+    for pid in (wrapper.pid, said["keeper_pid"], said["pid"]):
+        kill(pid)
+        until(lambda pid=pid: not is_running(pid))
+    assert run(*contend).returncode == 9  # the job's child works on
+    kill(wrapper.said)
+    until(lambda: not is_running(wrapper.said))
+    done = run(*contend, check=True)
+    assert ([reap["REASON"] for reap in logged_reaps(done.stderr)], names(locks)) == (["owner-exited"], [])
+
+
+@both_ways
+def test_hold(one, other, locks, spawn):
+    script = f"import reaper\nwith reaper.hold('{locks}/a.lock'): print('in', flush=True); input()"
+    holder = spawn(*one, "-c", script, ready=True)
+    assert run(*command(other), "run", "--lock", locks / "a.lock", "--busy-exit", "9", "--", "true").returncode == 9
+    holder.kill()
+    holder.wait()
+    assert run(*other, "-c", script, input="\n", check=True).stdout == "in\n"
+
+
+@pytest.mark.root
+@both_ways
+def test_beacons(one, other, locks):
+    rule = ["--ttl", "1ms", "--if-alive", "keep"]
+    sweep(locks, *rule, "--shared", "true", command=on_host("web1", one))
+    put(locks / "live.lock", f"web1:{os.getpid()}")
+    put(locks / "down.lock", "web3:7")
+    expected = {"live.lock": "kept overdue", "down.lock": "reaped expired"}
+    assert sweep(locks, *rule, command=on_host("web2", other)) == expected
+    assert "other rules" not in reaper("--once", "-w", locks, *rule, command=on_host("web2", other)).stderr
+    assert "web1 has other rules" in reaper("--once", "-w", locks, command=on_host("web2", other)).stderr
+
+
+@both_ways
+def test_a_claim_is_waited_for(one, other, locks, spawn, daemon):
+    lock = put(locks / "a.lock", dead_pid())
+    frozen = spawn(*with_fault(one, "receive", signal.SIGSTOP), "--once", "-w", locks, ready=True)
+    daemon("-w", locks, command=command(other))
+    stays(lambda: lock.exists() and (locks / ".reaper.claim").exists())
+    frozen.kill()
+    until(lambda: names(locks) == [])
+
+
+@both_ways
+@pytest.mark.parametrize("name", ["a.lock", "a.lock/pid"])
+def test_a_crashed_removal_is_finished(one, other, locks, name):
+    put(locks / name, dead_pid())
+    assert run(*with_fault(one, "settle", signal.SIGKILL), "--once", "-w", locks).stdout == "reached\n"
+    assert names(locks) == [".reaper.claim"]
+    (reap,) = logged_reaps(reaper("--once", "-w", locks, command=command(other), check=True).stderr)
+    assert (reap["LOCK"], reap["RECOVERED"], names(locks)) == (f"{locks}/a.lock", "1", [])
+
+
+@pytest.mark.root
+@both_ways
+def test_creator_records(one, other, locks, spawn, daemon):
+    running = daemon("-w", locks, "--owner", "creator", command=command(one))
+    job = spawn("php", "-r", "fclose(fopen($argv[1], 'xb')); sleep(600);", locks / SINGLETON)
+    until(lambda: list(locks.glob(".reaper.owner.*")))
+    running.stop()
+    assert sweep(locks, "--owner", "creator", command=command(other)) == {SINGLETON: "kept owner-alive"}
+    job.kill()
+    job.wait()
+    assert sweep(locks, "--owner", "creator", command=command(other)) == {SINGLETON: "reaped owner-exited"}
+    assert names(locks) == []
+
+
+def test_the_old_one_leaves_a_flock_record_alone(locks, spawn):
+    spawn("flock", locks / "a.lock", "sh", "-c", f"echo $$ > {locks}/a.lock; echo in; sleep 600", ready=True)
+    assert sweep(locks) == sweep(locks, "--match", "*", command=command(OLD)) == {"a.lock": "kept held"}
+    assert names(locks) == [".reaper.flock.a.lock", "a.lock"]
+
+
+def test_two_daemons_reap_each_lock_once(locks, daemon):
+    daemons = [daemon("-w", locks, command=command(python)) for python in (OLD, NEW)]
+    for lock in [put(locks / f"{number}.lock", dead_pid()) for number in range(200)]:
+        gone(lock)
+    assert [each.stop() for each in daemons] == [0, 0]
+    reaps = [reap for each in daemons for reap in logged_reaps(each.log())]
+    assert (len({reap["ID"] for reap in reaps}), len(reaps), names(locks)) == (200, 200, [])
+
+
+def what_programs_rely_on(python, directory):
+    def said(*arguments):
+        return reaper(*arguments, command=command(python))
+
+    found = set(run(*python, "-c", "import reaper; print(*reaper.__all__)", check=True).stdout.split())
+    for name in ([], ["status"], ["explain"], ["clear"], ["check"], ["run"]):
+        found |= {(*name, flag) for flag in re.findall(r"(?<![\w-])--?[a-z][a-z-]*", said(*name, "--help").stdout)}
+    put(directory / "dead.lock", dead_pid())
+    put(directory / "foreign.lock", "elsewhere:7")
+    found |= {("health", said("status", "--health", "-w", directory).returncode)}
+    for name in (["status"], ["--once", "--metrics-file", directory / "m.prom"]):
+        done = said(*name, "--json", "-w", directory)
+        for each in map(json.loads, done.stdout.splitlines()):
+            found |= {(name[0], done.returncode, each["action"], each["reason"], k, type(v)) for k, v in each.items()}
+    found |= set(logged_reaps(done.stderr)[0])
+    return found | set(re.findall(r"(?m)^reaper_\S+", (directory / "m.prom").read_text().replace(str(directory), "")))
+
+
+def test_flags_fields_metrics_and_names_are_all_still_there(scratch):
+    old = what_programs_rely_on(OLD, scratch / "old")
+    assert len(old) > 150
+    assert old - what_programs_rely_on(NEW, scratch / "new") == set()
