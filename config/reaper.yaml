@@ -1,12 +1,12 @@
 # The reaper's config; see reaper.yaml(5). Nothing is watched until you name a directory, here or in reaper.d/*.yaml.
 # After a change: reaper check && systemctl reload reaper
 
-interval: 30s                     # full rescan; file events and process exits act sooner
+interval: 30s                     # between two sweeps; file events and process exits act sooner
 #host_aliases: [web1-old]         # other names of this host
 #metrics_file: /var/lib/prometheus/node-exporter/reaper.prom
 
 watch:
-#  - /run/lock/myapp              # a bare path: reap a lock when its owner is proven gone, and never by age
+#  - /run/lock/myapp              # reap when the owner is dead, or when a TTL written in the lock runs out
 
 #  - path: /srv/app/cron          # `mkdir .lock`, then the PID in .lock/pid
 #    format: dir
@@ -19,12 +19,12 @@ watch:
 #  - path: /mnt/shared/locks      # every key, with its default where it has one
 #    match: ["*.lock", "*.pid", "*.lockdir", "*.lck", "LCK..*", "lock"]
 #    exclude: ["keep-*"]
-#    depth: 1                     # levels below path; never into a lock or across a mount
+#    depth: 1                     # 1 is the path itself; never into a lock or across a mount
 #    format: auto
 #    ttl: 30m                     # no default; counted from the last sign of life
 #    ownerless_ttl: 30m           # for a lock that names no owner; default: the ttl
 #    if_alive: reap               # past its ttl with a live owner: reap or keep
-#    min_age: 0s                  # a lock must have been quiet this long before any reap
+#    min_age: 0s                  # a lock must have been untouched this long before any reap
 #    warn_after: 2h               # no default
 #    shared: auto                 # do other hosts write here? auto, true or false
 #    owner: content               # or creator: whoever made an ownerless lock owns it

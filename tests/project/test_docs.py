@@ -1,10 +1,14 @@
 """The reference stays in step with the code."""
 
+import os
 import re
+import sys
 from importlib import import_module
+from pathlib import Path
 
+import grimp
 import pytest
-from support import ROOT, run
+from support import HOST, ROOT, run
 
 from reaper.cli.parsing import COMMANDS
 from reaper.config.keys import GLOBAL_KEYS, RULE_KEYS
@@ -68,3 +72,30 @@ def test_links_lead_somewhere():
     for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
         for target in re.findall(r"\]\(([^)#]+)", page.read_text()):
             assert (page.parent / target).exists(), (page, target)
+
+
+def test_the_list_of_files_that_can_decide_a_removal():
+    graph = grimp.build_graph("reaper", cache_dir=None)
+    used = {"reaper.sweep.walk", *graph.find_upstream_modules("reaper.sweep.walk")}
+    paths = {Path(import_module(name).__file__) for name in used if not name.startswith("reaper.report")}
+    files = {str(path.relative_to(ROOT / "reaper")) for path in paths if path.read_text().count("\n") > 1}
+    deciding, supplying = (
+        set(re.findall(r"`([\w/]+\.py)`", part))
+        for part in text("docs/architecture.md").partition("| The verdict |")[2].split("Other files")
+    )
+    assert deciding == files
+    assert all((ROOT / "reaper" / name).exists() for name in supplying)
+
+
+@pytest.mark.host
+def test_the_readmes_example_prints_what_it_shows(scratch):
+    lines = (
+        text("README.md").partition("```console\n")[2].partition("```")[0].replace("/tmp", str(scratch)).splitlines()
+    )
+    script = "\n".join(line[2:] for line in lines if line.startswith("$ ")).replace("60 &", "60 >/dev/null 2>&1 &")
+    shown = run("bash", "-c", script, env=os.environ | {"PATH": f"{Path(sys.executable).parent}:/usr/bin:/bin"}).stdout
+
+    def words(output):
+        return re.sub(r"\b[0-9][0-9.]*(m?s)?\b", "N", output.replace(f" on {HOST} ", " on web1 ")).split()
+
+    assert words(shown) == words("\n".join(line for line in lines if not line.startswith("$ ")))
