@@ -36,7 +36,7 @@ class History:
         self.flock_file = flock_file  # only where no record of that could be written
 
     def note_lock(self, snapshot: Snapshot, pid: int | None) -> None:
-        state = hash((snapshot, pid))
+        state = self.state if self.awaited and self.awaited.snapshot is snapshot else hash((snapshot, pid))
         if state == self.state:
             return
         self.state, self.since, self.ticks, self.awaited = state, time.monotonic(), None, None

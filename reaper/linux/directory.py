@@ -85,7 +85,7 @@ class Directory:
         if self._listing is None:
             with os.scandir(self.fd) as entries:
                 self._listing = {entry.name: entry.is_file(follow_symlinks=False) for entry in entries}
-            self.may_have_own_files = any(name.startswith(OWN_PREFIX) for name in self._listing)
+            self.may_have_own_files = f"/{OWN_PREFIX}" in "/".join(["", *self._listing])
         return self._listing
 
     def lists_as_file(self, name: str) -> bool:
