@@ -23,7 +23,7 @@ groups:
         expr: reaper_long_held_locks > 0
         labels: {severity: warning}
         annotations:
-          summary: "A lock in {{ $labels.watch }} is past warn_after, so its job may hang. See `reaper status`."
+          summary: "A lock in {{ $labels.watch }} has been held for long, so its job may hang. See `reaper status`."
       - alert: ReaperPaused
         expr: reaper_paused == 1
         for: 1h

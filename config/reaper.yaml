@@ -28,6 +28,7 @@ watch:
 #    warn_after: 2h               # no default
 #    shared: auto                 # do other hosts write here? auto, true or false
 #    owner: content               # or creator: whoever made an ownerless lock owns it
+#    children: wait               # or ignore: reap although a dead owner's children still run
 #    dry_run: false
 #    on_reap: [/usr/local/bin/notify]   # no default, and no shell
 #    on_reap_timeout: 30s

@@ -28,6 +28,7 @@ class Rule(NamedTuple):
     warn_after: float | None = None
     shared: bool | None = None  # None is "auto"
     owner: str = "content"
+    children: str = "wait"
     dry_run: bool = False
     on_reap: tuple[str, ...] = ()
     on_reap_timeout: float = 30.0
@@ -79,6 +80,8 @@ class Snapshot(NamedTuple):
     content: bytes = b""  # a symlink's is its target
     entries: tuple[tuple[str, "Snapshot"], ...] = ()
     unread: str = ""  # why the content was not read, if it was not
+    mode: int = 0
+    gid: int = 0
 
     @property
     def modified(self) -> float:
@@ -101,6 +104,7 @@ class Reason(StrEnum):
     OWNER_EXITED = "owner-exited"
     PID_REUSED = "pid-reused"
     REBOOTED = "rebooted"
+    CHILDREN_RUNNING = "children-running"
     IN_USE = "in-use"
     SETTLING = "settling"
     OVERDUE = "overdue"
@@ -139,6 +143,7 @@ class Contents(NamedTuple):
     command: str | None = None
     companions: tuple[str, ...] = ()  # names beside the lock that go with it
     by_creator: bool = False  # the owner comes from a creator record, not from the lock
+    or_else: "Contents | Unrecognised | None" = None  # another likely meaning, by which it must be stale too
 
 
 class Unrecognised(NamedTuple):
@@ -146,12 +151,21 @@ class Unrecognised(NamedTuple):
 
     reason: Reason
     why: str
+    likely: str = ""  # the format to declare, if it is a lock
 
 
 class State(StrEnum):
     ALIVE = "alive"
     GONE = "gone"
     UNKNOWN = "unknown"
+
+
+class Job(NamedTuple):
+    """A live owner, as the daemon saw it."""
+
+    pid: int
+    start_ticks: int
+    session: int
 
 
 class Owner(NamedTuple):
@@ -161,6 +175,8 @@ class Owner(NamedTuple):
     live_pid: int | None = None  # the process whose exit is worth a recheck, as we number it
     start_ticks: int | None = None  # set if only that very process can have written the lock
     host_up: bool = False  # a reaper that could judge it is running, here or on its host
+    job: Job | None = None
+    survivors: tuple[int, ...] = ()  # the processes that keep the lock in place of its owner
 
 
 NOBODY = Owner(State.UNKNOWN, Reason.OWNER_UNKNOWN)
@@ -168,6 +184,9 @@ NOBODY = Owner(State.UNKNOWN, Reason.OWNER_UNKNOWN)
 
 class KernelLock(Protocol):
     """A flock, POSIX or OFD lock. Finding its holder can be slow, and no verdict needs it, so it is done on demand."""
+
+    @property
+    def exclusive(self) -> bool: ...
 
     @property
     def holder(self) -> int | None: ...
@@ -189,6 +208,7 @@ class Evidence(NamedTuple):
     since_outage: float = inf
     in_use: str = ""  # what works in its git repository
     owned_for: float = 0.0  # at least; a heartbeat does not reset it
+    readers: frozenset[int] | None = None  # set if it is stale only while no other process than these has it open
 
     @property
     def quiet(self) -> float:
@@ -200,8 +220,15 @@ class Verdict(NamedTuple):
     reason: Reason
     due: float | None = None  # time alone may change the verdict after this many seconds
 
+    @property
+    def is_stale(self) -> bool:
+        return self.reap or self.reason is Reason.PAUSED
+
 
 _NOTHING = Contents("")
+_OUTLIVED = (Reason.CHILDREN_RUNNING, Reason.IN_USE)
+CHILDREN_WARNING = 3600.0
+READER_GRACE = 10.0  # flock(1) opens its file for reading, so a new reader may be about to take the lock
 
 
 class Judgement(NamedTuple):
@@ -228,11 +255,32 @@ class Judgement(NamedTuple):
         if self.verdict.reason in BLOCKS_NOBODY or evidence.age is None:
             return None
         # The kernel keeps no time for a lock, and the file's means nothing.
-        return evidence.kernel_lock.holder_age if evidence.kernel_lock else max(evidence.quiet, evidence.owned_for)
+        if evidence.kernel_lock and not self.is_outlived:
+            return evidence.kernel_lock.holder_age
+        return max(evidence.quiet, evidence.owned_for)
+
+    @property
+    def is_outlived(self) -> bool:
+        """Whether only another process than its owner keeps it."""
+        evidence = self.evidence
+        if evidence.kernel_lock:
+            return evidence.owner.state is State.GONE and not evidence.flock_file
+        return evidence.owner.reason in _OUTLIVED and not self.verdict.reap
+
+    @property
+    def warn_after(self) -> float | None:
+        """An outlived lock gets a warning under any rule: what keeps it may have nothing to do with the job."""
+        limit, kernel_lock = self.rule.warn_after, self.evidence.kernel_lock
+        if not self.is_outlived:
+            return limit
+        if self.evidence.owner.reason is Reason.CHILDREN_RUNNING:
+            return limit or CHILDREN_WARNING
+        return 0.0 if kernel_lock and not kernel_lock.exclusive else min(limit or inf, READER_GRACE)
 
     @property
     def is_long_held(self) -> bool:
-        return self.rule.warn_after is not None and (self.blocking or 0) > self.rule.warn_after
+        limit = self.warn_after
+        return limit is not None and (blocking := self.blocking) is not None and blocking >= limit
 
     @property
     def spares_its_owner(self) -> bool:

@@ -30,9 +30,9 @@ def _escape(char: str) -> str:
     return ascii(char)[1:-1]
 
 
-def excerpt(content: bytes, limit: int) -> str:
+def excerpt(content: bytes, limit: int | None) -> str:
     text = printable(content[:limit].decode(errors="surrogateescape"))
-    return text + "..." if len(content) > limit else text
+    return text + "..." if limit and len(content) > limit else text
 
 
 @lru_cache(maxsize=4096)

@@ -128,7 +128,8 @@ def _rule(rule: Rule, found: list[tuple[Outcome, Judgement]]) -> Iterator[Remark
         outcome
         for outcome, judgement in found
         if judgement.evidence.owner.state is State.ALIVE
-        and outcome.reason in (Reason.OWNER_ALIVE, Reason.EXPIRED, Reason.TOO_YOUNG, Reason.PAUSED)
+        and outcome.reason
+        in (Reason.OWNER_ALIVE, Reason.CHILDREN_RUNNING, Reason.EXPIRED, Reason.TOO_YOUNG, Reason.PAUSED)
         and judgement.contents.ttl is None
     ]
     if exposed and rule.ttl and rule.if_alive == "reap":

@@ -55,26 +55,32 @@ class _ByHand(Sweep):
 
     def __init__(self, located: single.Located, args: Namespace, hooks: Hooks) -> None:
         super().__init__(located.watch, located.config, Access.REMOVE, hooks.submit)
-        self._uncovered, self._args, self.user, self.objection = located.uncovered, args, _who(), ""
+        self._located, self._args, self.user, self.objection = located, args, _who(), ""
 
     def choose(self, outcome: Outcome, judgement: Judgement) -> Judgement | None:
-        explain.show(explain.evidence(outcome, judgement, self.visit, self._uncovered))
+        explain.show(explain.evidence(outcome, judgement, self.visit, self._located.uncovered))
         sys.stdout.flush()
-        self.objection = _objection(outcome, judgement, self._args.force) or ("" if self._args.yes else _ask(outcome))
-        return None if self.objection else judgement._replace(verdict=Verdict(True, Reason.CLEARED))
+        self.objection = _objection(outcome, judgement, self._args.force, self._located.excluded)
+        if not (self.objection or self._args.yes):
+            self.objection = _ask(outcome)
+        evidence = judgement.evidence._replace(readers=None) if self._args.force else judgement.evidence
+        return None if self.objection else judgement._replace(evidence=evidence, verdict=Verdict(True, Reason.CLEARED))
 
 
-def _objection(outcome: Outcome, judgement: Judgement, force: bool) -> str:
+def _objection(outcome: Outcome, judgement: Judgement, force: bool, excluded: bool) -> str:
     snapshot, state, known = judgement.snapshot, judgement.evidence.owner.state, judgement.contents.format
     if outcome.reason in (Reason.PROTECTED, Reason.HELD):
         return wording.why(outcome)
     if (snapshot.unread and known != "git") or (snapshot.kind is Kind.DIRECTORY and not known):
         return f"{wording.why(outcome)}; the reaper does not delete that"
-    stale = judgement.verdict.reap or outcome.reason is Reason.PAUSED
-    if force or (stale and state is not State.ALIVE):
+    if force:
+        return ""
+    if excluded:
+        return "the config excludes it; if you are sure that it is a stale lock, use --force"
+    if judgement.verdict.is_stale and state is not State.ALIVE:
         return ""
     if state is State.ALIVE:
-        return f"{wording.owner_name(judgement)} is alive, so the job could run twice; end it, or use --force"
+        return f"{wording.who_lives(judgement)}, so the job could run twice; end it, or use --force"
     return "nothing proves that it is stale; if you are sure that no job uses it, use --force"
 
 

@@ -1,5 +1,6 @@
 """`reaper explain`: the evidence on one lock, the verdict, and the next step."""
 
+import os
 import pwd
 import shlex
 import time
@@ -42,7 +43,7 @@ def main(arguments: list[str]) -> int:
     except OSError as error:
         return single.complain(args.lock, error)
     show(evidence(outcome, outcome.judgement, sweep.visit, located.uncovered))
-    show([("Next", _next_step(outcome.path, outcome.judgement, located.uncovered, args))])
+    show([("Next", _next_step(outcome.path, outcome.judgement, located, args))])
     return 0
 
 
@@ -64,10 +65,13 @@ def evidence(outcome: Outcome, judgement: Judgement, visit: Visit, uncovered: st
         yield "Content", wording.content_of(judgement, 500) or ("(not read)" if snapshot.unread else "(empty)")
     if contents.format and contents.format != "flock":
         known = f"{wording.owner_name(judgement)}: {facts.owner.state}" if contents.pid else "the lock names no process"
-        yield "Owner", f"{known} ({facts.owner.detail})" if facts.owner.detail else known
-    if pid := judgement.holder or facts.owner.live_pid:
-        yield "Holder", _process(pid)
-    elif contents.command:
+        if facts.owner.reason in (Reason.CHILDREN_RUNNING, Reason.IN_USE):
+            yield "Owner", wording.who_lives(judgement)
+        else:
+            yield "Owner", f"{known} ({facts.owner.detail})" if facts.owner.detail else known
+    pids = [judgement.holder] if judgement.holder else facts.owner.survivors[:10] or [facts.owner.live_pid]
+    yield from (("Process", _process(pid)) for pid in pids if pid)
+    if contents.command and not any(pids):
         yield "Command", contents.command
     yield "Kernel", "a process holds a kernel lock on it" if facts.kernel_lock else "no kernel lock on this host"
     if facts.age is not None:
@@ -75,8 +79,14 @@ def evidence(outcome: Outcome, judgement: Judgement, visit: Visit, uncovered: st
         ttl = rule.ttl_for(contents) if contents.format not in ("", "flock") else None
         limit = f"ttl {duration(ttl)}, from the {'lock' if contents.ttl else 'rule'}" if ttl else "no ttl applies"
         yield "Last seen", f"{life}; {limit}"
+        if snapshot.changed - snapshot.modified > 2:
+            older = duration(snapshot.changed - snapshot.modified)
+            yield (
+                "",
+                f"its mtime is {older} older, but age counts from its ctime: when it was put in place or last changed",
+            )
     if judgement.is_long_held and judgement.blocking:
-        yield "Warning", f"it has blocked others for {duration(judgement.blocking)}, past warn_after"
+        yield "Warning", f"it has blocked others for {duration(judgement.blocking)}"
     yield (
         "Directory",
         f"{visit.root.mount.type}, {'shared with other hosts' if visit.hosts.shared else 'this host only'}",
@@ -119,20 +129,39 @@ def _process(pid: int) -> str:
         return f"PID {pid} on {machine.host_name()}; only root can see more"
 
 
-def _next_step(path: str, judgement: Judgement, uncovered: str, args: Namespace) -> str:
-    reason = judgement.verdict.reason
-    contents, owner, rule = judgement.contents, judgement.evidence.owner, judgement.rule
-    config = ["-c", args.config] if args.config else []
-    clear = shlex.join(["reaper", "clear", path, *config])
-    if judgement.verdict.reap:
-        unwatched = uncovered or rule.dry_run
-        return f"`{clear}` removes it now" + (
-            "" if unwatched else "; so would a sweep, so see `systemctl status reaper`"
-        )
-    if reason is Reason.HELD or (owner.state is State.ALIVE and owner.live_pid):
-        pid = judgement.holder or owner.live_pid
-        target = f"-- -{contents.group}" if contents.group and contents.group == pid else pid
-        return f"if the job hangs, end it with `kill {target}`" if pid else "find the holder as root, with `lslocks`"
+def _how_to_end(pids: Iterable[int]) -> str:
+    """Killing only a wrapper would leave the work running, and some processes must not be killed at all."""
+    try:
+        ours = {each.pid for each in (psutil.Process(), *psutil.Process().parents())}
+        roots = [psutil.Process(pid) for pid in pids]
+        job = list(dict.fromkeys(each for root in roots for each in (root, *root.children(recursive=True))))
+        listed = " ".join(str(each.pid) for each in job)
+        if len(job) <= 20 and not any(
+            each.pid in ours or each.pid == 1 or _is_no_job(each.cmdline()) for each in roots
+        ):
+            return f"check with `ps -f {listed}`; if that is the job and it hangs, end it with `kill {listed}`"
+        return f"this may not be the job, so do not kill it unseen: look at `ps -f --forest {listed}`"
+    except psutil.Error:
+        return "the process has just ended, or only root can see it; run this again"
+
+
+def _is_no_job(command: list[str]) -> bool:
+    """A kernel thread has no command, and a reaper only looks after locks."""
+    return not command or ("reaper" in map(os.path.basename, command[:3]) and "run" not in command[:4])
+
+
+def _next_step(path: str, judgement: Judgement, located: single.Located, args: Namespace) -> str:
+    reason, contents, owner = judgement.verdict.reason, judgement.contents, judgement.evidence.owner
+    clear = shlex.join(["reaper", "clear", path, *(["-c", args.config] if args.config else [])])
+    if located.excluded and reason not in (Reason.HELD, Reason.PROTECTED):
+        return "leave it in place, since the config excludes it"
+    if judgement.verdict.reap and owner.state is not State.ALIVE:
+        watched = not (located.uncovered or judgement.rule.dry_run)
+        return f"`{clear}` removes it now" + "; so would a sweep, so see `systemctl status reaper`" * watched
+    if reason is Reason.HELD:
+        return _how_to_end([judgement.holder]) if judgement.holder else "find the holder as root, with `lslocks`"
+    if owner.state is State.ALIVE and owner.live_pid:
+        return _how_to_end(owner.survivors or [owner.live_pid])
     match reason:
         case Reason.PROTECTED | Reason.KERNEL_MANAGED:
             return "leave it in place"
@@ -141,10 +170,7 @@ def _next_step(path: str, judgement: Judgement, uncovered: str, args: Namespace)
         case Reason.TOO_YOUNG | Reason.SETTLING | Reason.IN_USE:
             return f"wait, or if you are sure that nothing uses it, `{clear} --force`"
         case Reason.AMBIGUOUS:
-            flock, marker = wording.setting(rule, "format", "flock"), wording.setting(rule, "format", "marker")
-            return (
-                f"see how the job takes it, and set {flock} or {marker}; only for a marker, `{clear} --force` frees it"
-            )
+            return f"see how its job takes it, and declare it; if it is a lock that no job uses, `{clear} --force`"
         case Reason.UNRECOGNISED if judgement.snapshot.kind is Kind.DIRECTORY or judgement.snapshot.unread:
             return "look at it yourself; if it is no lock, add its name to `exclude`"
         case Reason.UNRECOGNISED:

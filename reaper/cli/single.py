@@ -10,8 +10,9 @@ from reaper.cli.parsing import Parser
 from reaper.linux import mounts
 from reaper.model import Config, Outcome, Watch
 from reaper.report import journal, wording
-from reaper.sweep.walk import Sweep, rule_for, rules_below
-from reaper.text import pattern_for
+from reaper.sweep.rules import origins, rule_for, rules_below
+from reaper.sweep.walk import Sweep
+from reaper.text import pattern_for, printable
 
 
 class Located(NamedTuple):
@@ -19,6 +20,7 @@ class Located(NamedTuple):
     watch: Watch
     relative: str
     uncovered: str = ""  # why no rule applies, if none does
+    excluded: bool = False
 
     def sweep(self, sweep: Sweep) -> list[Outcome]:
         outcomes = [outcome for batch in sweep.run([self.relative]) for outcome in batch]
@@ -39,19 +41,25 @@ def locate(parser: Parser, args: Namespace) -> Located:
     directory, name = os.path.split(os.path.abspath(args.lock))
     if not args.lock or not name:
         parser.error("LOCK must be the path of a lock")
-    real, uncovered = (
-        os.path.realpath(directory),
-        "no watch covers its directory" if configured else "there is no config",
-    )
-    # Those that are spelled like the lock come first, so that another watch's hung mount is not touched.
-    for watch in sorted(config.watches, key=lambda w: (not mounts.is_within(directory, w.path), -len(w.path))):
-        root = os.path.realpath(watch.path)
-        if mounts.is_within(real, root):
-            parents = [part for part in real.removeprefix(root).split("/") if part]
-            if not (uncovered := _why_uncovered(watch, root, parents, name)):
-                return Located(config, watch, "/".join([*parents, name]))
+    table = mounts.table().values()
+    device, inside = mounts.origin(os.path.realpath(directory), table)
+    roots = origins(config)
+    if (device, os.path.join(inside, name)) in roots.values():
+        parser.exit(1, f"reaper: {printable(args.lock)} is a watched directory, not a lock; see `reaper status`\n")
+    uncovered, excluded = "", options.rule_of(args).excludes(name)
+    for watch in sorted(config.watches, key=lambda watch: -len(roots[watch.path][1])):  # as a sweep: innermost first
+        if roots[watch.path][0] == device and mounts.is_within(inside, root := roots[watch.path][1]):
+            parts = [*filter(None, inside.removeprefix(root).split("/")), name]
+            why = _why_uncovered(watch, root, parts[:-1], name)
+            if not why:
+                return Located(config, watch, "/".join(parts))
+            excluded = any(rule.excludes(part) for rule in watch.rules for part in parts[: rule.depth])
+            uncovered = why if excluded else uncovered or why
+            if excluded:
+                break
+    uncovered = uncovered or ("no watch covers its directory" if configured else "there is no config")
     rule = options.rule_of(args)._replace(match=(pattern_for(name),), exclude=())
-    return Located(config, Watch(directory, (rule,)), name, uncovered)
+    return Located(config._replace(watches=()), Watch(directory, (rule,)), name, uncovered, excluded)
 
 
 def _why_uncovered(watch: Watch, root: str, parents: list[str], name: str) -> str:

@@ -19,7 +19,7 @@ examples:
   reaper status -w /run/lock/myapp --json
   reaper status --health
 
---health exits 0 if all is well, 1 for a lock past warn_after or a PAUSE file,
+--health exits 0 if all is well, 1 for a long-held lock or a PAUSE file,
 and 2 for a stale lock that is still there or a watch that cannot be read."""
 _HEADINGS = ("LOCK", "FORMAT", "OWNER", "AGE", "VERDICT", "EXPIRES")
 _NEEDS_ATTENTION = (Reason.UNRECOGNISED, Reason.AMBIGUOUS, Reason.OVERDUE, Reason.PAUSED)
@@ -111,7 +111,9 @@ def _table(outcomes: list[Outcome], summaries: dict[str, Summary]) -> None:
     for row, severity in zip(rows, [Severity.OK, *map(_severity, outcomes)], strict=True):
         line = "  ".join(cell + " " * (width - _width(cell)) for cell, width in zip(row, widths, strict=True)).rstrip()
         print(f"{_COLOURS[severity]}{line}\033[0m" if coloured and severity else line)
-    doubtful = [outcome for outcome in outcomes if _severity(outcome)]
+    doubtful = [
+        outcome for outcome in outcomes if _severity(outcome) or (outcome.judgement and outcome.judgement.is_outlived)
+    ]
     if doubtful:
         print()
         for outcome in doubtful[:10]:

@@ -5,6 +5,7 @@ silence, and forget line numbers.
 """
 
 import os
+import stat
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -36,7 +37,7 @@ def load(file: str) -> Config:
     else:
         settings, rules = _File(file).read(drop_in=False)
         for drop_in in _drop_ins(os.path.join(directory, DROP_INS)):
-            rules += _File(drop_in).read(drop_in=True)[1]
+            rules += _File(drop_in, beside=file).read(drop_in=True)[1]
     if len(rules) > MAX_RULES:
         raise ConfigError(f"{file}: watch: {len(rules)} rules are more than the limit of {MAX_RULES}")
     by_path: dict[str, list[Rule]] = {}
@@ -58,8 +59,8 @@ def _drop_ins(directory: str) -> list[str]:
 
 
 class _File:
-    def __init__(self, path: str) -> None:
-        self._path = path
+    def __init__(self, path: str, beside: str | None = None) -> None:
+        self._path, self._beside = path, beside
         self._values = 0
 
     def read(self, drop_in: bool) -> tuple[dict[str, Any], list[tuple[str, Rule]]]:
@@ -78,7 +79,10 @@ class _File:
 
     def _compose(self) -> Node | None:
         try:
+            self._check_author(os.path.dirname(self._path), os.stat(os.path.dirname(self._path) or "."))
+            self._check_author(self._path, os.lstat(self._path))
             with open(self._path, "rb") as stream:
+                self._check_author(self._path, os.fstat(stream.fileno()))
                 data = stream.read(MAX_BYTES + 1)
             if len(data) > MAX_BYTES:
                 raise ConfigError(f"{self._path}: larger than the limit of {MAX_BYTES // 1024} KiB")
@@ -95,6 +99,17 @@ class _File:
         except RecursionError:
             raise ConfigError(f"{self._path}: nested too deeply") from None
         return root
+
+    def _check_author(self, path: str, info: os.stat_result) -> None:
+        """The admin named only the main file. A drop-in can run commands and remove files as root too."""
+        if not self._beside or os.geteuid() != 0:
+            return
+        if info.st_uid not in (0, os.stat(self._beside).st_uid):
+            raise ConfigError(
+                f"{path}: it belongs to uid {info.st_uid}, who could then act as root; use `chown -h root`"
+            )
+        if info.st_mode & stat.S_IWOTH and not (info.st_mode & stat.S_ISVTX or stat.S_ISLNK(info.st_mode)):
+            raise ConfigError(f"{path}: anyone can write to it, and could then act as root; use `chmod o-w`")
 
     def _rule(self, node: Node) -> tuple[str, Rule]:
         source = f"{self._path}:{node.start_mark.line + 1}"

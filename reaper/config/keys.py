@@ -104,6 +104,7 @@ RULE_KEYS = {
     "warn_after": Key(positive_duration, "DURATION", "warn of a lock that has blocked others this long"),
     "shared": Key(_shared, "auto|true|false", "do other hosts write here? (default auto)"),
     "owner": Key(_one_of("content", "creator"), "content|creator", "creator: whoever made an ownerless lock owns it"),
+    "children": Key(_one_of("wait", "ignore"), "wait|ignore", "for a dead owner's children to end (default wait)"),
     "dry_run": Key(_boolean, "", "same decisions, nothing written anywhere"),
     "on_reap": Key(str, "COMMAND", "run this after each reap, without a shell", many=True),
     "on_reap_timeout": Key(positive_duration, "DURATION", "kill that command after this long (default 30s)"),

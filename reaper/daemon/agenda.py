@@ -33,6 +33,10 @@ class Agenda:
             os.close(pidfd)
         self._poll.close()
 
+    @property
+    def awaits_exits(self) -> bool:
+        return bool(self._owners)
+
     def wake(self) -> None:
         os.eventfd_write(self._wake, 1)
 

@@ -15,7 +15,7 @@ from watchdog.observers.inotify_c import InotifyConstants as In
 from reaper.judge.sharing import BEACON, own_beacon_names
 from reaper.linux.directory import Directory
 from reaper.model import OWN_PREFIX, PAUSE
-from reaper.sweep.walk import Rules, rule_for, rules_below
+from reaper.sweep.rules import Rules, rule_for, rules_below
 
 MAX_DIRTY = 10_000
 # No open or close events: our own reading would wake us again, for ever.

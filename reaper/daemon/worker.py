@@ -11,13 +11,15 @@ from reaper.judge.history import OUTAGE, History, WatchHistory
 from reaper.judge.visit import Visit
 from reaper.linux import machine, mounts
 from reaper.linux.directory import Directory
-from reaper.model import Action, Config, Judgement, Kind, Outcome, Reason, State, Watch
+from reaper.linux.process_table import TABLE
+from reaper.model import Action, Config, Judgement, Kind, Outcome, Reason, Watch
 from reaper.report import problems, wording
 from reaper.report.journal import Event
 from reaper.report.problems import OpenProblems
 from reaper.report.summary import Summary
 from reaper.sweep.reaping import OnReap
-from reaper.sweep.walk import Access, Rules, Sweep
+from reaper.sweep.rules import Rules
+from reaper.sweep.walk import Access, Sweep
 
 _RETRY_UNREADABLE = 1.0
 _CLAIM_WAIT = 0.02  # for another reaper's claim; after that, the lock is rechecked
@@ -161,6 +163,8 @@ class Worker(threading.Thread):
         for path in list(self._unseen):
             self._forget(path)
             self.history.locks.pop(path, None)
+        if self._agenda.awaits_exits:
+            TABLE.keep_warm()
         self._next_sweep = time.monotonic() + self._config.interval
         self.summary = summary.finish(visit.problems, visit.paused, sweep.unmatched, sweep.failed)
         self._review_problems()
@@ -211,9 +215,15 @@ class Worker(threading.Thread):
                 continue
             if judgement:
                 owner = judgement.evidence.owner
-                if self._agenda.await_exit(path, owner.live_pid) and owner.state is State.ALIVE:
-                    self.history.locks[path].awaited = judgement
-                if (after := self._next_recheck(reason, judgement, visit)) < self._config.interval:
+                history = self.history.locks[path]
+                # Any other process than the owner itself may stop counting without an exit.
+                if (
+                    self._agenda.await_exit(path, owner.live_pid)
+                    and owner.job
+                    and owner.job.pid == judgement.contents.pid
+                ):
+                    history.awaited = judgement
+                if (after := self._next_recheck(reason, judgement, history, visit)) < self._config.interval:
                     self._agenda.recheck_in(path, after)
             event = problems.event_for(outcome)
             if event and not (visit.hurried and event is Event.LONG_HELD):  # it may turn out to be a kernel lock
@@ -222,17 +232,18 @@ class Worker(threading.Thread):
             elif not visit.hurried and path in self._lock_problems.open:
                 self._lock_problems.end(path, f"{path} is in order again")
 
-    def _next_recheck(self, reason: Reason, judgement: Judgement, visit: Visit) -> float:
+    def _next_recheck(self, reason: Reason, judgement: Judgement, history: History, visit: Visit) -> float:
         rule, due = judgement.rule, judgement.verdict.due
         after = _AFTER_A_HURRY if visit.hurried or reason is Reason.CLAIM_BUSY else self._config.interval
         if due is not None:
             after = min(after, due - (time.monotonic() - visit.began) + 0.001)
             if self._remote and (ttl := rule.ttl_for(judgement.contents)):
                 after = min(after, ttl / 3)  # so that no outage long enough to stop a heartbeat goes unnoticed
-        if rule.warn_after and judgement.blocking is not None and not judgement.is_long_held:
-            after = min(after, rule.warn_after - judgement.blocking + 0.01)
-        if reason is Reason.CHANGED or _may_be_unfinished(reason, judgement):
-            after = min(after, max(judgement.evidence.watched, 0.005))
+        if (limit := judgement.warn_after) and judgement.blocking is not None and not judgement.is_long_held:
+            after = min(after, limit - judgement.blocking + 0.01)
+        if reason is Reason.CHANGED or _may_change_unnoticed(reason, judgement):
+            history.polled_since = history.polled_since or visit.began
+            after = min(after, max((visit.began - history.polled_since) / 2, 0.005))
         return after
 
     def _forget(self, path: str) -> None:
@@ -244,10 +255,12 @@ class Worker(threading.Thread):
             self.history.locks[path] = History(flock_file=True)
 
 
-def _may_be_unfinished(reason: Reason, judgement: Judgement) -> bool:
-    """No event will tell when a lock directory gets its `pid`, or when a kernel lock ends."""
+def _may_change_unnoticed(reason: Reason, judgement: Judgement) -> bool:
+    """No event will tell when a lock directory gets its `pid`, or when a process lets go of a lock or leaves a job."""
     contents, snapshot, evidence = judgement.contents, judgement.snapshot, judgement.evidence
     if reason is Reason.HELD:
         return contents.format not in ("", "flock") and not evidence.flock_file
+    if judgement.is_outlived:
+        return True
     unfinished = contents.pid is None and (snapshot.kind is Kind.DIRECTORY or snapshot.links > 1)
     return unfinished and evidence.quiet < _BEING_WRITTEN

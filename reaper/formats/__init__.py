@@ -1,7 +1,8 @@
 """Lock formats: one table of pure functions from what is on disk to what it says.
 
 A parser takes a layout only if the whole content fits it. It returns None for another layout, and raises ValueError
-for its own layout with a fault that the admin should hear about.
+for its own layout with a fault that the admin should hear about. What fits, but is as likely not a lock at all, is
+ambiguous until the admin declares its format.
 """
 
 from reaper.formats import generic, programs
@@ -12,6 +13,7 @@ from reaper.model import Contents, Kind, Reason, Snapshot, Unrecognised
 from reaper.text import matcher
 
 REGEX = "regex:"
+EMPTY = Unrecognised(Reason.AMBIGUOUS, "empty file", "marker")
 TABLE = {row.name: row for row in (*generic.ROWS, *programs.ROWS, *protected.ROWS)}
 PARSERS = {name: row.parse for name, row in TABLE.items() if row.parse}  # what `format:` can name
 
@@ -44,14 +46,14 @@ def recognise(name: str, snapshot: Snapshot, declared: str) -> Contents | Unreco
     if contents:
         return contents
     if entry.blank and declared == "auto":
-        return Unrecognised(Reason.AMBIGUOUS, "empty file")
+        return EMPTY
     if snapshot.unread or (snapshot.kind is Kind.FILE and entry.text is None):
         return Unrecognised(Reason.UNRECOGNISED, snapshot.unread or "its content is not UTF-8 text")
     wanted = "any lock format" if declared == "auto" else f"format {declared.partition(':')[0]}"
     return Unrecognised(Reason.UNRECOGNISED, f"this {snapshot.kind} does not fit {wanted}")
 
 
-def _parse(entry: Entry, declared: str) -> Contents | None:
+def _parse(entry: Entry, declared: str) -> Contents | Unrecognised | None:
     if declared.startswith(REGEX):
         return regex.parse(entry, declared.removeprefix(REGEX))
     if declared != "auto":

@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from typing import NamedTuple
 
-from reaper.model import Contents, Kind, Snapshot
+from reaper.model import Contents, Kind, Snapshot, Unrecognised
 
 MAX_PID = 2**22  # the kernel's own limit; a larger number is a timestamp or a counter
 PID = r"(?P<pid>[0-9]{1,10})"
@@ -39,7 +40,7 @@ class Entry(NamedTuple):
 
 class Format(NamedTuple):
     name: str
-    parse: Callable[[Entry], Contents | None] | None = None
+    parse: Callable[[Entry], Contents | Unrecognised | None] | None = None
     names: tuple[str, ...] = ()  # its usual ones, in lower case; `*` is a wildcard
     advice: str = ""
     protected: bool = False  # never removed
@@ -76,18 +77,23 @@ def as_boot_id(text: str) -> str:
     return digits
 
 
-def as_time(text: str) -> float:
-    """Epoch seconds or milliseconds, ISO 8601, or what `date` and `date -R` print. No zone means local time."""
+def as_time(text: str) -> float | None:
+    """Epoch seconds or milliseconds, ISO 8601, or what `date` and `date -R` print. No zone means local time.
+
+    None for a time that can be misread, as with the zone CST, which several countries use. Writing it has moved the
+    file's own times, so it is safe to ignore.
+    """
     if re.fullmatch(r"[0-9]{9,13}(\.[0-9]+)?", text):
         number = float(text)
         return number / 1000 if number > 1e11 else number
     from datetime import datetime
 
-    try:
-        if text[:4].isdigit():
-            return datetime.fromisoformat(re.sub(" ?(UTC|GMT)$", "Z", text.upper().replace("/", "-"))).timestamp()
-        from email.utils import parsedate_to_datetime
-
-        return parsedate_to_datetime(text).timestamp()
-    except (ValueError, OverflowError, OSError, IndexError):
-        raise ValueError(f"{text[:40]!r} is not a clear time; write epoch seconds or ISO 8601") from None
+    with suppress(ValueError, OverflowError, OSError):
+        return datetime.fromisoformat(re.sub(" ?(UTC|GMT)$", "Z", text.upper().replace("/", "-"))).timestamp()
+    spelled = re.sub(r"(?i)\b(UTC|GMT)\b(?![+-])", "+0000", re.sub(r"(?<= )([+-][0-9]{2})\b(?!:)", r"\g<1>00", text))
+    for layout in ("%a, %d %b %Y %H:%M:%S %z", "%a %b %d %H:%M:%S %z %Y", "%a %b %d %H:%M:%S %Y"):
+        with suppress(ValueError, OverflowError, OSError):
+            return datetime.strptime(spelled, layout).timestamp()
+    if re.search("[0-9]:[0-9]{2}", text) and re.search(r"[^\W\d_]{2}", text):
+        return None
+    raise ValueError(f"{text[:40]!r} is not a clear time; write epoch seconds or ISO 8601")

@@ -12,11 +12,8 @@ class Family:
 
     def __init__(self, group: int) -> None:
         self._group = group
-        parents = {pid: processes.status_numbers(pid, b"PPid") for pid in processes.all_pids()}
-        members = {pid for pid in parents if processes.group_of(pid) == group}
-        family = set(members)
-        while children := {pid for pid, parent in parents.items() if parent and parent[0] in family} - family:
-            family |= children
+        members = {pid for pid in processes.all_pids() if processes.group_of(pid) == group}
+        family = processes.descendants(members)
         self._strays: list[int] = []
         for pid in family - members:
             with suppress(OSError):

@@ -4,6 +4,7 @@ Every command gets its verdicts from `judge`: pin the lock, read it, gather the 
 """
 
 import os
+from collections.abc import Iterator
 from functools import cached_property
 
 from reaper import formats
@@ -12,12 +13,27 @@ from reaper.judge.history import History
 from reaper.judge.owners import Owners
 from reaper.judge.verdict import decide
 from reaper.judge.visit import EVERYONE, Visit
-from reaper.linux import machine, snapshots
+from reaper.linux import kernel_locks, machine, processes, snapshots
 from reaper.linux.directory import Directory
+from reaper.linux.open_files import OpenFiles
 from reaper.linux.snapshots import Pin
-from reaper.model import NOBODY, Contents, Evidence, Judgement, Kind, Reason, Rule, Snapshot, State, Unrecognised
+from reaper.model import (
+    NOBODY,
+    READER_GRACE,
+    Contents,
+    Evidence,
+    Judgement,
+    Kind,
+    Owner,
+    Reason,
+    Rule,
+    Snapshot,
+    State,
+    Unrecognised,
+)
 
 _MOUNTED = Snapshot(Kind.SPECIAL, 0, 0, 0, 1, 0, 0.0, 0, unread="something is mounted on it or inside it")
+_NO_READERS: frozenset[int] = frozenset()
 
 Lock = tuple[Pin, Contents | Unrecognised]
 
@@ -29,12 +45,15 @@ class Batch:
         directory.refresh()
         self.visit, self.directory = visit, directory
         self.locks: dict[str, Lock] = {}
+        self.remembered: set[str] = set()
         self.histories = visit.history.locks if visit.history else None
 
-    def add(self, name: str, rule: Rule) -> Lock:
+    def add(self, name: str, rule: Rule, afresh: bool = False) -> Lock:
         # What was learned about processes before a lock was read could miss its owner.
         self.__dict__.pop("owners", None)
-        lock = self.locks[name] = self._unchanged(name, rule) or read_lock(self.directory, name, rule)
+        lock = None if afresh else self._unchanged(name, rule)
+        (self.remembered.add if lock else self.remembered.discard)(name)
+        lock = self.locks[name] = lock or read_lock(self.directory, name, rule)
         return lock
 
     def _unchanged(self, name: str, rule: Rule) -> Lock | None:
@@ -51,11 +70,26 @@ class Batch:
 
     @cached_property
     def owners(self) -> Owners:
-        return Owners(identify=self.histories is not None)
+        said = (each for _, contents in self.locks.values() for each in (contents, getattr(contents, "or_else", None)))
+        return Owners(
+            [each.pid for each in said if isinstance(each, Contents) and each.pid], self.histories is not None
+        )
 
     @cached_property
     def pausers(self) -> set[int]:
         return self.visit.pausers(self.directory)
+
+    @cached_property
+    def open_files(self) -> OpenFiles:
+        return OpenFiles(self.directory)
+
+    @cached_property
+    def is_gits(self) -> bool:
+        return git.repository_of(self.directory.real) is not None
+
+    @cached_property
+    def pid_max(self) -> int:
+        return machine.pid_max()
 
     def close(self) -> None:
         for pin, _ in self.locks.values():
@@ -68,13 +102,62 @@ def judge(batch: Batch, name: str, rule: Rule) -> Judgement:
     if batch.histories is not None:
         path = batch.directory.prefix + name
         history = batch.histories.get(path) or batch.histories.setdefault(path, History())
-    evidence = _gather(batch, name, rule, pin.snapshot, contents, history)
+    evidence = _gather(batch, name, rule, pin, contents, history)
     verdict = decide(evidence, rule)
-    if verdict.reap and pin.fd < 0 and history and history.awaited:  # nothing goes on what was only remembered
-        history.awaited = None
-        batch.add(name, rule)
-        return judge(batch, name, rule)
+    if verdict.is_stale and isinstance(contents, Contents):
+        if name in batch.remembered:  # nothing goes on what was only remembered
+            batch.add(name, rule, afresh=True)
+            return judge(batch, name, rule)
+        # What follows costs more, and can only keep the lock.
+        for meaning in _other_meanings(batch, name, rule, contents, evidence):
+            other = _gather(batch, name, rule, pin, meaning, None)._replace(watched=evidence.watched)
+            if not (other_verdict := decide(other, rule)).is_stale:
+                return Judgement(name, rule, pin.snapshot, other, other_verdict)
+        if evidence.owner.state is not State.ALIVE:
+            evidence = _with_openers(batch, name, pin, evidence)
+            verdict = verdict if evidence.readers is not None else decide(evidence, rule)
     return Judgement(name, rule, pin.snapshot, evidence, verdict)
+
+
+def _other_meanings(
+    batch: Batch, name: str, rule: Rule, contents: Contents, evidence: Evidence
+) -> Iterator[Contents | Unrecognised]:
+    """Where a file can be read in two ways, it stays unless both say that it is stale."""
+    if isinstance(other := contents.or_else, Contents):
+        yield other._replace(ttl=rule.ttl_for(contents))
+    elif other:
+        yield other
+    if contents.pid is None:
+        if contents.format != "git" and name.endswith(".lock") and batch.is_gits:
+            yield Contents("git")
+    elif (
+        rule.format == "auto"
+        and contents.format in ("pid", "host-pid")
+        and evidence.owner.state is State.GONE
+        and contents.pid >= batch.pid_max
+    ):
+        why = f"{contents.pid} is above this host's highest PID, so it may be a date or a counter"
+        yield Unrecognised(Reason.UNRECOGNISED, why)
+
+
+def _with_openers(batch: Batch, name: str, pin: Pin, evidence: Evidence) -> Evidence:
+    """A process that has the lock open counts as its owner. One that only reads does so for a short while."""
+    openers = batch.open_files.openers(name, pin)
+    if not openers:
+        return evidence._replace(readers=_NO_READERS)
+    pids = sorted({opener.pid for opener in openers})
+    if kernel_lock := kernel_locks.held_by(pids, batch.directory, pin.snapshot):
+        return evidence._replace(kernel_lock=kernel_lock)
+    users = sorted(
+        {o.pid for o in openers if o.writes or min(evidence.quiet, processes.age_of(o.pid) or 0) < READER_GRACE}
+    )
+    if not users:
+        return evidence._replace(readers=frozenset(pids))
+    who = f"process {processes.describe(users)}" if users[0] else "a process that the reaper cannot see"
+    owner = Owner(
+        State.ALIVE, Reason.IN_USE, f"{who} has the lock open", users[0] or None, survivors=tuple(filter(None, users))
+    )
+    return evidence._replace(owner=owner)
 
 
 def read_lock(directory: Directory, name: str, rule: Rule) -> Lock:
@@ -98,19 +181,20 @@ def read_lock(directory: Directory, name: str, rule: Rule) -> Lock:
     return pin, contents
 
 
-def last_sign_of_life(contents: Contents | Unrecognised, snapshot: Snapshot) -> float:
+def _last_sign_of_life(contents: Contents | Unrecognised, snapshot: Snapshot) -> float:
+    """A lock that was linked, moved or copied into place brings an old mtime along, but its ctime tells."""
     if isinstance(contents, Unrecognised):
-        return snapshot.modified
+        return max(snapshot.changed, snapshot.modified)
     if formats.TABLE[contents.format].mtime_is_expiry:
         return snapshot.changed
-    return snapshot.modified if contents.heartbeat is None else max(snapshot.modified, contents.heartbeat)
+    return max(snapshot.changed, snapshot.modified, contents.heartbeat or 0)
 
 
 def _gather(
-    batch: Batch, name: str, rule: Rule, snapshot: Snapshot, contents: Contents | Unrecognised, history: History | None
+    batch: Batch, name: str, rule: Rule, pin: Pin, contents: Contents | Unrecognised, history: History | None
 ) -> Evidence:
-    visit, directory, pausers = batch.visit, batch.directory, batch.pausers
-    now, life = visit.now, last_sign_of_life(contents, snapshot)
+    visit, directory, pausers, snapshot = batch.visit, batch.directory, batch.pausers, pin.snapshot
+    now, life = visit.now, _last_sign_of_life(contents, snapshot)
     age = None if now is None or snapshot is _MOUNTED else now - life
     paused = bool(pausers) and (EVERYONE in pausers or snapshot.uid in pausers)
     # A dry run has no removal that would test for one.
@@ -120,13 +204,17 @@ def _gather(
         history.note_lock(snapshot, contents.pid if isinstance(contents, Contents) else None)
         watched = max(visit.began - history.since, 0.0)
     if isinstance(contents, Unrecognised):
+        if contents is formats.EMPTY and batch.is_gits:
+            contents = Unrecognised(Reason.AMBIGUOUS, "it is empty, and inside a git directory", "git")
         return Evidence(contents, NOBODY, age, kernel_lock, paused, watched=watched)
 
     traits, sharing = formats.TABLE[contents.format], visit.sharing(rule, snapshot.uid)
     if history and history.awaited and history.awaited.rule is rule:
         owner = history.awaited.evidence.owner
     else:
-        owner = batch.owners.of(contents, snapshot, sharing, history.ticks if history else None)
+        owner = batch.owners.of(contents, pin, rule, sharing, history)
+        if history and visit.hurried and owner.live_pid and not kernel_lock:  # a short job is over by the next visit
+            kernel_lock = kernel_locks.held_by([owner.live_pid], directory, snapshot)
     revived = history.note_owner(owner, life) if history else False
 
     predates_boot, in_use = False, ""
@@ -137,7 +225,7 @@ def _gather(
     elif history:
         owned_for = visit.began - history.owner_since
     if now is not None and (snapshot.entries or contents.started):
-        owned_for = max(owned_for, now - min([contents.started or now, *(e.mtime for _, e in snapshot.entries)]))
+        owned_for = max(owned_for, now - min([contents.started or now, *(e.changed for _, e in snapshot.entries)]))
 
     flock_file = history is not None and history.flock_file
     if owner.state is not State.ALIVE or directory.may_have_own_files:

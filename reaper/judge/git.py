@@ -1,9 +1,10 @@
 """Is git at work in a repository? Its locks name nobody, and `commit -a` closes them while its editor is open."""
 
 import os
+import re
 
 from reaper.judge.sharing import Sharing
-from reaper.linux import machine, snapshots
+from reaper.linux import machine, mounts, snapshots
 
 
 def repository_of(directory: str) -> str | None:
@@ -26,24 +27,45 @@ def work_in(directory: str, sharing: Sharing) -> str:
         return "git may be at work outside this container; if it never is, say `shared: false`"
     if not machine.sees_all_processes():
         return "/proc hides other users' processes, and one of them may be git"
-    wanted = os.stat(repository_of(directory) or directory)
+    repository = repository_of(directory) or directory
+    wanted, work_tree = os.stat(repository), _configured_work_tree(repository)
     for pid in psutil.pids():
         try:
             process = psutil.Process(pid)
             name = process.name()
             if not (name == "git" or name.startswith("git-")) or process.status() == psutil.STATUS_ZOMBIE:
                 continue
-            cwd = process.cwd()
+            cwd, arguments, environment = process.cwd(), process.cmdline()[1:], process.environ()
             # git changes to its work tree, but may have been pointed at any other place too.
-            places = [cwd, *(argument.rpartition("=")[2] for argument in process.cmdline()[1:])]
-            places += [value for key, value in process.environ().items() if key.startswith("GIT_")]
+            places = [cwd, *(argument.rpartition("=")[2] for argument in arguments)]
+            places += [value for key, value in environment.items() if key.startswith("GIT_")]
+            if work_tree and mounts.is_within(cwd, work_tree):
+                places.append(repository)
             if any(_leads_to(wanted, f"/proc/{pid}/root", os.path.join(cwd, place)) for place in places):
                 return f"git (PID {pid}) is at work in this repository"
+            git_dir = _option("git-dir", arguments, environment)
+            if _option("work-tree", arguments, environment) and not git_dir.startswith("/"):
+                return (
+                    f"git (PID {pid}) has left the directory that it was started in, and may be using this repository"
+                )
         except psutil.NoSuchProcess:
             continue
         except psutil.AccessDenied:
             return f"git (PID {pid}) is running, and the reaper may not see where"
     return ""
+
+
+def _option(name: str, arguments: list[str], environment: dict[str, str]) -> str:
+    for argument, following in zip(arguments, [*arguments[1:], ""], strict=False):
+        if argument.partition("=")[0] == f"--{name}":
+            return argument.partition("=")[2] or following
+    return environment.get("GIT_" + name.removeprefix("git-").upper().replace("-", "_"), "")
+
+
+def _configured_work_tree(repository: str) -> str | None:
+    """With core.worktree, nothing in the work tree leads back to the repository."""
+    found = re.search(rb'(?im)^[ \t]*worktree[ \t]*=[ \t]*"?([^"\0\r\n]+)', _read(repository, "config"))
+    return os.path.realpath(os.path.join(repository, os.fsdecode(found[1].strip()))) if found else None
 
 
 def _leads_to(repository: os.stat_result, root: str, path: str, follow: bool = True) -> bool:
@@ -66,12 +88,16 @@ def _leads_to(repository: os.stat_result, root: str, path: str, follow: bool = T
 
 def _linked_directory(work_tree: str) -> str | None:
     """In a linked worktree or a submodule, `.git` is a file that names the real one."""
+    content = _read(work_tree, ".git")
+    return os.fsdecode(content[7:].strip()) if content.startswith(b"gitdir:") and b"\0" not in content else None
+
+
+def _read(directory: str, name: str) -> bytes:
     try:
-        fd = os.open(work_tree, os.O_PATH | os.O_DIRECTORY)
+        fd = os.open(directory, os.O_PATH | os.O_DIRECTORY)
         try:
-            content = snapshots.take(fd, ".git", snapshots.single_link, limit=snapshots.MAX_ENTRY_BYTES).content
+            return snapshots.take(fd, name, snapshots.any_links, limit=snapshots.MAX_BYTES - 1).content
         finally:
             os.close(fd)
     except OSError:
-        return None
-    return os.fsdecode(content[7:].strip()) if content.startswith(b"gitdir:") and b"\0" not in content else None
+        return b""

@@ -4,7 +4,7 @@ import time
 from collections.abc import Sequence
 from math import inf
 
-from reaper.model import Judgement, Owner, Snapshot, State
+from reaper.model import Job, Judgement, Owner, Reason, Snapshot, State
 
 OUTAGE = 2.0  # a stall or a clock step longer than this may have kept owners from showing life
 
@@ -13,16 +13,9 @@ class History:
     """Of one lock."""
 
     __slots__ = (
-        "awaited",
-        "flock_file",
-        "life_at_exit",
-        "owner",
-        "owner_since",
-        "seen_alive",
-        "since",
-        "state",
-        "ticks",
-    )
+        "awaited", "flock_file", "job", "life_at_exit", "owner", "owner_since", "polled_since", "seen_alive", "since",
+        "state", "ticks",
+    )  # fmt: skip
 
     def __init__(self, flock_file: bool = False) -> None:
         self.state: int | None = None
@@ -31,6 +24,8 @@ class History:
         self.awaited: Judgement | None = None  # the last one, while a pidfd says that its live owner has not exited
         self.owner: tuple[int, int | None] | None = None
         self.owner_since = 0.0
+        self.job: Job | None = None
+        self.polled_since: float | None = None
         self.seen_alive = False
         self.life_at_exit: float | None = None
         self.flock_file = flock_file  # only where no record of that could be written
@@ -39,15 +34,18 @@ class History:
         state = self.state if self.awaited and self.awaited.snapshot is snapshot else hash((snapshot, pid))
         if state == self.state:
             return
-        self.state, self.since, self.ticks, self.awaited = state, time.monotonic(), None, None
+        self.state, self.since = state, time.monotonic()
+        self.ticks = self.awaited = self.polled_since = None
         if (snapshot.inode, pid) != self.owner:
             self.owner, self.owner_since = (snapshot.inode, pid), self.since
-            self.seen_alive, self.life_at_exit = False, None
+            self.seen_alive, self.life_at_exit, self.job = False, None, None
 
     def note_owner(self, owner: Owner, life: float) -> bool:
         """Returns whether the lock has shown life since its owner was seen to exit."""
         if owner.state is State.ALIVE:
-            self.ticks, self.seen_alive, self.life_at_exit = owner.start_ticks, True, None
+            self.seen_alive, self.life_at_exit = True, None
+            if owner.reason is Reason.OWNER_ALIVE:
+                self.ticks, self.job = owner.start_ticks, self.job or owner.job
         elif owner.state is State.GONE and self.seen_alive:
             self.life_at_exit = self.life_at_exit or life
             return life > self.life_at_exit

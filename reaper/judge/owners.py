@@ -1,12 +1,17 @@
 """Is the owner that a lock names alive, gone or unknown? Gone needs proof."""
 
 import os
+from collections.abc import Collection
 from functools import cached_property
 
+from reaper.judge.children import Children
+from reaper.judge.history import History
 from reaper.judge.sharing import CLOCK_SLACK, Sharing, resembles
 from reaper.linux import machine, processes
+from reaper.linux.process_table import TABLE
 from reaper.linux.processes import Presence, Process
-from reaper.model import NOBODY, Contents, Owner, Reason, Snapshot, State
+from reaper.linux.snapshots import Pin
+from reaper.model import NOBODY, Contents, Job, Owner, Reason, Rule, Snapshot, State
 from reaper.text import canonical_host
 
 
@@ -14,8 +19,8 @@ def _unknown(detail: str, live_pid: int | None = None) -> Owner:
     return Owner(State.UNKNOWN, Reason.OWNER_UNKNOWN, detail, live_pid, host_up=True)
 
 
-def _alive(pid: int, detail: str = "", ticks: int | None = None) -> Owner:
-    return Owner(State.ALIVE, Reason.OWNER_ALIVE, detail, pid, ticks)
+def _stand_in(pid: int, detail: str) -> Owner:
+    return Owner(State.ALIVE, Reason.OWNER_ALIVE, detail, pid)
 
 
 _EXITED = Owner(State.GONE, Reason.OWNER_EXITED)
@@ -30,14 +35,22 @@ _CONTAINED = _unknown(
 class Owners:
     """Answers for locks that were all read before it was made. What it learns says nothing about a later lock."""
 
-    def __init__(self, identify: bool = False) -> None:
-        self._identify = identify  # also find out if a live owner can be known by its start ticks from now on
+    def __init__(self, pids: Collection[int], identify: bool) -> None:
+        self._pids = pids  # that those locks name
+        self._identify = identify  # also find out how a live owner can be told from others after its exit
         self._processes: dict[int, Process] = {}
         self._proc_is_ours = machine.proc_is_ours()
 
     @cached_property
     def _nested(self) -> dict[int, list[int]]:
-        return processes.nested_pids() if self._proc_is_ours else {}
+        return TABLE.nested() if self._proc_is_ours else {}
+
+    @cached_property
+    def _children(self) -> Children:
+        for pid in self._pids:  # an owner that exits after the search must still count as alive
+            for each in (pid, *self._nested.get(pid, ())):
+                self._look(each)
+        return Children()
 
     @cached_property
     def _sees_all(self) -> bool:
@@ -50,23 +63,48 @@ class Owners:
             process = self._processes[pid] = process if self._proc_is_ours else Process(process.presence)
         return process
 
-    def of(self, contents: Contents, snapshot: Snapshot, sharing: Sharing, seen_ticks: int | None = None) -> Owner:
-        """`seen_ticks` are those of the process that an earlier visit identified as this very lock's owner."""
-        our_boot = machine.boot_id()
-        this_boot = contents.boot_id is not None and contents.boot_id == our_boot
+    def _alive(self, pid: int, detail: str = "", sole: bool = False) -> Owner:
+        _, ticks, leader = self._look(pid)
+        if leader:
+            return Owner(State.ALIVE, Reason.OWNER_ALIVE, f"it is a thread of process {leader}", leader)
+        session = processes.session_of(pid) if self._identify else None
+        job = None if ticks is None or session is None else Job(pid, ticks, session)
+        return Owner(State.ALIVE, Reason.OWNER_ALIVE, detail, pid, ticks if sole else None, job=job)
+
+    def of(self, contents: Contents, pin: Pin, rule: Rule, sharing: Sharing, history: History | None) -> Owner:
         host = canonical_host(contents.host) if contents.host else None
-        if host and not sharing.is_this_host(host):
-            return _foreign(host, sharing)
+        foreign = _foreign(host, sharing) if host and not sharing.is_this_host(host) else None
         if contents.pid is None:
-            return NOBODY
+            return foreign or NOBODY
+        this_boot = contents.boot_id is not None and contents.boot_id == machine.boot_id()
         if sharing.shared and not this_boot:
-            if not host:
-                return NOBODY._replace(detail="it names no host, and other hosts write to this directory")
+            if foreign or not host:
+                return foreign or NOBODY._replace(detail="it names no host, and other hosts write to this directory")
             if sharing.name_cloned:
                 return _unknown("another machine, or this one before its reboot, used this host name here lately")
-        if contents.boot_id and our_boot and not this_boot:
-            return self._of_another_boot(contents.pid, contents, snapshot, sharing)
-        return self._of_pid(contents.pid, contents, snapshot, sharing, seen_ticks)
+        if contents.boot_id and machine.boot_id() and not this_boot:
+            owner = self._of_another_boot(contents.pid, contents, pin.snapshot, sharing)
+        else:
+            owner = self._of_pid(contents.pid, contents, pin.snapshot, sharing, history.ticks if history else None)
+        if (owner is _EXITED or owner is _REUSED) and rule.children == "wait":
+            owner = self._of_children(contents.pid, contents, pin, owner, history.job if history else None)
+        # Where no other host can have written it, the name may be a container's, or no host's at all. That is enough
+        # to keep the lock, but never to reap it.
+        if foreign and not (this_boot and owner.state is State.ALIVE):
+            return foreign if owner.state is State.GONE else foreign._replace(host_up=True, live_pid=owner.live_pid)
+        return owner
+
+    def _of_children(self, pid: int, contents: Contents, pin: Pin, gone: Owner, seen: Job | None) -> Owner:
+        if not self._proc_is_ours:
+            return _unknown("it has exited, but /proc is another PID namespace's, so its children cannot be looked for")
+        found = self._children.of(pid, contents, pin, seen, reused=gone is _REUSED)
+        if not found:
+            return gone
+        if found == [0]:
+            return _unknown("it has exited, but its process group has members that the reaper cannot see")
+        names = processes.describe(found)
+        detail = f"its children {names} are still running" if found[1:] else f"its child {names} is still running"
+        return Owner(State.ALIVE, Reason.CHILDREN_RUNNING, detail, found[0], survivors=tuple(found))
 
     def _of_another_boot(self, pid: int, contents: Contents, snapshot: Snapshot, sharing: Sharing) -> Owner:
         if sharing.before_boot(max(snapshot.modified, contents.heartbeat or 0)):
@@ -81,6 +119,7 @@ class Owners:
     def _of_pid(
         self, pid: int, contents: Contents, snapshot: Snapshot, sharing: Sharing, seen_ticks: int | None
     ) -> Owner:
+        """`seen_ticks` are those of the process that an earlier visit identified as this very lock's owner."""
         namespace = contents.pid_namespace
         ours = namespace is not None and namespace == machine.pid_namespace()
         gone = _EXITED
@@ -91,12 +130,10 @@ class Owners:
                     if _is_bare_init(contents):
                         return _ANY_INIT
                     sole = seen_ticks is not None or (self._identify and self._is_sole(pid, ours))
-                    return _alive(pid, "", process.start_ticks if sole else None)
+                    return self._alive(pid, "", sole)
                 gone = _REUSED
             elif process.presence is Presence.UNKNOWN:
                 return _unknown("the kernel would not say whether that PID exists")
-            elif process.presence is Presence.THREAD:
-                gone = _REUSED
             if (contents.keeper or contents.group) and (survivor := self._survivor(contents, gone is _EXITED)):
                 return survivor
         if ours or (seen_ticks is not None and not machine.in_container()):
@@ -119,7 +156,7 @@ class Owners:
         # The kernel reuses no PID while a group of that number has members.
         member = processes.group_member(contents.group) if contents.group and group_is_its_own else None
         if member:
-            return _alive(member, f"it has exited, but process {member} of its group runs on")
+            return _stand_in(member, f"it has exited, but process {member} of its group runs on")
         if member == 0:
             return _unknown("it has exited, but its process group has members that the reaper cannot see")
         if contents.keeper:
@@ -128,7 +165,7 @@ class Owners:
             if keeper.presence is Presence.UNKNOWN:
                 return _unknown("the kernel would not say whether its keeper exists")
             if keeper.presence is Presence.RUNNING and (keeper.start_ticks in (ticks, None) or ticks is None):
-                return _alive(pid, f"it has exited, and process {pid} is about to release the lock")
+                return _stand_in(pid, f"it has exited, and process {pid} is about to release the lock")
         return None
 
     def _in_container(self, pid: int, contents: Contents, snapshot: Snapshot, sharing: Sharing) -> Owner | None:
@@ -142,7 +179,7 @@ class Owners:
                 continue
             if _may_have_written(outer, process, contents, snapshot, sharing, None):
                 if contents.start_ticks is not None or contents.pid_namespace is not None:
-                    return _alive(outer, f"it runs in a container, and is process {outer} on this host")
+                    return self._alive(outer, f"it runs in a container, and is process {outer} on this host")
                 return _unknown(f"process {outer} has that PID in a container, and may have written the lock", outer)
         if contents.group or contents.keeper:
             for outer in {outer for outers in self._nested.values() for outer in outers}:
@@ -153,7 +190,7 @@ class Owners:
                     and _may_share_namespace(outer, contents)
                     and self._look(outer).presence is not Presence.EXITED
                 ):
-                    return _alive(outer, f"it has exited, but process {outer} of its job runs on in a container")
+                    return _stand_in(outer, f"it has exited, but process {outer} of its job runs on in a container")
         return None
 
 

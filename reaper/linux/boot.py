@@ -32,6 +32,12 @@ def earliest(now: float) -> Boot:
     return Boot(min(began, _began_when_first_asked(), mounted) + behind, mounted + behind)
 
 
+def started_before(ticks: int, moment: float) -> bool:
+    """Whether a process with these start ticks surely began before that moment, by our own clock."""
+    latest = max(time.time() - machine.uptime(), _began_when_first_asked(), _oldest_stamp())
+    return _oldest_stamp() > -math.inf and latest + ticks / processes.TICKS_PER_SECOND < moment
+
+
 @cache
 def _began_when_first_asked() -> float:
     return time.time() - machine.uptime()

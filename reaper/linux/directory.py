@@ -6,7 +6,7 @@ import stat
 import time
 from functools import cached_property
 
-from reaper.linux import mounts
+from reaper.linux import mounts, symlinks
 from reaper.linux.mounts import Mount
 from reaper.model import OWN_PREFIX
 
@@ -31,7 +31,7 @@ class Directory:
         self.sticky = bool(self.info.st_mode & stat.S_ISVTX)
         self._mount_id = mounts.mount_id(fd)
         # A chroot's own mount is missing from the table.
-        self.mount = table.get(self._mount_id) or Mount(self.info.st_dev, "", "unknown")
+        self.mount = table.get(self._mount_id) or Mount(0, "/", "unknown")
         self.network = self.mount.network
         inside = real.rstrip("/") + "/"
         self._mounts_below = {mount.point[len(inside) :] for mount in table.values() if mount.point.startswith(inside)}
@@ -39,16 +39,32 @@ class Directory:
 
     @classmethod
     def open(cls, path: str) -> "Directory":
-        """Open the root of a watch, which alone may be a symlink."""
+        """Open the root of a watch, whose path alone may hold symlinks."""
         began, fd = time.monotonic(), os.open(path, os.O_RDONLY | os.O_DIRECTORY)
         try:
             directory = cls(fd, path, os.readlink(f"/proc/self/fd/{fd}"), mounts.table())
+            if directory.real != path and os.geteuid() == 0:
+                directory._check_symlinks()
             directory.opened_at = began  # so that a stall in here shows
             directory.refresh()
         except BaseException:
             os.close(fd)
             raise
         return directory
+
+    def _check_symlinks(self) -> None:
+        """A user's symlink may lead root only to where that user could remove any file."""
+        real, owners = symlinks.resolve(self.path)
+        if real != self.real:
+            raise FileNotFoundError(errno.ENOENT, "it changed while it was opened")
+        others = owners - {0, self.info.st_uid}
+        if others and (self.sticky or self.info.st_mode & 0o003 != 0o003):
+            why = f"a symlink of uid {min(others)} leads to {real}, which is not that user's"
+            raise OSError(errno.ELOOP, f"{why}; name the real path, or give the link to root with `chown -h`")
+
+    @property
+    def origin(self) -> mounts.Origin:
+        return self.mount.origin_of(self.real)
 
     def child(self, name: str) -> "Directory | None":
         """None for a mount point. The table is asked first, since merely opening a hung mount blocks."""

@@ -3,26 +3,57 @@
 import fcntl
 import os
 import struct
-from functools import cached_property
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import cached_property, partial
 
 from reaper.linux import machine, processes
 from reaper.linux.directory import Directory
-from reaper.linux.snapshots import READ
+from reaper.linux.open_files import Opener
+from reaper.linux.processes import Presence
+from reaper.linux.snapshots import open_patiently
 from reaper.model import Kind, Snapshot
 
 _WHOLE_FILE_WRITE = struct.pack("hhqqi4x", fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0)
+_WHOLE_FILE_READ = struct.pack("hhqqi4x", fcntl.F_RDLCK, os.SEEK_SET, 0, 0, 0)
 _UNLOCKED = struct.pack("h", fcntl.F_UNLCK)
-_PIN_FLAGS = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
 
 FileId = tuple[int, int]  # device and inode
 
 
-def _parse(line: bytes) -> tuple[FileId, int] | None:
+def _parse(line: bytes) -> tuple[FileId, int, bool] | None:
+    """The file, the PID that took the lock, and whether it is exclusive."""
     fields = line.split()  # 1: FLOCK ADVISORY WRITE 4182 fe:00:131 0 EOF
     if len(fields) != 8 or fields[1] not in (b"FLOCK", b"POSIX", b"OFDLCK") or fields[5].count(b":") != 2:
         return None  # a waiter or a lease
     major, minor, inode = fields[5].split(b":")
-    return (os.makedev(int(major, 16), int(minor, 16)), int(inode)), int(fields[4])
+    return (os.makedev(int(major, 16), int(minor, 16)), int(inode)), int(fields[4]), fields[3] == b"WRITE"
+
+
+def _files_of(directory: Directory, snapshot: Snapshot) -> list[FileId]:
+    # btrfs and overlayfs give stat another device than the one in the table.
+    inodes = [snapshot.inode, *(entry.inode for _, entry in snapshot.entries)]
+    return [(device, inode) for inode in inodes for device in (snapshot.device, directory.mount.device)]
+
+
+class Held:
+    def __init__(self, exclusive: bool, listed_pid: int, find_opener: Callable[[], Opener | None]) -> None:
+        self.exclusive, self._listed, self._find_opener = exclusive, listed_pid, find_opener
+
+    @cached_property
+    def opener(self) -> Opener | None:
+        """The descriptor that holds it, if we may see that."""
+        return self._find_opener()
+
+    @cached_property
+    def holder(self) -> int | None:
+        if self.opener:
+            return self.opener.pid
+        return self._listed if self._listed > 0 and processes.look(self._listed).presence is Presence.RUNNING else None
+
+    @cached_property
+    def holder_age(self) -> float | None:
+        return processes.age_of(self.holder) if self.holder else None
 
 
 class Table:
@@ -32,57 +63,44 @@ class Table:
     """
 
     def __init__(self) -> None:
-        self._pids: dict[FileId, int] = {}
-        try:
-            self._pids.update(filter(None, map(_parse, machine.read("/proc/locks").splitlines())))
-        except (FileNotFoundError, PermissionError):
-            pass
-        self._inodes = {inode for _, inode in self._pids}
+        self._locks: dict[FileId, tuple[int, bool]] = {}
+        with suppress(FileNotFoundError, PermissionError):
+            for file, pid, exclusive in filter(None, map(_parse, machine.read("/proc/locks").splitlines())):
+                if exclusive or file not in self._locks:
+                    self._locks[file] = pid, exclusive
+        self._inodes = {inode for _, inode in self._locks}
 
-    def find(self, directory: Directory, snapshot: Snapshot) -> "Held | None":
-        if snapshot.inode in self._inodes:
-            # btrfs and overlayfs give stat another device than the one in the table.
-            for file in ((snapshot.device, snapshot.inode), (directory.mount.device, snapshot.inode)):
-                if file in self._pids:
-                    return Held(self, file, self._pids[file])
-        for _, entry in snapshot.entries:
-            if found := self.find(directory, entry):
-                return found
+    def find(self, directory: Directory, snapshot: Snapshot) -> Held | None:
+        for file in _files_of(directory, snapshot) if snapshot.inode in self._inodes or snapshot.entries else ():
+            if file in self._locks:
+                pid, exclusive = self._locks[file]
+                return Held(exclusive, pid, partial(self._opener, file, pid))
         return None
 
-    @cached_property
-    def holders(self) -> dict[FileId, int]:
-        return {file: pid for pid in reversed(processes.all_pids()) for file in _files_locked_by(pid)}
-
-
-class Held:
-    def __init__(self, table: Table, file: FileId, listed_pid: int) -> None:
-        self._table, self._file, self._listed = table, file, listed_pid
-
-    @cached_property
-    def holder(self) -> int | None:
+    def _opener(self, file: FileId, listed_pid: int) -> Opener | None:
         """The table may name a helper that has exited, as after `exec 9>f; flock 9`, so ask who has it open."""
-        listed = self._listed
-        if listed > 0 and self._file in _files_locked_by(listed):
-            return listed
-        if self._file in self._table.holders:
-            return self._table.holders[self._file]
-        return listed if listed > 0 and processes.look(listed).presence is processes.Presence.RUNNING else None
+        found = _locked_by(listed_pid).get(file) or self._locked_by_anyone.get(file)
+        return found[0] if found else None
 
     @cached_property
-    def holder_age(self) -> float | None:
-        ticks = processes.start_ticks(self.holder) if self.holder else None
-        return None if ticks is None else machine.uptime() - ticks / processes.TICKS_PER_SECOND
-
-    @property
-    def is_a_reapers_test(self) -> bool:
-        """No job opens its lock with the flags of a pin."""
-        return _files_locked_by(self._listed).get(self._file, 0) & (_PIN_FLAGS | os.O_ACCMODE) == _PIN_FLAGS
+    def _locked_by_anyone(self) -> dict[FileId, tuple[Opener, bool]]:
+        return {file: held for pid in reversed(processes.all_pids()) for file, held in _locked_by(pid).items()}
 
 
-def _files_locked_by(pid: int) -> dict[FileId, int]:
-    """And the flags with which each was opened."""
-    files: dict[FileId, int] = {}
+def held_by(pids: Iterable[int], directory: Directory, snapshot: Snapshot) -> Held | None:
+    """Far quicker than the table, where it is clear whom to ask."""
+    files = _files_of(directory, snapshot)
+    found = [
+        held for pid in pids for file, held in _locked_by(pid).items() if file in files and not held[0].is_a_reaper
+    ]
+    if not found:
+        return None
+    opener, exclusive = max(found, key=lambda held: held[1])
+    return Held(exclusive, opener.pid, lambda: opener)
+
+
+def _locked_by(pid: int) -> dict[FileId, tuple[Opener, bool]]:
+    files: dict[FileId, tuple[Opener, bool]] = {}
     try:
         descriptors = os.listdir(f"/proc/{pid}/fdinfo")
     except OSError:
@@ -92,9 +110,13 @@ def _files_locked_by(pid: int) -> dict[FileId, int]:
             head, *lines = machine.read(f"/proc/{pid}/fdinfo/{fd}").split(b"\nlock:")
         except OSError:
             continue
-        for lock in filter(None, (_parse(line.partition(b"\n")[0]) for line in lines)):
-            files[lock[0]] = int(head.partition(b"flags:")[2].split()[0], 8)
+        for file, _, exclusive in filter(None, (_parse(line.partition(b"\n")[0]) for line in lines)):
+            files[file] = Opener.of(pid, head), exclusive
     return files
+
+
+def is_held_exclusively(fd: int) -> bool:
+    return _is_taken(fd, fcntl.LOCK_SH, _WHOLE_FILE_READ)
 
 
 def is_held(directory: Directory, fd: int, snapshot: Snapshot) -> bool:
@@ -104,7 +126,7 @@ def is_held(directory: Directory, fd: int, snapshot: Snapshot) -> bool:
     if snapshot.kind is not Kind.DIRECTORY:
         return False
     for name, entry in snapshot.entries:
-        entry_fd = os.open(name, READ, dir_fd=fd)
+        entry_fd = open_patiently(fd, name)
         try:
             if is_held(directory, entry_fd, entry):
                 return True
@@ -125,9 +147,9 @@ def _is_held_remotely(fd: int) -> bool:
         os.close(writable)
 
 
-def _is_taken(fd: int, mode: int) -> bool:
+def _is_taken(fd: int, mode: int, query: bytes = _WHOLE_FILE_WRITE) -> bool:
     # flock and POSIX locks do not see each other.
-    if not fcntl.fcntl(fd, fcntl.F_OFD_GETLK, _WHOLE_FILE_WRITE).startswith(_UNLOCKED):
+    if not fcntl.fcntl(fd, fcntl.F_OFD_GETLK, query).startswith(_UNLOCKED):
         return True
     try:
         fcntl.flock(fd, mode | fcntl.LOCK_NB)

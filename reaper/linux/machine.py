@@ -69,6 +69,15 @@ def sees_all_processes() -> bool:
         return False
 
 
+def pid_max() -> int:
+    return int(read("/proc/sys/kernel/pid_max"))
+
+
+def forks() -> int:
+    """Since boot."""
+    return int(read("/proc/stat").partition(b"\nprocesses ")[2].partition(b"\n")[0])
+
+
 def uptime() -> float:
     """A clock that never steps and goes on during suspend."""
     return time.clock_gettime(time.CLOCK_BOOTTIME)

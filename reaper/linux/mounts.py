@@ -2,32 +2,83 @@
 
 import os
 import re
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from reaper.linux import machine
 
-_NETWORK_TYPES = "nfs nfs4 cifs smb3 ceph glusterfs lustre gfs2 ocfs2 gpfs beegfs afs 9p virtiofs vboxsf fuse"
+# Any other may be a cluster's, and nobody can tell where a FUSE file system keeps its files.
+_LOCAL_TYPES = frozenset(
+    [
+        "ext2",
+        "ext3",
+        "ext4",
+        "xfs",
+        "btrfs",
+        "f2fs",
+        "zfs",
+        "bcachefs",
+        "jfs",
+        "reiserfs",
+        "nilfs2",
+        "tmpfs",
+        "ramfs",
+        "devtmpfs",
+        "rootfs",
+        "overlay",
+        "aufs",
+        "ecryptfs",
+        "vfat",
+        "msdos",
+        "exfat",
+        "ntfs",
+        "ntfs3",
+        "fuseblk",
+        "hfs",
+        "hfsplus",
+        "ubifs",
+        "jffs2",
+        "squashfs",
+        "erofs",
+        "iso9660",
+        "udf",
+    ]
+)
+
+Origin = tuple[int, str]  # a device and a path within its file system: the same through every mount of it
 
 
 class Mount(NamedTuple):
     device: int
     point: str
     type: str
+    root: str = "/"  # the part of the file system that is mounted
 
     @property
     def network(self) -> bool:
-        # Nobody can tell where a FUSE file system keeps its files, so they all count.
-        return self.type.partition(".")[0] in _NETWORK_TYPES.split()
+        return self.type not in _LOCAL_TYPES
+
+    def origin_of(self, real_path: str) -> Origin:
+        return self.device, _moved(real_path, self.point, self.root)
 
 
 def table() -> dict[int, Mount]:
     mounts = {}
     for line in machine.read("/proc/self/mountinfo").split(b"\n")[:-1]:
         fields = line.split(b" ")
-        major, minor = fields[2].split(b":")
+        device = os.makedev(*map(int, fields[2].split(b":")))
         kind = fields[fields.index(b"-", 6) + 1].decode(errors="replace")
-        mounts[int(fields[0])] = Mount(os.makedev(int(major), int(minor)), _unescape(fields[4]), kind)
+        mounts[int(fields[0])] = Mount(device, _unescape(fields[4]), kind, _unescape(fields[3]))
     return mounts
+
+
+def origin(real_path: str, mounts: Iterable[Mount]) -> Origin:
+    above = [mount for mount in mounts if is_within(real_path, mount.point)]
+    return max(reversed(above), key=lambda mount: len(mount.point)).origin_of(real_path) if above else (0, real_path)
+
+
+def _moved(path: str, old_top: str, new_top: str) -> str:
+    return new_top.rstrip("/") + path.removeprefix(old_top.rstrip("/")).rstrip("/") or "/"
 
 
 def mount_id(fd: int) -> int:
@@ -43,8 +94,18 @@ def is_exported(real_path: str) -> bool:
         return False
     except OSError:
         return True
-    exports = (_unescape(line.split()[0]) for line in lines if line.strip())
-    return any(is_within(real_path, export) or is_within(export, real_path) for export in exports)
+    exports = [_unescape(line.split()[0]) for line in lines if line.strip()]
+    mounts = table().values() if exports else ()
+    device, inside = origin(real_path, mounts)
+    # Through a bind mount, the same directory may have another name, or lie below an export.
+    offered = [origin(export, mounts) for export in exports]
+    offered += [(m.device, m.root) for m in mounts if any(is_within(m.point, export) for export in exports)]
+    by_name = any(_overlap(real_path, export) for export in exports)
+    return by_name or any(device == other and _overlap(inside, path) for other, path in offered)
+
+
+def _overlap(one: str, other: str) -> bool:
+    return is_within(one, other) or is_within(other, one)
 
 
 def is_within(path: str, directory: str) -> bool:

@@ -6,6 +6,7 @@ thread has exited while others run.
 
 import errno
 import os
+from collections.abc import Sequence
 from enum import Enum
 from typing import NamedTuple
 
@@ -18,16 +19,16 @@ TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
 class Presence(Enum):
     RUNNING = "running"
     EXITED = "exited"
-    THREAD = "thread"  # the number now belongs to a thread of another process
     UNKNOWN = "unknown"
 
 
 class Process(NamedTuple):
     presence: Presence
     start_ticks: int | None = None
+    leader: int | None = None  # if it is a thread, its process
 
 
-_EXITED = Process(Presence.EXITED)
+_EXITED, _UNKNOWN = Process(Presence.EXITED), Process(Presence.UNKNOWN)
 
 
 def look(pid: int) -> Process:
@@ -36,7 +37,7 @@ def look(pid: int) -> Process:
     except ProcessLookupError:
         return _EXITED
     except OSError as error:
-        return Process(_without_pidfd(pid) if error.errno in (errno.ENOENT, errno.EINVAL) else Presence.UNKNOWN)
+        return _without_pidfd(pid) if error.errno in (errno.ENOENT, errno.EINVAL) else _UNKNOWN
     try:
         # Read first: if the process still runs afterwards, the ticks are its own.
         ticks = start_ticks(pid)
@@ -49,16 +50,16 @@ def has_exited(pidfd: int) -> bool:
     return bool(readable([pidfd], 0))
 
 
-def _without_pidfd(pid: int) -> Presence:
+def _without_pidfd(pid: int) -> Process:
     """The number is in use, but not by a process: by a thread, or by the group or session of one that has gone."""
     try:
         os.getpgid(pid)
     except ProcessLookupError:
-        return Presence.EXITED
+        return _EXITED
     except OSError:
-        return Presence.UNKNOWN
+        return _UNKNOWN
     leader = status_numbers(pid, b"Tgid") if machine.proc_is_ours() else ()
-    return Presence.THREAD if leader and leader != (pid,) else Presence.UNKNOWN
+    return Process(Presence.RUNNING, start_ticks(pid), leader[0]) if leader and leader != (pid,) else _UNKNOWN
 
 
 def start_ticks(pid: int) -> int | None:
@@ -72,13 +73,22 @@ def start_ticks(pid: int) -> int | None:
         return None
 
 
-def status_numbers(pid: int, field: bytes) -> tuple[int, ...]:
-    """A line of /proc/PID/status. Empty if the process is gone or hidden; any other failure raises."""
+def age_of(pid: int) -> float | None:
+    ticks = start_ticks(pid)
+    return None if ticks is None else machine.uptime() - ticks / TICKS_PER_SECOND
+
+
+def status(pid: int, *fields: bytes) -> list[bytes]:
+    """Lines of /proc/PID/status. None of them if the process is gone or hidden; any other failure raises."""
     try:
-        status = machine.read(f"/proc/{pid}/status")
+        lines = b"\n" + machine.read(f"/proc/{pid}/status")
     except (FileNotFoundError, ProcessLookupError, PermissionError):
-        return ()
-    return tuple(map(int, status.partition(b"\n" + field + b":")[2].partition(b"\n")[0].split()))
+        return []
+    return [lines.partition(b"\n" + field + b":")[2].partition(b"\n")[0] for field in fields]
+
+
+def status_numbers(pid: int, field: bytes) -> tuple[int, ...]:
+    return tuple(map(int, b"".join(status(pid, field)).split()))
 
 
 def namespace_of(pid: int) -> int | None:
@@ -104,12 +114,8 @@ def group_member(group: int) -> int | None:
     """A live member of a process group: its PID, 0 if one may exist that we cannot see, or None."""
     zombies: list[int] | None = None
     for _ in range(5):
-        try:
-            os.killpg(group, 0)  # signal 0 only asks
-        except ProcessLookupError:
+        if not group_exists(group):
             return None
-        except PermissionError:
-            pass
         members = [pid for pid in all_pids() if group_of(pid) == group]
         for pid in members:
             if look(pid).presence is not Presence.EXITED:
@@ -128,24 +134,31 @@ def group_of(pid: int) -> int | None:
         return None
 
 
-# A process's numbers never change, and a new process has a new inode in /proc, so these cannot go stale.
-_inner_numbers: dict[tuple[str, int], tuple[int, ...]] = {}
+def session_of(pid: int) -> int | None:
+    try:
+        return os.getsid(pid)
+    except ProcessLookupError:
+        return None
 
 
-def nested_pids() -> dict[int, list[int]]:
-    """For each PID in use in a container, the processes that have it, as we number them."""
-    global _inner_numbers
-    known, current = _inner_numbers, {}
-    nested: dict[int, list[int]] = {}
-    with os.scandir("/proc") as entries:
-        for entry in entries:
-            if entry.name.isdigit():
-                key = (entry.name, entry.inode())
-                numbers = known.get(key)
-                if numbers is None:
-                    numbers = status_numbers(int(entry.name), b"NSpid")[1:]
-                current[key] = numbers
-                for number in numbers:
-                    nested.setdefault(number, []).append(int(entry.name))
-    _inner_numbers = current
-    return nested
+def group_exists(group: int) -> bool:
+    try:
+        os.killpg(group, 0)  # signal 0 only asks
+    except OSError as error:
+        return error.errno != errno.ESRCH
+    return True
+
+
+def descendants(roots: set[int]) -> set[int]:
+    """With the roots themselves."""
+    parents, family = {pid: status_numbers(pid, b"PPid") for pid in all_pids()}, set(roots)
+    while children := {pid for pid, parent in parents.items() if parent and parent[0] in family} - family:
+        family |= children
+    return family
+
+
+def describe(pids: Sequence[int]) -> str:
+    """Such as `4190 (rsync), 4191 (ssh)`."""
+    names = [os.fsdecode(b"".join(status(pid, b"Name")).strip()) for pid in pids[:5]]
+    shown = ", ".join(f"{pid} ({name})" if name else str(pid) for pid, name in zip(pids, names, strict=False))
+    return shown + (f" and {len(pids) - 5} more" if pids[5:] else "")

@@ -6,6 +6,7 @@ Nothing here follows a symlink, opens what is known to be a FIFO or a device, or
 import errno
 import os
 import stat
+import time
 from collections.abc import Callable
 from itertools import islice
 
@@ -20,7 +21,7 @@ READ = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
 VANISHED = (errno.ENOENT, errno.ESTALE, errno.ELOOP, errno.ENOTDIR, errno.ENXIO)
 _KINDS = {stat.S_IFREG: Kind.FILE, stat.S_IFDIR: Kind.DIRECTORY, stat.S_IFLNK: Kind.SYMLINK}
 _FILE = Kind.FILE
-_AT_EMPTY_PATH, _MAX_HANDLE = 0x1000, 128
+_AT_EMPTY_PATH, _STATX_BTIME, _MAX_HANDLE = 0x1000, 0x800, 128
 
 LinkCounter = Callable[[int], int]  # how many names in the directory lead to this inode
 
@@ -49,7 +50,9 @@ class Pin:
 def describe(info: os.stat_result, unread: str = "") -> Snapshot:
     kind = _KINDS.get(stat.S_IFMT(info.st_mode), Kind.SPECIAL)
     identity = info.st_dev, info.st_ino, info.st_uid, info.st_nlink
-    return Snapshot(kind, *identity, info.st_size, info.st_mtime, info.st_ctime_ns, unread=unread)
+    return Snapshot(
+        kind, *identity, info.st_size, info.st_mtime, info.st_ctime_ns, b"", (), unread, info.st_mode, info.st_gid
+    )
 
 
 def peek(dir_fd: int, name: str) -> Snapshot:
@@ -63,7 +66,7 @@ def pin(dir_fd: int, name: str, links_here: LinkCounter, is_file: bool = False, 
         mode = os.lstat(name, dir_fd=dir_fd).st_mode
         if not (stat.S_ISREG(mode) or stat.S_ISDIR(mode)):
             flags = os.O_PATH | os.O_NOFOLLOW
-    fd = os.open(name, flags, dir_fd=dir_fd)
+    fd = open_patiently(dir_fd, name, flags)
     try:
         info = os.fstat(fd)
         if flags == READ and stat.S_ISREG(info.st_mode):
@@ -81,6 +84,16 @@ def pin(dir_fd: int, name: str, links_here: LinkCounter, is_file: bool = False, 
         raise
 
 
+def open_patiently(dir_fd: int, name: str, flags: int = READ) -> int:
+    """Another reaper's test of who has the file open shuts us out for an instant."""
+    for _ in range(50):
+        try:
+            return os.open(name, flags, dir_fd=dir_fd)
+        except BlockingIOError:
+            time.sleep(0.002)
+    return os.open(name, flags, dir_fd=dir_fd)
+
+
 def take(dir_fd: int, name: str, links_here: LinkCounter, is_file: bool = False, limit: int = MAX_BYTES) -> Snapshot:
     pinned = pin(dir_fd, name, links_here, is_file, limit)
     pinned.close()
@@ -95,6 +108,15 @@ def handle_of(fd: int) -> str | None:
     if ctypes.CDLL(None).name_to_handle_at(fd, b"", handle, ctypes.byref(ctypes.c_int()), _AT_EMPTY_PATH) != 0:
         return None
     return bytes(handle)[8 : 8 + handle[0]].hex()
+
+
+def birth_of(fd: int) -> float | None:
+    """When the file was made, where its file system keeps that."""
+    import ctypes
+
+    answer, statx = (ctypes.c_int64 * 32)(), getattr(ctypes.CDLL(None), "statx", None)
+    known = statx and statx(fd, b"", _AT_EMPTY_PATH, _STATX_BTIME, answer) == 0
+    return answer[10] if known and ctypes.c_uint32.from_buffer(answer).value & _STATX_BTIME else None
 
 
 def single_link(inode: int) -> int:
@@ -116,7 +138,7 @@ def _read_file(fd: int, info: os.stat_result, links_here: LinkCounter, limit: in
         return describe(info, f"it is larger than the limit of {limit // 1024} KiB")
     return Snapshot(
         _FILE, info.st_dev, info.st_ino, info.st_uid, info.st_nlink, info.st_size, info.st_mtime, info.st_ctime_ns,
-        content,
+        content, (), "", info.st_mode, info.st_gid,
     )  # fmt: skip
 
 

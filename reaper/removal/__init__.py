@@ -4,7 +4,7 @@ POSIX has no "unlink if it is still this file", so a reaper that checks and then
 Instead, with the lock pinned and judged (step 1):
 
 2. Claim its directory, which keeps other reapers out (claim.py).
-3. Read it again, past all caches: it must be unchanged and not kernel-locked.
+3. Read it again, past all caches: it must be unchanged, not kernel-locked, and not newly opened.
 4. Move it into the claim's slot, under a name that says what was judged.
 5. Verify what arrived, then journal and delete it, or put it back (slot.py).
 6. Give up the claim.
@@ -19,11 +19,12 @@ from typing import NamedTuple
 
 from reaper.linux import kernel_locks, snapshots
 from reaper.linux.directory import Directory
+from reaper.linux.open_files import OpenFiles, is_open_elsewhere
 from reaper.linux.snapshots import Pin
 from reaper.model import Kind, Reason
 from reaper.removal import claim
 from reaper.removal.claim import CLAIM, ClaimBusy, tidy
-from reaper.removal.slot import Context, Slot, digest, set_aside
+from reaper.removal.slot import Context, Entry, Slot, digest, set_aside
 
 __all__ = ["CLAIM", "Context", "Target", "release", "remove", "set_aside", "tidy"]
 
@@ -33,6 +34,7 @@ class Target(NamedTuple):
     pin: Pin
     reason: Reason
     companions: Sequence[str] = ()
+    readers: frozenset[int] | None = None  # if given, any other process that has it open keeps it
 
 
 # None if the lock was removed, else why not. CHANGED also covers one that went, or that another reaper finished.
@@ -44,9 +46,10 @@ def remove(context: Context, targets: Sequence[Target], wait: float) -> list[Res
     results: list[Result] = []
     try:
         with claim.held(context, {target.pin.snapshot.uid for target in targets}, wait) as slot:
+            open_files = OpenFiles(context.directory)
             for target in targets:
                 try:
-                    results.append(_remove_one(context.directory, slot, target))
+                    results.append(_remove_one(context.directory, slot, target, open_files))
                 except OSError as error:
                     results.append(Reason.CHANGED if error.errno in snapshots.VANISHED else error)
     except ClaimBusy:
@@ -56,16 +59,32 @@ def remove(context: Context, targets: Sequence[Target], wait: float) -> list[Res
     return results
 
 
-def _remove_one(directory: Directory, slot: Slot, target: Target) -> Reason | None:
+def _remove_one(directory: Directory, slot: Slot, target: Target, open_files: OpenFiles) -> Reason | None:
     if objection := _read_again(directory, target):
         return objection
+    name, pin, readers = target.name, target.pin, target.readers
+    judged = digest(name, pin.snapshot)
+    if readers is not None and any(each.writes or each.pid not in readers for each in open_files.openers(name, pin)):
+        return Reason.CHANGED
     if directory.network:
-        target.pin.close()  # NFS cannot delete a file that is open here
-    judged = digest(target.name, target.pin.snapshot)
+        pin.close()  # NFS cannot delete a file that is open here
     companions = slot.receive_companions(target.companions, judged)
-    entry = slot.receive(target.name, target.reason, judged)
-    is_file = target.pin.snapshot.kind is Kind.FILE
+    entry = slot.receive(name, target.reason, judged)
+    # A job that opened it just before the move would go on to flock a file that no longer has a name.
+    if (
+        readers is not None
+        and is_open_elsewhere(directory, pin.fd, pin.snapshot)
+        and _has_writer(directory, entry, pin)
+    ):
+        slot.undo(entry, companions)
+        return Reason.CHANGED
+    is_file = pin.snapshot.kind is Kind.FILE
     return None if slot.settle(entry, companions, is_file) else Reason.CHANGED
+
+
+def _has_writer(directory: Directory, entry: Entry, pin: Pin) -> bool:
+    name = entry.name if entry.boxed else entry.label
+    return any(opener.pid and opener.writes for opener in OpenFiles(directory).openers(name, pin))
 
 
 def _read_again(directory: Directory, target: Target) -> Reason | None:

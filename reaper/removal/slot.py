@@ -31,7 +31,9 @@ class Context(Protocol):
     directory: Directory
     now: Callable[[], float]
 
-    def log_reap(self, name: str, reason: Reason, reap_id: str, snapshot: Snapshot) -> None:
+    def log_reap(
+        self, name: str, reason: Reason, reap_id: str, snapshot: Snapshot, companions: dict[str, Snapshot]
+    ) -> None:
         """Raises if the reap could not be logged."""
 
     def log_put_back(self, name: str, lost_as: str | None) -> None: ...
@@ -104,6 +106,11 @@ class Slot:
         with self._place_of(entry) as (fd, name):
             return self._settle(fd, name, entry, companions, is_file)
 
+    def undo(self, entry: Entry, companions: Sequence[Entry]) -> None:
+        with self._place_of(entry) as place:
+            self._put_back(*place, entry.name)
+        self._return_companions(companions)
+
     def _settle(self, fd: int, name: str, entry: Entry, companions: Sequence[Entry], is_file: bool) -> bool:
         arrived = snapshots.take(fd, name, snapshots.any_links, is_file)  # its other links were counted when judged
         unknown_files = arrived.entries and any(inner.lower() not in METADATA_NAMES for inner, _ in arrived.entries)
@@ -112,7 +119,11 @@ class Slot:
             self._return_companions(companions)
             return False
         if entry.reason != Reason.RELEASED:
-            self._context.log_reap(entry.name, Reason(entry.reason), entry.digest, arrived)
+            along = {}
+            for companion in companions:
+                with suppress(FileNotFoundError), self._place_of(companion) as place:
+                    along[companion.name] = snapshots.take(*place, snapshots.single_link)
+            self._context.log_reap(entry.name, Reason(entry.reason), entry.digest, arrived, along)
         for companion in companions:
             with suppress(FileNotFoundError), self._place_of(companion) as place:
                 self._delete(*place, Kind.FILE)

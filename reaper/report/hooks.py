@@ -12,6 +12,7 @@ from reaper.text import duration
 
 MAX_RUNNING = 4
 MAX_WAITING = 10_000
+_MAX_CONTENT = 4096
 _SYSTEMD_ONLY = ("NOTIFY_SOCKET", "WATCHDOG_USEC", "WATCHDOG_PID")
 
 
@@ -61,7 +62,9 @@ class Hooks:
 def _run(rule: Rule, entry: dict[str, str]) -> str:
     import subprocess
 
-    environment = {name: value for name, value in os.environ.items() if name not in _SYSTEMD_ONLY} | entry
+    environment = {name: value for name, value in os.environ.items() if name not in _SYSTEMD_ONLY}
+    environment |= {name: value[:_MAX_CONTENT] if name == "REAPER_CONTENT" else value for name, value in entry.items()}
+    environment.pop("REAPER_REMOVED", None)  # the kernel limits the size of an environment
     try:
         # Its output goes to standard error, so that --json stays JSON.
         hook = subprocess.Popen(rule.on_reap, env=environment, stdin=subprocess.DEVNULL, stdout=2, process_group=0)

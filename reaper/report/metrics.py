@@ -12,7 +12,7 @@ from reaper.text import printable
 _MAX_FILE = 2**22
 METRICS = {
     "reaper_locks": ("gauge", "Locks at the last sweep, by state: why each is kept, or stale, or failed."),
-    "reaper_long_held_locks": ("gauge", "Locks that have blocked others for longer than warn_after."),
+    "reaper_long_held_locks": ("gauge", "Locks that are past warn_after, or that only another process keeps."),
     "reaper_oldest_lock_age_seconds": ("gauge", "The longest time since a lock that blocks others showed life."),
     "reaper_reaps_total": ("counter", "Locks removed, by reason."),
     "reaper_failures_total": ("counter", "Times that a lock could not be read or removed, or a hook failed."),

@@ -1,13 +1,13 @@
 """Outcomes in words and in fields. A message gives the path, what was found and the next step."""
 
 import os
+from binascii import b2a_base64
 
 from reaper.linux import machine
 from reaper.linux.directory import Directory
-from reaper.model import COMMAND_LINE, Action, Judgement, Outcome, Reason, Rule, State, Unrecognised
-from reaper.text import canonical_host, duration, excerpt, printable
+from reaper.model import COMMAND_LINE, Action, Judgement, Kind, Outcome, Reason, Rule, Snapshot, State, Unrecognised
+from reaper.text import canonical_host, duration, excerpt, pattern_for, printable
 
-MAX_LOGGED_CONTENT = 1024
 PAUSED = "a PAUSE file stops reaping"
 
 _ENDINGS = {
@@ -16,7 +16,7 @@ _ENDINGS = {
     Reason.REBOOTED: "did not survive the last reboot",
 }
 _REMOVAL = {
-    Reason.CHANGED: "it changed or went while it was being judged",
+    Reason.CHANGED: "it changed, went or was opened while it was being judged",
     Reason.CLAIM_BUSY: "stale, but another reaper is at work in this directory",
 }
 
@@ -54,6 +54,37 @@ def owner_name(judgement: Judgement) -> str:
     return f"{'creator' if contents.by_creator else 'owner'} {contents.pid}" + (f" on {host}" if host else "")
 
 
+def who_lives(judgement: Judgement) -> str:
+    owner, pid = judgement.evidence.owner, judgement.contents.pid
+    if owner.reason is Reason.CHILDREN_RUNNING:
+        return f"process {pid} has exited, but {owner.detail}"
+    if owner.reason is Reason.IN_USE:
+        return owner.detail
+    return f"{owner_name(judgement)}: {owner.detail}" if owner.detail else f"{owner_name(judgement)} is alive"
+
+
+def how_to_declare(judgement: Judgement, likely: str) -> str:
+    """For this name alone: the same rule could be unsafe for its neighbours."""
+    rule, pattern = judgement.rule, pattern_for(judgement.name)
+    if rule.source == COMMAND_LINE:
+        from shlex import quote
+    else:
+        from json import dumps as quote  # type: ignore[assignment]
+    keys = {"match": quote(pattern), "format": likely, "if_alive": "keep"}
+    declare = f"{', '.join(setting(rule, *pair) for pair in keys.items())} and a ttl above its job's longest run"
+    if likely == "marker" and judgement.snapshot.kind is Kind.FILE:
+        return f"if jobs flock it, say {setting(rule, 'format', 'flock')}; if its existence is the lock, {declare}"
+    return f"if it is a lock, say {declare}"
+
+
+def now_a_flock_file(rule: Rule) -> str:
+    confirm = setting(rule, "format", "flock")
+    return (
+        f"a job holds a kernel lock on it, so it will never be reaped; say {confirm} to confirm that. "
+        "If its mere existence also blocks that job, a crash needs `reaper clear --force`"
+    )
+
+
 def line(outcome: Outcome) -> str:
     return printable(f"{outcome.action}  {outcome.path}  {why(outcome)}")
 
@@ -80,7 +111,7 @@ def why_reaped(judgement: Judgement, reason: Reason) -> str:
     expired = f"no sign of life for {quiet}, past its ttl" + (f" of {duration(ttl)}" if ttl else "")
     if evidence.owner.state is State.ALIVE:
         keep = setting(judgement.rule, "if_alive", "keep")
-        return f"{expired}, although {owner_name(judgement)} is still alive ({keep} prevents this)"
+        return f"{expired}, although {who_lives(judgement)} ({keep} prevents this)"
     return expired
 
 
@@ -90,12 +121,13 @@ def _why_kept(judgement: Judgement, reason: Reason) -> str:
     match reason:
         case Reason.HELD:
             holder = f"process {judgement.holder}" if judgement.holder else "a process"
+            if judgement.is_outlived:
+                return f"{owner_name(judgement)} has exited, but {holder} holds a kernel lock on it"
             return f"{holder} holds a kernel lock on it, which ends when that process does"
         case Reason.KERNEL_MANAGED:
             return "jobs flock this file, so it blocks nobody once its holder ends, and removing it is unsafe"
-        case Reason.AMBIGUOUS:
-            flock, marker = setting(rule, "format", "flock"), setting(rule, "format", "marker")
-            return f"empty file: if jobs flock it, say {flock}; if its existence is the lock, {marker} and a ttl"
+        case Reason.AMBIGUOUS if isinstance(evidence.contents, Unrecognised):
+            return f"{evidence.contents.why}: {how_to_declare(judgement, evidence.contents.likely)}"
         case Reason.PROTECTED | Reason.UNRECOGNISED if isinstance(evidence.contents, Unrecognised):
             prefix = "never removed: it is" if reason is Reason.PROTECTED else "not recognised as a lock:"
             return f"{prefix} {evidence.contents.why}"
@@ -103,14 +135,14 @@ def _why_kept(judgement: Judgement, reason: Reason) -> str:
             return f"it was touched after {owner_name(judgement)} exited; it goes in {wait} unless touched again"
         case Reason.TOO_YOUNG:
             return f"it is younger than its min_age of {duration(rule.min_age)}, and is judged again in {wait}"
-        case Reason.IN_USE:
+        case Reason.IN_USE if evidence.in_use:
             return evidence.in_use
         case Reason.SETTLING:
             return f"past its ttl, but after an outage or a clock jump its owner gets {wait} more to touch it"
         case Reason.OVERDUE:
-            alive = evidence.owner.state is State.ALIVE
-            spared = "is alive" if alive else "may be alive; the reaper on its own host decides"
-            return f"no sign of life for {duration(evidence.quiet)}, past its ttl, but {owner_name(judgement)} {spared}"
+            spared = f"{owner_name(judgement)} may be alive, here or under the reaper of its own host"
+            spared = who_lives(judgement) if evidence.owner.state is State.ALIVE else spared
+            return f"no sign of life for {duration(evidence.quiet)}, past its ttl, but {spared}"
         case Reason.PAUSED:
             return "stale, but a PAUSE file stops all reaping; remove that file to resume"
     return f"{_owner_state(judgement)}{_outlook(judgement)}"
@@ -119,7 +151,7 @@ def _why_kept(judgement: Judgement, reason: Reason) -> str:
 def _owner_state(judgement: Judgement) -> str:
     owner, contents = judgement.evidence.owner, judgement.contents
     if owner.state is State.ALIVE:
-        return f"{owner_name(judgement)}: {owner.detail}" if owner.detail else f"{owner_name(judgement)} is alive"
+        return who_lives(judgement)
     if owner.reason is Reason.FOREIGN_HOST:
         hint = f" ({owner.detail})" if owner.detail else ""
         return f"{owner_name(judgement)} is on another host, where only that host can check it{hint}"
@@ -140,18 +172,36 @@ def _outlook(judgement: Judgement) -> str:
         return ""
     if evidence.age is None:
         return "; the file server's clock cannot be read, so it cannot expire"
-    return f"; it stays until you set a time limit, such as {setting(judgement.rule, 'ttl', '1h')}"
+    ttl, keep = setting(judgement.rule, "ttl", "1h"), setting(judgement.rule, "if_alive", "keep")
+    return f"; it stays until you set a time limit, such as {ttl} with {keep}"
 
 
-def content_of(judgement: Judgement, limit: int = MAX_LOGGED_CONTENT) -> str:
+def content_of(judgement: Judgement, limit: int | None = None) -> str:
     snapshot = judgement.snapshot
     if judgement.contents.format == "git":  # someone's work, not a lock's metadata
         return ""
     if snapshot.entries:
-        return excerpt(
-            b" ".join(b"%s=%s" % (n.encode(errors="replace"), e.content) for n, e in snapshot.entries), limit
-        )
+        return excerpt(b" ".join(b"%s=%s" % (os.fsencode(n), e.content) for n, e in snapshot.entries), limit)
     return excerpt(snapshot.content, limit)
+
+
+def everything_removed(name: str, lock: Snapshot, companions: dict[str, Snapshot]) -> str:
+    """As JSON, from which docs/examples/put-back.py makes the files again."""
+    import json
+
+    files = [(name, lock), *((f"{name}/{inner}", entry) for inner, entry in lock.entries), *companions.items()]
+    described = []
+    for path, snapshot in files:
+        linked = snapshot is not lock and snapshot.inode == lock.inode
+        described.append({
+            "name": path,
+            "type": "link" if linked else snapshot.kind,
+            "mode": f"{snapshot.mode & 0o7777:o}",
+            "uid": snapshot.uid,
+            "gid": snapshot.gid,
+            "base64": None if snapshot.unread else b2a_base64(snapshot.content, newline=False).decode(),
+        })  # fmt: skip
+    return json.dumps(described)
 
 
 def fields(path: str, judgement: Judgement | None, reason: Reason) -> dict[str, object]:

@@ -40,7 +40,9 @@ class Reaping:
 
     def remove(self, stale: Sequence[tuple[Judgement, Pin]], wait: float) -> list[Outcome]:
         self._judged = {judgement.name: judgement for judgement, _ in stale}
-        targets = [removal.Target(j.name, pin, j.verdict.reason, self._companions(j)) for j, pin in stale]
+        targets = [
+            removal.Target(j.name, pin, j.verdict.reason, self._companions(j), j.evidence.readers) for j, pin in stale
+        ]
         results = removal.remove(self, targets, wait)
         outcomes = list(self._reaps.values())
         reaped = {id(outcome.judgement) for outcome in outcomes}
@@ -69,7 +71,9 @@ class Reaping:
         message = f"{'stale, but ' if judgement else ''}cannot be removed: {wording.cause(error, self.directory)}"
         return Outcome(self.directory.prefix + name, Action.FAILED, Reason.ERROR, judgement, message)
 
-    def log_reap(self, name: str, reason: Reason, reap_id: str, snapshot: Snapshot) -> None:
+    def log_reap(
+        self, name: str, reason: Reason, reap_id: str, snapshot: Snapshot, companions: dict[str, Snapshot]
+    ) -> None:
         if reap_id in self._reaps:
             return
         path, judgement = self.directory.prefix + name, self._judged.get(name)
@@ -78,6 +82,7 @@ class Reaping:
             judgement = self._describe(name, reason, snapshot)
         fields = wording.fields(path, judgement, reason)
         fields["ID"] = reap_id
+        fields["REMOVED"] = wording.everything_removed(name, snapshot, companions)
         message = f"reaped {path}: {wording.why_reaped(judgement, reason)}"
         if not ours:
             fields["RECOVERED"] = 1

@@ -1,28 +1,26 @@
 """The one walk of a watch: find the locks, judge them in batches, and hand the stale ones to the removal."""
 
-import os
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from enum import Enum
 from typing import Self
 
 from reaper import formats
 from reaper.judge import Batch, judge
 from reaper.judge.history import WatchHistory
-from reaper.judge.records import wants_creator
 from reaper.judge.visit import Visit
-from reaper.linux import kernel_locks, own_files, snapshots
+from reaper.linux import own_files, snapshots
 from reaper.linux.directory import Directory
 from reaper.model import OWN_PREFIX, PAUSE, Action, Config, Judgement, Outcome, Reason, Rule, Watch
-from reaper.removal import CLAIM
 from reaper.report import wording
-from reaper.sweep import beacon, records
+from reaper.sweep import beacon
+from reaper.sweep.flock_files import remember
 from reaper.sweep.reaping import OnReap, Reaping
+from reaper.sweep.rules import Overlaps, Rules, rule_for, rules_below
 
 BATCH = 128  # locks pinned at once, and so removed under one claim
 NETWORK_BATCH = 16  # each call is a round trip there, and other hosts wait for the claim
 
-Rules = tuple[Rule, ...]
 Batches = Iterator[list[Outcome]]
 
 
@@ -30,20 +28,6 @@ class Access(Enum):
     WATCH = "watch"  # removes locks, and says by its beacon that this host has a reaper
     REMOVE = "remove"  # removes a lock, and promises nothing
     READ = "read"  # writes nothing
-
-
-def rule_for(rules: Sequence[Rule], name: str) -> Rule | None:
-    for rule in rules:
-        if rule.fits(name):
-            return rule
-    return None
-
-
-def rules_below(rules: Sequence[Rule], depth: int, name: str) -> Rules:
-    """The rules that reach into a subdirectory. None reach into a lock."""
-    if rule_for(rules, name):
-        return ()
-    return tuple(rule for rule in rules if rule.depth > depth and not rule.excludes(name))
 
 
 class Sweep:
@@ -67,6 +51,7 @@ class Sweep:
         root = Directory.open(watch.path)
         try:
             self.visit = Visit(root, watch, config, self._server_time, history, hurried)
+            self._overlaps = Overlaps(watch, config, root)
         except BaseException:
             root.close()
             raise
@@ -110,6 +95,7 @@ class Sweep:
 
     def _walk(self, directory: Directory, rules: Rules, paths: Iterable[str] | None) -> Batches:
         below: dict[str, list[str]] = {}
+        rules = self._overlaps.rules_in(directory, rules)
         if paths is None:
             if self.on_enter:
                 self.on_enter(directory, rules)
@@ -181,41 +167,10 @@ class Sweep:
                 if reason is Reason.CLAIM_BUSY:
                     self.wait = 0  # once is enough
                 elif reason is Reason.HELD and held:
-                    self._remember_flock(batch, held)
+                    remember(batch, held, may_write=self._access is not Access.READ and not held.rule.dry_run)
         finally:
             batch.close()
         return outcomes
-
-    def _remember_flock(self, batch: Batch, judgement: Judgement) -> None:
-        """Between two jobs, a flock file with a PID in it looks like a stale lock. So tell every later command."""
-        directory, (name, rule, _, evidence, _), contents = batch.directory, judgement, judgement.contents
-        if evidence.flock_file or contents.format in ("", "flock") or formats.TABLE[contents.format].blocks_by_existing:
-            return
-        history = batch.histories[directory.prefix + name] if batch.histories else None
-        writes = self._access is not Access.READ and not rule.dry_run
-        try:
-            if not (writes or history) or not _is_held_by_a_job(directory, judgement):
-                return
-            if writes:
-                if (contents.by_creator or wants_creator(contents, rule)) and (fd := batch.locks[name][0].fd) >= 0:
-                    records.write_creator(directory, name, fd, None)
-                records.write_flock(directory, name)
-                return
-        except OSError as error:
-            self.visit.problems.append(f"cannot record that jobs flock {name}: {wording.cause(error, directory)}")
-        if history:
-            history.flock_file = True
-
-
-def _is_held_by_a_job(directory: Directory, judgement: Judgement) -> bool:
-    """It may be another reaper's test for a kernel lock, or the table may have meant an earlier file."""
-    fresh = kernel_locks.Table().find(directory, judgement.snapshot)
-    if fresh and fresh.is_a_reapers_test:
-        return False
-    if not judgement.evidence.kernel_lock:  # the removal found it, and had the claim
-        return True
-    same = os.lstat(judgement.name, dir_fd=directory.fd).st_ino == judgement.snapshot.inode
-    return fresh is not None and same and not directory.lstat(CLAIM)
 
 
 def _unreadable(directory: Directory, name: str, error: OSError) -> list[Outcome]:

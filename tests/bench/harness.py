@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import itertools
 import os
 import shutil
 import signal
@@ -67,10 +68,10 @@ def owners(count):
 
 
 def dead_pids(count):
-    """Past the kernel's pid_max where there is room, so that nothing can take one during a run."""
-    with open("/proc/sys/kernel/pid_max") as limit:
-        first = min(int(limit.read()), 2**22 - 2 * count)
-    return [pid for pid in range(first, first + 2 * count) if not os.path.exists(f"/proc/{pid}")][:count]
+    """Those that the kernel will hand out last, so that nothing takes one during a run."""
+    limit, latest = (int(Path("/proc/sys/kernel", name).read_text()) for name in ("pid_max", "ns_last_pid"))
+    pids = itertools.chain(range(latest, 300, -1), range(limit - 1, latest, -1))
+    return list(itertools.islice((pid for pid in pids if not os.path.exists(f"/proc/{pid}")), count))
 
 
 def fill(directory, count, pids, flushed=False):

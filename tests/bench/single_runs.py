@@ -62,7 +62,7 @@ def compare(commands, locks, count, pids, baseline, slow=(), flushed=False):
             if name in slow and round_number:
                 continue
             if not locks.exists() or len(os.listdir(locks)) != count:
-                fill(locks, count, pids, flushed)
+                fill(locks, count, pids or dead_pids(count), flushed)
             times[name].append(timed(command))
             removed[name] = count - len(os.listdir(locks))
     for name, measured in times.items():
@@ -74,14 +74,14 @@ def sweeps(scratch):
     locks, count = scratch / "locks", 20_000
     commands = contestants(scratch, locks)
     print(f"{count} stale locks, each with a PID of its own; entries go to standard error")
-    compare(commands, locks, count, dead_pids(count), "find -mmin -delete", slow=["bash loop"])
+    compare(commands, locks, count, None, "find -mmin -delete", slow=["bash loop"])
     pair = {name: commands[name] for name in ("find -mmin -delete", "reaper --once")}
     for flushed in (False, True) if IS_ROOT else ():
         print(f"the same{', flushed to the disk' * flushed}, with a real journald")
         with journald():
-            compare(pair, locks, count, dead_pids(count), "find -mmin -delete", flushed=flushed)
+            compare(pair, locks, count, None, "find -mmin -delete", flushed=flushed)
     print("the same, flushed to the disk; entries go to standard error")
-    compare(pair, locks, count, dead_pids(count), "find -mmin -delete", flushed=True)
+    compare(pair, locks, count, None, "find -mmin -delete", flushed=True)
     for distinct in (1, 10_000):
         print(f"{count} live locks of {distinct} processes")
         with owners(distinct) as pids:

@@ -5,7 +5,7 @@ import os
 import shlex
 
 import pytest
-from support import ALICE, REAPER, as_user, dead_pid, names, put, reaper, run, tree
+from support import ALICE, REAPER, as_user, dead_pid, later, names, put, reaper, run, tree
 
 
 @pytest.fixture
@@ -22,11 +22,11 @@ def holder(spawn, locks):
 
 
 def test_status_is_an_aligned_table_with_problems_first(config, locks, holder, scratch):
-    put(locks / "a-live.lock", os.getpid(), age=120)
+    put(locks / "a-live.lock", os.getpid())
     put(locks / "m\x1b[2J.lock")
     put(locks / "z-dead.lock", dead_pid())
     before = tree(scratch)
-    head, *rows = reaper("status", "-c", config, check=True).stdout.split("\n\n")[0].splitlines()
+    head, *rows = reaper("status", "-c", config, command=later(120), check=True).stdout.split("\n\n")[0].splitlines()
     assert head.split() == ["LOCK", "FORMAT", "OWNER", "AGE", "VERDICT", "EXPIRES"]
     verdicts = ["STALE: owner-exited", "keep: ambiguous", "keep: owner-alive", "keep: held"]
     assert [row[head.index("VERDICT") : head.index("EXPIRES")].strip() for row in rows] == verdicts
@@ -176,3 +176,31 @@ def test_syntax_only_takes_a_drop_in_alone(scratch):
     done = reaper("check", "--syntax-only", "-c", drop_in)
     assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
     assert reaper("check", "--syntax-only", "-c", put(drop_in, "interval: 5s")).returncode == 2
+
+
+@pytest.mark.parametrize("name", ["keep-a.lock", "keep-sub/a.lock"])
+def test_clear_needs_force_for_an_excluded_name(locks, scratch, name):
+    lock = put(locks / name, dead_pid())
+    config = put(scratch / "r.yaml", f"watch: [{{path: {locks}, depth: 2, exclude: keep-*}}]")
+    done = reaper("clear", lock, "-y", "-c", config)
+    assert (done.returncode, "excludes it" in done.stderr, lock.exists()) == (1, True, True)
+    assert "reaper clear" not in reaper("explain", lock, "-c", config).stdout
+    reaper("clear", lock, "-y", "--force", "-c", config, check=True)
+
+
+def next_step(lock):
+    return reaper("explain", lock, check=True).stdout.splitlines()[-1]
+
+
+@pytest.mark.host
+def test_the_kill_that_explain_suggests_ends_the_work_and_not_only_its_wrapper(locks, spawn):
+    wrapper = spawn("flock", locks / "a.lock", "timeout", "600", "sh", "-c", "echo $$; exec sleep 600", ready=True)
+    pids = next_step(locks / "a.lock").split("`")[-2].removeprefix("kill ").split()
+    assert (len(pids), pids[0], pids[-1]) == (3, str(wrapper.pid), wrapper.said)
+
+
+@pytest.mark.host
+def test_it_suggests_no_kill_for_what_is_no_job(locks, daemon, scratch):
+    kernel_thread, our_caller, watcher = 2, os.getpid(), daemon("-w", put(scratch / "other/x").parent).process.pid
+    for pid in (kernel_thread, our_caller, watcher):
+        assert "do not kill it" in next_step(put(locks / "a.lock", pid))

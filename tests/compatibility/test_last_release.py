@@ -39,9 +39,9 @@ def on_host(name, python):
 
 
 def with_fault(python, step, fault):
-    script = f"""import os, reaper.cli; from reaper.removal.slot import Slot
+    script = f"""import signal, reaper.cli; from reaper.removal.slot import Slot
 def faulty(*arguments, real=Slot.{step}):
-    print("reached", flush=True); os.kill(os.getpid(), {int(fault)})
+    print("reached", flush=True); signal.raise_signal({int(fault)})
     return real(*arguments)
 Slot.{step} = faulty; reaper.cli.main()"""
     return [*python, "-c", script]

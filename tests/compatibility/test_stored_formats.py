@@ -3,7 +3,7 @@
 import os
 
 import pytest
-from support import HOST, dead_pid, names, put, sweep
+from support import HOST, dead_pid, later, names, put, sweep
 
 from reaper.judge.records import creator_record
 from reaper.judge.sharing import read_beacons
@@ -21,9 +21,9 @@ def test_a_lock(locks):
         f'"command": "true", "host": "elsewhere", "boot_id": "{OTHER_BOOT}", "pid_namespace": 4026531836, '
         '"ttl": 300.0, "if_alive": "keep", "started": 1798232293.19, "token": "5b5414d76554f92d"}\n'
     )
-    put(locks / "old.lock", lock, age=310)
-    put(locks / "young.lock", lock, age=290)
-    assert sweep(locks) == {"old.lock": "reaped expired", "young.lock": "kept foreign-host"}
+    put(locks / "a.lock", lock)
+    assert sweep(locks, command=later(200)) == {"a.lock": "kept foreign-host"}
+    assert sweep(locks, command=later(310)) == {"a.lock": "reaped expired"}
 
 
 def test_a_beacon(locks):

@@ -50,8 +50,8 @@ SAMPLES = [
         Contents("filelock", 9, "web1", BOOT, 88644, pid_namespace=0xF00, ttl=30),
     ),
     (
-        file("/d/a.lock|web1|4359|88"),
-        Contents("flufl", 4359, "web1", ttl=15),
+        file("/d/a.lock|web1|4359|88")._replace(links=2),
+        Contents("flufl", 4359, "web1", ttl=25),
     ),
     (link("web1/effffffc:11158"), Contents("symlink", 11158, "web1", pid_namespace=0xEFFFFFFC)),
     (link("root@web1.example.11588:1798200000"), Contents("symlink", 11588, "web1.example")),
@@ -79,7 +79,7 @@ def test_one_format_and_no_other_takes_a_sample(snapshot, contents):
 def test_a_lock_as_people_save_it_reads_like_a_clean_one(sample, bom, newline, padding):
     lines = sample[0].content.decode().splitlines()
     saved = bom + "".join(f"{padding}{line}{padding}{newline}" for line in lines)
-    assert recognise("a.lock", file(saved), "auto") == sample[1]
+    assert recognise("a.lock", file(saved)._replace(links=sample[0].links), "auto") == sample[1]
 
 
 @pytest.mark.parametrize(
@@ -142,7 +142,7 @@ def test_what_almost_fits_is_never_guessed_at(snapshot, cause):
         ("a.lock", file("\0\0\0"), "auto", Reason.AMBIGUOUS),
         ("a.lock", file(""), "pid", Contents("pid")),
         ("a.lock", file(""), "dir", Reason.UNRECOGNISED),
-        ("a.lock", file("7\n"), "marker", Contents("marker")),
+        ("a.lock", file("7\n"), "marker", Contents("marker", or_else=Contents("pid", 7, outlives_ttl=True))),
         ("a.lock", file("a shopping list"), "marker", Reason.UNRECOGNISED),
         (SINGLETON, file(""), "auto", Contents("singleton-command")),
         (f"sf.{SINGLETON}", file(""), "auto", Contents("flock")),
@@ -175,3 +175,20 @@ def test_no_parser_raises_or_yields_a_dangerous_pid(content, entry):
         for declared in ("auto", *PARSERS, "regex:(?s)(?P<pid>.)(?P<heartbeat>.*)"):
             contents = recognise("a.lock", snapshot, declared)
             assert isinstance(contents, Unrecognised) or contents.pid is None or 0 < contents.pid <= 2**22
+
+
+@pytest.mark.parametrize(
+    ("time", "expected"),
+    [
+        ("Fri Dec 25 20:00:00 +08 2026", NOON),
+        ("Fri Dec 25 17:45:00 +0545 2026", NOON),
+        ("Fri Dec 25 09:00:00 -03 2026", NOON),
+        ("Fri Dec 25 20:00:00 CST 2026", None),
+        ("Fri Dec 25 17:30:00 IST 2026", None),
+        ("Fri Dec 25 12:00:00 AM UTC 2026", None),
+        ("Fr 25. Dez 13:00:00 CET 2026", None),
+        ("2026-12-25 20:00:00 CST", None),
+    ],
+)
+def test_a_heartbeat_from_plain_date_is_read_rightly_or_ignored(time, expected):
+    assert recognise("a.lock", file(f"pid=7\nheartbeat={time}"), "auto") == Contents("metadata", 7, heartbeat=expected)

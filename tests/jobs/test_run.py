@@ -18,6 +18,7 @@ from support import (
     dead_pid,
     gone,
     is_running,
+    later,
     logged_reaps,
     names,
     put,
@@ -106,12 +107,12 @@ def test_waiting_ends_with_the_lock_or_with_a_signal(lock, start, spawn):
 
 def test_a_stale_lock_in_the_way_is_reaped_but_a_doubtful_one_is_not(lock):
     for content, age in ((dead_pid(), 0), ("pid=7\nhost=elsewhere\nttl=60", 61)):
-        put(lock, content, age)
-        done = under(lock, "--", "echo", "ran")
+        put(lock, content)
+        done = under(lock, "--", "echo", "ran", command=later(age))
         assert (done.stdout, len(logged_reaps(done.stderr))) == ("ran\n", 1)
-    put(lock, "elsewhere:7", age=86400)
-    assert under(lock, "--ttl", "1s", "--", "echo", "ran").stdout == ""
-    put(lock, "", age=86400)
+    put(lock, "elsewhere:7")
+    assert under(lock, "--ttl", "1s", "--", "echo", "ran", command=later(86400)).stdout == ""
+    put(lock, "")
     done = under(lock, "--", "echo", "ran")
     assert (done.stdout, "will not go by itself" in done.stderr) == ("", True)
 

@@ -22,11 +22,11 @@ def hold(spawn, path, kind):
 
 @pytest.mark.parametrize("kind", TAKE)
 def test_a_held_lock_stays_whatever_else_is_known(locks, spawn, kind):
-    hold(spawn, put(locks / "old.lock", age=30 * 86400), kind)
-    hold(spawn, put(locks / "dead.lock", dead_pid(), age=99), kind)
+    hold(spawn, put(locks / "old.lock"), kind)
+    hold(spawn, put(locks / "dead.lock", dead_pid()), kind)
     hold(spawn, put(locks / "dir.lock/pid", dead_pid()), kind)
     held = dict.fromkeys(names(locks), "kept held")
-    assert sweep(locks, "--ttl", "1s", "--dry-run") == held
+    assert sweep(locks, "--ttl", "1ms", "--dry-run") == held
     # Without the kernel's table, the test before the removal must find it.
     assert sweep_here(locks, format="marker", ttl=0.001) == held
     assert sweep(locks, "--ttl", "1ms", "--format", "marker") == held
@@ -34,12 +34,12 @@ def test_a_held_lock_stays_whatever_else_is_known(locks, spawn, kind):
 
 @pytest.mark.root
 def test_a_holder_that_the_table_hides_from_a_container(locks, spawn):
-    hold(spawn, put(locks / "a.lock", "0", age=99), "flock")
-    assert sweep(locks, "--ttl", "1s", command=["unshare", "-pf", "--mount-proc", *REAPER]) == {"a.lock": "kept held"}
+    hold(spawn, put(locks / "a.lock", "0"), "flock")
+    assert sweep(locks, "--ttl", "1ms", command=["unshare", "-pf", "--mount-proc", *REAPER]) == {"a.lock": "kept held"}
 
 
 def test_a_lock_that_stays_is_never_probed(locks, monkeypatch):
-    put(locks / "a.lock", age=99)
+    put(locks / "a.lock")
     put(locks / "b.lock", "0")
     monkeypatch.delattr(fcntl, "flock")
     assert sweep_here(locks, ttl=60) == {"a.lock": "kept ambiguous", "b.lock": "kept owner-unknown"}

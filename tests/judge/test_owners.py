@@ -9,11 +9,26 @@ import time
 from pathlib import Path
 
 import pytest
-from support import ALICE, BOOT_ID, REAPER, as_user, dead_pid, is_running, put, run, start_ticks, stays, sweep, until
+from support import (
+    ALICE,
+    BOOT_ID,
+    REAPER,
+    as_user,
+    dead_pid,
+    is_running,
+    later,
+    put,
+    run,
+    start_ticks,
+    stays,
+    sweep,
+    until,
+)
 from support.inprocess import before, sweep_here
 from support.processes import children_of
 
-from reaper.linux import machine, processes
+from reaper.linux import machine
+from reaper.linux.process_table import TABLE
 
 pytestmark = pytest.mark.host
 CONTAINER = ["unshare", "--pid", "--fork", "--mount-proc", "--kill-child"]
@@ -21,7 +36,8 @@ OTHER_BOOT = "0" * 31 + "1"
 
 
 def verdict(locks, content, *flags, age=0, **options):
-    put(locks / "a.lock", content, age)
+    put(locks / "a.lock", content)
+    options = {"command": later(age)} if age else options
     return sweep(locks, *flags, **options)["a.lock"]
 
 
@@ -52,21 +68,15 @@ def test_a_zombie_is_gone(locks, spawn):
     assert verdict(locks, zombie.pid) == "reaped owner-exited"
 
 
-def test_a_zombie_leader_with_a_live_thread_is_alive_but_a_thread_is_no_owner(locks, spawn):
+def test_a_zombie_leader_with_a_live_thread_is_alive_and_so_is_the_thread(locks, spawn):
     script = """import ctypes, threading, time
 thread = threading.Thread(target=time.sleep, args=(600,)); thread.start()
 print(thread.native_id, flush=True); ctypes.CDLL(None).pthread_exit(0)"""
     leader = spawn(sys.executable, "-c", script, ready=True)
     until(lambda: not is_running(leader.pid))
     assert verdict(locks, leader.pid) == "kept owner-alive"
-    assert verdict(locks, leader.said) == "reaped pid-reused"
-
-
-def test_a_plain_pid_lock_goes_although_a_grandchild_works_on(locks, spawn):
-    job = spawn("sh", "-c", "sleep 600 & echo in; wait", ready=True)
-    job.kill()
-    job.wait()
-    assert verdict(locks, job.pid) == "reaped owner-exited"
+    assert verdict(locks, leader.said) == "kept owner-alive"
+    assert verdict(locks, f"pid={leader.said}\nstart_ticks={start_ticks(leader.pid) - 1}") == "reaped pid-reused"
 
 
 def test_a_bare_pid_1_is_unknown(locks):
@@ -74,7 +84,7 @@ def test_a_bare_pid_1_is_unknown(locks):
 
 
 def test_an_old_mtime_proves_nothing_against_a_live_owner(locks):
-    assert verdict(locks, os.getpid(), age=10 * 365 * 86400) == "kept owner-alive"
+    assert sweep(put(locks / "a.lock", os.getpid(), age=10 * 365 * 86400).parent) == {"a.lock": "kept owner-alive"}
 
 
 @pytest.mark.parametrize("code", [errno.EPERM, errno.EMFILE, errno.ENOSYS, errno.ENOMEM])
@@ -90,15 +100,15 @@ def test_a_kernel_that_will_not_say_is_no_proof(locks, monkeypatch, code):
 
 def test_a_failed_search_of_the_containers_is_no_proof(locks, monkeypatch):
     put(locks / "a.lock", dead_pid())
-    before(monkeypatch, processes, "nested_pids", lambda: os.open("/", os.O_WRONLY))
+    before(monkeypatch, TABLE, "nested", lambda: os.open("/", os.O_WRONLY))
     assert sweep_here(locks) == {"a.lock": "failed error"}
 
 
 def test_the_newest_sign_of_life_counts(locks):
     now = time.time()
     assert verdict(locks, f"heartbeat={now - 2400:.0f}", "--ttl", "30m") == "kept owner-unknown"
-    assert verdict(locks, f"heartbeat={now:.0f}", "--ttl", "30m", age=2400) == "kept owner-unknown"
-    assert verdict(locks, "0", "--ttl", "30m", age=-86400) == "kept owner-unknown"
+    assert verdict(locks, f"heartbeat={now + 2400:.0f}", "--ttl", "30m", age=2400) == "kept owner-unknown"
+    assert sweep(put(locks / "a.lock", "0", age=-86400).parent, "--ttl", "1ms") == {"a.lock": "kept owner-unknown"}
     assert verdict(locks, f"heartbeat={now - 2400:.0f}", "--ttl", "30m", age=2400) == "reaped expired"
 
 
@@ -119,14 +129,14 @@ def test_an_empty_pid_file_needs_a_declared_format(locks):
     [
         ("n1.example", "N1", [], "reaped owner-exited"),
         ("n1", "n1.example.", [], "reaped owner-exited"),
-        ("n1.example", "localhost", [], "reaped owner-exited"),
+        ("n1.example", "localhost", ["--format", "host-pid"], "reaped owner-exited"),
         ("n1.example", "n1.other", [], "kept foreign-host"),
         ("n1.example", "n10", [], "kept foreign-host"),
         ("n1.example", "old", ["--host-alias", "OLD"], "reaped owner-exited"),
         ("n1.example", "N1.example", ["--shared", "true"], "reaped owner-exited"),
         ("n1.example", "n1", ["--shared", "true"], "kept foreign-host"),
         ("n1.example", "n1", ["--shared", "true", "--host-alias", "n1"], "reaped owner-exited"),
-        ("localhost", "localhost", ["--shared", "true"], "kept owner-unknown"),
+        ("localhost", "localhost", ["--shared", "true", "--format", "host-pid"], "kept owner-unknown"),
     ],
 )
 def test_host_names(locks, ours, named, flags, expected):

@@ -5,7 +5,7 @@ import os
 import time
 
 import pytest
-from support import BOOT_ID, HOST, REAPER, backdate, dead_pid, names, put, sweep
+from support import BOOT_ID, HOST, REAPER, backdate, dead_pid, names, put, sweep, wait_until_older
 from support.inprocess import before, sweep_here
 
 from reaper.judge import visit
@@ -37,10 +37,10 @@ def test_so_does_an_nfs_export(locks):
 
 
 def test_a_beacon_counts_for_ten_minutes(locks):
-    put(locks / "a.lock", "WEB2.example:7", age=99)
+    put(locks / "a.lock", "WEB2.example:7")
     for age, expected in ((550, "kept overdue"), (650, "reaped expired")):
         put(locks / ".reaper.host.web2", age=age)
-        assert sweep(locks, "--ttl", "1m", "--if-alive", "keep") == {"a.lock": expected}
+        assert sweep(locks, "--ttl", "1ms", "--if-alive", "keep") == {"a.lock": expected}
 
 
 def test_a_cloned_host_name_makes_our_pids_unknown_until_its_beacon_is_old(locks):
@@ -62,7 +62,8 @@ def test_another_boot_id_needs_a_last_sign_of_life_before_this_boot(locks):
 
 
 def test_a_sweep_that_stalled_expires_nothing(locks, monkeypatch):
-    put(locks / "a.lock", "0", age=99)
+    put(locks / "a.lock", "0")
+    wait_until_older(locks / "a.lock", 0.5)
     monkeypatch.setattr(visit, "OUTAGE", 0.1)
     before(monkeypatch, beacon, "touch", lambda: time.sleep(0.2))
-    assert sweep_here(locks, ttl=60, shared=True) == {"a.lock": "kept settling"}
+    assert sweep_here(locks, ttl=0.5, shared=True) == {"a.lock": "kept settling"}

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 import pytest
-from support import ROOT, is_running, names, put, run, sweep, tree, until, wait_until_older
+from support import ROOT, backdate, is_running, names, put, run, sweep, tree, until, wait_until_older
+from support.processes import kill
 
 from reaper.formats import PARSERS
 from reaper.formats.fields import Entry
@@ -160,8 +161,42 @@ def test_borgs_locks_are_its_own(locks, spawn, scratch):
 def test_a_project_tree_loses_nothing(locks, declared):
     """The samples are what cargo, yarn, composer and poetry wrote for a small project."""
     for sample in Path(__file__).with_name("samples").iterdir():
-        put(locks / "app/vendor/x" / sample.name, sample.read_bytes(), age=99)
-        put(locks / "app" / f"renamed-{sample.name}", sample.read_bytes(), age=99)
+        put(locks / "app/vendor/x" / sample.name, sample.read_bytes())
+        put(locks / "app" / f"renamed-{sample.name}", sample.read_bytes())
     before = tree(locks)
-    assert len(sweep(locks, "--ttl", "1s", "--depth", "9", "--format", declared)) == 8
+    assert len(sweep(locks, "--ttl", "1ms", "--depth", "9", "--format", declared)) == 8
     assert tree(locks) == before
+
+
+def test_dotlockfile_after_waiting_is_as_young_as_its_link(locks, spawn):
+    lock = put(locks / "a.lock", os.getpid())
+    waiter = spawn("sh", "-c", f"dotlockfile -p -i 1 -r 60 a.lock; {WAIT}", cwd=locks)
+    (draft,) = until(lambda: [path for path in locks.glob(".lk*") if path.stat().st_size])
+    backdate(draft, 86400)
+    lock.unlink()
+    assert waiter.stdout.readline() == "in\n"
+    assert sweep(locks, "--ttl", "1h") == {"a.lock": ALIVE}
+
+
+def test_rsnapshots_lock_stays_until_its_rsync_ends(locks, spawn, scratch):
+    put(scratch / "data/big", os.urandom(2**22))
+    settings = {
+        "config_version": "1.2",
+        "snapshot_root": f"{scratch}/snapshots/",
+        "cmd_rsync": "/usr/bin/rsync",
+        "retain": "daily\t2",
+        "lockfile": f"{locks}/rsnapshot.pid",
+        "stop_on_stale_lockfile": "1",
+        "rsync_long_args": "--relative --bwlimit=10",
+        "backup": f"{scratch}/data/\tdata/",
+    }
+    command = ["rsnapshot", "-c", put(scratch / "conf", "".join(f"{k}\t{v}\n" for k, v in settings.items())), "daily"]
+    shell = spawn("sh", "-c", '"$@"; :', "sh", *command)
+    until(lambda: list((scratch / "snapshots").rglob(".big.*")))
+    kill((locks / "rsnapshot.pid").read_text())
+    until(lambda: not is_running(shell.pid))
+    assert sweep(locks) == {"rsnapshot.pid": "kept children-running"}
+    crash(shell)
+    assert sweep(locks) == {"rsnapshot.pid": DEAD}
+    put(scratch / "data/big")
+    run(*command, check=True)

@@ -24,7 +24,8 @@ CALLS = [(os, name) for name in OS_CALLS.split()] + [(fcntl, "flock"), (fcntl, "
 LONG = "x" * 230 + ".lock"
 LAYOUTS = ["file", "directory", "with companion", "long name"]
 FAULTS = ["kill", "freeze", "ENOSPC", "EROFS", "EACCES", "EIO", "ESTALE"]
-DEAD, LIVE = 2**22, os.getpid()  # the kernel never hands out the former, however often these tests fork
+# The kernel hands out no PID below 300 again, however often these tests fork.
+DEAD, LIVE = next(pid for pid in range(299, 1, -1) if not os.path.exists(f"/proc/{pid}")), os.getpid()
 
 
 def make(locks, layout, pid):
@@ -130,9 +131,10 @@ def thaw(frozen):
         assert os.waitpid(frozen, 0)[1] == 1 << 8
 
 
-def is_frozen_in_its_test_for_a_kernel_lock(frozen):
+def kernel_lock_of(frozen):
+    """What it holds if it is frozen in a test of who has the lock, or has it open."""
     with open("/proc/locks") as table:
-        return frozen is not True and f" {frozen} " in table.read()
+        return next((line.split()[1] for line in table if frozen is not True and f" {frozen} " in line), None)
 
 
 @pytest.mark.parametrize("fault", FAULTS)
@@ -145,8 +147,8 @@ def test_a_stale_lock_is_reaped_and_logged_and_its_successor_stays(locks, reaps,
         reaper = faulty_sweep(locks, step, fault)
         if not reaper:
             break
-        if fault == "freeze" and is_frozen_in_its_test_for_a_kernel_lock(reaper):
-            assert sweep_here(locks) == {lock.name: "kept held"}
+        if fault == "freeze" and (kind := kernel_lock_of(reaper)):
+            assert list(sweep_here(locks).values()) == ["kept held" if kind == "FLOCK" else "failed error"]
             reaper = thaw(reaper) or True
         sweep_here(locks)
         assert names(locks) == [], step

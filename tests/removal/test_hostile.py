@@ -127,8 +127,8 @@ def test_devices_and_mounts_are_left_alone(locks, outside, hung_mount):
 def test_protected_names_stay_under_any_format(locks, declared):
     protected = "postmaster.pid .s.PGSQL.5432.lock .parentlock .terraform.tfstate.lock.info agent_disabled.lock"
     for name in [*protected.split(), "lock.exclusive", "lock.roster", ".nfs0001", "Cargo.lock", "yarn.lock"]:
-        put(locks / name, dead_pid(), age=99)
-    assert sweep(locks, "--match", "*", "--ttl", "1s", "--format", declared) == dict.fromkeys(
+        put(locks / name, dead_pid())
+    assert sweep(locks, "--match", "*", "--ttl", "1ms", "--format", declared) == dict.fromkeys(
         names(locks), "kept protected"
     )
 

@@ -17,7 +17,10 @@ import pytest
 from greenlet import getcurrent, greenlet
 from support.inprocess import sweep_here
 
+from reaper.judge.children import Children
 from reaper.linux import mounts, own_files, processes
+from reaper.linux.open_files import OpenFiles
+from reaper.linux.process_table import TABLE
 from reaper.linux.processes import Presence, Process
 from reaper.removal import CLAIM
 from reaper.report import journal
@@ -148,7 +151,9 @@ def explore(monkeypatch):
             monkeypatch.setattr(os, name, world.gate(name))
         monkeypatch.setattr(mounts, "table", lambda: table)
         monkeypatch.setattr(processes, "look", world.look)
-        monkeypatch.setattr(processes, "nested_pids", dict)
+        monkeypatch.setattr(TABLE, "nested", dict)
+        monkeypatch.setattr(Children, "of", lambda *arguments, **options: [])
+        monkeypatch.setattr(OpenFiles, "openers", lambda *arguments: [])  # these jobs keep nothing open
         monkeypatch.setattr(own_files, "is_abandoned", world.is_abandoned)
         monkeypatch.setattr(
             own_files, "new_token", lambda: f"{0:024}-{getcurrent().name}-{next(getcurrent().tokens):012}"

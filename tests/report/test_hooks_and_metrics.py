@@ -2,7 +2,7 @@ import json
 import os
 import shlex
 
-from support import ROOT, dead_pid, gone, is_running, put, reaper, run, until
+from support import ROOT, dead_pid, gone, is_running, later, put, reaper, run, until
 
 from reaper.model import Rule
 from reaper.report import hooks
@@ -61,10 +61,21 @@ def test_the_queue_of_hooks_is_bounded(monkeypatch):
 
 def test_metrics_from_once_count_on_between_runs(scratch):
     locks, metrics = scratch / 'we"ird\\\n', scratch / "reaper.prom"
-    put(locks / "live.lock", os.getpid(), age=500)
+    put(locks / "live.lock", os.getpid())
     for _ in range(2):
         put(locks / "dead.lock", dead_pid())
-        reaper("--once", "-w", locks, "-w", scratch / "missing", "--warn-after", "1m", "--metrics-file", metrics)
+        reaper(
+            "--once",
+            "-w",
+            locks,
+            "-w",
+            scratch / "missing",
+            "--warn-after",
+            "1m",
+            "--metrics-file",
+            metrics,
+            command=later(500),
+        )
     found, watch = samples(metrics), rf'watch="{scratch}/we\"ird\\\\n"'
     assert found[f'reaper_reaps_total{{{watch},reason="owner-exited"}}'] == 2
     assert found[f'reaper_locks{{{watch},state="owner-alive"}}'] == found[f"reaper_long_held_locks{{{watch}}}"] == 1

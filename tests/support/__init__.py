@@ -21,6 +21,7 @@ LAST_RELEASE = ["env", "--chdir=/", f"PYTHONPATH={ROOT}/build/release", sys.exec
 HOST = os.uname().nodename
 BOOT_ID = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
 ALICE, BOB = 61001, 61002
+_PORTS = (3000, 3306, 5000, 5432, 6379, 8000, 8080, 8443, 8888, 9000, 9090, 9200, 11211, 27017, 443)  # doubtful as PIDs
 SINGLETON = f"import.{'ab' * 32}.lock"
 
 
@@ -30,6 +31,12 @@ def run(*command, check=False, timeout=300, **options):
     assert "Traceback" not in done.stderr, done.stderr
     assert not check or done.returncode == 0, done.stdout + done.stderr
     return done
+
+
+def later(seconds):
+    """The reaper, with its clock ahead. No test can make a lock old, since nobody can set a ctime back."""
+    ahead = f"import time; real = time.time; time.time = lambda: real() + {seconds}"
+    return [sys.executable, "-c", f"{ahead}; import reaper.__main__"]
 
 
 def reaper(*arguments, command=REAPER, **options):
@@ -86,7 +93,7 @@ def dead_pid():
     skip_in_a_container()
     process = subprocess.Popen(["true"])
     process.wait()
-    return process.pid
+    return dead_pid() if process.pid in _PORTS else process.pid
 
 
 def is_running(pid):

@@ -3,7 +3,22 @@ import os
 import sys
 
 import pytest
-from support import ALICE, HOST, REAPER, ROOT, as_user, dead_pid, logged_reaps, names, put, reaper, run, sweep, tree
+from support import (
+    ALICE,
+    HOST,
+    REAPER,
+    ROOT,
+    as_user,
+    dead_pid,
+    later,
+    logged_reaps,
+    names,
+    put,
+    reaper,
+    run,
+    sweep,
+    tree,
+)
 
 
 def on_a_terminal(*arguments):
@@ -31,9 +46,9 @@ def test_a_terminal_also_learns_what_was_kept_and_what_matched_nothing(locks):
 
 
 def test_json_has_every_field_with_null_for_the_unknown(locks):
-    put(locks / "a.lock", "web9:7", age=100)
+    put(locks / "a.lock", "web9:7")
     put(locks / "b.lock")
-    first, second = map(json.loads, reaper("--once", "--json", "-w", locks).stdout.splitlines())
+    first, second = map(json.loads, reaper("--once", "--json", "-w", locks, command=later(100)).stdout.splitlines())
     assert 100 <= first.pop("age") < 130
     assert "web9" in first.pop("message")
     expected = {"action": "kept", "reason": "foreign-host", "format": "host-pid", "pid": 7, "host": "web9"}

@@ -2,7 +2,7 @@
 
 import time
 
-from support import SINGLETON, backdate, gone, stays, sweep
+from support import SINGLETON, gone, stays, sweep
 
 MKDIR_JOB = """
 if (!@mkdir($argv[1])) exit(1);
@@ -39,16 +39,14 @@ def test_a_mkdir_lock_without_its_pid_goes_after_the_ownerless_ttl(daemon, spawn
 
 def test_a_flock_file_is_never_removed(spawn, locks):
     job = spawn("php", "-r", FLOCK_JOB, locks / "import.lock", ready=True)
-    backdate(locks / "import.lock", 90 * 86400)
-    assert sweep(locks, "--ttl", "1s") == {"import.lock": "kept held"}
+    assert sweep(locks, "--ttl", "1ms") == {"import.lock": "kept held"}
     job.kill()
     job.wait()
-    assert sweep(locks, "--ttl", "1s") == {"import.lock": "kept ambiguous"}
-    assert sweep(locks, "--ttl", "1s", "--format", "flock") == {"import.lock": "kept kernel-managed"}
+    assert sweep(locks, "--ttl", "1ms") == {"import.lock": "kept ambiguous"}
+    assert sweep(locks, "--ttl", "1ms", "--format", "flock") == {"import.lock": "kept kernel-managed"}
 
 
 def test_a_singleton_command_lock_goes_past_its_ttl(spawn, locks):
     spawn("php", "-r", "fclose(fopen($argv[1], 'xb')); echo 1;", locks / SINGLETON, ready=True)
     assert sweep(locks, "--ttl", "1h", "--shared", "true") == {SINGLETON: "kept owner-unknown"}
-    backdate(locks / SINGLETON, 3700)
-    assert sweep(locks, "--ttl", "1h", "--shared", "true") == {SINGLETON: "reaped expired"}
+    assert sweep(locks, "--ttl", "1ms", "--shared", "true") == {SINGLETON: "reaped expired"}

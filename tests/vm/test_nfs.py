@@ -45,8 +45,8 @@ def test_only_the_owners_host_judges_its_pid(clients, share, spawn, daemon):
 
 def test_if_alive_keep_holds_across_hosts_while_the_owners_reaper_is_up(clients, share):
     one, two, _ = clients
-    flags = ["--ttl", "1m", "--if-alive", "keep"]
-    put(share.on_server / "a.lock", f"client1:{os.getpid()}", age=99)
+    flags = ["--ttl", "1ms", "--if-alive", "keep"]
+    put(share.on_server / "a.lock", f"client1:{os.getpid()}")
     for client in (one, two):
         assert sweep(share.path, *flags, command=client.reaper) == {"a.lock": "kept overdue"}
     os.utime(share.on_server / ".reaper.host.client1", (time.time() - 700,) * 2)
@@ -57,16 +57,17 @@ def test_a_kernel_lock_on_another_client_is_respected(clients, share, spawn):
     takers = {"exclusive": "flock(f, LOCK_EX)", "shared": "flock(f, LOCK_SH)", "posix": "lockf(f, LOCK_EX, 1, 9)"}
     script = "from fcntl import *\n"
     for name, take in takers.items():
-        put(share.on_server / f"{name}.lock", f"client2:{dead_pid()}", age=99)
+        put(share.on_server / f"{name}.lock", f"client2:{dead_pid()}")
         script += f"f = {name} = open('{share.path}/{name}.lock', 'r+'); {take}\n"
     holder = spawn(*clients[0].enter, sys.executable, "-c", script + "print('in', flush=True); input()", ready=True)
     # One kernel has one table of locks. A PID namespace hides the holder from it, as another machine would.
     apart = [*clients[1].enter, "unshare", "--pid", "--fork", "--mount-proc", *REAPER]
-    assert sweep(share.path, "--ttl", "1s", command=apart) == {f"{name}.lock": "kept held" for name in takers}
+    assert sweep(share.path, "--ttl", "1ms", command=apart) == {f"{name}.lock": "kept held" for name in takers}
     holder.kill()
     holder.wait()
     unheld = {f"{name}.lock": "kept kernel-managed" for name in takers}  # as the other client's reaper recorded
-    until(lambda: sweep(share.path, "--ttl", "1s", command=clients[2].reaper) == unheld)
+    del unheld["shared.lock"]  # a reader's lock is not recorded
+    until(lambda: sweep(share.path, "--ttl", "1ms", command=clients[2].reaper) == unheld)
 
 
 def test_a_successor_is_seen_through_the_clients_caches(clients, share):
@@ -90,11 +91,11 @@ check_that_all_faults_fired()"""
 
 
 def test_a_lock_that_is_still_open_here_blocks_no_later_reap(clients, share, spawn):
-    put(share.on_server / "a.lock", "0", age=99)
+    put(share.on_server / "a.lock", "0")
     spawn(*clients[0].enter, "sh", "-c", f"exec 3<{share.path}/a.lock; echo in; sleep 600", ready=True)
     put(share.on_server / "b.lock/pid", f"client1:{dead_pid()}")
     expected = {"a.lock": "reaped expired", "b.lock": "reaped owner-exited"}
-    assert sweep(share.path, "--ttl", "1m", command=clients[0].reaper) == expected
+    assert sweep(share.path, "--ttl", "1ms", command=clients[0].reaper) == expected
     assert [name[:4] for name in names(share.on_server)] == [".nfs", ".rea"]
 
 
@@ -117,8 +118,8 @@ def test_three_reapers_and_crashing_jobs(clients, share, spawn, daemon, journal,
 
 def test_expiring_reapers_race_for_each_lock_and_only_one_wins(clients, share, spawn, journal):
     for number in range(60):
-        put(share.on_server / f"{number}.lock", "0", age=99)
-    sweeps = [spawn(*client.reaper, "--once", "-q", "-w", share.path, "--ttl", "1m") for client in clients]
+        put(share.on_server / f"{number}.lock", "0")
+    sweeps = [spawn(*client.reaper, "--once", "-q", "-w", share.path, "--ttl", "1ms") for client in clients]
     assert [each.wait(200) for each in sweeps] == [0, 0, 0]
     assert names(share.on_server) == [f".reaper.host.{client.name}" for client in clients]
     assert len({entry["REAPER_ID"] for entry in journal.entries("reaped")}) == 60
@@ -147,7 +148,7 @@ def test_a_wrong_client_clock_changes_no_verdict(clients, shares, spawn, offset)
     for share in shares:
         beating(spawn, two, share.path / "foreign.lock")
         beating(spawn, one, share.path / "own.lock")
-        put(share.on_server / "stale.lock", "0", age=130)
+        put(share.on_server / "stale.lock", "pid=7\nhost=down\nttl=1ms")
         expected = {"foreign.lock": "kept foreign-host", "own.lock": "kept owner-alive", "stale.lock": "reaped expired"}
         assert sweep(share.path, "--ttl", "2m", command=one + REAPER) == expected
         assert reaper("status", "--health", "-w", share.path, "--ttl", "2m", command=one + REAPER).returncode == 0
@@ -271,9 +272,10 @@ def test_the_creator_owns_a_lock_on_nfs(clients, share, spawn, daemon):
     for process in later:
         process.kill()
 
-    os.utime(share.on_server / SINGLETON, (time.time() - 7200,) * 2)
     ownerless = dict.fromkeys(["foreign.lock", "helper.lock"], "kept owner-unknown")
-    assert sweep(share.path, *flags, command=two.reaper) == ownerless | {SINGLETON: "kept overdue"}
+    assert sweep(share.path, *flags, "--ttl", "1ms", "--ownerless-ttl", "1h", command=two.reaper) == ownerless | {
+        SINGLETON: "kept overdue"
+    }
     job.kill()
     share.wait_until_gone(SINGLETON)
     until(lambda: not record.exists())

@@ -10,7 +10,7 @@ from reaper.daemon.creation.tracker import Followed, Tracker
 from reaper.daemon.events import Events
 from reaper.linux import snapshots
 from reaper.linux.directory import Directory
-from reaper.sweep.walk import Rules
+from reaper.sweep.rules import Rules
 
 
 def why_unavailable(error: OSError) -> str:

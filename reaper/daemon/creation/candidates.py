@@ -8,7 +8,7 @@ from typing import NamedTuple
 import psutil
 
 from reaper.linux import machine, processes, snapshots
-from reaper.linux.processes import Presence
+from reaper.linux.processes import Presence, Process
 
 PROBATION = 1.0  # a creator that is gone sooner was a helper, not the job
 _FRESH = 5.0
@@ -37,7 +37,9 @@ def nominate(pid: int, fd: int, skew: float, wrote: bool) -> Candidate:
 
 
 def has_passed(candidate: Candidate, real_path: str) -> bool:
-    if candidate.start_ticks is None or processes.look(candidate.pid) != (Presence.RUNNING, candidate.start_ticks):
+    if candidate.start_ticks is None or processes.look(candidate.pid) != Process(
+        Presence.RUNNING, candidate.start_ticks
+    ):
         return False
     try:
         process = psutil.Process(candidate.pid)

@@ -18,7 +18,7 @@ from reaper.linux import kernel_locks, snapshots
 from reaper.linux.directory import Directory
 from reaper.model import Contents, Rule
 from reaper.sweep import records
-from reaper.sweep.walk import rule_for
+from reaper.sweep.rules import rule_for
 
 MAX_TRACKED = 10_000
 _SAME_MOMENT = 0.5  # between inotify's word of a creation and fanotify's of the open that did it

@@ -12,6 +12,7 @@ _FILELOCK = (
     rf"filelock/2\npid={PID}\nhost={_FILELOCK_HOST}\nmode=(?:exclusive|lease)"
     rf"(?:\ntoken=\w+)?(?:\nduration=(?P<ttl>[0-9]{{1,9}}(?:\.[0-9]+)?))?(?:\nstart={_FILELOCK_START})?",
 )
+_FLUFL_GRACE = 10.0  # it waits this long past the expiry itself, for clocks that differ
 _QT = rf"{PID}\n[^\n]+\n{HOST}(?:\n[0-9a-fA-F]{{32}})?\n(?P<boot>[0-9a-fA-F]{{8}}-[0-9a-fA-F-]{{27}})"
 
 
@@ -44,10 +45,16 @@ def _filelock(entry: Entry) -> Contents | None:
 
 def _flufl(entry: Entry) -> Contents | None:
     """flufl.lock: a hard link to a claim file, whose mtime is the expiry."""
-    found = entry.text and "|" in entry.text and re.fullmatch(rf"[^|\n]+\|{HOST}\|{PID}\|[0-9]+", entry.text)
+    found = entry.text and "|" in entry.text and re.fullmatch(rf"([^|\n]+)\|{HOST}\|{PID}\|([0-9]+)", entry.text)
     if not found:
         return None
-    ttl = max(entry.snapshot.mtime - entry.snapshot.changed, 0.001)
+    # Scripts write `job|host|pid|epoch`. flufl starts with the lock's own path, and ends with a random number.
+    is_flufls = found[1].rpartition("/")[2] == entry.name and (
+        entry.snapshot.links > 1 or len(found[4]) not in (10, 13)
+    )
+    if not (is_flufls or entry.declared):
+        return None
+    ttl = max(entry.snapshot.mtime - entry.snapshot.changed, 0) + _FLUFL_GRACE
     return Contents("flufl", as_pid(found["pid"]), found["host"], ttl=ttl)
 
 

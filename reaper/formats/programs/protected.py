@@ -23,6 +23,12 @@ ROWS = (
     _row("terraform", "*.tfstate*", "Terraform's state or its lock; use `terraform force-unlock`"),
     _row("puppet", "agent_disabled.lock", "the sign that Puppet was disabled on purpose; use `puppet agent --enable`"),
     _row("borg", "lock.exclusive lock.roster", "borg's lock; use `borg break-lock`"),
+    _row("mongodb", "mongod.lock WiredTiger.lock", "how MongoDB learns that it crashed; start mongod, which recovers"),
+    _row(
+        "snakemake",
+        "[0-9]*.input.lock [0-9]*.output.lock",
+        "snakemake's list of files in use; use `snakemake --unlock`",
+    ),
     _row("nfs", ".nfs*", "a deleted file that is still open over NFS; it goes when its last user closes it"),
     _row("reaper", ".reaper.* PAUSE", "one of the reaper's own files"),
     _row("dependencies", _DEPENDENCY_LISTS.replace(" ", ".lock ") + ".lock", "a dependency list, not a lock"),

@@ -1,0 +1,36 @@
+"""Follow a path's symlinks one by one, to learn whose they are."""
+
+import os
+import stat
+from collections.abc import Container
+
+_MAX_LINKS = 40  # as in the kernel
+
+
+def resolve(path: str, avoid: Container[str] = ()) -> tuple[str, set[int]]:
+    """The real path, and the owners of the links on the way. Past a missing part, or one to avoid, it goes by name."""
+    parts, real, owners, links = path.split("/")[::-1], "/", set(), 0
+    fd = os.open("/", os.O_PATH)
+    try:
+        while parts and links <= _MAX_LINKS:
+            here = os.path.normpath(os.path.join(real, parts[-1]))
+            if here in avoid:
+                break
+            try:
+                inner = os.open(parts[-1] or ".", os.O_PATH | os.O_NOFOLLOW, dir_fd=fd)
+            except (FileNotFoundError, NotADirectoryError, PermissionError):
+                break
+            parts.pop()
+            try:
+                info = os.fstat(inner)
+                if not stat.S_ISLNK(info.st_mode):
+                    fd, inner, real = inner, fd, here
+                    continue
+                target, links = os.readlink("", dir_fd=inner), links + 1
+                owners.add(info.st_uid)
+                parts += target.split("/")[::-1] + ["/"] * target.startswith("/")
+            finally:
+                os.close(inner)
+    finally:
+        os.close(fd)
+    return os.path.normpath(os.path.join(real, *parts[::-1])), owners
