@@ -8,12 +8,13 @@ SHARE := $(PREFIX)/share
 UNITS := reaper.service reaper@.service reaper-once.service reaper-once.timer
 NEED := packaging/need-packages
 LAST_RELEASE := 6786e26
+ZOO_PACKAGES := php-cli perl sudo cron
 PIP := -m pip install --quiet --disable-pip-version-check
 
-.PHONY: help demo test lint test-container test-producers test-vm soak bench install uninstall deb clean
+.PHONY: help demo test lint test-container test-producers test-vm zoo soak bench install uninstall deb clean
 
 help:
-	@echo "make demo | test | lint | test-container | test-producers | test-vm | soak | bench | install | uninstall | deb | clean"
+	@echo "make demo | test | lint | test-container | test-producers | test-vm | zoo | soak | bench | install | uninstall | deb | clean"
 
 $(VENV)/ready: pyproject.toml
 	$(NEED) python3-venv python3-dev gcc libc6-dev pkg-config libsystemd-dev
@@ -53,7 +54,7 @@ demo: $(VENV)/ready
 	@PATH="$(CURDIR)/$(VENV)/bin:$$PATH" docs/examples/demo.sh
 
 test: $(VENV)/ready build/vendor/ready build/release/ready build/promtool/usr/bin/promtool
-	$(NEED) php-cli php-symfony-console systemd git procps python3-psutil python3-yaml python3-systemd groff-base
+	$(NEED) php-cli php-symfony-console systemd git procps python3-psutil python3-yaml python3-systemd groff-base $(ZOO_PACKAGES)
 	$(WITHIN) $(VENV)/bin/pytest $(TESTS)
 
 # As a container runtime would start it: its own PIDs, and none of root's rights over the machine.
@@ -66,12 +67,16 @@ lint: $(VENV)/ready
 	$(VENV)/bin/lint-imports
 
 test-producers: build/producers/ready
-	$(NEED) php-cli php-symfony-lock liblockfile-bin lockfile-progs procmail mercurial git borgbackup libglib2.0-0
+	$(NEED) php-cli php-symfony-lock liblockfile-bin lockfile-progs procmail mercurial git borgbackup rsnapshot libglib2.0-0
 	$(VENV)/bin/pytest tests/producers $(TESTS)
 
 test-vm: deb build/release/ready
 	$(NEED) mmdebstrap qemu-system-x86 gcc libc6-dev e2fsprogs debian-archive-keyring
 	tests/vm/run $(TESTS)
+
+zoo: $(VENV)/ready
+	$(NEED) $(ZOO_PACKAGES)
+	cd tests && ../$(VENV)/bin/python -m zoo $(SEED)
 
 soak: $(VENV)/ready
 	$(VENV)/bin/python tests/soak.py $(or $(RECOVERIES),100000)
@@ -98,6 +103,7 @@ install: build/vendor/ready
 	    sed 's|/usr/local/|$(PREFIX)/|' systemd/$$unit | install -m 644 /dev/stdin "$(DESTDIR)$(UNITDIR)/$$unit"; done
 	install -D -m 644 -t "$(DESTDIR)$(PREFIX)/lib/systemd/catalog" systemd/reaper.catalog
 	install -D -m 644 -t "$(DESTDIR)$(SHARE)/reaper" systemd/creator.conf config/*
+	install -m 755 -t "$(DESTDIR)$(SHARE)/reaper" docs/examples/put-back.py
 	install -D -m 644 -t "$(DESTDIR)$(SHARE)/man/man1" docs/man/reaper.1
 	install -D -m 644 -t "$(DESTDIR)$(SHARE)/man/man5" docs/man/reaper.yaml.5
 	install -D -m 644 packaging/completion.bash "$(DESTDIR)$(SHARE)/bash-completion/completions/reaper"

@@ -1,0 +1,160 @@
+"""Run one way of locking, hit it with a signal, and see whether a second job gets in beside the first.
+
+The witness is independent of the reaper and of the lock: the work takes a flock on another file.
+"""
+
+import contextlib
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from support import IN_GUEST, REAPER, ROOT, is_running, put, until
+from support.processes import DIES_WITH_ITS_PARENT, children_of, end_descendants, kill
+
+SIGNALS = [f"{name} {target}" for target in ("owner", "child", "group") for name in ("TERM", "KILL")]
+WATCHERS = ("unwatched", "daemon", "--once")
+SETTLE = 1.0 if IN_GUEST else 0.06  # for the signal and the daemon to do their worst
+WORK = """use Fcntl ":flock"; my ($dir, $seconds) = @ARGV;
+open WITNESS, "<$dir/witness"; open LOG, ">>$dir/log";
+my $first = !-s "$dir/log";
+syswrite LOG, (flock(WITNESS, LOCK_EX | LOCK_NB) ? "alone" : "double") . " $$\\n";
+select undef, undef, undef, $seconds // 0;
+select undef, undef, undef, 0.01 while $first && !defined $seconds && !-e "$dir/finish";
+"""
+HEADS = {
+    "sh": "#!/bin/sh\nexport L='{L}' W='{W}'",
+    "bash": "#!/bin/bash\nexport L='{L}' W='{W}'",
+    "php": "#!/usr/bin/env php\n<?php $L = '{L}'; $W = '{W}';",
+    "python": f"#!{sys.executable} -S\nimport fcntl, os, subprocess; L = '{{L}}'; W = '{{W}}'",
+    "perl": "#!/usr/bin/perl\nuse Fcntl qw(:DEFAULT :flock); $L = '{L}'; $W = '{W}';",
+}
+QUIET = {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+WITHOUT_JOURNAL = os.environ | {"PYTHONPATH": str(ROOT / "tests/support/without_journal")}
+
+
+class Cage:
+    """One directory for a job's files, with a daemon that watches one of its two lock directories."""
+
+    def __init__(self, scratch):
+        self.directory, self._earlier = scratch / "job", children_of(os.getpid())
+        self._watched, self._unwatched = scratch / "watched", scratch / "unwatched"
+        for directory in (self._watched, self._unwatched):
+            directory.mkdir()
+            directory.chmod(0o777)
+        with put(scratch / "daemon.log").open("a") as log:
+            command = [*DIES_WITH_ITS_PARENT, *REAPER, "-w", self._watched, "--interval", "1h"]
+            self._daemon = subprocess.Popen(command, **QUIET | {"stderr": log}, env=WITHOUT_JOURNAL)
+        canary = put(self._watched / "canary.lock", f"pid=1\nboot_id={'1' * 32}")
+        until(lambda: not canary.exists())
+
+    @contextlib.contextmanager
+    def holding(self, code, language, watcher, seconds=""):
+        self.lock = (self._watched if watcher == "daemon" else self._unwatched) / f"{time.monotonic_ns()}.lock"
+        self.job, self._log = self.directory / "job", put(self.directory / "log")
+        self._log.chmod(0o666)
+        put(self.directory / "witness")
+        work = f"perl {put(self.directory / 'work', WORK)} {self.directory} {seconds}"
+        put(self.job, f"{HEADS[language].format(L=self.lock, W=work.strip())}\n{code}\n").chmod(0o755)
+        self._started = []
+        try:
+            yield
+            assert self._daemon.poll() is None
+        finally:
+            put(self.directory / "finish")
+            for process in self._started:
+                process.kill()
+                process.wait()
+            end_descendants(self._earlier | {self._daemon.pid})
+            shutil.rmtree(self.directory)
+            for path in self.lock.parent.glob(f"*{self.lock.name}*"):
+                subprocess.run(["rm", "-rf", path], check=True)
+
+    def launch(self, launcher):
+        environment = os.environ | {"JOB": str(self.job)}
+        self._started.append(subprocess.Popen(["sh", "-c", launcher], env=environment, start_new_session=True, **QUIET))
+        return self._started[-1]
+
+    def runs(self):
+        return [line.split() for line in self._log.read_text().splitlines()]
+
+    def processes(self):
+        """Those of the jobs, which all have this directory in their command lines."""
+        found = set()
+        for name in filter(str.isdigit, os.listdir("/proc")):
+            with contextlib.suppress(OSError):
+                if bytes(self.directory) in Path(f"/proc/{name}/cmdline").read_bytes() and is_running(name):
+                    found.add(int(name))
+        return found
+
+    def try_again(self):
+        """Returns whether the job got in."""
+        before, known = len(self.runs()), self.processes()
+        self.launch("$JOB").wait()
+        until(lambda: len(self.runs()) > before or not self.processes() - known)
+        return len(self.runs()) > before
+
+    def reaper(self, *arguments):
+        command = [*REAPER, *arguments, "-w", self.lock.parent]
+        return subprocess.run(command, capture_output=True, text=True, env=WITHOUT_JOURNAL).stdout
+
+    def owner(self):
+        """The PID in the lock, if that runs, or else the job's first process."""
+        lock, text = self.lock, ""
+        with contextlib.suppress(OSError):
+            text = os.readlink(lock) if lock.is_symlink() else (lock / "pid" if lock.is_dir() else lock).read_text()
+        named, running = [int(number) for number in re.findall("[0-9]+", text)[-1:]], self.processes()
+        return next(iter(set(named) & running), min(running))
+
+
+def send(cage, what):
+    name, target = what.split()
+    number, owner = getattr(signal, f"SIG{name}"), cage.owner()
+    if target == "group":
+        assert IN_GUEST or kill(owner, 0)  # so that group is ours, and has a member
+        os.killpg(os.getpgid(owner), number)
+    else:
+        pid = owner if target == "owner" else int(cage.runs()[0][1])
+        os.kill(pid, number) if IN_GUEST else kill(pid, number)  # a unit's processes are not our descendants
+
+
+def trial(cage, way, what, watcher, pause):
+    """Returns whether the job ran twice at once, and what became of the lock after it had wholly ended."""
+    with cage.holding(way.code, way.language, watcher):
+        cage.launch(way.launcher)
+        until(cage.runs)
+        time.sleep(pause)
+        if watcher == "--once" and pause > SETTLE / 2:
+            cage.reaper("--once")  # sometimes it has seen the job alive
+        send(cage, what)
+        time.sleep(SETTLE)
+        if watcher == "--once":
+            cage.reaper("--once")
+        cage.try_again()
+        double = any(word == "double" for word, _ in cage.runs())
+        put(cage.directory / "finish")
+        until(lambda: not cage.processes())
+        if watcher == "unwatched":
+            return double, ""
+        for _ in range(10):
+            if watcher == "--once":
+                cage.reaper("--once")
+            if not os.path.lexists(cage.lock) or cage.try_again():
+                return double, "freed"
+            time.sleep(SETTLE / 3)
+        return double, "reported" if f"\n{cage.lock}: " in cage.reaper("status") else "STUCK"
+
+
+def contend(cage, code, watcher, seconds, work):
+    """Returns the numbers of runs and of double runs."""
+    with cage.holding(code, "sh", watcher, work):
+        loops = [cage.launch(f"until [ -e {cage.directory}/finish ]; do $JOB; done") for _ in range(3)]
+        time.sleep(seconds)
+        put(cage.directory / "finish")
+        for loop in loops:
+            loop.wait()
+        return len(cage.runs()), sum(word == "double" for word, _ in cage.runs())
