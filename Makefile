@@ -67,7 +67,7 @@ lint: $(VENV)/ready
 	$(VENV)/bin/lint-imports
 
 test-producers: build/producers/ready
-	$(NEED) php-cli php-symfony-lock liblockfile-bin lockfile-progs procmail mercurial git borgbackup rsnapshot libglib2.0-0
+	$(NEED) php-cli php-symfony-lock liblockfile-bin lockfile-progs procmail mercurial git borgbackup rsnapshot sshfs openssh-sftp-server libglib2.0-0
 	$(VENV)/bin/pytest tests/producers $(TESTS)
 
 test-vm: deb build/release/ready

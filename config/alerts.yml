@@ -8,6 +8,11 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "A lock in {{ $labels.watch }} cannot be read or removed, so its job may not run. See `reaper status`."
+      - alert: ReaperJobOverdue
+        expr: reaper_job_overdue == 1
+        labels: {severity: critical}
+        annotations:
+          summary: "The job of {{ $labels.lock }} has not succeeded as often as it should. See `reaper status`."
       - alert: ReaperBlind
         expr: reaper_blind_watches > 0
         for: 5m

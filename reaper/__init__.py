@@ -6,7 +6,8 @@ The names in `__all__` are the whole public Python surface. Every submodule is p
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from reaper.jobs import Lock, LockBusy, LockError, LockLost, hold
+    from reaper.jobs.errors import LockBusy, LockError, LockLost
+    from reaper.jobs.holding import Lock, hold
 
 __version__ = "0.1.0"
 __all__ = ["Lock", "LockBusy", "LockError", "LockLost", "hold"]
@@ -16,6 +17,6 @@ def __getattr__(name: str) -> object:
     # Loaded on first use, so that a sweep from cron does not pay for it.
     if name not in __all__:
         raise AttributeError(f"module 'reaper' has no attribute {name!r}")
-    from reaper import jobs
+    from reaper.jobs import holding
 
-    return getattr(jobs, name)
+    return getattr(holding, name)

@@ -136,6 +136,7 @@ class Contents(NamedTuple):
     pid_namespace: int | None = None
     group: int | None = None  # a process group whose members all count as the owner
     keeper: tuple[int, int | None] | None = None  # PID and start ticks of a process that will release the lock
+    ignores_children: bool = False
     outlives_ttl: bool = False  # the TTL is for other hosts; an owner that is seen alive keeps the lock
     heartbeat: float | None = None
     started: float | None = None
@@ -226,7 +227,6 @@ class Verdict(NamedTuple):
 
 
 _NOTHING = Contents("")
-_OUTLIVED = (Reason.CHILDREN_RUNNING, Reason.IN_USE)
 CHILDREN_WARNING = 3600.0
 READER_GRACE = 10.0  # flock(1) opens its file for reading, so a new reader may be about to take the lock
 
@@ -265,7 +265,7 @@ class Judgement(NamedTuple):
         evidence = self.evidence
         if evidence.kernel_lock:
             return evidence.owner.state is State.GONE and not evidence.flock_file
-        return evidence.owner.reason in _OUTLIVED and not self.verdict.reap
+        return (bool(evidence.owner.survivors) or evidence.owner.reason is Reason.IN_USE) and not self.verdict.reap
 
     @property
     def warn_after(self) -> float | None:
@@ -273,7 +273,7 @@ class Judgement(NamedTuple):
         limit, kernel_lock = self.rule.warn_after, self.evidence.kernel_lock
         if not self.is_outlived:
             return limit
-        if self.evidence.owner.reason is Reason.CHILDREN_RUNNING:
+        if not kernel_lock and self.evidence.owner.reason is not Reason.IN_USE:
             return limit or CHILDREN_WARNING
         return 0.0 if kernel_lock and not kernel_lock.exclusive else min(limit or inf, READER_GRACE)
 
@@ -286,6 +286,31 @@ class Judgement(NamedTuple):
     def spares_its_owner(self) -> bool:
         """Whether it stays past its TTL."""
         return self.evidence.owner.state is State.ALIVE and (self.rule.if_alive == "keep" or self.contents.outlives_ttl)
+
+
+class JobRecord(NamedTuple):
+    """What `reaper run` notes of a job, if asked to. Times are by the file server's clock."""
+
+    path: str  # of its lock
+    now: float  # when this was read
+    since: float = 0.0  # when the record began
+    expect_every: float | None = None
+    started: float | None = None
+    host: str | None = None
+    outcome: str | None = None  # none until that run has finished
+    exit_status: int | None = None
+    duration: float | None = None
+    last_success: float | None = None
+    damage: str = ""
+
+    @property
+    def due_in(self) -> float:
+        return (self.last_success or self.since) + (self.expect_every or inf) - self.now
+
+    @property
+    def is_overdue(self) -> bool:
+        """A damaged record could hide that it is."""
+        return bool(self.damage) or self.due_in < 0
 
 
 class Action(StrEnum):

@@ -9,9 +9,13 @@ from contextlib import suppress
 from reaper.cli import explain, single
 from reaper.cli.parsing import Parser
 from reaper.linux import machine
-from reaper.model import Action, Judgement, Kind, Outcome, Reason, State, Verdict
+from reaper.linux.directory import Directory
+from reaper.model import Action, JobRecord, Judgement, Kind, Outcome, Reason, State, Verdict
 from reaper.report import journal, wording
 from reaper.report.hooks import Hooks
+from reaper.report.journal import Event
+from reaper.sweep import job_records
+from reaper.sweep.rules import Located
 from reaper.sweep.walk import Access, Sweep
 from reaper.text import printable
 
@@ -20,6 +24,7 @@ examples:
   reaper clear /run/lock/myapp/import.lock
   reaper clear /mnt/locks/import.lock --force --yes      its host is gone for good
 
+If the lock is free, this forgets the record of its job, so that a retired job is not overdue.
 A lock that a process holds in the kernel, or a protected file, is refused even with --force."""
 
 
@@ -38,22 +43,40 @@ def main(arguments: list[str]) -> int:
     located, hooks = single.locate(command, args), Hooks(echo=True)
     try:
         with _ByHand(located, args, hooks) as sweep:
-            outcomes = located.sweep(sweep)
+            outcomes, job = single.sweep_one(sweep, located), single.job_of(args.lock, sweep)
+        if not outcomes:
+            if not job:
+                raise FileNotFoundError
+            return _forget(job, args.yes)
     except OSError as error:
         return single.complain(args.lock, error)
     for outcome in outcomes:
         if outcome.action is Action.REAPED:
             print(wording.line(outcome), flush=True)
+            if job:
+                print("The record of its job stays. If the job is retired, run this again to forget it.")
         else:
             journal.complain(f"not removed: {sweep.objection or wording.why(outcome)}")
     hooks.wait()
     return int(hooks.failures > 0 or any(outcome.action is not Action.REAPED for outcome in outcomes))
 
 
+def _forget(job: JobRecord, yes: bool) -> int:
+    explain.show([("Lock", f"{job.path} is free"), ("Job", wording.how_it_goes(job))])
+    if objection := "" if yes else _ask(f"Forget the job of {job.path}?"):
+        journal.complain(f"not forgotten: {objection}")
+        return 1
+    with Directory.open(os.path.dirname(job.path)) as directory:
+        job_records.forget(directory, os.path.basename(job.path))
+    journal.log(Event.RESOLVED, f"{job.path}: its job is forgotten ({_who()})", {"LOCK": job.path, "USER": _who()})
+    print(printable(f"forgot  {job.path}"))
+    return 0
+
+
 class _ByHand(Sweep):
     """The admin has the last word in place of the verdict."""
 
-    def __init__(self, located: single.Located, args: Namespace, hooks: Hooks) -> None:
+    def __init__(self, located: Located, args: Namespace, hooks: Hooks) -> None:
         super().__init__(located.watch, located.config, Access.REMOVE, hooks.submit)
         self._located, self._args, self.user, self.objection = located, args, _who(), ""
 
@@ -62,7 +85,7 @@ class _ByHand(Sweep):
         sys.stdout.flush()
         self.objection = _objection(outcome, judgement, self._args.force, self._located.excluded)
         if not (self.objection or self._args.yes):
-            self.objection = _ask(outcome)
+            self.objection = _ask(f"Remove {outcome.path}?")
         evidence = judgement.evidence._replace(readers=None) if self._args.force else judgement.evidence
         return None if self.objection else judgement._replace(evidence=evidence, verdict=Verdict(True, Reason.CLEARED))
 
@@ -84,8 +107,8 @@ def _objection(outcome: Outcome, judgement: Judgement, force: bool, excluded: bo
     return "nothing proves that it is stale; if you are sure that no job uses it, use --force"
 
 
-def _ask(outcome: Outcome) -> str:
-    print(printable(f"Remove {outcome.path}? [y/N] "), end="", flush=True)
+def _ask(question: str) -> str:
+    print(printable(f"{question} [y/N] "), end="", flush=True)
     answer = sys.stdin.buffer.readline(100) if sys.stdin else b""
     if not (answer and os.isatty(0)):
         print()

@@ -15,6 +15,7 @@ from reaper.judge.visit import Visit
 from reaper.linux import machine
 from reaper.model import Judgement, Kind, Outcome, Reason, Rule, State
 from reaper.report import wording
+from reaper.sweep.rules import Located
 from reaper.sweep.walk import Access, Sweep
 from reaper.text import duration, printable
 
@@ -37,13 +38,20 @@ def main(arguments: list[str]) -> int:
     located = single.locate(command, args)
     try:
         with Sweep(located.watch, located.config, Access.READ) as sweep:
-            outcome = located.sweep(sweep)[0]
-        if not outcome.judgement:
-            raise OSError(outcome.error)
+            outcomes, job = single.sweep_one(sweep, located), single.job_of(args.lock, sweep)
+        if not (outcomes or job):
+            raise FileNotFoundError
+        if outcomes and outcomes[0].error:
+            raise OSError(outcomes[0].error)
     except OSError as error:
         return single.complain(args.lock, error)
-    show(evidence(outcome, outcome.judgement, sweep.visit, located.uncovered))
-    show([("Next", _next_step(outcome.path, outcome.judgement, located, args))])
+    rows = [("Job", wording.how_it_goes(job))] if job else []
+    if outcomes and (judgement := outcomes[0].judgement):
+        rows = [*evidence(outcomes[0], judgement, sweep.visit, located.uncovered), *rows]
+        rows.append(("Next", _next_step(outcomes[0].path, judgement, located, args)))
+    else:
+        rows.insert(0, ("Lock", f"{args.lock} is free"))
+    show(rows)
     return 0
 
 
@@ -65,7 +73,7 @@ def evidence(outcome: Outcome, judgement: Judgement, visit: Visit, uncovered: st
         yield "Content", wording.content_of(judgement, 500) or ("(not read)" if snapshot.unread else "(empty)")
     if contents.format and contents.format != "flock":
         known = f"{wording.owner_name(judgement)}: {facts.owner.state}" if contents.pid else "the lock names no process"
-        if facts.owner.reason in (Reason.CHILDREN_RUNNING, Reason.IN_USE):
+        if facts.owner.survivors or facts.owner.reason is Reason.IN_USE:
             yield "Owner", wording.who_lives(judgement)
         else:
             yield "Owner", f"{known} ({facts.owner.detail})" if facts.owner.detail else known
@@ -150,7 +158,7 @@ def _is_no_job(command: list[str]) -> bool:
     return not command or ("reaper" in map(os.path.basename, command[:3]) and "run" not in command[:4])
 
 
-def _next_step(path: str, judgement: Judgement, located: single.Located, args: Namespace) -> str:
+def _next_step(path: str, judgement: Judgement, located: Located, args: Namespace) -> str:
     reason, contents, owner = judgement.verdict.reason, judgement.contents, judgement.evidence.owner
     clear = shlex.join(["reaper", "clear", path, *(["-c", args.config] if args.config else [])])
     if located.excluded and reason not in (Reason.HELD, Reason.PROTECTED):

@@ -7,12 +7,10 @@ from collections.abc import Iterable
 from typing import Any
 
 from reaper.cli.parsing import Parser, explained
-from reaper.config import ConfigError
+from reaper.config import DEFAULT_FILE, ConfigError
 from reaper.config.keys import GLOBAL_KEYS, RULE_KEYS, absolute_path, positive_duration
 from reaper.model import COMMAND_LINE, Config, Rule, Watch
 from reaper.sweep.once import DEFAULT_TIMEOUT
-
-DEFAULT_FILE = "/etc/reaper/reaper.yaml"
 
 
 def flag_of(key: str) -> str:

@@ -6,7 +6,7 @@ from enum import IntEnum
 
 from reaper.cli import options
 from reaper.cli.parsing import Parser
-from reaper.model import Action, Outcome, Reason, State
+from reaper.model import Action, JobRecord, Outcome, Reason, State
 from reaper.report import journal, wording
 from reaper.report.summary import Summary
 from reaper.sweep.once import Once
@@ -20,8 +20,9 @@ examples:
   reaper status --health
 
 --health exits 0 if all is well, 1 for a long-held lock or a PAUSE file,
-and 2 for a stale lock that is still there or a watch that cannot be read."""
+and 2 for a stale lock that is still there, an overdue job or a watch that cannot be read."""
 _HEADINGS = ("LOCK", "FORMAT", "OWNER", "AGE", "VERDICT", "EXPIRES")
+_JOB_HEADINGS = ("JOB", "LAST START", "HOST", "RESULT", "DURATION", "LAST SUCCESS", "EXPECTED")
 _NEEDS_ATTENTION = (Reason.UNRECOGNISED, Reason.AMBIGUOUS, Reason.OVERDUE, Reason.PAUSED)
 
 
@@ -49,15 +50,19 @@ def main(arguments: list[str]) -> int:
     args = command.parse_args(arguments)
     once = Once(options.load_or_exit(command, args), Access.READ, args.timeout)
     outcomes = sorted((o for _, batch in once.run() for o in batch), key=lambda o: (-_severity(o), o.path))
+    jobs = sorted((job for each in once.summaries.values() for job in each.jobs), key=lambda job: not job.is_overdue)
     if args.health:
-        return _health(outcomes, once.summaries)
+        return _health(outcomes, jobs, once.summaries)
     if args.json:
         for outcome in outcomes:
             judgement = outcome.judgement
             extra = {"expires_in": _expires_in(outcome), "long_held": bool(judgement and judgement.is_long_held)}
             print(json.dumps(wording.as_json(outcome) | extra))
+        for job in jobs:
+            print(json.dumps(wording.job_as_json(job) | {"expires_in": None, "long_held": False}))
     else:
         _table(outcomes, once.summaries)
+        _job_table(jobs)
     for path, summary in once.summaries.items():
         for problem in filter(None, [summary.unreadable, *summary.problems, wording.PAUSED * summary.paused]):
             journal.complain(f"{path}: {problem}")
@@ -105,12 +110,7 @@ def _table(outcomes: list[Outcome], summaries: dict[str, Summary]) -> None:
         if seen:
             print(printable(f"no locks in {', '.join(seen)}{others}"))
         return
-    rows = [_HEADINGS, *map(_row, outcomes)]
-    widths = [max(map(_width, column)) for column in zip(*rows, strict=True)]
-    coloured = os.isatty(1) and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
-    for row, severity in zip(rows, [Severity.OK, *map(_severity, outcomes)], strict=True):
-        line = "  ".join(cell + " " * (width - _width(cell)) for cell, width in zip(row, widths, strict=True)).rstrip()
-        print(f"{_COLOURS[severity]}{line}\033[0m" if coloured and severity else line)
+    _print_aligned([_HEADINGS, *map(_row, outcomes)], [Severity.OK, *map(_severity, outcomes)])
     doubtful = [
         outcome for outcome in outcomes if _severity(outcome) or (outcome.judgement and outcome.judgement.is_outlived)
     ]
@@ -121,6 +121,33 @@ def _table(outcomes: list[Outcome], summaries: dict[str, Summary]) -> None:
         print("`reaper explain LOCK` shows the evidence and the next step.")
 
 
+def _job_row(job: JobRecord) -> tuple[str, ...]:
+    start, success = (
+        "-" if when is None else f"{duration(job.now - when)} ago" for when in (job.started, job.last_success)
+    )
+    took = "-" if job.duration is None else duration(job.duration)
+    expected = (f"every {duration(job.expect_every)}" if job.expect_every else "-") + ", OVERDUE" * job.is_overdue
+    result = "damaged" if job.damage else wording.result_of(job)
+    return tuple(map(printable, (job.path, start, job.host or "-", result, took, success, expected)))
+
+
+def _job_table(jobs: list[JobRecord]) -> None:
+    if jobs:
+        print()
+        severities = [Severity.CRITICAL if job.is_overdue else Severity.OK for job in jobs]
+        _print_aligned([_JOB_HEADINGS, *map(_job_row, jobs)], [Severity.OK, *severities])
+    if overdue := [printable(f"{job.path}: {wording.how_it_goes(job)}") for job in jobs if job.is_overdue]:
+        print("", *overdue[:10], sep="\n")
+
+
+def _print_aligned(rows: list[tuple[str, ...]], severities: list[Severity]) -> None:
+    widths = [max(map(_width, column)) for column in zip(*rows, strict=True)]
+    coloured = os.isatty(1) and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+    for row, severity in zip(rows, severities, strict=True):
+        line = "  ".join(cell + " " * (width - _width(cell)) for cell, width in zip(row, widths, strict=True)).rstrip()
+        print(f"{_COLOURS[severity]}{line}\033[0m" if coloured and severity else line)
+
+
 def _width(text: str) -> int:
     if text.isascii():
         return len(text)
@@ -129,11 +156,12 @@ def _width(text: str) -> int:
     return sum(0 if combining(char) else 2 if east_asian_width(char) in "WF" else 1 for char in text)
 
 
-def _health(outcomes: list[Outcome], summaries: dict[str, Summary]) -> int:
+def _health(outcomes: list[Outcome], jobs: list[JobRecord], summaries: dict[str, Summary]) -> int:
     unreadable = [f"{path}: {each.unreadable}" for path, each in summaries.items() if each.unreadable]
     troubles = [
         (Severity.CRITICAL, "blind watch", "blind watches", unreadable),
         (Severity.CRITICAL, "stale lock", "", [o.path for o in outcomes if o.action is Action.WOULD_REAP]),
+        (Severity.CRITICAL, "overdue job", "", [job.path for job in jobs if job.is_overdue]),
         (Severity.CRITICAL, "unreadable lock", "", [o.path for o in outcomes if o.action is Action.FAILED]),
         (
             Severity.WARNING,

@@ -106,6 +106,9 @@ def _conclude(path: str, summary: Summary, talkative: bool) -> None:
         problems.about_watch(Event.BLIND, path, summary.unreadable).log(echo=True)
     for problem in summary.problems:
         problems.about_watch(Event.PROBLEM, path, problem).log(echo=talkative or summary.failed)
+    for job in summary.jobs:
+        if job.is_overdue:
+            problems.about_job(job).log(echo=talkative)
     if talkative and not summary.unreadable:
         locks = counted(summary.states.total() + summary.reaps, "lock")
         unmatched = f"; {counted(summary.unmatched, 'other entry', 'other entries')} matched no pattern"

@@ -15,6 +15,7 @@ from watchdog.observers.inotify_c import InotifyConstants as In
 from reaper.judge.sharing import BEACON, own_beacon_names
 from reaper.linux.directory import Directory
 from reaper.model import OWN_PREFIX, PAUSE
+from reaper.sweep import job_records
 from reaper.sweep.rules import Rules, rule_for, rules_below
 
 MAX_DIRTY = 10_000
@@ -36,6 +37,7 @@ class _Reader(InotifyFD):
 class Events:
     def __init__(self, wake: Callable[[], None]) -> None:
         self.on_name: OnName | None = None
+        self.jobs_on_time: set[str] = set()  # the sweep is due when the first of them is
         self._wake = wake
         self._reader: _Reader | None = None
         self._ids = itertools.count()
@@ -106,6 +108,9 @@ class _Listener:
                 events.lose()
         elif name == PAUSE:
             events.lose()
+        elif name.startswith(job_records.PREFIX):
+            if self._prefix + name.removeprefix(job_records.PREFIX) not in events.jobs_on_time:
+                events.lose()
         elif name.startswith(OWN_PREFIX):
             # A host that has just joined may change every verdict.
             joined = mask & _ARRIVES and name.startswith(BEACON)

@@ -3,6 +3,7 @@
 import threading
 import time
 from collections.abc import Callable, Collection
+from math import inf
 
 from reaper.daemon.agenda import Agenda
 from reaper.daemon.creation import Creations
@@ -22,6 +23,7 @@ from reaper.sweep.rules import Rules
 from reaper.sweep.walk import Access, Sweep
 
 _RETRY_UNREADABLE = 1.0
+_SHORTEST_INTERVAL = 1.0  # however soon a job says that it is due
 _CLAIM_WAIT = 0.02  # for another reaper's claim; after that, the lock is rechecked
 _AFTER_A_HURRY = 0.1  # a hurried recheck cannot see kernel locks, so a full one follows
 _BEING_WRITTEN = 60.0  # a lock this young may be incomplete
@@ -39,7 +41,7 @@ class Worker(threading.Thread):
         self._agenda = Agenda()
         self._events = Events(self._agenda.wake)
         self._creations = Creations(watch.path, self._events)
-        self._lock_problems, self._watch_problems = OpenProblems(), OpenProblems()
+        self._lock_problems, self._watch_problems, self._job_problems = OpenProblems(), OpenProblems(), OpenProblems()
         self._problems: set[str] = set()
         self._root: tuple[int, int] | None = None
         self._remote = False
@@ -166,10 +168,22 @@ class Worker(threading.Thread):
         if self._agenda.awaits_exits:
             TABLE.keep_warm()
         self._next_sweep = time.monotonic() + self._config.interval
-        self.summary = summary.finish(visit.problems, visit.paused, sweep.unmatched, sweep.failed)
+        self.summary = sweep.conclude(summary)
+        self._review_jobs()
         self._review_problems()
         self.swept.set()
         self._on_news()
+
+    def _review_jobs(self) -> None:
+        overdue = {job.path: job for job in self.summary.jobs if job.is_overdue}
+        for path in self._job_problems.open.keys() - overdue.keys():
+            self._job_problems.end(path, f"{path}: its job is no longer overdue")
+        for path, job in overdue.items():
+            self._job_problems.begin(path, problems.about_job(job))
+        on_time = [job for job in self.summary.jobs if not job.is_overdue]
+        self._events.jobs_on_time = {job.path for job in on_time}
+        soonest = min((job.due_in for job in on_time), default=inf)
+        self._next_sweep = min(self._next_sweep, time.monotonic() + max(soonest, _SHORTEST_INTERVAL))
 
     def _review_problems(self) -> None:
         found, path = {*self._problems, *self.summary.problems}, self._watch.path

@@ -13,3 +13,11 @@ class LockBusy(LockError):
 
 class LockLost(LockError):
     """The lock was taken away, or its heartbeat could not be written in time. Stop working."""
+
+
+class Blocked(LockBusy):
+    """Busy in a way that needs an admin. Skipping in silence would hide a job that can never run."""
+
+
+class TooSoon(LockBusy):
+    """A run began less than the minimum interval ago, so waiting for the lock is of no use."""

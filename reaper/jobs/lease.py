@@ -1,7 +1,7 @@
 """Take a lock, keep its heartbeat going, know when it is lost, and give it back."""
 
-import errno
 import json
+import mmap
 import os
 import threading
 import time
@@ -12,7 +12,6 @@ from functools import partial
 from reaper import removal
 from reaper.formats import protection
 from reaper.jobs.errors import LockBusy, LockError
-from reaper.jobs.obstacle import clear_if_stale
 from reaper.linux import machine, own_files, snapshots
 from reaper.linux.directory import Directory
 from reaper.report.wording import cause
@@ -24,6 +23,8 @@ MIN_TTL = 0.5
 BEAT, GIVE_UP = 0.1, 0.6
 _LONGEST_BEAT = 10.0
 _LONGEST_CHECK = 0.5
+_CONFIRMED, _ENDED = 0, 1  # the first is by the uptime clock: the lock's mtime is no older than that
+_TAKEN_AWAY, _RELEASED = 1, 2
 
 
 class Lease:
@@ -35,37 +36,30 @@ class Lease:
             raise ValueError(f"a ttl must be from {duration(MIN_TTL)} to {duration(MAX_DURATION)}")
         if why := protection(self._directory, self._name):
             raise LockError(f"{self.path} cannot be a lock: it is {why}")
-        self._content = b""
-        self._confirmed = 0.0  # by the uptime clock: the lock's mtime is no older than this
-        self._taken_away = False
+        self.content = b""
+        self.on_loss: Callable[[], None] = lambda: None
+        self._pid = os.getpid()
+        # Shared with forked workers, which have no heartbeat thread to tell them of a loss.
+        self._state = memoryview(mmap.mmap(-1, 16)).cast("d")
         self._expired = False
         self._ending = threading.Event()
         self._heart: threading.Thread | None = None
 
-    def acquire(self, owner: Mapping[str, object], wait: float, pause: Callable[[float], None] = time.sleep) -> None:
-        """`pause` passes the time between two tries, and may raise to give up."""
-        deadline, delay = time.monotonic() + wait, 0.01
-        while True:
-            try:
-                busy = self._try(owner)
-            except OSError as error:
-                if error.errno == errno.ENOENT:
-                    raise LockError(f"the lock's directory {self._directory} does not exist") from error
-                raise LockError(f"cannot create {self.path}: {cause(error)}") from error
-            if busy is None:
-                return
-            if time.monotonic() >= deadline:
-                raise busy
-            pause(min(delay, max(deadline - time.monotonic(), 0)))
-            delay = min(delay * 2, 0.25)
+    def try_to_take(self, owner: Mapping[str, object], config_file: str | None) -> LockBusy | None:
+        try:
+            for _ in range(5):
+                with Directory.open(self._directory) as directory:
+                    if self._create(directory, owner):
+                        self.keep_alive()
+                        return None
+                from reaper.jobs.obstacle import clear_if_stale  # most runs meet none
 
-    def _try(self, owner: Mapping[str, object]) -> LockBusy | None:
-        for _ in range(5):
-            with Directory.open(self._directory) as directory:
-                if self._create(directory, owner):
-                    return None
-            if busy := clear_if_stale(self._directory, self._name):
-                return busy
+                if busy := clear_if_stale(self._directory, self._name, config_file):
+                    return busy
+        except FileNotFoundError as error:
+            raise LockError(f"the lock's directory {self._directory} does not exist") from error
+        except OSError as error:
+            raise LockError(f"cannot create {self.path}: {cause(error)}") from error
         return LockBusy(f"{self.path} keeps changing hands")
 
     def _create(self, directory: Directory, owner: Mapping[str, object]) -> bool:
@@ -86,41 +80,43 @@ class Lease:
             with suppress(FileExistsError, FileNotFoundError):
                 os.link(temporary, self._name, src_dir_fd=directory.fd, dst_dir_fd=directory.fd)
             # NFS may repeat a link that worked and report the failure, so go by what is there.
-            ours, there = directory.lstat(temporary), directory.lstat(self._name)
-            if not (ours and there and ours.st_ino == there.st_ino):
+            # Its content tells, since sshfs gives each link an inode number of its own.
+            directory.refresh()
+            self.content, there = content, directory.lstat(self._name)
+            if not (there and there.st_size == len(content) and self.beat(directory, touch=False)):
                 return False
-        self._content, self._confirmed = content, before
+        self._state[_CONFIRMED] = before
         if machine.uptime() > before + self.ttl * BEAT:  # slow enough that the lease may be running out
             before = machine.uptime()
-            if not self._beat(directory, touch=True):
+            if not self.beat(directory, touch=True):
                 return False
-            self._confirmed = before
+            self._state[_CONFIRMED] = before
         return True
 
-    def keep_alive(self, on_loss: Callable[[], None] = lambda: None) -> None:
+    def keep_alive(self) -> None:
         """The beats have a thread of their own, since a hung mount never returns from one."""
-        self._heart = threading.Thread(target=self._pulse, args=(on_loss,), name="heartbeat", daemon=True)
+        self._heart = threading.Thread(target=self._pulse, name="heartbeat", daemon=True)
         self._heart.start()
 
-    def _pulse(self, on_loss: Callable[[], None]) -> None:
+    def _pulse(self) -> None:
         beat = min(self.ttl * BEAT, _LONGEST_BEAT)
         while not self._ending.wait(min(beat, _LONGEST_CHECK)):
             before = machine.uptime()
-            touch = before - self._confirmed >= beat
+            touch = before - self._state[_CONFIRMED] >= beat
             with suppress(OSError):  # try again until the time is up
                 if not self.why_lost():
                     with Directory.open(self._directory) as directory:
-                        self._taken_away = not self._beat(directory, touch)
+                        self._state[_ENDED] = not self.beat(directory, touch)
                     if touch and not self.why_lost():
-                        self._confirmed = before
+                        self._state[_CONFIRMED] = before
             if self.why_lost():
-                on_loss()
+                self.on_loss()
                 return
 
-    def _beat(self, directory: Directory, touch: bool) -> bool:
+    def beat(self, directory: Directory, touch: bool) -> bool:
         try:
             with snapshots.pin(directory.fd, self._name, snapshots.any_links) as pin:
-                if pin.snapshot.content != self._content:
+                if pin.snapshot.content != self.content:
                     return False
                 if touch:
                     os.utime(pin.fd)  # with no time given, the file server stamps its own
@@ -130,34 +126,38 @@ class Lease:
 
     def time_left(self) -> float:
         """Until the holder must begin to stop, unless a beat gets through."""
-        return self._confirmed + self.ttl * GIVE_UP - machine.uptime()
+        return self._state[_CONFIRMED] + self.ttl * GIVE_UP - machine.uptime()
 
     def why_lost(self) -> str:
-        if self._taken_away:
+        if self._state[_ENDED] == _TAKEN_AWAY or (self._state[_ENDED] and os.getpid() != self._pid):
             return "the lock was removed or replaced"
         self._expired = self._expired or self.time_left() <= 0
         return f"no heartbeat could be written for {duration(self.ttl * GIVE_UP)}" if self._expired else ""
 
-    def release(self) -> None:
+    def release(self, last_words: Callable[[], None] = lambda: None) -> None:
         """Gives up after a while on a hung mount, where the lock is left to expire."""
-        self._ending.set()
         errors: list[OSError] = []
-        thread = threading.Thread(target=self._release, args=(errors,), daemon=True)
+        thread = threading.Thread(target=self._release, args=(last_words, errors), daemon=True)
         thread.start()
         thread.join(2.0 if self._expired else own_files.PATIENCE + 5)
+        self._ending.set()
         if errors or thread.is_alive():
             why = cause(errors[0]) if errors else "its file system does not answer"
             raise LockError(f"cannot release {self.path}: {why}")
 
-    def _release(self, errors: list[OSError]) -> None:
+    def _release(self, last_words: Callable[[], None], errors: list[OSError]) -> None:
+        if not self.why_lost():
+            last_words()
+        self._ending.set()
         if self._heart:
             self._heart.join()
+        self._state[_ENDED] = self._state[_ENDED] or _RELEASED
         try:
             with Directory.open(self._directory) as directory:
                 # A release is no reap, but on its way it may finish one that a crashed reaper left.
                 clock = partial(own_files.server_time, directory.fd) if directory.network else time.time
-                removal.release(Reaping(directory, (), clock), self._name, self._content, lambda: not self.why_lost())
-        except FileNotFoundError:
+                removal.release(Reaping(directory, (), clock), self._name, self.content, lambda: not self.why_lost())
+        except FileNotFoundError:  # the directory went, and the lock with it
             return
         except OSError as error:
             errors.append(error)

@@ -1,34 +1,73 @@
-"""Somebody's lock is in the way: the same sweep as the daemon's decides, on that one name."""
+"""Somebody's lock is in the way: the same sweep as the daemon's decides, by the same config, on that one name."""
 
-from reaper.jobs.errors import LockBusy, LockError
-from reaper.model import Action, Config, Reason, Rule, Watch
+import os
+import pwd
+import shlex
+from contextlib import suppress
+
+from reaper.config import DEFAULT_FILE, ConfigError
+from reaper.jobs.errors import Blocked, LockBusy, LockError
+from reaper.model import Action, Config, Judgement, Outcome, Reason, Rule, State
 from reaper.report import wording
+from reaper.sweep.rules import locate
 from reaper.sweep.walk import Access, Sweep
-from reaper.text import pattern_for, printable
+from reaper.text import printable
 
-_NO_LOCK = (Reason.UNRECOGNISED, Reason.AMBIGUOUS, Reason.KERNEL_MANAGED, Reason.PROTECTED)
+_NEEDS_AN_ADMIN = (Reason.UNRECOGNISED, Reason.AMBIGUOUS, Reason.KERNEL_MANAGED, Reason.PROTECTED, Reason.PAUSED)
 
 
-def clear_if_stale(directory: str, name: str) -> LockBusy | None:
+def clear_if_stale(directory: str, name: str, config_file: str | None) -> LockBusy | None:
     """None if it is worth trying again at once."""
-    # No TTL of ours applies: only the lock's own may expire it.
-    watch = Watch(directory, (Rule(match=(pattern_for(name),)),))
-    with Sweep(watch, Config(), Access.REMOVE, hurried=True) as sweep:
-        sweep.tidy(sweep.visit.root, watch.rules)
-        outcomes = [outcome for batch in sweep.run([name]) for outcome in batch]
+    config, rule, fault = _config(config_file)
+    located = locate(config, directory, name, rule)
+    # A rule's dry run holds back the watch, not a job that recovers its own lock.
+    watch = located.watch._replace(rules=tuple(each._replace(dry_run=False) for each in located.watch.rules))
+    outcomes = []
+    for hurried in (True, False):  # only the slow table of kernel locks shows that an empty file is in use
+        with Sweep(watch, located.config, Access.REMOVE, hurried=hurried) as sweep:
+            sweep.tidy(sweep.visit.root, watch.rules)
+            outcomes = [outcome for batch in sweep.run([located.relative]) for outcome in batch]
+        if not any(outcome.reason in _NEEDS_AN_ADMIN for outcome in outcomes):
+            break
     for outcome in outcomes:
         judgement = outcome.judgement
         if outcome.action is Action.REAPED or outcome.reason is Reason.CHANGED:
             continue
-        message = printable(f"{outcome.path}: {wording.why(outcome)}")
         if judgement is None or outcome.reason is Reason.ERROR:
-            raise LockError(message)
-        if outcome.reason in _NO_LOCK:
-            message = printable(f"{outcome.path} is in the way, but names no owner and will not go by itself")
-            return Blocked(f"{message}; see `reaper explain`")
-        return LockBusy(message, judgement.contents.pid, judgement.contents.host)
+            raise LockError(printable(f"{outcome.path}: {wording.why(outcome)}"))
+        owner = judgement.contents.pid, judgement.contents.host
+        if advice := _advice(outcome, judgement):
+            explain = shlex.join(["reaper", "explain", outcome.path, *(["-c", config_file] if config_file else [])])
+            return Blocked(printable(f"{outcome.path} {advice}{fault}; see `{explain}`"), *owner)
+        return LockBusy(printable(f"{outcome.path}: {wording.why(outcome)}"), *owner)
     return None
 
 
-class Blocked(LockBusy):
-    """Busy in a way that needs an admin. Skipping in silence would hide a job that can never run."""
+def _config(file: str | None) -> tuple[Config, Rule, str]:
+    """And the rule for a lock that it does not cover, under which only the lock's own TTL can expire it."""
+    candidates = [DEFAULT_FILE]
+    with suppress(KeyError):  # as reaper@USER.service
+        candidates.insert(0, f"{os.path.dirname(DEFAULT_FILE)}/{pwd.getpwuid(os.geteuid()).pw_name}/reaper.yaml")
+    file = file or next(filter(os.path.lexists, candidates), None)
+    if file is None:
+        return Config(), Rule(), ""
+    from reaper.config import files
+
+    try:
+        return files.load(file), Rule(), ""
+    except ConfigError as error:  # it may say that the directory is shared, so assume that
+        return Config(file=file), Rule(shared=True), f"; the config could not be used ({error})"
+
+
+def _advice(outcome: Outcome, judgement: Judgement) -> str:
+    """Nothing if the lock has a live owner, or will go in time."""
+    owner, why = judgement.evidence.owner, wording.why(outcome)
+    if owner.survivors and judgement.contents.keeper:
+        return f"is kept by what an earlier run left behind: {why}; end that, or use `--children ignore`"
+    if judgement.is_outlived and judgement.is_long_held:
+        return f"is kept by another process than its owner: {why}"
+    unknown = owner.state is State.UNKNOWN and outcome.reason is owner.reason and judgement.verdict.due is None
+    may_be_alive = owner.live_pid or (owner.host_up and owner.reason is Reason.FOREIGN_HOST)
+    if outcome.reason in _NEEDS_AN_ADMIN or (unknown and not may_be_alive):
+        return f"is in the way and will not go by itself ({outcome.reason})"
+    return ""

@@ -1,7 +1,7 @@
 """Is the owner that a lock names alive, gone or unknown? Gone needs proof."""
 
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from functools import cached_property
 
 from reaper.judge.children import Children
@@ -19,8 +19,13 @@ def _unknown(detail: str, live_pid: int | None = None) -> Owner:
     return Owner(State.UNKNOWN, Reason.OWNER_UNKNOWN, detail, live_pid, host_up=True)
 
 
-def _stand_in(pid: int, detail: str) -> Owner:
-    return Owner(State.ALIVE, Reason.OWNER_ALIVE, detail, pid)
+def _stand_in(pid: int, detail: str, survivors: Sequence[int] = ()) -> Owner:
+    return Owner(State.ALIVE, Reason.OWNER_ALIVE, detail, pid, survivors=tuple(survivors))
+
+
+def _left_running(pids: Sequence[int]) -> str:
+    names = processes.describe(pids)
+    return f"its children {names} are still running" if pids[1:] else f"its child {names} is still running"
 
 
 _EXITED = Owner(State.GONE, Reason.OWNER_EXITED)
@@ -84,14 +89,17 @@ class Owners:
                 return _unknown("another machine, or this one before its reboot, used this host name here lately")
         if contents.boot_id and machine.boot_id() and not this_boot:
             owner = self._of_another_boot(contents.pid, contents, pin.snapshot, sharing)
+        elif foreign and self._proc_is_ours and processes.is_kernel_thread(contents.pid):
+            owner = self._in_container(contents.pid, contents, pin.snapshot, sharing) or foreign
         else:
             owner = self._of_pid(contents.pid, contents, pin.snapshot, sharing, history.ticks if history else None)
-        if (owner is _EXITED or owner is _REUSED) and rule.children == "wait":
+        if (owner is _EXITED or owner is _REUSED) and rule.children == "wait" and not contents.ignores_children:
             owner = self._of_children(contents.pid, contents, pin, owner, history.job if history else None)
         # Where no other host can have written it, the name may be a container's, or no host's at all. That is enough
         # to keep the lock, but never to reap it.
         if foreign and not (this_boot and owner.state is State.ALIVE):
-            return foreign if owner.state is State.GONE else foreign._replace(host_up=True, live_pid=owner.live_pid)
+            nothing_here = owner is foreign or owner.state is State.GONE
+            return foreign if nothing_here else foreign._replace(host_up=True, live_pid=owner.live_pid)
         return owner
 
     def _of_children(self, pid: int, contents: Contents, pin: Pin, gone: Owner, seen: Job | None) -> Owner:
@@ -102,9 +110,7 @@ class Owners:
             return gone
         if found == [0]:
             return _unknown("it has exited, but its process group has members that the reaper cannot see")
-        names = processes.describe(found)
-        detail = f"its children {names} are still running" if found[1:] else f"its child {names} is still running"
-        return Owner(State.ALIVE, Reason.CHILDREN_RUNNING, detail, found[0], survivors=tuple(found))
+        return Owner(State.ALIVE, Reason.CHILDREN_RUNNING, _left_running(found), found[0], survivors=tuple(found))
 
     def _of_another_boot(self, pid: int, contents: Contents, snapshot: Snapshot, sharing: Sharing) -> Owner:
         if sharing.before_boot(max(snapshot.modified, contents.heartbeat or 0)):
@@ -156,7 +162,7 @@ class Owners:
         # The kernel reuses no PID while a group of that number has members.
         member = processes.group_member(contents.group) if contents.group and group_is_its_own else None
         if member:
-            return _stand_in(member, f"it has exited, but process {member} of its group runs on")
+            return _stand_in(member, _left_running([member]), [member])
         if member == 0:
             return _unknown("it has exited, but its process group has members that the reaper cannot see")
         if contents.keeper:
@@ -165,7 +171,11 @@ class Owners:
             if keeper.presence is Presence.UNKNOWN:
                 return _unknown("the kernel would not say whether its keeper exists")
             if keeper.presence is Presence.RUNNING and (keeper.start_ticks in (ticks, None) or ticks is None):
-                return _stand_in(pid, f"it has exited, and process {pid} is about to release the lock")
+                rest = [] if contents.ignores_children else processes.children_of(pid)
+                rest = [each for each in rest if processes.look(each).presence is Presence.RUNNING]
+                return _stand_in(
+                    pid, _left_running(rest) if rest else f"it has exited, and its keeper {pid} has the lock", rest
+                )
         return None
 
     def _in_container(self, pid: int, contents: Contents, snapshot: Snapshot, sharing: Sharing) -> Owner | None:

@@ -8,12 +8,13 @@ import errno
 import os
 from collections.abc import Sequence
 from enum import Enum
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from reaper.linux import machine
 from reaper.linux.machine import readable
 
 TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
+_PF_KTHREAD = 0x200000
 
 
 class Presence(Enum):
@@ -62,7 +63,7 @@ def _without_pidfd(pid: int) -> Process:
     return Process(Presence.RUNNING, start_ticks(pid), leader[0]) if leader and leader != (pid,) else _UNKNOWN
 
 
-def start_ticks(pid: int) -> int | None:
+def start_ticks(pid: int | Literal["self"]) -> int | None:
     try:
         fd = os.open(f"/proc/{pid}/stat", os.O_RDONLY)
         try:
@@ -71,6 +72,13 @@ def start_ticks(pid: int) -> int | None:
             os.close(fd)
     except (OSError, IndexError):
         return None
+
+
+def is_kernel_thread(pid: int) -> bool:
+    try:
+        return bool(int(machine.read(f"/proc/{pid}/stat").rpartition(b") ")[2].split()[6]) & _PF_KTHREAD)
+    except (OSError, IndexError):
+        return False
 
 
 def age_of(pid: int) -> float | None:
@@ -155,6 +163,14 @@ def descendants(roots: set[int]) -> set[int]:
     while children := {pid for pid, parent in parents.items() if parent and parent[0] in family} - family:
         family |= children
     return family
+
+
+def children_of(pid: int) -> list[int]:
+    """Those of its first thread, or none where the kernel does not list them."""
+    try:
+        return list(map(int, machine.read(f"/proc/{pid}/task/{pid}/children").split()))
+    except (FileNotFoundError, ProcessLookupError, PermissionError):
+        return []
 
 
 def describe(pids: Sequence[int]) -> str:

@@ -13,6 +13,7 @@ Any reaper may revoke a claim by removing its empty slot, after which step 4 fai
 and safety depends on no clock.
 """
 
+import errno
 import os
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -121,3 +122,4 @@ def release(context: Context, name: str, content: bytes, still_leased: Callable[
                 return
         except FileNotFoundError:
             return
+    raise OSError(errno.EBUSY, "it kept changing while it was being released")

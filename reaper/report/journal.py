@@ -32,6 +32,7 @@ class Event(Enum):
     FINISHED = "8b731475ddb546a4a03df62174e5e1a6", INFO
     SKIPPED = "c469a281a955433399f359d50f903201", INFO
     STOPPED = "a6e3e0bcf84742db8eac882a08dcfa9a", NOTICE
+    JOB_OVERDUE = "3c1f6b0e8d7a4e52a9b4c6d2f0e17a35", ERROR
 
     def __init__(self, message_id: str, priority: int) -> None:
         self.message_id = message_id

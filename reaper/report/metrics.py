@@ -10,6 +10,7 @@ from reaper.report.summary import REAP_REASONS, Summary
 from reaper.text import printable
 
 _MAX_FILE = 2**22
+_MAX_JOBS = 1000  # in one watch, since each is a series
 METRICS = {
     "reaper_locks": ("gauge", "Locks at the last sweep, by state: why each is kept, or stale, or failed."),
     "reaper_long_held_locks": ("gauge", "Locks that are past warn_after, or that only another process keeps."),
@@ -18,15 +19,21 @@ METRICS = {
     "reaper_failures_total": ("counter", "Times that a lock could not be read or removed, or a hook failed."),
     "reaper_last_sweep_timestamp_seconds": ("gauge", "When the last complete sweep ended."),
     "reaper_paused": ("gauge", "1 if a PAUSE file stops reaping in the watch."),
+    "reaper_job_overdue": ("gauge", "1 if a job of reaper run has not succeeded as often as it expects to."),
+    "reaper_job_last_success_timestamp_seconds": ("gauge", "When a job of reaper run last succeeded."),
     "reaper_blind_watches": ("gauge", "Watches that are missing, unreadable or hung."),
 }
+
+
+def _label(name: str, path: str) -> str:
+    return '{}="{}"'.format(name, printable(path).replace("\\", "\\\\").replace('"', '\\"'))
 
 
 def measure(summaries: Mapping[str, Summary], hook_failures: int) -> dict[str, float]:
     values: dict[str, float] = {"reaper_blind_watches": sum(bool(each.unreadable) for each in summaries.values())}
     values["reaper_failures_total"] = hook_failures + sum(each.events[Reason.ERROR] for each in summaries.values())
     for path, summary in summaries.items():
-        watch = 'watch="{}"'.format(printable(path).replace("\\", "\\\\").replace('"', '\\"'))
+        watch = _label("watch", path)
         for state, count in {"stale": 0, "failed": 0, **summary.states}.items():
             values[f'reaper_locks{{{watch},state="{state}"}}'] = count
         for reason in REAP_REASONS:
@@ -34,6 +41,11 @@ def measure(summaries: Mapping[str, Summary], hook_failures: int) -> dict[str, f
         values[f"reaper_long_held_locks{{{watch}}}"] = summary.long_held
         values[f"reaper_oldest_lock_age_seconds{{{watch}}}"] = round(summary.oldest, 3)
         values[f"reaper_paused{{{watch}}}"] = int(summary.paused)
+        for job in sorted(summary.jobs, key=lambda job: not job.is_overdue)[:_MAX_JOBS]:
+            labels = f"{watch},{_label('lock', job.path)}"
+            values[f"reaper_job_overdue{{{labels}}}"] = int(job.is_overdue)
+            if job.last_success:
+                values[f"reaper_job_last_success_timestamp_seconds{{{labels}}}"] = round(job.last_success, 3)
         if summary.finished:
             values[f"reaper_last_sweep_timestamp_seconds{{{watch}}}"] = round(summary.finished, 3)
     return values

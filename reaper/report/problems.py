@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from reaper.model import Action, Outcome, Reason
+from reaper.model import Action, JobRecord, Outcome, Reason
 from reaper.report import journal, wording
 from reaper.report.journal import Event, Fields
 from reaper.text import duration
@@ -38,6 +38,10 @@ def about_lock(event: Event, outcome: Outcome) -> Problem:
     elif event is Event.LONG_HELD and judgement and judgement.blocking:
         subject += f" has blocked others for {duration(judgement.blocking)}"
     return Problem(event, f"{subject}: {wording.why(outcome)}", wording.fields(outcome.path, judgement, outcome.reason))
+
+
+def about_job(job: JobRecord) -> Problem:
+    return Problem(Event.JOB_OVERDUE, f"{job.path}: {wording.how_it_goes(job)}", {"LOCK": job.path})
 
 
 def about_watch(event: Event, path: str, problem: str) -> Problem:

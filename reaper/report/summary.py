@@ -1,10 +1,9 @@
 """The counts of one watch."""
 
-import time
 from collections import Counter
 from collections.abc import Iterable
 
-from reaper.model import BLOCKS_NOBODY, Action, Outcome, Reason
+from reaper.model import BLOCKS_NOBODY, Action, JobRecord, Outcome, Reason
 
 REAP_REASONS = (Reason.OWNER_EXITED, Reason.PID_REUSED, Reason.REBOOTED, Reason.EXPIRED, Reason.CLEARED)
 
@@ -19,6 +18,7 @@ class Summary:
         self.oldest = 0.0
         self.unreadable = ""  # why
         self.problems: list[str] = []
+        self.jobs: list[JobRecord] = []
         self.paused = self.failed = False
         self.unmatched = 0
         self.finished: float | None = None
@@ -48,11 +48,6 @@ class Summary:
                 )
                 if age and age > self.oldest:
                     self.oldest = age
-
-    def finish(self, problems: Iterable[str], paused: bool, unmatched: int, failed: bool) -> "Summary":
-        self.problems, self.paused, self.unmatched, self.failed = list(problems), paused, unmatched, failed
-        self.unreadable, self.finished = "", time.time()
-        return self
 
     def as_unreadable(self, why: str) -> "Summary":
         summary = Summary(self)

@@ -5,7 +5,19 @@ from binascii import b2a_base64
 
 from reaper.linux import machine
 from reaper.linux.directory import Directory
-from reaper.model import COMMAND_LINE, Action, Judgement, Kind, Outcome, Reason, Rule, Snapshot, State, Unrecognised
+from reaper.model import (
+    COMMAND_LINE,
+    Action,
+    JobRecord,
+    Judgement,
+    Kind,
+    Outcome,
+    Reason,
+    Rule,
+    Snapshot,
+    State,
+    Unrecognised,
+)
 from reaper.text import canonical_host, duration, excerpt, pattern_for, printable
 
 PAUSED = "a PAUSE file stops reaping"
@@ -56,10 +68,10 @@ def owner_name(judgement: Judgement) -> str:
 
 def who_lives(judgement: Judgement) -> str:
     owner, pid = judgement.evidence.owner, judgement.contents.pid
-    if owner.reason is Reason.CHILDREN_RUNNING:
-        return f"process {pid} has exited, but {owner.detail}"
     if owner.reason is Reason.IN_USE:
         return owner.detail
+    if owner.survivors:
+        return f"process {pid} has exited, but {owner.detail}"
     return f"{owner_name(judgement)}: {owner.detail}" if owner.detail else f"{owner_name(judgement)} is alive"
 
 
@@ -235,3 +247,30 @@ def as_json(outcome: Outcome) -> dict[str, object]:
         "age": None if age is None else round(age, 3),
         "message": printable(why(outcome)),
     }
+
+
+def result_of(job: JobRecord) -> str:
+    if job.outcome == "exited":
+        return f"exit {job.exit_status}" if job.exit_status else "success"
+    return job.outcome or ("unfinished" if job.started else "never started")
+
+
+def how_it_goes(job: JobRecord) -> str:
+    if job.damage:
+        return f"its job may be overdue, but {job.damage}; its next run writes that anew"
+    success = (
+        f"last succeeded {duration(job.now - job.last_success)} ago" if job.last_success else "has never succeeded"
+    )
+    start = f"last began on {job.host} {duration(job.now - job.started)} ago: {result_of(job)}" if job.started else ""
+    said = f"its job {success}, and {start or 'has never started'}"
+    if not job.is_overdue:
+        return said
+    return f"{said}. It should succeed every {duration(job.expect_every or 0)}; if it is retired, use `reaper clear`"
+
+
+def job_as_json(job: JobRecord) -> dict[str, object]:
+    """With every key of a lock's object, so that a program can read both alike."""
+    said = {"path": job.path, "action": "job", "reason": "overdue" if job.is_overdue else "on-time", "host": job.host}
+    keys = ("started", "outcome", "exit_status", "duration", "last_success", "expect_every")
+    unknown = dict.fromkeys(("format", "pid", "age"))
+    return {**said, **unknown, "message": printable(how_it_goes(job)), **{key: getattr(job, key) for key in keys}}

@@ -44,9 +44,7 @@ class Once:
                 continue
             pending.discard(path)
             if isinstance(news, Sweep):
-                self.summaries[path] = summary.finish(
-                    news.visit.problems, news.visit.paused, news.unmatched, news.failed
-                )
+                news.conclude(summary)
             elif isinstance(news, OSError):
                 self.summaries[path] = summary.as_unreadable(wording.why_unreadable(news))
             else:

@@ -4,10 +4,13 @@ Within a watch, the first rule that fits wins. Among watches, the innermost wins
 leave alone what it matches or excludes.
 """
 
+import os
 import time
 from collections.abc import Sequence
 from functools import lru_cache
+from typing import NamedTuple
 
+from reaper import formats
 from reaper.linux import mounts, symlinks
 from reaper.linux.directory import Directory
 from reaper.linux.mounts import Origin
@@ -23,6 +26,10 @@ def rule_for(rules: Sequence[Rule], name: str) -> Rule | None:
         if rule.fits(name):
             return None if rule.source is _ELSEWHERE else rule
     return None
+
+
+def is_anothers(rules: Sequence[Rule], name: str) -> bool:
+    return any(rule.source is _ELSEWHERE and rule.fits(name) for rule in rules)
 
 
 def rules_below(rules: Sequence[Rule], depth: int, name: str) -> Rules:
@@ -72,3 +79,48 @@ class Overlaps:
         # A watched directory is never a lock, whatever its name.
         roots = [pattern_for(name) for name in self._roots_in.get(directory.origin, ()) if rule_for(rules, name)]
         return (*taken, *[Rule(tuple(roots), source=_ELSEWHERE)] * bool(roots), *rules)
+
+
+class Located(NamedTuple):
+    """How to sweep one lock."""
+
+    config: Config
+    watch: Watch
+    relative: str
+    uncovered: str = ""  # why no rule applies, if none does
+    excluded: bool = False
+
+
+def locate(config: Config, directory: str, name: str, default: Rule) -> Located:
+    uncovered, excluded = "", default.excludes(name)
+    roots = origins(config) if config.watches else {}
+    device, inside = mounts.origin(os.path.realpath(directory), mounts.table().values()) if roots else (0, "")
+    for watch in sorted(config.watches, key=lambda watch: -len(roots[watch.path][1])):
+        if roots[watch.path][0] == device and mounts.is_within(inside, root := roots[watch.path][1]):
+            parts = [*filter(None, inside.removeprefix(root).split("/")), name]
+            why = _why_uncovered(watch, root, parts[:-1], name)
+            if not why:
+                return Located(config, watch, "/".join(parts))
+            excluded = any(rule.excludes(part) for rule in watch.rules for part in parts[: rule.depth])
+            uncovered = why if excluded else uncovered or why
+            if excluded:
+                break
+    uncovered = uncovered or ("no watch covers its directory" if config.file or roots else "there is no config")
+    rule = default._replace(match=(pattern_for(name),), exclude=())
+    return Located(config._replace(watches=()), Watch(directory, (rule,)), name, uncovered, excluded)
+
+
+def _why_uncovered(watch: Watch, root: str, parents: list[str], name: str) -> str:
+    rules = watch.rules
+    for depth, parent in enumerate(parents, 1):
+        if rule_for(rules, parent) or formats.protection(os.path.join(root, *parents[: depth - 1]), parent):
+            return f"it lies inside {parent}, which is itself a lock or protected"
+        rules = rules_below(rules, depth, parent)
+    if rule_for(rules, name):
+        return ""
+    if not rules:
+        return f"the watch on {watch.path} does not reach it: it needs `depth: {len(parents) + 1}`, and no exclude"
+    if any(rule.excludes(name) for rule in rules):
+        return f"the watch on {watch.path} excludes it"
+    patterns = " ".join(pattern for rule in rules for pattern in rule.match)
+    return f"its name fits no pattern of the watch on {watch.path} ({patterns}); add one to `match`"

@@ -11,12 +11,13 @@ from reaper.judge.history import WatchHistory
 from reaper.judge.visit import Visit
 from reaper.linux import own_files, snapshots
 from reaper.linux.directory import Directory
-from reaper.model import OWN_PREFIX, PAUSE, Action, Config, Judgement, Outcome, Reason, Rule, Watch
+from reaper.model import OWN_PREFIX, PAUSE, Action, Config, JobRecord, Judgement, Outcome, Reason, Rule, Watch
 from reaper.report import wording
-from reaper.sweep import beacon
+from reaper.report.summary import Summary
+from reaper.sweep import beacon, job_records
 from reaper.sweep.flock_files import remember
 from reaper.sweep.reaping import OnReap, Reaping
-from reaper.sweep.rules import Overlaps, Rules, rule_for, rules_below
+from reaper.sweep.rules import Overlaps, Rules, is_anothers, rule_for, rules_below
 
 BATCH = 128  # locks pinned at once, and so removed under one claim
 NETWORK_BATCH = 16  # each call is a round trip there, and other hosts wait for the claim
@@ -46,6 +47,7 @@ class Sweep:
     ) -> None:
         self._access = Access.READ if access is Access.WATCH and all(rule.dry_run for rule in watch.rules) else access
         self._on_reap = on_reap
+        self.jobs: list[JobRecord] = []
         self.unmatched = 0
         self.failed = False
         root = Directory.open(watch.path)
@@ -83,6 +85,12 @@ class Sweep:
         self.visit.problems += beacon.conflicts(self.visit, compare_rules=relative_paths is None)
         return self._walk(self.visit.root, self.visit.watch.rules, relative_paths)
 
+    def conclude(self, summary: Summary) -> Summary:
+        """After a run through all of the watch."""
+        summary.problems, summary.paused, summary.jobs = self.visit.problems, self.visit.paused, self.jobs
+        summary.unmatched, summary.failed, summary.finished = self.unmatched, self.failed, time.time()
+        return summary
+
     def choose(self, outcome: Outcome, judgement: Judgement) -> Judgement | None:
         """The judgement on which to remove a lock, if it is to go."""
         go = judgement.verdict.reap and self._access is not Access.READ and not judgement.rule.dry_run
@@ -101,6 +109,7 @@ class Sweep:
                 self.on_enter(directory, rules)
             self.visit.pausers(directory)  # a pause counts as a problem even where there are no locks
             yield self.tidy(directory, rules)
+            self._find_jobs(directory, rules)
             names = sorted(name for name in directory.listing if not name.startswith(OWN_PREFIX) and name != PAUSE)
         else:
             names = []
@@ -122,6 +131,16 @@ class Sweep:
                 yield from self._descend(directory, rules, name, None)
         for name, rests in below.items():
             yield from self._descend(directory, rules, name, rests)
+
+    def _find_jobs(self, directory: Directory, rules: Rules) -> None:
+        records = (
+            [name for name in directory.listing if name.startswith(job_records.PREFIX)]
+            if directory.may_have_own_files
+            else []
+        )
+        for lock in sorted(name.removeprefix(job_records.PREFIX) for name in records):
+            if not is_anothers(rules, lock) and (job := job_records.read(directory, lock, self.visit.clock(), None)):
+                self.jobs.append(job)
 
     def _descend(self, directory: Directory, rules: Rules, name: str, paths: list[str] | None) -> Batches:
         rules = rules_below(rules, directory.depth, name)

@@ -1,9 +1,10 @@
 """What version 1 stored must open in every later release. Add to these samples; never change one."""
 
+import json
 import os
 
 import pytest
-from support import HOST, dead_pid, later, names, put, sweep
+from support import HOST, dead_pid, later, names, put, reaper, sweep
 
 from reaper.judge.records import creator_record
 from reaper.judge.sharing import read_beacons
@@ -74,3 +75,14 @@ def test_a_flock_record(locks):
     put(locks / "a.lock", "elsewhere:7")
     put(locks / ".reaper.flock.a.lock", '{"version": 1, "lock": "a.lock", "host": "web2"}\n')
     assert sweep(locks, "--ttl", "1ms") == {"a.lock": "kept kernel-managed"}
+
+
+def test_a_job_record(locks):
+    put(
+        locks / ".reaper.job.a.lock",
+        '{"version": 1, "since": 1798200000.5, "expect_every": 600.0, "started": 1798200100.5, "exit_status": 3, '
+        '"duration": 1.25, "last_success": 1798200001.5, "host": "web2", "outcome": "exited"}\n',
+    )
+    job = json.loads(reaper("status", "--json", "-w", locks).stdout)
+    expected = {"started": 1798200100.5, "host": "web2", "exit_status": 3, "duration": 1.25, "expect_every": 600}
+    assert (expected | {"last_success": 1798200001.5}).items() <= job.items()

@@ -1,4 +1,6 @@
 import json
+import os
+import re
 
 import pytest
 from support import REAPER, ROOT, names, put, reaper, run, sweep, wait_for_heartbeats
@@ -30,3 +32,15 @@ def test_the_symfony_command(locks):
     run(*REAPER, "run", "--lock", locks / "a.lock", "--log", locks / "log", "--", *command, check=True)
     finished = json.loads((locks / "log").read_text().splitlines()[-1])
     assert (finished["processed"], finished["errors"]) == (120, 2)
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/jobs.md"])
+def test_the_crontab_recipes_work_under_crons_own_path(page, installed, locks, scratch):
+    put(scratch / "bin/php", "#!/bin/sh\necho ran").chmod(0o755)
+    recipes = re.findall(r"(?m)^(?: {4}PATH=(.*)\n)? {4}\*\S* \* \* \* \* (.*)", (ROOT / page).read_text())
+    assert recipes
+    for number, (path, line) in enumerate(recipes):
+        path = (path or "/usr/bin:/bin").replace("/usr/local/bin", f"{os.path.dirname(installed[0])}:{scratch}/bin")
+        (locks / str(number)).mkdir()
+        done = run("/bin/sh", "-c", line.replace("/mnt/locks", f"{locks}/{number}"), env={"PATH": path}, check=True)
+        assert (done.stdout, done.stderr) == ("ran\n", "")

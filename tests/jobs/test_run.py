@@ -26,6 +26,7 @@ from support import (
     run,
     stays,
     sweep,
+    under,
     until,
     wait_for_heartbeats,
     wait_until_older,
@@ -33,24 +34,6 @@ from support import (
 from support.processes import kill
 
 from reaper.linux.machine import readable
-
-
-@pytest.fixture
-def lock(locks, scratch, monkeypatch):
-    monkeypatch.setenv("TMPDIR", str(scratch))  # for the counts of jobs whose wrapper and keeper we kill
-    return locks / "job.lock"
-
-
-@pytest.fixture
-def start(spawn, lock):
-    def start(script, *flags, **options):
-        return spawn(*REAPER, "run", "--lock", lock, *flags, "--", "sh", "-c", script, ready=True, **options)
-
-    return start
-
-
-def under(lock, *arguments, **options):
-    return reaper("run", "--lock", lock, *arguments, **options)
 
 
 def test_the_lock_names_the_job_and_goes_with_it(lock):
@@ -311,3 +294,46 @@ def test_50_contenders_and_random_kills_never_put_two_inside(lock, spawn, scratc
             for pid in chance.sample([wrapper, said["pid"], said["keeper_pid"], chance.choice(contenders).pid], 2):
                 kill(pid)
     assert "double" not in log.read_text()
+
+
+def test_no_argument_ends_up_in_the_lock(lock):
+    assert json.loads(under(lock, "--", "sh", "-c", f"cat {lock}", "--password=secret").stdout)["command"] == "sh"
+
+
+def test_a_second_lock_is_an_error(lock):
+    done = under(lock, "--lock", lock.with_name("other.lock"), "--", "echo", "ran")
+    assert (done.returncode, done.stdout, "given twice" in done.stderr) == (2, "", True)
+
+
+def test_mkdir(lock):
+    assert under(lock.parent / "a/b/c.lock", "--mkdir", "--", "echo", "ran").stdout == "ran\n"
+    done = under(put(lock) / "a/c.lock", "--mkdir", "--", "echo", "ran")
+    assert (done.returncode, done.stdout, "cannot create" in done.stderr) == (125, "", True)
+
+
+def test_slots(lock, start, spawn):
+    holders = [start("echo $REAPER_LOCK; read go", "--slots", "3") for _ in range(3)]
+    assert [os.path.basename(each.said) for each in holders] == ["job.lock", "job.slot2.lock", "job.slot3.lock"]
+    assert set(sweep(lock.parent).values()) == {"kept owner-alive"}
+    assert under(lock, "--slots", "3", "--busy-exit", "9", "--", "true").returncode == 9
+    waiter = spawn(*REAPER, "run", "--lock", lock, "--slots", "3", "--wait", "Forever", "--", "printenv", "REAPER_LOCK")
+    stays(lambda: waiter.poll() is None)
+    holders[1].stdin.close()
+    assert waiter.stdout.read() == holders[1].said + "\n"
+
+
+@pytest.mark.root
+@pytest.mark.parametrize(("uid", "ran"), [(BOB, "ran\n"), (0, "")])
+def test_another_users_stop_file_in_a_sticky_directory_stops_only_theirs(lock, installed, uid, ran):
+    lock.parent.chmod(0o1777)
+    put(lock.with_name("STOP"), uid=uid)
+    assert under(lock, "--", "echo", "ran").stdout == ran
+    assert under(lock, "--", "echo", "ran", command=as_user(BOB) + installed).stdout == ""
+
+
+@pytest.mark.root
+def test_a_failed_release_is_an_error(lock, scratch):
+    run("mount", "-t", "tmpfs", "tmpfs", lock.parent, check=True)
+    done = under(lock, "--log", scratch / "log", "--", "mount", "-o", "remount,ro", lock.parent)
+    assert (done.returncode, "cannot release" in done.stderr) == (125, True)
+    assert json.loads((scratch / "log").read_text().splitlines()[-1])["exit_status"] == 125

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import pytest
-from support import ROOT, backdate, is_running, names, put, run, sweep, tree, until, wait_until_older
+from support import ROOT, backdate, is_running, names, put, run, sweep, tree, under, until, wait_until_older
 from support.processes import kill
 
 from reaper.formats import PARSERS
@@ -200,3 +200,17 @@ def test_rsnapshots_lock_stays_until_its_rsync_ends(locks, spawn, scratch):
     assert sweep(locks) == {"rsnapshot.pid": DEAD}
     put(scratch / "data/big")
     run(*command, check=True)
+
+
+@pytest.mark.root
+def test_reaper_run_on_sshfs(locks, scratch, spawn):
+    """Over a pipe to a local SFTP server, with no network."""
+    server = put(scratch / "ssh", "#!/bin/sh\nexec /usr/lib/openssh/sftp-server")
+    server.chmod(0o755)
+    point = scratch / "mount"
+    point.mkdir()
+    spawn("sshfs", "-f", "-o", f"ssh_command={server}", f"local:{locks}", point)
+    until(point.is_mount)
+    for _ in range(2):
+        done = under(point / "a.lock", "--", "echo", "ran")
+        assert (done.returncode, done.stdout, done.stderr, names(locks)) == (0, "ran\n", "", [])

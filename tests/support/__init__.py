@@ -147,3 +147,7 @@ class Journal:
     def wait_for(self, event, count=1):
         until(lambda: len(self.entries(event)) >= count)
         return self.entries(event)
+
+
+def under(lock, *arguments, **options):
+    return reaper("run", "--lock", lock, *arguments, **options)

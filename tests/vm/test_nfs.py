@@ -8,7 +8,23 @@ import time
 from collections import Counter
 
 import pytest
-from support import REAPER, ROOT, SINGLETON, dead_pid, names, put, reaper, run, stays, sweep, until
+from support import (
+    LAST_RELEASE,
+    REAPER,
+    ROOT,
+    SINGLETON,
+    dead_pid,
+    names,
+    put,
+    reaper,
+    run,
+    stays,
+    sweep,
+    under,
+    until,
+    wait_until_older,
+)
+from support.processes import kill
 
 from vm.cluster import Share
 
@@ -280,3 +296,40 @@ def test_the_creator_owns_a_lock_on_nfs(clients, share, spawn, daemon):
     share.wait_until_gone(SINGLETON)
     until(lambda: not record.exists())
     assert share.has("foreign.lock") and share.has("helper.lock")
+
+
+def last_release(client):
+    return [*client.enter, *LAST_RELEASE, "-m", "reaper"]
+
+
+def test_a_job_that_left_its_group_keeps_the_lock_from_an_old_host(clients, share, spawn):
+    lock, work = share.path / "a.lock", "sh -c 'echo $$; exec sleep 600'"
+    command = [*clients[0].skewed(-3600), *REAPER, "run", "--lock", lock, "--ttl", TTL]
+    wrapper = spawn(*command, "--", "sh", "-c", f"setsid {work}; :", ready=True)
+    kill(json.loads((share.on_server / "a.lock").read_text())["pid"])
+    assert wrapper.wait(60) == 137
+    waiter = spawn(*last_release(clients[1]), "run", "--lock", lock, "--wait", "5m", "--", "echo", "ran")
+    stays(lambda: waiter.poll() is None, TTL + 5)
+    kill(wrapper.said)
+    assert waiter.communicate(timeout=120)[0] == "ran\n"
+
+
+def test_one_run_per_tick_and_an_overdue_job_whatever_the_clocks(clients, share):
+    lock, record = share.path / "a.lock", share.on_server / ".reaper.job.a.lock"
+    behind, ahead = clients[0].skewed(-3600) + REAPER, clients[1].skewed(3600) + REAPER
+
+    def ran(command, *flags):
+        return under(lock, *flags, "--", "echo", "ran", command=command, check=True).stdout == "ran\n"
+
+    def health(command):
+        sweep(share.path, command=command)  # its beacon tells `status` the server's time
+        return reaper("status", "--health", "-w", share.path, command=command).returncode
+
+    flags = ["--min-interval", "30m", "--expect-every", "30m"]
+    assert [ran(command, *flags) for command in (behind, ahead, behind)] == [True, False, False]
+    stored = record.read_text()
+    assert ran(last_release(clients[2])) and sweep(share.path, command=last_release(clients[2])) == {}
+    assert (record.read_text(), health(ahead)) == (stored, 0)
+    assert ran(behind, "--min-interval", "1ms", "--expect-every", "3s")
+    wait_until_older(record, 6)
+    assert health(behind) == 2

@@ -30,7 +30,7 @@ HEADS = {
     "sh": "#!/bin/sh\nexport L='{L}' W='{W}'",
     "bash": "#!/bin/bash\nexport L='{L}' W='{W}'",
     "php": "#!/usr/bin/env php\n<?php $L = '{L}'; $W = '{W}';",
-    "python": f"#!{sys.executable} -S\nimport fcntl, os, subprocess; L = '{{L}}'; W = '{{W}}'",
+    "python": f"#!{sys.executable}\nimport fcntl, os, subprocess; L = '{{L}}'; W = '{{W}}'",
     "perl": "#!/usr/bin/perl\nuse Fcntl qw(:DEFAULT :flock); $L = '{L}'; $W = '{W}';",
 }
 QUIET = {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
@@ -75,7 +75,11 @@ class Cage:
                 subprocess.run(["rm", "-rf", path], check=True)
 
     def launch(self, launcher):
-        environment = os.environ | {"JOB": str(self.job)}
+        environment = WITHOUT_JOURNAL | {
+            "JOB": str(self.job),
+            "REAPER": " ".join(REAPER),
+            "TMPDIR": str(self.directory),
+        }
         self._started.append(subprocess.Popen(["sh", "-c", launcher], env=environment, start_new_session=True, **QUIET))
         return self._started[-1]
 
@@ -107,7 +111,10 @@ class Cage:
         lock, text = self.lock, ""
         with contextlib.suppress(OSError):
             text = os.readlink(lock) if lock.is_symlink() else (lock / "pid" if lock.is_dir() else lock).read_text()
-        named, running = [int(number) for number in re.findall("[0-9]+", text)[-1:]], self.processes()
+        named, running = (
+            map(int, re.findall('"pid": ([0-9]+)', text) or re.findall("[0-9]+", text)[-1:]),
+            self.processes(),
+        )
         return next(iter(set(named) & running), min(running))
 
 

@@ -103,6 +103,10 @@ WAYS = {
     "all under su": noclobber(launcher=f'{NOBODY} "$JOB; :"', needs="root"),
     "under cron": pid_file(launcher=CRON, needs="root"),
     "under cron, timeout": noclobber("timeout 600 $W", launcher=CRON, needs="root"),
+    "reaper run": Way("exec $REAPER run --lock $L -- sh -c '$W; :'"),
+    "reaper run, work under timeout": Way("exec $REAPER run --lock $L -- sh -c 'timeout 600 $W; :'"),
+    "reaper run, work under su": Way(f'exec $REAPER run --lock $L -- {NOBODY} "$W"', needs="root"),
+    "reaper.hold and subprocess": Way("import reaper\nwith reaper.hold(L): subprocess.run(W.split())", "python"),
     "a systemd unit": pid_file(launcher=f"{UNIT} $JOB", needs="systemd"),
     "a systemd unit, KillMode=process": pid_file(launcher=f"{UNIT} -p KillMode=process $JOB", needs="systemd"),
 }

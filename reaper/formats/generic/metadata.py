@@ -36,6 +36,7 @@ _FIELDS: dict[str, Callable[[str], Any]] = {
     "keeper_pid": as_pid,
     "keeper_start_ticks": as_count,
     "if_alive": str.lower,
+    "children": str.lower,
     "started": _as_start,
     "command": str,
 }
@@ -59,6 +60,7 @@ def parse(entry: Entry) -> Contents | None:
         group=values.pop("process_group", None),
         keeper=(keeper_pid, keeper_ticks) if keeper_pid else None,
         outlives_ttl=values.pop("if_alive", None) == "keep",
+        ignores_children=values.pop("children", None) == "ignore",
         **values,
     )
 

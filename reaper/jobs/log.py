@@ -1,4 +1,4 @@
-"""A job's records: to the journal, and with --log to a file of JSON lines. Never to the job's own streams."""
+"""What `reaper run` logs: to the journal, and with --log to a file of JSON lines. Never to the job's own streams."""
 
 import json
 import os
@@ -16,16 +16,18 @@ MAX_COUNTS = 32
 _RESERVED = "event time host lock command message job_pid duration exit_status outcome id reason"
 
 
-class Records:
+class Log:
     def __init__(self, lock: str, command: list[str], counts_file: str) -> None:
-        self.command = " ".join(word if re.fullmatch(r"[\w@%+=:,./-]+", word) else repr(word) for word in command)[:500]
+        self._command = " ".join(word if re.fullmatch(r"[\w@%+=:,./-]+", word) else repr(word) for word in command)[
+            :500
+        ]
         self._lock = lock
         self._counts_file = counts_file
         self._counts: int | None = None
         self._log: int | None = None
         self._writer: threading.Thread | None = None
 
-    def open_log(self, path: str | None) -> None:
+    def open(self, path: str | None) -> None:
         try:
             self._log = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NOCTTY, 0o666) if path else None
         except OSError as error:
@@ -36,8 +38,8 @@ class Records:
             self._counts = os.open(self._counts_file, os.O_RDONLY | os.O_CREAT | os.O_EXCL, 0o600)
 
     def write(self, event: Event, message: str, fields: Fields, priority: int | None = None) -> None:
-        fields = {"LOCK": self._lock, "COMMAND": self.command, **fields}
-        journal.send(journal.entry(event, f"{self.command}: {message}", fields, priority))
+        fields = {"LOCK": self._lock, "COMMAND": self._command, **fields}
+        journal.send(journal.entry(event, f"{self._command}: {message}", fields, priority))
         if self._log is None:
             return
         line = {"time": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()), "event": event.label}

@@ -1,21 +1,22 @@
 """`reaper run`: three processes, so that killing any one of them cannot let a second job in.
 
-- The job is forked first, into a process group of its own, and waits at a gate.
-- The keeper (keeper.py) takes the lock in the job's name, opens the gate, and stays until the whole group has ended.
 - The wrapper, which the caller sees, only passes on signals, the terminal and the exit status.
+- Its child, the keeper (keeper.py), takes the lock and stays until all its descendants have ended.
+- The keeper's child is the job. It has a process group of its own, and waits at a gate until the lock is taken.
 """
 
 import errno
+import fcntl
 import os
 import signal
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import NoReturn
 
-from reaper.jobs.keeper import FAILED, Keeper, Pipes, Plan
-from reaper.jobs.stopping import Family
+from reaper.jobs import tree
+from reaper.jobs.keeper import FAILED, Keeper, News, Plan
 from reaper.linux import machine
-from reaper.linux.machine import readable
 from reaper.report import journal
 
 _KEEPER_PATIENCE = 20.0  # longer than a release may take
@@ -27,35 +28,34 @@ _FORWARDED = {
 
 def run(plan: Plan) -> int:
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it is ignored, there is no status to wait for
-    watched = {number for number in _FORWARDED if signal.getsignal(number) != signal.SIG_IGN} | {signal.SIGCHLD}
+    watched = {number for number in _FORWARDED if signal.getsignal(number) != signal.SIG_IGN} | {signal.SIGIO}
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, watched | {signal.SIGTTOU})
     counts_file = os.path.join(os.environ.get("TMPDIR") or "/tmp", f"reaper-counts-{os.urandom(8).hex()}")
     while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
         pass  # or our pipes would stand in for the standard streams that the caller closed
     os.close(fd)
-    gate, gate_opener = os.pipe()
-    job = _fork(lambda: _become_job(plan, gate, counts_file, mask), close=[gate_opener])
-    os.close(gate)
-    status_reader, status_writer = os.pipe()
-    answer_reader, answer_writer = os.pipe()
-    pipes, job_fd = Pipes(gate_opener, status_reader, answer_writer), os.pidfd_open(job)
-    keeper = _fork(lambda: Keeper(plan, job, job_fd, pipes, counts_file).run(), close=[status_writer, answer_reader])
-    for fd in (*pipes, job_fd):
-        os.close(fd)
+    inherited, own_group = tree.members(), os.getpgrp()  # as after `helper & exec reaper run`
+    tree.adopt_orphans()  # in case the keeper dies
+    news, news_writer = os.pipe()
 
-    status = _attend(job, keeper, watched)
-    with suppress(BrokenPipeError):
-        os.write(status_writer, bytes([status]))
-    if status > 128 and not readable([answer_reader], _KEEPER_PATIENCE):
-        return status  # we were told to end, and the keeper is stuck on a hung mount
-    answer = os.read(answer_reader, 8)
-    if not answer:
-        Family(job).send(signal.SIGKILL)
-        with suppress(OSError):
-            os.unlink(counts_file)
-        journal.complain(f"the keeper of {plan.lock} died, so its job was stopped")
-        return FAILED
-    return int(answer) if answer.isdigit() else status
+    def keep() -> None:
+        tree.adopt_orphans()
+        gate, gate_opener = os.pipe()
+        job = _fork(lambda: _become_job(plan, gate, counts_file, mask, own_group), close=[gate_opener, news_writer])
+        os.close(gate)
+        Keeper(plan, job, gate_opener, news_writer, counts_file).run()
+
+    _fork(keep, close=[news])
+    os.close(news_writer)
+    status = _attend(news, watched)
+    if status is not None:
+        return status
+    while tree.send(signal.SIGKILL, spared=inherited):  # nobody keeps the heartbeat going any more
+        time.sleep(0.01)
+    with suppress(OSError):
+        os.unlink(counts_file)
+    journal.complain(f"the keeper of {plan.lock} died, so its job was stopped")
+    return FAILED
 
 
 def _fork(body: Callable[[], object], close: list[int]) -> int:
@@ -77,7 +77,9 @@ def _fork(body: Callable[[], object], close: list[int]) -> int:
         os._exit(status)
 
 
-def _become_job(plan: Plan, gate: int, counts_file: str, mask: set[int | signal.Signals]) -> NoReturn:
+def _become_job(
+    plan: Plan, gate: int, counts_file: str, mask: set[int | signal.Signals], wrappers_group: int
+) -> NoReturn:
     # Undo what Python did at start: it handles or ignores these signals, and may have set LC_CTYPE.
     if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
@@ -88,12 +90,12 @@ def _become_job(plan: Plan, gate: int, counts_file: str, mask: set[int | signal.
         given = (item.partition(b"=") for item in machine.read("/proc/self/environ").split(b"\0"))
         environment = {name: value for name, _, value in given if name}
     environment[b"REAPER_COUNTS"] = os.fsencode(counts_file)
-    environment[b"REAPER_LOCK"] = os.fsencode(plan.lock)
     signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-    if not os.read(gate, 1):
+    environment[b"REAPER_LOCK"] = os.read(gate, 4096)
+    if not environment[b"REAPER_LOCK"]:
         os._exit(0)
     if os.isatty(0) and os.isatty(1):  # in a pipeline, the terminal stays with the others until the job asks for it
-        _pass_terminal(os.getpgid(os.getppid()), os.getpid())
+        _pass_terminal(wrappers_group, os.getpid())
     try:
         try:
             os.execvpe(plan.command[0], plan.command, environment)
@@ -107,34 +109,40 @@ def _become_job(plan: Plan, gate: int, counts_file: str, mask: set[int | signal.
         os._exit(127 if missing else 126)
 
 
-def _attend(job: int, keeper: int, watched: set[signal.Signals]) -> int:
-    """Stand in for the job until it ends. Returns its status as a shell would give it."""
-    own_group, keeper_runs, had_terminal = os.getpgrp(), True, False
+def _attend(news: int, watched: set[signal.Signals]) -> int | None:
+    """Stand in for the job until the keeper says how to exit. None if the keeper has died."""
+    first = os.read(news, News.SIZE)
+    if not first:
+        return None
+    job, own_group, had_terminal, status = News.unpack(first)[1], os.getpgrp(), False, None
+    fcntl.fcntl(news, fcntl.F_SETOWN, os.getpid())
+    fcntl.fcntl(news, fcntl.F_SETFL, os.O_ASYNC)  # SIGIO tells of news
     while True:
-        number = signal.sigwait(watched)
-        if number == signal.SIGCONT and had_terminal:
-            _pass_terminal(own_group, job)
-        if number != signal.SIGCHLD:
-            with suppress(OSError):
-                os.killpg(job, number)
-            continue
-        if keeper_runs and (ended := os.waitpid(keeper, os.WNOHANG))[0]:
-            keeper_runs = False
-            if ended[1]:  # nobody keeps the heartbeat going any more
-                Family(job).send(signal.SIGKILL)
-        pid, status = os.waitpid(job, os.WNOHANG | os.WUNTRACED)
-        if not pid:
-            continue
-        if not os.WIFSTOPPED(status):
-            _pass_terminal(job, own_group)
-            code = os.waitstatus_to_exitcode(status)
-            return code if code >= 0 else 128 - code
-        stop = os.WSTOPSIG(status)
-        if stop in (signal.SIGTTIN, signal.SIGTTOU) and _pass_terminal(own_group, job):
-            os.killpg(job, signal.SIGCONT)
-        elif stop != signal.SIGSTOP and _foreground() is not None:  # Ctrl-Z, or reading in the background
-            had_terminal = _pass_terminal(job, own_group)
-            os.killpg(own_group, signal.SIGSTOP)
+        while machine.readable([news], 0):
+            if not (message := os.read(news, News.SIZE)):
+                _pass_terminal(job, own_group)
+                return None
+            kind, number = News.unpack(message)
+            if kind is News.STOPPED and number in (signal.SIGTTIN, signal.SIGTTOU) and _pass_terminal(own_group, job):
+                os.killpg(job, signal.SIGCONT)
+            elif kind is News.STOPPED:
+                if number != signal.SIGSTOP and _foreground() is not None:  # Ctrl-Z, or reading in the background
+                    had_terminal = _pass_terminal(job, own_group)
+                    os.killpg(own_group, signal.SIGSTOP)
+            else:
+                _pass_terminal(job, own_group)
+                status = number
+                if kind is News.ANSWER:
+                    return status
+        if status is None:
+            number = signal.sigwait(watched)
+            if number == signal.SIGCONT and had_terminal:
+                _pass_terminal(own_group, job)
+            if number != signal.SIGIO:
+                with suppress(OSError):
+                    os.killpg(job, number)
+        elif not machine.readable([news], _KEEPER_PATIENCE) and status > 128:
+            return status  # we were told to end, and the keeper is stuck on a hung mount
 
 
 def _foreground() -> int | None:

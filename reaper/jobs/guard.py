@@ -1,0 +1,70 @@
+"""Keep the heartbeat of a `hold` going if its program dies and leaves children at work.
+
+This host sees those children for itself, but other hosts see only the heartbeat. The guard is a shell that waits on a
+pipe, which costs next to nothing. Only if the program dies without dismissing it does it become Python.
+"""
+
+import os
+import subprocess
+import sys
+import time
+from contextlib import suppress
+
+from reaper.jobs.lease import BEAT, Lease
+from reaper.judge.children import Children
+from reaper.linux import processes, snapshots
+from reaper.linux.directory import Directory
+from reaper.model import Contents, Job
+
+_SHELL = 'exec 3<&0; { read dismissed <&3 || exec "$@"; } &'  # in the background, so that it is not the program's child
+_PYTHON = "import sys; sys.path.insert(0, sys.argv[1]); from reaper.jobs.guard import stand_in; stand_in(*sys.argv[2:])"
+_pipes: set[int] = set()
+
+
+class Guard:
+    def __init__(self, lease: Lease) -> None:
+        self._pipe: int | None = None
+        ticks, library = processes.start_ticks("self"), os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
+        if os.getpid() == 1 or ticks is None or not sys.executable or getattr(sys, "frozen", False):
+            return  # init's children die with it, and a frozen program's executable is no Python
+        owner = lease.path, lease.ttl, lease.content.decode(), os.getpid(), ticks, os.getsid(0)
+        command = ["/bin/sh", "-c", _SHELL, "sh", sys.executable, "-I", "-c", _PYTHON, library, *map(str, owner)]
+        with suppress(OSError):  # the job matters more than its guard
+            reader, self._pipe = os.pipe()
+            _pipes.add(self._pipe)
+            with open(reader, "rb") as stdin:
+                quiet = subprocess.DEVNULL
+                subprocess.run(command, stdin=stdin, stdout=quiet, stderr=quiet, cwd="/", start_new_session=True)
+
+    def dismiss(self) -> None:
+        if self._pipe is not None and self._pipe in _pipes:
+            _pipes.discard(self._pipe)
+            with suppress(OSError), open(self._pipe, "wb", buffering=0) as pipe:
+                pipe.write(b"\n")
+
+
+def _close_pipes() -> None:
+    while _pipes:
+        os.close(_pipes.pop())
+
+
+os.register_at_fork(after_in_child=_close_pipes)  # or a forked worker would hide the program's death
+
+
+def stand_in(path: str, ttl: str, content: str, *owner: str) -> None:
+    """It only touches the lock. Removing it is left to a reaper, which journals that."""
+    job, lease, (parent, name) = Job(*map(int, owner)), Lease(path, float(ttl)), os.path.split(path)
+    lease.content = content.encode()
+    while True:
+        with suppress(OSError), Directory.open(parent) as directory:  # an outage may pass
+            if not lease.beat(directory, touch=False):
+                return
+            with snapshots.pin(directory.fd, name, snapshots.any_links) as pin:
+                exiting = processes.look(job.pid).start_ticks == job.start_ticks  # its pipe closes before it is gone
+                if not exiting and not Children().of(job.pid, Contents("metadata"), pin, job, reused=False):
+                    return
+            if not exiting:
+                lease.beat(directory, touch=True)
+        if not os.path.lexists(parent):
+            return
+        time.sleep(min(lease.ttl * BEAT, 1.0))

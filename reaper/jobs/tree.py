@@ -1,0 +1,45 @@
+"""All the processes below this one. As their subreaper it adopts every orphan, so none can leave."""
+
+import os
+import signal
+from collections.abc import Set
+from contextlib import suppress
+
+from reaper.linux import processes
+
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+def adopt_orphans() -> None:
+    import ctypes
+
+    if ctypes.CDLL(None, use_errno=True).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) != 0:
+        raise OSError(ctypes.get_errno(), "cannot become the subreaper of the job")
+
+
+def members() -> set[int]:
+    """As /proc numbers them, which may not be as we do."""
+    try:
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:
+        return set()
+    ours = {int(os.readlink("/proc/self"))}
+    return processes.descendants(ours) - ours
+
+
+def send(number: int, spared: Set[int] = frozenset()) -> bool:
+    """Returns whether any live process got the signal."""
+    family, reached = members() - processes.descendants(set(spared)) if spared else members(), False
+    parents = {*family, int(os.readlink("/proc/self"))}
+    for pid in family:
+        with suppress(OSError):
+            fd = os.open(f"/proc/{pid}", os.O_RDONLY | os.O_DIRECTORY)  # unlike its number, this stays that process
+            try:
+                parent, state = processes.status(pid, b"PPid", b"State") or (b"0", b"")
+                if int(parent) in parents:
+                    signal.pidfd_send_signal(fd, number)
+                    signal.pidfd_send_signal(fd, signal.SIGCONT)  # a stopped process would not act on it
+                    reached = reached or b"zombie" not in state
+            finally:
+                os.close(fd)
+    return reached

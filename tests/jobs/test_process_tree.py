@@ -1,0 +1,92 @@
+"""Every process that a job starts holds its lock, as it would hold that of flock(1)."""
+
+import json
+import os
+import shlex
+import signal
+
+import pytest
+from support import REAPER, gone, is_running, put, reaper, sweep, under, until, wait_for_heartbeats
+from support.processes import kill
+
+WORK = "sh -c 'echo $$; exec sleep 600'"
+ESCAPES = [
+    f"timeout 600 {WORK}; :",
+    f"setsid {WORK}; :",
+    f"( setsid {WORK} & ); sleep 600",
+    f"{shlex.join(REAPER)} run --lock $REAPER_LOCK.inner -- {WORK}; :",
+    pytest.param(f"su -s /bin/sh nobody -c {shlex.quote(WORK)}; :", marks=pytest.mark.root),
+]
+
+
+def is_busy(lock):
+    return under(lock, "--busy-exit", "9", "--", "true").returncode == 9
+
+
+@pytest.mark.parametrize("script", ESCAPES)
+def test_the_lock_outlives_the_jobs_process_group(lock, start, script):
+    wrapper = start(script, "--ttl", "5s")
+    os.killpg(json.loads(lock.read_text())["pid"], signal.SIGKILL)  # its leader has not been collected
+    assert wrapper.wait(20) == 137
+    wait_for_heartbeats(lock, 1)
+    assert is_busy(lock)
+    kill(wrapper.said)
+    gone(lock)
+
+
+@pytest.mark.parametrize("script", ESCAPES)
+@pytest.mark.parametrize("ending", ["timeout", "lost lock", "dead keeper"])
+def test_all_of_it_is_stopped(lock, start, script, ending):
+    wrapper = start(script, "--kill-after", "200ms", *["--timeout", "2s"] * (ending == "timeout"))
+    if ending == "lost lock":
+        lock.unlink()
+    elif ending == "dead keeper":
+        kill(json.loads(lock.read_text())["keeper_pid"])
+    assert (wrapper.wait(20), is_running(wrapper.said)) == (124 if ending == "timeout" else 125, False)
+
+
+def test_a_child_that_the_wrapper_inherited_is_not_the_jobs(lock, spawn):
+    script = 'sleep 600 & export HELPER=$!; exec "$@"'
+    wrapper = spawn(
+        "sh", "-c", script, "sh", *REAPER, "run", "--lock", lock, "sh", "-c", "echo $HELPER; read x", ready=True
+    )
+    kill(json.loads(lock.read_text())["keeper_pid"])
+    assert (wrapper.wait(20), is_running(wrapper.said)) == (125, True)
+
+
+def test_a_helper_that_was_left_behind_is_reported(lock):
+    helper = under(lock, "--", "sh", "-c", "setsid sleep 600 >/dev/null 2>&1 & echo $!", check=True).stdout.strip()
+    done = under(lock, "--", "echo", "ran")
+    assert (done.returncode, done.stdout, done.stderr.count("\n")) == (0, "", 1)
+    assert f"its child {helper} (sleep) is still running; end that, or use `--children ignore`" in done.stderr
+    assert f"its child {helper} (sleep)" in reaper("status", "-w", lock.parent).stdout
+
+
+def test_or_the_lock_ends_with_the_main_process(lock, start):
+    script = "nohup sleep 600 >/dev/null 2>&1 & echo $!"
+    helper = under(lock, "--children", "ignore", "--", "sh", "-c", script, check=True).stdout.strip()
+    assert (lock.exists(), is_running(helper)) == (False, True)
+    # Also for a reaper, after a crash.
+    wrapper = start(f"{script}; wait", "--children", "ignore")
+    said = json.loads(lock.read_text())
+    for pid in (wrapper.pid, said["keeper_pid"], said["pid"]):
+        kill(pid)
+        until(lambda pid=pid: not is_running(pid))
+    assert (sweep(lock.parent), is_running(wrapper.said)) == ({"job.lock": "reaped owner-exited"}, True)
+
+
+def test_the_log_agrees_with_the_exit_status_when_a_timeout_ends_a_helper(lock, scratch):
+    log = put(scratch / "log")
+    done = under(lock, "--timeout", "1s", "--log", log, "--", "sh", "-c", "sleep 600 >/dev/null 2>&1 &")
+    finished = json.loads(until(lambda: log.read_text().splitlines()[1:])[0])
+    assert (finished["exit_status"], finished["outcome"]) == (done.returncode, "timeout")
+
+
+@pytest.mark.root
+def test_in_a_pid_namespace_with_the_hosts_proc(lock, spawn):
+    inside = ["unshare", "--pid", "--fork", "--kill-child", *REAPER]
+    wrapper = spawn(
+        *inside, "run", "--lock", lock, "--timeout", "2s", "--", "sh", "-c", f"setsid {WORK}; :", ready=True
+    )
+    assert sweep(lock.parent, "-n")["job.lock"].startswith("kept")
+    assert wrapper.wait(20) == 124
