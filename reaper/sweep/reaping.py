@@ -3,13 +3,11 @@
 from collections.abc import Callable, Sequence
 
 from reaper import formats, removal
-from reaper.judge import records as record_names
 from reaper.linux.directory import Directory
 from reaper.linux.snapshots import Pin
 from reaper.model import OWN_PREFIX, Action, Evidence, Judgement, Outcome, Reason, Rule, Snapshot, State, Verdict
 from reaper.report import journal, wording
 from reaper.report.journal import Event
-from reaper.sweep import records
 
 OnReap = Callable[[Rule, dict[str, str]], None]  # gets the journal entry
 
@@ -35,6 +33,8 @@ class Reaping:
             removal.tidy(self, own_names)
         except OSError as error:
             return [*self._reaps.values(), self._failure(removal.CLAIM, None, error)]
+        from reaper.sweep import records  # a job's release of its own lock does not need the judge
+
         records.tidy(self.directory, own_names)
         return list(self._reaps.values())
 
@@ -60,7 +60,9 @@ class Reaping:
         directory, contents, snapshot = self.directory, judgement.contents, judgement.snapshot
         wanted = contents.companions
         if judgement.evidence.flock_file:  # only by hand
-            wanted += (record_names.flock_record(judgement.name),)
+            from reaper.judge.records import flock_record
+
+            wanted += (flock_record(judgement.name),)
         names = [name for name in wanted if directory.lstat(name)]
         if snapshot.links > 1 and contents.format and formats.TABLE[contents.format].links_go_with_it:
             linked = directory.names_of(snapshot.inode)
