@@ -229,7 +229,7 @@ class Worker(threading.Thread):
                 continue
             if judgement:
                 owner = judgement.evidence.owner
-                history = self.history.locks[path]
+                history = self.history.locks.setdefault(path, History())  # a reap from a slot has just dropped it
                 # Any other process than the owner itself may stop counting without an exit.
                 if (
                     self._agenda.await_exit(path, owner.live_pid)

@@ -37,6 +37,11 @@ def protection(real_directory: str, name: str) -> str:
     return row.advice if row and row.protected else ""
 
 
+def blocks_by_existing(contents: Contents) -> bool:
+    """Even if someone flocks it. That goes for the locks of `reaper run` and `hold` too."""
+    return TABLE[contents.format].blocks_by_existing or (contents.format == "metadata" and contents.outlives_ttl)
+
+
 def recognise(name: str, snapshot: Snapshot, declared: str) -> Contents | Unrecognised:
     entry = Entry.of(name, snapshot, declared != "auto")
     try:

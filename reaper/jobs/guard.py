@@ -24,6 +24,7 @@ _pipes: set[int] = set()
 class Guard:
     def __init__(self, lease: Lease) -> None:
         self._pipe: int | None = None
+        self.session: int | None = None  # by which a program that adopts orphans can tell it from its children
         ticks, library = processes.start_ticks("self"), os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
         if os.getpid() == 1 or ticks is None or not sys.executable or getattr(sys, "frozen", False):
             return  # init's children die with it, and a frozen program's executable is no Python
@@ -34,7 +35,11 @@ class Guard:
             _pipes.add(self._pipe)
             with open(reader, "rb") as stdin:
                 quiet = subprocess.DEVNULL
-                subprocess.run(command, stdin=stdin, stdout=quiet, stderr=quiet, cwd="/", start_new_session=True)
+                shell = subprocess.Popen(
+                    command, stdin=stdin, stdout=quiet, stderr=quiet, cwd="/", start_new_session=True
+                )
+                self.session = shell.pid
+                shell.wait()
 
     def dismiss(self) -> None:
         if self._pipe is not None and self._pipe in _pipes:

@@ -17,7 +17,6 @@ from reaper.jobs.guard import Guard
 from reaper.jobs.lease import Lease
 from reaper.jobs.turn import Terms, Turn
 from reaper.linux import machine, processes
-from reaper.linux.processes import Presence
 from reaper.text import parse_duration
 
 if TYPE_CHECKING:
@@ -105,9 +104,12 @@ class _Held:
 
     def _children_run(self) -> bool:
         """Those that were started inside the block."""
-        age = machine.uptime() - self._began + 1 / processes.TICKS_PER_SECOND
-        children = [pid for pid in tree.members() if (processes.age_of(pid) or inf) <= age]
-        return any(processes.look(pid).presence is Presence.RUNNING for pid in children)
+        for pid in tree.members():
+            state, session = processes.status(pid, b"State", b"NSsid") or (b"zombie", b"0")
+            is_new = (processes.start_ticks(pid) or 0) >= int(self._began * processes.TICKS_PER_SECOND)
+            if is_new and b"zombie" not in state and int(session.split()[-1]) != self._guard.session:
+                return True
+        return False
 
     def _release_after_the_children(self) -> None:
         while self._children_run():

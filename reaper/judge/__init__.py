@@ -230,7 +230,7 @@ def _gather(
     flock_file = history is not None and history.flock_file
     if owner.state is not State.ALIVE or directory.may_have_own_files:
         flock_file = flock_file or records.is_flock_file(directory, name, snapshot.uid)
-    flock_file = flock_file and not traits.blocks_by_existing
+    flock_file = flock_file and not formats.blocks_by_existing(contents)
     return Evidence(
         contents, owner, age, kernel_lock, paused, predates_boot, flock_file, watched, revived, visit.since_outage,
         in_use, owned_for,

@@ -53,12 +53,10 @@ class Directory:
         return directory
 
     def _check_symlinks(self) -> None:
-        """A user's symlink may lead root only to where that user could remove any file."""
         real, owners = symlinks.resolve(self.path)
-        if real != self.real:
+        if real.casefold() != self.real.casefold():  # some file systems ignore case
             raise FileNotFoundError(errno.ENOENT, "it changed while it was opened")
-        others = owners - {0, self.info.st_uid}
-        if others and (self.sticky or self.info.st_mode & 0o003 != 0o003):
+        if others := symlinks.steering(owners, self.info):
             why = f"a symlink of uid {min(others)} leads to {real}, which is not that user's"
             raise OSError(errno.ELOOP, f"{why}; name the real path, or give the link to root with `chown -h`")
 

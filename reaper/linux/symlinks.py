@@ -1,5 +1,6 @@
 """Follow a path's symlinks one by one, to learn whose they are."""
 
+import errno
 import os
 import stat
 from collections.abc import Container
@@ -8,7 +9,7 @@ _MAX_LINKS = 40  # as in the kernel
 
 
 def resolve(path: str, avoid: Container[str] = ()) -> tuple[str, set[int]]:
-    """The real path, and the owners of the links on the way. Past a missing part, or one to avoid, it goes by name."""
+    """The real path, and the owners of its links. Past a part that fails, or one to avoid, it goes by name."""
     parts, real, owners, links = path.split("/")[::-1], "/", set(), 0
     fd = os.open("/", os.O_PATH)
     try:
@@ -18,7 +19,9 @@ def resolve(path: str, avoid: Container[str] = ()) -> tuple[str, set[int]]:
                 break
             try:
                 inner = os.open(parts[-1] or ".", os.O_PATH | os.O_NOFOLLOW, dir_fd=fd)
-            except (FileNotFoundError, NotADirectoryError, PermissionError):
+            except OSError as error:
+                if error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM):
+                    raise
                 break
             parts.pop()
             try:
@@ -34,3 +37,9 @@ def resolve(path: str, avoid: Container[str] = ()) -> tuple[str, set[int]]:
     finally:
         os.close(fd)
     return os.path.normpath(os.path.join(real, *parts[::-1])), owners
+
+
+def steering(owners: set[int], target: os.stat_result) -> set[int]:
+    """Those whose links would lead root to a directory where they could not remove any file themselves."""
+    open_to_all = target.st_mode & (stat.S_ISVTX | stat.S_IWOTH | stat.S_IXOTH) == stat.S_IWOTH | stat.S_IXOTH
+    return set() if open_to_all or os.geteuid() != 0 else owners - {0, target.st_uid}

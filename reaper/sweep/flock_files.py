@@ -17,7 +17,7 @@ from reaper.sweep import records
 
 def remember(batch: Batch, judgement: Judgement, may_write: bool) -> None:
     directory, name, rule, contents = batch.directory, judgement.name, judgement.rule, judgement.contents
-    if contents.format in ("", "flock") or formats.TABLE[contents.format].blocks_by_existing:
+    if contents.format in ("", "flock") or formats.blocks_by_existing(contents):
         return
     path, fd = directory.prefix + name, batch.locks[name][0].fd
     history = batch.histories[path] if batch.histories else None

@@ -7,6 +7,7 @@ leave alone what it matches or excludes.
 import os
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -48,7 +49,16 @@ def origins(config: Config) -> dict[str, Origin]:
 def _origins(paths: tuple[str, ...], second: int) -> dict[str, Origin]:
     table = mounts.table().values()
     hangs = {mount.point for mount in table if mount.network} - {"/"}  # one watch must not wait for another's mount
-    return {path: mounts.origin(symlinks.resolve(path, hangs)[0], table) for path in paths}
+    return {path: mounts.origin(_real_path(path, hangs), table) for path in paths}
+
+
+def _real_path(path: str, hangs: set[str]) -> str:
+    """A watch that root refuses to follow must not take the locks there from another."""
+    real, owners = symlinks.resolve(path, hangs)
+    if owners - {0} and not any(mounts.is_within(real, point) for point in hangs):
+        with suppress(OSError):
+            return path if symlinks.steering(owners, os.stat(real)) else real
+    return real
 
 
 class Overlaps:

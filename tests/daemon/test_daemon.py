@@ -6,7 +6,7 @@ import sys
 import time
 
 import pytest
-from support import REAPER, dead_pid, gone, logged_reaps, names, put, stays, until, wait_until_older
+from support import REAPER, dead_pid, gone, logged_reaps, names, put, run, stays, until, wait_until_older
 
 
 @pytest.mark.host
@@ -248,3 +248,24 @@ reaper.cli.main()"""
     put(scratch / "go")
     until((scratch / "first.prom").exists)
     assert [f'"{path}"' in (scratch / "first.prom").read_text() for path in (first, second)] == [True, False]
+
+
+@pytest.mark.host
+def test_a_lock_that_was_only_remembered_is_opened_again_before_it_expires(daemon, spawn, locks):
+    put(locks / "a.lock", spawn().pid)
+    running = daemon("-w", locks, "--ttl", "2s", command=with_fault("print(arguments[1][0].pin.fd, flush=True)"))
+    assert int(running.process.stdout.readline()) >= 0
+
+
+def test_finishing_a_crashed_reap_of_the_same_name_does_not_upset_it(daemon, locks, scratch):
+    crash = "import os, reaper.cli, reaper.removal.slot as s; s.Slot.settle = lambda *_: os._exit(9); reaper.cli.main()"
+    put(scratch / "other/a.lock", dead_pid())
+    assert run(sys.executable, "-c", crash, "--once", "-w", scratch / "other").returncode == 9
+    # It meets that claim in the middle of a removal, which then finds its own lock changed.
+    meddle = (
+        f"import os; os.rename('{scratch}/other/.reaper.claim', '{locks}/.reaper.claim'); os.utime('{locks}/a.lock')"
+    )
+    running = daemon("-w", locks, command=with_fault(meddle))
+    put(scratch / "a.lock", dead_pid()).rename(locks / "a.lock")
+    until(lambda: len(logged_reaps(running.log())) == 2 or running.process.poll())
+    assert running.stop() == 0

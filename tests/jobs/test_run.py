@@ -337,3 +337,12 @@ def test_a_failed_release_is_an_error(lock, scratch):
     done = under(lock, "--log", scratch / "log", "--", "mount", "-o", "remount,ro", lock.parent)
     assert (done.returncode, "cannot release" in done.stderr) == (125, True)
     assert json.loads((scratch / "log").read_text().splitlines()[-1])["exit_status"] == 125
+
+
+def test_a_flock_on_its_lock_does_not_keep_it_after_a_crash(lock, start):
+    wrapper = start("exec flock -F $REAPER_LOCK sh -c 'echo $$; exec sleep 600'")
+    assert (sweep(lock.parent), names(lock.parent)) == ({"job.lock": "kept held"}, ["job.lock"])
+    for pid in (wrapper.pid, json.loads(lock.read_text())["keeper_pid"], wrapper.said):
+        kill(pid)
+        until(lambda pid=pid: not is_running(pid))
+    assert under(lock, "--", "echo", "ran").stdout == "ran\n"

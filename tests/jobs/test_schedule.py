@@ -140,3 +140,12 @@ def test_clear_forgets_a_retired_job(lock, record):
     assert (reaper("clear", lock, input="n\n").returncode, record.exists()) == (1, True)
     reaper("clear", lock, input="y\n", check=True)
     assert (names(lock.parent), health(lock)[0]) == ([], 0)
+
+
+def test_slots_take_turns_at_the_record(lock, spawn):
+    guard = put(lock.with_name("job.slot0.lock"), os.getpid())
+    waiter = spawn(*REAPER, "run", "--lock", lock, "--slots", "2", "--min-interval", "1h", "echo", "ran")
+    until(lock.exists)
+    stays(lambda: waiter.poll() is None)
+    guard.unlink()
+    assert waiter.stdout.read() == "ran\n"

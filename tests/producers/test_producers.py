@@ -89,6 +89,7 @@ def crash(process):
     members = run("pgrep", "-g", process.pid).stdout.split()
     os.killpg(process.pid, signal.SIGKILL)
     until(lambda: not any(map(is_running, members)))
+    process.wait()
 
 
 def formats_that_take(path):

@@ -120,3 +120,11 @@ def test_root_refuses_a_drop_in_that_another_user_controls(scratch, locks, fault
         os.chown(drop_in.parent, ALICE * (fault == "directory"), 0)
     done = reaper("--once", "-c", config)
     assert (done.returncode, "could then act as root" in done.stderr, names(locks)) == (2, True, ["a.lock"])
+
+
+@pytest.mark.root
+@pytest.mark.parametrize("target", ["../locks", "x" * 300, "watch"])
+def test_nor_can_a_users_symlink_stop_another_watch(scratch, locks, target):
+    put(locks / "a.lock", dead_pid())
+    watch = link(scratch / "home/watch", target, ALICE)
+    assert judged(scratch, f"{{path: {watch}, format: flock}}", str(locks)) == ["locks/a.lock reaped owner-exited"]
