@@ -279,6 +279,12 @@ class Judgement(NamedTuple):
 
     @property
     def is_long_held(self) -> bool:
+        if (
+            self.rule.warn_after is None
+            and self.verdict.reason is Reason.OWNER_ALIVE
+            and not self.evidence.owner.survivors
+        ):
+            return False  # the usual case, in short
         limit = self.warn_after
         return limit is not None and (blocking := self.blocking) is not None and blocking >= limit
 

@@ -154,8 +154,8 @@ def _how_to_end(pids: Iterable[int]) -> str:
 
 
 def _is_no_job(command: list[str]) -> bool:
-    """A kernel thread has no command, and a reaper only looks after locks."""
-    return not command or ("reaper" in map(os.path.basename, command[:3]) and "run" not in command[:4])
+    """A kernel thread has no command, and a reaper looks after locks that may be other jobs'."""
+    return not command or "reaper" in map(os.path.basename, command[:3])
 
 
 def _next_step(path: str, judgement: Judgement, located: Located, args: Namespace) -> str:

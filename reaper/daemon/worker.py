@@ -228,15 +228,16 @@ class Worker(threading.Thread):
                 self._on_news()
                 continue
             if judgement:
+                # A reap from a slot may just have dropped its history.
+                history = self.history.locks.get(path) or self.history.locks.setdefault(path, History())
                 owner = judgement.evidence.owner
-                history = self.history.locks.setdefault(path, History())  # a reap from a slot has just dropped it
+                awaited = self._agenda.await_exit(path, owner.live_pid)
                 # Any other process than the owner itself may stop counting without an exit.
-                if (
-                    self._agenda.await_exit(path, owner.live_pid)
-                    and owner.job
-                    and owner.job.pid == judgement.contents.pid
-                ):
+                if awaited and owner.job and owner.job.pid == judgement.contents.pid:
                     history.awaited = judgement
+                    has_deadline = judgement.verdict.due is not None or judgement.rule.warn_after
+                    if reason is Reason.OWNER_ALIVE and not (has_deadline or visit.hurried or self._lock_problems.open):
+                        continue  # as for most locks, only that exit can change anything
                 if (after := self._next_recheck(reason, judgement, history, visit)) < self._config.interval:
                     self._agenda.recheck_in(path, after)
             event = problems.event_for(outcome)

@@ -52,8 +52,12 @@ class Batch:
         # What was learned about processes before a lock was read could miss its owner.
         self.__dict__.pop("owners", None)
         lock = None if afresh else self._unchanged(name, rule)
-        (self.remembered.add if lock else self.remembered.discard)(name)
-        lock = self.locks[name] = lock or read_lock(self.directory, name, rule)
+        if lock:
+            self.remembered.add(name)
+        else:
+            self.remembered.discard(name)
+            lock = read_lock(self.directory, name, rule)
+        self.locks[name] = lock
         return lock
 
     def _unchanged(self, name: str, rule: Rule) -> Lock | None:
@@ -183,11 +187,14 @@ def read_lock(directory: Directory, name: str, rule: Rule) -> Lock:
 
 def _last_sign_of_life(contents: Contents | Unrecognised, snapshot: Snapshot) -> float:
     """A lock that was linked, moved or copied into place brings an old mtime along, but its ctime tells."""
-    if isinstance(contents, Unrecognised):
-        return max(snapshot.changed, snapshot.modified)
-    if formats.TABLE[contents.format].mtime_is_expiry:
-        return snapshot.changed
-    return max(snapshot.changed, snapshot.modified, contents.heartbeat or 0)
+    life = snapshot.changed
+    if isinstance(contents, Contents):
+        if formats.TABLE[contents.format].mtime_is_expiry:
+            return life
+        if contents.heartbeat:
+            life = max(life, contents.heartbeat)
+    modified = snapshot.modified
+    return life if life > modified else modified
 
 
 def _gather(

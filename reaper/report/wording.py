@@ -173,7 +173,9 @@ def _owner_state(judgement: Judgement) -> str:
 
 
 def _outlook(judgement: Judgement) -> str:
-    evidence = judgement.evidence
+    evidence, other = judgement.evidence, judgement.contents.or_else
+    if isinstance(other, Unrecognised) and evidence.owner.state is not State.ALIVE:
+        return f"; {other.why}: {how_to_declare(judgement, other.likely)}"
     if judgement.verdict.due is not None:
         if evidence.age is not None and evidence.age < -2:
             return f"; its last sign of life lies {duration(-evidence.age)} in the future, so check the clocks"
