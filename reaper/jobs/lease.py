@@ -23,6 +23,7 @@ MIN_TTL = 0.5
 BEAT, GIVE_UP = 0.1, 0.6
 _LONGEST_BEAT = 10.0
 _LONGEST_CHECK = 0.5
+_LONGEST_RELEASE = 100.0  # NFSv4 may first recall another client's delegation, which can take its lease time of 90 s
 _CONFIRMED, _ENDED = 0, 1  # the first is by the uptime clock: the lock's mtime is no older than that
 _TAKEN_AWAY, _RELEASED = 1, 2
 
@@ -139,7 +140,8 @@ class Lease:
         errors: list[OSError] = []
         thread = threading.Thread(target=self._release, args=(last_words, errors), daemon=True)
         thread.start()
-        thread.join(2.0 if self._expired else own_files.PATIENCE + 5)
+        patience = max(own_files.PATIENCE + 5, min(self.time_left(), _LONGEST_RELEASE))
+        thread.join(2.0 if self._expired else patience)
         self._ending.set()
         if errors or thread.is_alive():
             why = cause(errors[0]) if errors else "its file system does not answer"

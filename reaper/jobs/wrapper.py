@@ -19,7 +19,7 @@ from reaper.jobs.keeper import FAILED, Keeper, News, Plan
 from reaper.linux import machine
 from reaper.report import journal
 
-_KEEPER_PATIENCE = 20.0  # longer than a release may take
+_KEEPER_PATIENCE = 20.0  # longer than a release usually takes
 _FORWARDED = {
     signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM,
     signal.SIGTSTP, signal.SIGCONT, signal.SIGWINCH,
