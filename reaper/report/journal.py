@@ -54,7 +54,7 @@ def configure(muted: bool = False, echo: bool = False) -> None:
 @cache
 def _sender() -> Callable[..., None] | None:
     try:
-        from systemd.journal import sendv
+        from systemd._journal import sendv  # what systemd.journal passes on, without its slow imports
     except ImportError:
         return None
     sender: Callable[..., None] = sendv

@@ -1,7 +1,7 @@
 """usage: python tests/bench [SECTION...]
 
-Runs the reaper beside its peers, on the same locks. Sections: sweeps startup scale recovery idle churn.
-CHURN=SECONDS shortens the last. As root, journal entries go to a real, private journald.
+Runs the reaper beside its peers, on the same locks. Sections: sweeps startup scale recovery recovery-on-disk idle
+churn. CHURN=SECONDS shortens the last. As root, journal entries go to a real, private journald.
 """
 
 import os
@@ -19,6 +19,7 @@ SECTIONS = {
     "startup": single_runs.startup,
     "scale": single_runs.scale,
     "recovery": daemon_runs.recovery,
+    "recovery-on-disk": daemon_runs.recovery,
     "idle": daemon_runs.idle,
     "churn": daemon_runs.churn,
 }
@@ -26,8 +27,8 @@ SECTIONS = {
 harness.isolate()
 print(f"{os.cpu_count()} cores, Linux {platform.release()}, Python {platform.python_version()}")
 for name in sys.argv[1:] or SECTIONS:
-    # On a disk, write-back would begin in the middle of the longer runs and not of the shorter ones.
+    # /run/lock is a tmpfs too. On a disk, write-back would begin in the middle of the longer runs and not of the shorter ones.
     with tempfile.TemporaryDirectory(
-        prefix="reaper-bench-", dir="/dev/shm" if name == "scale" else "/var/tmp"
+        prefix="reaper-bench-", dir="/dev/shm" if name in ("scale", "recovery") else "/var/tmp"
     ) as scratch:
         SECTIONS[name](Path(scratch))
