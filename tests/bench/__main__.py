@@ -27,8 +27,7 @@ SECTIONS = {
 harness.isolate()
 print(f"{os.cpu_count()} cores, Linux {platform.release()}, Python {platform.python_version()}")
 for name in sys.argv[1:] or SECTIONS:
-    # /run/lock is a tmpfs too. On a disk, write-back would begin in the middle of the longer runs and not of the shorter ones.
-    with tempfile.TemporaryDirectory(
-        prefix="reaper-bench-", dir="/dev/shm" if name in ("scale", "recovery") else "/var/tmp"
-    ) as scratch:
+    # Locks are usually on a tmpfs. On a disk, write-back would also begin in the longer runs and not in the shorter.
+    base = "/dev/shm" if name in ("scale", "recovery") else "/var/tmp"
+    with tempfile.TemporaryDirectory(prefix="reaper-bench-", dir=base) as scratch:
         SECTIONS[name](Path(scratch))
