@@ -1,6 +1,5 @@
 """A skip behind a live owner is quiet. One behind a lock that nothing will free is not."""
 
-import os
 import subprocess
 
 import pytest
@@ -22,9 +21,9 @@ def test_one_line_with_the_next_step(lock, content):
     assert said.endswith(f"see `reaper explain {lock}`\n")
 
 
-@pytest.mark.parametrize("content", [os.getpid(), "pid=7\nhost=elsewhere\nttl=1h"], ids=["alive", "ttl"])
-def test_quiet_behind_a_live_owner_or_a_time_limit(lock, content):
-    assert skip(put(lock, content)) == ""
+def test_quiet_behind_a_live_owner_or_a_time_limit(lock, spawn):
+    for content in (spawn().pid, "pid=7\nhost=elsewhere\nttl=1h"):
+        assert skip(put(lock, content)) == ""
 
 
 def test_quiet_behind_a_host_whose_reaper_is_up(lock):
