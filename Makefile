@@ -9,12 +9,13 @@ UNITS := reaper.service reaper@.service reaper-once.service reaper-once.timer
 NEED := packaging/need-packages
 LAST_RELEASE := 6786e26
 ZOO_PACKAGES := php-cli perl sudo cron
+PROGRAMS_ROOT ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/lock-reaper/programs-$(firstword $(shell cksum tests/programs/build-root))
 PIP := -m pip install --quiet --disable-pip-version-check
 
-.PHONY: help demo test lint test-container test-producers test-vm zoo soak bench install uninstall deb clean
+.PHONY: help demo test lint test-container test-producers test-programs test-vm zoo soak bench install uninstall deb clean
 
 help:
-	@echo "make demo | test | lint | test-container | test-producers | test-vm | zoo | soak | bench | install | uninstall | deb | clean"
+	@echo "make demo | test | lint | test-container | test-producers | test-programs | test-vm | zoo | soak | bench | install | uninstall | deb | clean"
 
 $(VENV)/ready: pyproject.toml
 	$(NEED) python3-venv python3-dev gcc libc6-dev pkg-config libsystemd-dev
@@ -69,6 +70,11 @@ lint: $(VENV)/ready
 test-producers: build/producers/ready
 	$(NEED) php-cli php-symfony-lock liblockfile-bin lockfile-progs procmail mercurial git borgbackup rsnapshot sshfs openssh-sftp-server libglib2.0-0
 	$(VENV)/bin/pytest tests/producers $(TESTS)
+
+test-programs: $(VENV)/ready build/vendor/ready
+	$(NEED) mmdebstrap debian-archive-keyring iproute2
+	test -d $(PROGRAMS_ROOT) || tests/programs/build-root $(PROGRAMS_ROOT)
+	PROGRAMS_ROOT=$(PROGRAMS_ROOT) $(VENV)/bin/pytest tests/programs $(TESTS)
 
 test-vm: deb build/release/ready
 	$(NEED) mmdebstrap qemu-system-x86 gcc libc6-dev e2fsprogs debian-archive-keyring

@@ -7,10 +7,11 @@ from typing import NamedTuple, Protocol
 from reaper.text import matcher
 
 OWN_PREFIX = ".reaper."
-PAUSE = "PAUSE"
+PAUSE, STOP = "PAUSE", "STOP"
+MAX_DIRECTORIES = 1000  # that one path with a wildcard may lead to
 COMMAND_LINE = "the command line"
 
-# The only entries that a lock directory may hold, and so the only ones that are ever deleted from one.
+# What a lock directory may hold without being declared a marker.
 METADATA_NAMES = frozenset(
     ["pid", "host", "hostname", "heartbeat", "started", "timestamp", "owner", "user", "cmd", "command", "info"]
 )
@@ -32,6 +33,7 @@ class Rule(NamedTuple):
     dry_run: bool = False
     on_reap: tuple[str, ...] = ()
     on_reap_timeout: float = 30.0
+    only_files: bool = False  # its `path` names one file, so a directory of that name is no lock
     source: str = "the defaults"
 
     def excludes(self, name: str) -> bool:
@@ -49,6 +51,7 @@ class Rule(NamedTuple):
 class Watch(NamedTuple):
     path: str
     rules: tuple[Rule, ...]
+    optional: bool = False  # a wildcard led here, so it may go at any time
 
 
 class Config(NamedTuple):
@@ -57,6 +60,8 @@ class Config(NamedTuple):
     host_aliases: tuple[str, ...] = ()
     metrics_file: str | None = None
     file: str | None = None
+    unmatched: tuple[str, ...] = ()  # paths with a wildcard that fit no directory
+    crowded: tuple[str, ...] = ()  # and those that fit too many
 
 
 class Kind(StrEnum):
@@ -121,7 +126,7 @@ class Reason(StrEnum):
     ERROR = "error"
 
 
-BLOCKS_NOBODY = (Reason.PROTECTED, Reason.KERNEL_MANAGED)
+_UNDECIDED = (Reason.PROTECTED, Reason.UNRECOGNISED, Reason.AMBIGUOUS, Reason.OWNER_UNKNOWN, Reason.FOREIGN_HOST)
 
 
 class Contents(NamedTuple):
@@ -143,6 +148,7 @@ class Contents(NamedTuple):
     ttl: float | None = None
     command: str | None = None
     companions: tuple[str, ...] = ()  # names beside the lock that go with it
+    guard: str = ""  # a file beside it whose POSIX lock is the real lock
     by_creator: bool = False  # the owner comes from a creator record, not from the lock
     or_else: "Contents | Unrecognised | None" = None  # another likely meaning, by which it must be stale too
 
@@ -153,6 +159,7 @@ class Unrecognised(NamedTuple):
     reason: Reason
     why: str
     likely: str = ""  # the format to declare, if it is a lock
+    blocks: bool = True  # or may do so
 
 
 class State(StrEnum):
@@ -249,13 +256,31 @@ class Judgement(NamedTuple):
         return self.evidence.kernel_lock.holder if self.evidence.kernel_lock else None
 
     @property
+    def blocks_nobody(self) -> bool:
+        contents = self.evidence.contents
+        return self.verdict.reason is Reason.KERNEL_MANAGED or (
+            isinstance(contents, Unrecognised) and not contents.blocks
+        )
+
+    @property
+    def never_goes(self) -> bool:
+        """Whether it may block a job, and neither time nor an exit that we can see will free it."""
+        evidence, reason = self.evidence, self.verdict.reason
+        if reason is Reason.HELD:  # anyone who may read a file can take a shared lock on it
+            shared = evidence.kernel_lock and not evidence.kernel_lock.exclusive
+            return bool(shared) and self.contents.format not in ("", "flock") and not evidence.flock_file
+        is_awaited = evidence.owner.live_pid or (reason is Reason.FOREIGN_HOST and evidence.owner.host_up)
+        undecided = reason in _UNDECIDED or bool(evidence.in_use)
+        return undecided and self.verdict.due is None and not (is_awaited or self.blocks_nobody)
+
+    @property
     def blocking(self) -> float | None:
         """For how long it has kept others out."""
         evidence = self.evidence
-        if self.verdict.reason in BLOCKS_NOBODY or evidence.age is None:
+        if self.blocks_nobody or evidence.age is None:
             return None
         # The kernel keeps no time for a lock, and the file's means nothing.
-        if evidence.kernel_lock and not self.is_outlived:
+        if evidence.kernel_lock and not (self.is_outlived or self.never_goes):
             return evidence.kernel_lock.holder_age
         return max(evidence.quiet, evidence.owned_for)
 
@@ -272,7 +297,10 @@ class Judgement(NamedTuple):
         """An outlived lock gets a warning under any rule: what keeps it may have nothing to do with the job."""
         limit, kernel_lock = self.rule.warn_after, self.evidence.kernel_lock
         if not self.is_outlived:
-            return limit
+            # A lock that is past its ttl and stays is what the ttl was set to prevent.
+            stays = self.never_goes or (self.verdict.reason is Reason.OVERDUE and self.evidence.owner.live_pid)
+            ttl = self.rule.ttl_for(self.contents) if stays else None
+            return min(limit, ttl) if limit and ttl else limit or ttl
         if not kernel_lock and self.evidence.owner.reason is not Reason.IN_USE:
             return limit or CHILDREN_WARNING
         return 0.0 if kernel_lock and not kernel_lock.exclusive else min(limit or inf, READER_GRACE)
@@ -287,6 +315,10 @@ class Judgement(NamedTuple):
             return False  # the usual case, in short
         limit = self.warn_after
         return limit is not None and (blocking := self.blocking) is not None and blocking >= limit
+
+    @property
+    def is_stuck(self) -> bool:
+        return self.is_long_held and self.never_goes
 
     @property
     def spares_its_owner(self) -> bool:
@@ -332,3 +364,5 @@ class Outcome(NamedTuple):
     reason: Reason
     judgement: Judgement | None = None
     error: str = ""
+    since: float | None = None  # when it was taken, for the commands that show that
+    is_logged: bool = False  # an earlier run has journalled its problem

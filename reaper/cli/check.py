@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from reaper.cli import options
 from reaper.cli.parsing import Parser
+from reaper.config import paths
 from reaper.linux import machine
 from reaper.linux.directory import Directory
 from reaper.model import Action, Config, Judgement, Outcome, Reason, Rule, State, Watch
@@ -23,7 +24,6 @@ examples:
 
 exit status: 0 fine or only warnings, 1 something will not work, 2 the config is wrong"""
 OK, WARNING, ERROR = "ok", "warning", "error"
-_NEVER_REAPED = (Reason.AMBIGUOUS, Reason.UNRECOGNISED, Reason.OWNER_UNKNOWN, Reason.FOREIGN_HOST)
 
 Remark = tuple[str, str]
 
@@ -39,9 +39,10 @@ def parser() -> Parser:
 def main(arguments: list[str]) -> int:
     command = parser()
     args = command.parse_args(arguments)
-    config = options.load_or_exit(command, args, needs_watches=False)
+    config = options.written_or_exit(command, args, needs_watches=False)
     if args.syntax_only:
         return 0
+    config = paths.expanded(config, args.timeout)
     sections = {"this host": list(_host(config))}
     once = Once(config, Access.READ, args.timeout)
     roots: dict[str, tuple[Directory, list[Remark]]] = {}
@@ -50,7 +51,8 @@ def main(arguments: list[str]) -> int:
     for path, batch in once.run():
         outcomes[path] += batch
     for watch in config.watches:
-        summary = once.summaries[watch.path]
+        if not (summary := once.summaries.get(watch.path)):
+            continue
         if summary.unreadable:
             sections[watch.path] = [(ERROR, summary.unreadable)]
         else:
@@ -68,7 +70,9 @@ def _host(config: Config) -> Iterator[Remark]:
         yield OK, f"{config.file} is valid"
         if os.stat(config.file).st_mode & 0o002:
             yield WARNING, f"anyone can edit {config.file}, and so run commands as the reaper; use `chmod o-w`"
-    if not config.watches:
+    yield from ((WARNING, f"{path} fits no directory yet") for path in config.unmatched)
+    yield from ((ERROR, f"{path}: {wording.CROWDED}") for path in config.crowded)
+    if not (config.watches or config.unmatched):
         yield WARNING, "nothing is watched; add a directory, like `watch: [/run/lock/myapp]`"
     if why := journal.why_unreached():
         yield WARNING, f"the journal is not reached ({why}); reaps go to standard error"
@@ -95,13 +99,18 @@ def _directory(sweep: Sweep) -> Iterator[Remark]:
         yield WARNING, "under root_squash, root cannot remove users' locks here; then run reaper@USER.service instead"
     else:
         yield OK, "may remove locks here" if root.could_remove(os.geteuid()) else "may remove this user's locks here"
+    if any(rule.owner == "creator" for rule in sweep.visit.watch.rules):
+        from reaper.daemon.creation import obstacle
+
+        works = "`owner: creator` works for this process; the unit gets CAP_SYS_ADMIN from the drop-in creator.conf"
+        yield (WARNING, why) if (why := obstacle(root)) else (OK, works)
 
 
 def _locks(watch: Watch, root: Directory, summary: Summary, outcomes: list[Outcome]) -> Iterator[Remark]:
     judged = [(outcome, outcome.judgement) for outcome in outcomes if outcome.judgement]
     if others := [outcome for outcome, j in judged if not root.could_remove(os.geteuid(), j.snapshot.uid)]:
         yield ERROR, f"the directory is sticky, so only root or its owner can remove {others[0].path}"
-    yield from ((WARNING, problem) for problem in [*summary.problems, *[wording.PAUSED] * summary.paused])
+    yield from ((WARNING, problem) for problem in wording.problems_of(summary))
     yield from [(ERROR, f"{o.path} {o.error}") for o in outcomes if o.action is Action.FAILED][:5]
     unmatched = f"{counted(summary.unmatched, 'other entry', 'other entries')} matched no pattern"
     counts = f"{counted(len(outcomes), 'lock')}, {summary.states['stale']} stale; {unmatched}"
@@ -115,9 +124,7 @@ def _rule(rule: Rule, found: list[tuple[Outcome, Judgement]]) -> Iterator[Remark
         yield WARNING, f"{rule.source}: dry_run is on, so this rule removes nothing"
     if rule.on_reap and not shutil.which(rule.on_reap[0]):
         yield ERROR, f"{rule.source}: on_reap: {rule.on_reap[0]} is not an executable"
-    stuck = [
-        outcome for outcome, judgement in found if outcome.reason in _NEVER_REAPED and judgement.verdict.due is None
-    ]
+    stuck = [outcome for outcome, judgement in found if judgement.never_goes]
     for reason, count in Counter(outcome.reason for outcome in stuck).items():
         example = next(outcome for outcome in stuck if outcome.reason is reason)
         yield (
@@ -140,18 +147,7 @@ def _rule(rule: Rule, found: list[tuple[Outcome, Judgement]]) -> Iterator[Remark
             WARNING,
             f"{rule.source}: the ttl would remove {first.path} {when}, though its owner is alive; {keep} stops that",
         )
-    if rule.owner == "creator":
-        yield from _creator(rule, found)
-
-
-def _creator(rule: Rule, found: list[tuple[Outcome, Judgement]]) -> Iterator[Remark]:
-    from reaper.daemon.creation import fanotify, why_unavailable
-
-    try:
-        fanotify.check_privilege()
-        yield OK, "`owner: creator`: this process has CAP_SYS_ADMIN; the unit gets it from the drop-in creator.conf"
-    except OSError as error:
-        yield WARNING, why_unavailable(error)
-    if rule.format == "auto" and not any(judgement.contents.format == "singleton-command" for _, judgement in found):
+    singletons = any(judgement.contents.format == "singleton-command" for _, judgement in found)
+    if rule.owner == "creator" and rule.format == "auto" and not singletons:
         marker = wording.setting(rule, "format", "marker")
         yield WARNING, f"{rule.source}: without {marker}, `owner: creator` covers only singleton-command's names"

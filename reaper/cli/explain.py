@@ -3,12 +3,12 @@
 import os
 import pwd
 import shlex
-import time
 from argparse import Namespace
 from collections.abc import Iterable, Iterator
 
 import psutil
 
+from reaper import formats
 from reaper.cli import single
 from reaper.cli.parsing import Parser
 from reaper.judge.visit import Visit
@@ -68,6 +68,8 @@ def evidence(outcome: Outcome, judgement: Judgement, visit: Visit, uncovered: st
         yield "", f"judged here by {_settings(rule._replace(match=Rule().match)) or 'the defaults'}"
     else:
         yield "Rule", f"{rule.source} ({_settings(rule) or 'all defaults'})"
+    if program := formats.named(*os.path.split(outcome.path)):
+        yield "Program", f"{program.name}; after a crash, {program.leftover.value}"
     yield "Format", contents.format or "not known"
     if contents.format != "git":
         yield "Content", wording.content_of(judgement, 500) or ("(not read)" if snapshot.unread else "(empty)")
@@ -93,6 +95,8 @@ def evidence(outcome: Outcome, judgement: Judgement, visit: Visit, uncovered: st
                 "",
                 f"its mtime is {older} older, but age counts from its ctime: when it was put in place or last changed",
             )
+    if outcome.since:
+        yield "Held since", wording.moment(outcome.since)
     if judgement.is_long_held and judgement.blocking:
         yield "Warning", f"it has blocked others for {duration(judgement.blocking)}"
     yield (
@@ -130,7 +134,7 @@ def _process(pid: int) -> str:
     try:
         process = psutil.Process(pid)
         command = " ".join(process.cmdline())[:300] or process.name()
-        started = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(process.create_time()))
+        started = wording.moment(process.create_time())
         state = ", stopped" if process.status() == psutil.STATUS_STOPPED else ""
         return f"PID {pid}, `{command}`, user {process.username()}, on {machine.host_name()}, since {started}{state}"
     except psutil.Error:
@@ -171,6 +175,8 @@ def _next_step(path: str, judgement: Judgement, located: Located, args: Namespac
     if owner.state is State.ALIVE and owner.live_pid:
         return _how_to_end(owner.survivors or [owner.live_pid])
     match reason:
+        case Reason.PROTECTED if judgement.never_goes:
+            return "if its program is not running, do as the verdict says"
         case Reason.PROTECTED | Reason.KERNEL_MANAGED:
             return "leave it in place"
         case Reason.PAUSED:

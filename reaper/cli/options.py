@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from reaper.cli.parsing import Parser, explained
-from reaper.config import DEFAULT_FILE, ConfigError
-from reaper.config.keys import GLOBAL_KEYS, RULE_KEYS, absolute_path, positive_duration
+from reaper.config import DEFAULT_FILE, ConfigError, paths
+from reaper.config.keys import GLOBAL_KEYS, RULE_KEYS, positive_duration, watch_path
 from reaper.model import COMMAND_LINE, Config, Rule, Watch
 from reaper.sweep.once import DEFAULT_TIMEOUT
 
@@ -17,10 +17,10 @@ def flag_of(key: str) -> str:
     return "--" + key.replace("_", "-").replace("aliases", "alias")
 
 
-def _path(text: str) -> str:
+def path_of(text: str) -> str:
     if not text:
         raise ValueError("the path is empty")
-    return absolute_path(os.path.abspath(text))
+    return watch_path(os.path.abspath(text))
 
 
 def _command(text: str) -> list[str]:
@@ -35,12 +35,12 @@ def add_to(parser: Parser, timeout: bool = True) -> None:
     where = parser.add_argument_group("where to look").add_mutually_exclusive_group()
     where.add_argument("-c", "--config", metavar="FILE", help=f"the config file (default {DEFAULT_FILE})")
     where.add_argument(
-        "-w", "--watch", metavar="DIR", action="append", type=explained(_path), help="in place of a file; repeatable"
+        "-w", "--watch", metavar="DIR", action="append", type=explained(path_of), help="in place of a file; repeatable"
     )
     keys = parser.add_argument_group("with -w, the keys of the config file")
     for key, kind in (RULE_KEYS | GLOBAL_KEYS).items():
         if key != "dry_run":
-            parse = {"on_reap": _command, "metrics_file": _path}.get(key, kind.parse)
+            parse = {"on_reap": _command, "metrics_file": path_of}.get(key, kind.parse)
             keys.add_argument(
                 flag_of(key),
                 dest=key,
@@ -89,12 +89,17 @@ def load(args: Namespace) -> Config:
 
         config = files.load(DEFAULT_FILE if args.config is None else args.config)
     if getattr(args, "dry_run", False):
-        dry = (Watch(path, tuple(rule._replace(dry_run=True) for rule in rules)) for path, rules in config.watches)
+        dry = (Watch(path, tuple(rule._replace(dry_run=True) for rule in rules)) for path, rules, _ in config.watches)
         config = config._replace(watches=tuple(dry))
     return config._replace(**_given(args, GLOBAL_KEYS))
 
 
 def load_or_exit(parser: Parser, args: Namespace, needs_watches: bool = True) -> Config:
+    """With the directories that its paths lead to now."""
+    return paths.expanded(written_or_exit(parser, args, needs_watches), getattr(args, "timeout", DEFAULT_TIMEOUT))
+
+
+def written_or_exit(parser: Parser, args: Namespace, needs_watches: bool = True) -> Config:
     try:
         config = load(args)
     except ConfigError as error:

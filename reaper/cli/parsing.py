@@ -6,7 +6,7 @@ from typing import NoReturn, TypeVar
 
 from reaper.text import printable
 
-COMMANDS = ("status", "explain", "clear", "check", "run")
+COMMANDS = ("scan", "status", "explain", "clear", "check", "run")
 _T = TypeVar("_T")
 
 

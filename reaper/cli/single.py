@@ -3,11 +3,12 @@
 import os
 from argparse import Namespace
 
+from reaper import formats
 from reaper.cli import options
 from reaper.cli.parsing import Parser
 from reaper.linux import mounts
 from reaper.linux.directory import Directory
-from reaper.model import Config, JobRecord, Outcome
+from reaper.model import Config, JobRecord, Outcome, Rule
 from reaper.report import journal, wording
 from reaper.sweep import job_records, rules
 from reaper.sweep.rules import Located
@@ -28,7 +29,13 @@ def locate(parser: Parser, args: Namespace) -> Located:
     origin = mounts.origin(os.path.join(os.path.realpath(directory), name), mounts.table().values())
     if origin in rules.origins(config).values():
         parser.exit(1, f"reaper: {printable(args.lock)} is a watched directory, not a lock; see `reaper status`\n")
-    return rules.locate(config, directory, name, options.rule_of(args))
+    return locate_in(config, directory, name, options.rule_of(args))
+
+
+def locate_in(config: Config, directory: str, name: str, default: Rule) -> Located:
+    """A lock that no rule covers is judged as its program's, if that is known."""
+    usual = formats.format_for(os.path.realpath(directory), name) if default.format == "auto" else default.format
+    return rules.locate(config, directory, name, default._replace(format=usual))
 
 
 def sweep_one(sweep: Sweep, located: Located) -> list[Outcome]:

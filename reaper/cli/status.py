@@ -1,14 +1,16 @@
 """`reaper status`: every lock, problems first. It reads the directories itself, and writes nothing."""
 
 import json
-import os
-from enum import IntEnum
+from argparse import Namespace
 
-from reaper.cli import options
-from reaper.cli.parsing import Parser
-from reaper.model import Action, JobRecord, Outcome, Reason, State
+from reaper.cli import options, table
+from reaper.cli.parsing import Parser, explained
+from reaper.cli.table import Severity, severity_of
+from reaper.linux import mounts
+from reaper.model import Action, Config, JobRecord, Outcome, Reason
 from reaper.report import journal, wording
 from reaper.report.summary import Summary
+from reaper.sweep import rules
 from reaper.sweep.once import Once
 from reaper.sweep.walk import Access
 from reaper.text import counted, duration, printable
@@ -16,67 +18,81 @@ from reaper.text import counted, duration, printable
 _EXAMPLES = """\
 examples:
   reaper status
-  reaper status -w /run/lock/myapp --json
+  reaper status /run/lock/myapp --json
   reaper status --health
 
---health exits 0 if all is well, 1 for a long-held lock or a PAUSE file,
+--health exits 0 if all is well, 1 for a stuck or long-held lock, a PAUSE or a STOP file,
 and 2 for a stale lock that is still there, an overdue job or a watch that cannot be read."""
-_HEADINGS = ("LOCK", "FORMAT", "OWNER", "AGE", "VERDICT", "EXPIRES")
+_HEADINGS = ("LOCK", "FORMAT", "OWNER", "HELD SINCE", "AGE", "VERDICT", "EXPIRES")
 _JOB_HEADINGS = ("JOB", "LAST START", "HOST", "RESULT", "DURATION", "LAST SUCCESS", "EXPECTED")
-_NEEDS_ATTENTION = (Reason.UNRECOGNISED, Reason.AMBIGUOUS, Reason.OVERDUE, Reason.PAUSED)
-
-
-class Severity(IntEnum):
-    OK = 0
-    WARNING = 1
-    CRITICAL = 2
-
-
-_COLOURS = {Severity.WARNING: "\033[33m", Severity.CRITICAL: "\033[31m"}
 
 
 def parser() -> Parser:
-    usage = "reaper status [--health | --json] [-c FILE | -w DIR ...]"
+    usage = "reaper status [--health | --json] [DIR ...] [-c FILE | -w DIR ...]"
     parser = Parser("status", usage, "Shows every lock: who holds it, since when, and what will happen.", _EXAMPLES)
     form = parser.add_mutually_exclusive_group()
     form.add_argument("--health", action="store_true", help="one line and an exit status, for a monitoring system")
     form.add_argument("--json", action="store_true", help="a JSON object per lock, one a line")
+    where = "only this directory: by the config's rules if it is watched, else as with -w"
+    parser.add_argument("directories", metavar="DIR", nargs="*", type=explained(options.path_of), help=where)
     options.add_to(parser)
     return parser
 
 
 def main(arguments: list[str]) -> int:
     command = parser()
-    args = command.parse_args(arguments)
-    once = Once(options.load_or_exit(command, args), Access.READ, args.timeout)
-    outcomes = sorted((o for _, batch in once.run() for o in batch), key=lambda o: (-_severity(o), o.path))
-    jobs = sorted((job for each in once.summaries.values() for job in each.jobs), key=lambda job: not job.is_overdue)
+    args = command.parse_intermixed_args(arguments)
+    config, wanted = _narrowed(command, args) if args.directories else (options.load_or_exit(command, args), None)
+    once = Once(config, Access.READ, args.timeout, only=wanted)
+
+    def is_shown(watch: str, path: str) -> bool:
+        return wanted is None or any(mounts.is_within(path, part) for part in wanted[watch])
+
+    outcomes = [outcome for watch, batch in once.run() for outcome in batch if is_shown(watch, outcome.path)]
+    outcomes.sort(key=lambda outcome: (-severity_of(outcome), outcome.path))
+    jobs = [job for watch, summary in once.summaries.items() for job in summary.jobs if is_shown(watch, job.path)]
+    jobs.sort(key=lambda job: not job.is_overdue)
     if args.health:
         return _health(outcomes, jobs, once.summaries)
     if args.json:
         for outcome in outcomes:
             judgement = outcome.judgement
             extra = {"expires_in": _expires_in(outcome), "long_held": bool(judgement and judgement.is_long_held)}
+            extra |= {
+                "stuck": bool(judgement and judgement.is_stuck),
+                "held_since": outcome.since and round(outcome.since, 3),
+            }
             print(json.dumps(wording.as_json(outcome) | extra))
         for job in jobs:
-            print(json.dumps(wording.job_as_json(job) | {"expires_in": None, "long_held": False}))
+            print(
+                json.dumps(
+                    wording.job_as_json(job)
+                    | {"expires_in": None, "long_held": False, "stuck": False, "held_since": None}
+                )
+            )
     else:
         _table(outcomes, once.summaries)
         _job_table(jobs)
     for path, summary in once.summaries.items():
-        for problem in filter(None, [summary.unreadable, *summary.problems, wording.PAUSED * summary.paused]):
+        for problem in filter(None, [summary.unreadable, *wording.problems_of(summary)]):
             journal.complain(f"{path}: {problem}")
     unreadable = any(summary.unreadable for summary in once.summaries.values())
     return int(unreadable or any(outcome.action is Action.FAILED for outcome in outcomes))
 
 
-def _severity(outcome: Outcome) -> Severity:
-    judgement = outcome.judgement
-    if outcome.action is not Action.KEPT or judgement is None:
-        return Severity.CRITICAL
-    never_goes = judgement.evidence.owner.state is State.UNKNOWN and judgement.verdict.due is None
-    stuck = never_goes and outcome.reason in (Reason.OWNER_UNKNOWN, Reason.FOREIGN_HOST)
-    return Severity.WARNING if judgement.is_long_held or stuck or outcome.reason in _NEEDS_ATTENTION else Severity.OK
+def _narrowed(command: Parser, args: Namespace) -> tuple[Config, dict[str, list[str]]]:
+    """And for each watch to sweep, the parts of it to show."""
+    has_config = options.names_a_config(args)
+    config = options.load_or_exit(command, args, needs_watches=False) if has_config else Config()
+    wanted, unwatched = rules.reaching(config, args.directories)
+    if unwatched:
+        extra = options.load_or_exit(command, Namespace(**vars(args) | {"watch": unwatched})).watches
+        config = config._replace(watches=tuple({watch.path: watch for watch in (*extra, *config.watches)}.values()))
+        for watch in extra:
+            wanted.setdefault(watch.path, []).append(watch.path)
+        for path in unwatched if has_config and not (args.health or args.json) else ():
+            journal.complain(f"no watch covers {path}, so nothing there is reaped; it is judged by the defaults")
+    return config, wanted
 
 
 def _expires_in(outcome: Outcome) -> float | None:
@@ -89,17 +105,19 @@ def _expires_in(outcome: Outcome) -> float | None:
 def _row(outcome: Outcome) -> tuple[str, ...]:
     judgement = outcome.judgement
     if judgement is None:
-        return printable(outcome.path), "-", "-", "-", "unreadable", "-"
-    contents, age, expires = judgement.contents, judgement.evidence.age, _expires_in(outcome)
-    pid = judgement.holder or contents.pid
-    owner = "@".join(str(part) for part in (pid, None if judgement.holder else contents.host) if part) or "-"
+        return outcome.path, "", "", "", "", table.verdict_of(outcome), ""
+    age, expires = judgement.evidence.age, _expires_in(outcome)
     if outcome.reason in (Reason.HELD, Reason.KERNEL_MANAGED):  # the file's own time means nothing
         age = judgement.blocking
-    verdict = (
-        f"{'STALE' if judgement.verdict.reap else 'keep'}: {outcome.reason}{', LONG HELD' * judgement.is_long_held}"
+    return (
+        outcome.path,
+        judgement.contents.format,
+        table.owner_of(judgement),
+        wording.moment(outcome.since) if outcome.since else "",
+        "" if age is None else duration(age),
+        table.verdict_of(outcome),
+        "now" if judgement.verdict.reap else "" if expires is None else f"in {duration(expires)}",
     )
-    when = "now" if judgement.verdict.reap else "-" if expires is None else f"in {duration(expires)}"
-    return printable(outcome.path), contents.format or "-", owner, "-" if age is None else duration(age), verdict, when
 
 
 def _table(outcomes: list[Outcome], summaries: dict[str, Summary]) -> None:
@@ -110,9 +128,9 @@ def _table(outcomes: list[Outcome], summaries: dict[str, Summary]) -> None:
         if seen:
             print(printable(f"no locks in {', '.join(seen)}{others}"))
         return
-    _print_aligned([_HEADINGS, *map(_row, outcomes)], [Severity.OK, *map(_severity, outcomes)])
+    table.show(_HEADINGS, [(severity_of(outcome), _row(outcome)) for outcome in outcomes])
     doubtful = [
-        outcome for outcome in outcomes if _severity(outcome) or (outcome.judgement and outcome.judgement.is_outlived)
+        outcome for outcome in outcomes if severity_of(outcome) or (outcome.judgement and outcome.judgement.is_outlived)
     ]
     if doubtful:
         print()
@@ -128,47 +146,30 @@ def _job_row(job: JobRecord) -> tuple[str, ...]:
     took = "-" if job.duration is None else duration(job.duration)
     expected = (f"every {duration(job.expect_every)}" if job.expect_every else "-") + ", OVERDUE" * job.is_overdue
     result = "damaged" if job.damage else wording.result_of(job)
-    return tuple(map(printable, (job.path, start, job.host or "-", result, took, success, expected)))
+    return job.path, start, job.host or "", result, took, success, expected
 
 
 def _job_table(jobs: list[JobRecord]) -> None:
     if jobs:
         print()
-        severities = [Severity.CRITICAL if job.is_overdue else Severity.OK for job in jobs]
-        _print_aligned([_JOB_HEADINGS, *map(_job_row, jobs)], [Severity.OK, *severities])
+        table.show(
+            _JOB_HEADINGS, [(Severity.CRITICAL if job.is_overdue else Severity.OK, _job_row(job)) for job in jobs]
+        )
     if overdue := [printable(f"{job.path}: {wording.how_it_goes(job)}") for job in jobs if job.is_overdue]:
         print("", *overdue[:10], sep="\n")
 
 
-def _print_aligned(rows: list[tuple[str, ...]], severities: list[Severity]) -> None:
-    widths = [max(map(_width, column)) for column in zip(*rows, strict=True)]
-    coloured = os.isatty(1) and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
-    for row, severity in zip(rows, severities, strict=True):
-        line = "  ".join(cell + " " * (width - _width(cell)) for cell, width in zip(row, widths, strict=True)).rstrip()
-        print(f"{_COLOURS[severity]}{line}\033[0m" if coloured and severity else line)
-
-
-def _width(text: str) -> int:
-    if text.isascii():
-        return len(text)
-    from unicodedata import combining, east_asian_width
-
-    return sum(0 if combining(char) else 2 if east_asian_width(char) in "WF" else 1 for char in text)
-
-
 def _health(outcomes: list[Outcome], jobs: list[JobRecord], summaries: dict[str, Summary]) -> int:
     unreadable = [f"{path}: {each.unreadable}" for path, each in summaries.items() if each.unreadable]
+    long_held = [(o.path, o.judgement.is_stuck) for o in outcomes if o.judgement and o.judgement.is_long_held]
     troubles = [
         (Severity.CRITICAL, "blind watch", "blind watches", unreadable),
         (Severity.CRITICAL, "stale lock", "", [o.path for o in outcomes if o.action is Action.WOULD_REAP]),
         (Severity.CRITICAL, "overdue job", "", [job.path for job in jobs if job.is_overdue]),
         (Severity.CRITICAL, "unreadable lock", "", [o.path for o in outcomes if o.action is Action.FAILED]),
-        (
-            Severity.WARNING,
-            "long-held lock",
-            "",
-            [o.path for o in outcomes if o.judgement and o.judgement.is_long_held],
-        ),
+        (Severity.WARNING, "stuck lock", "", [path for path, is_stuck in long_held if is_stuck]),
+        (Severity.WARNING, "long-held lock", "", [path for path, is_stuck in long_held if not is_stuck]),
+        (Severity.WARNING, "STOP file", "", [path for each in summaries.values() for path in each.stops]),
         (Severity.WARNING, "paused watch", "paused watches", [p for p, each in summaries.items() if each.paused]),
         (Severity.WARNING, "paused lock", "", [o.path for o in outcomes if o.reason is Reason.PAUSED]),
     ]

@@ -20,8 +20,9 @@ from reaper.text import counted, printable
 
 _USAGE = """\
 reaper [-c FILE | -w DIR ...]          watch for stale locks, as a daemon
+       reaper scan [DIR ...]                  find the locks on this machine
        reaper --once [...]                    one sweep, for cron
-       reaper status [--health]               every lock: who holds it, what will happen
+       reaper status [--health] [DIR ...]     every lock: who holds it, what will happen
        reaper explain LOCK                    the evidence, the verdict, the next step
        reaper clear LOCK                      remove one lock by hand, safely
        reaper check                           is the config right, and can the reaper work here?
@@ -52,10 +53,11 @@ def main(arguments: list[str]) -> int:
     args = command.parse_args(arguments)
     if args.json and not args.once:
         command.error("--json needs --once")
-    config = options.load_or_exit(command, args, needs_watches=args.once)
     if args.once:
+        config = options.load_or_exit(command, args)
         journal.configure(muted=args.dry_run)
         return _once(config, args)
+    config = options.written_or_exit(command, args, needs_watches=False)
     from reaper.daemon import Daemon
 
     journal.configure(muted=args.dry_run, echo=os.isatty(2) and not args.quiet)
@@ -72,7 +74,7 @@ def _once(config: Config, args: Namespace) -> int:
         _print(outcomes, args, talkative)
         for outcome in outcomes:
             event = problems.event_for(outcome)
-            if event and event is not Event.WOULD_REAP:
+            if event and event is not Event.WOULD_REAP and not outcome.is_logged:
                 problems.about_lock(event, outcome).log(echo=event is Event.FAILED)
                 failed = failed or event is Event.FAILED
     for path, summary in once.summaries.items():
@@ -104,7 +106,7 @@ def _print(outcomes: list[Outcome], args: Namespace, talkative: bool) -> None:
 def _conclude(path: str, summary: Summary, talkative: bool) -> None:
     if summary.unreadable:
         problems.about_watch(Event.BLIND, path, summary.unreadable).log(echo=True)
-    for problem in summary.problems:
+    for problem in wording.problems_of(summary):
         problems.about_watch(Event.PROBLEM, path, problem).log(echo=talkative or summary.failed)
     for job in summary.jobs:
         if job.is_overdue:

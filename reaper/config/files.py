@@ -14,13 +14,14 @@ from yaml import MappingNode, Node, ScalarNode, SequenceNode
 
 from reaper import formats
 from reaper.config import ConfigError
-from reaper.config.keys import GLOBAL_KEYS, RULE_KEYS, Key, absolute_path, suggest
+from reaper.config.keys import GLOBAL_KEYS, RULE_KEYS, Key, suggest, watch_path
 from reaper.model import Config, Rule, Watch
 
 MAX_BYTES = 256 * 1024
 MAX_VALUES = 50_000  # with aliases expanded
 MAX_RULES = 1000
 DROP_INS = "reaper.d"
+_NO_DEFAULTS = Rule()
 
 _SYNTAX_HINTS = {
     "alias": 'a pattern that starts with * needs quotes, like "*.lock"',
@@ -35,9 +36,10 @@ def load(file: str) -> Config:
     if os.path.basename(os.path.abspath(directory)) == DROP_INS:
         settings, rules = _File(file).read(drop_in=True)
     else:
-        settings, rules = _File(file).read(drop_in=False)
+        main = _File(file)
+        settings, rules = main.read(drop_in=False)
         for drop_in in _drop_ins(os.path.join(directory, DROP_INS)):
-            rules += _File(drop_in, beside=file).read(drop_in=True)[1]
+            rules += _File(drop_in, file, main.defaults).read(drop_in=True)[1]
     if len(rules) > MAX_RULES:
         raise ConfigError(f"{file}: watch: {len(rules)} rules are more than the limit of {MAX_RULES}")
     by_path: dict[str, list[Rule]] = {}
@@ -59,16 +61,18 @@ def _drop_ins(directory: str) -> list[str]:
 
 
 class _File:
-    def __init__(self, path: str, beside: str | None = None) -> None:
-        self._path, self._beside = path, beside
+    def __init__(self, path: str, beside: str | None = None, defaults: Rule = _NO_DEFAULTS) -> None:
+        self._path, self._beside, self.defaults = path, beside, defaults
         self._values = 0
 
     def read(self, drop_in: bool) -> tuple[dict[str, Any], list[tuple[str, Rule]]]:
         root = self._compose()
         if root is None or _is_blank(root):
             return {}, []
-        nodes = self._mapping(root, [*GLOBAL_KEYS, "watch"], "the file must hold keys such as `watch:`")
-        watch = nodes.pop("watch", None)
+        nodes = self._mapping(root, [*GLOBAL_KEYS, "watch", "defaults"], "the file must hold keys such as `watch:`")
+        watch, defaults = nodes.pop("watch", None), nodes.pop("defaults", None)
+        if defaults is not None and not _is_blank(defaults):
+            self.defaults = self._with_keys(self._mapping(defaults, RULE_KEYS, "`defaults` takes keys, such as `ttl:`"))
         for key, node in nodes.items():
             if drop_in:
                 raise self._error(node, key, "a drop-in only adds watches; set this in the main file")
@@ -114,15 +118,18 @@ class _File:
     def _rule(self, node: Node) -> tuple[str, Rule]:
         source = f"{self._path}:{node.start_mark.line + 1}"
         if isinstance(node, ScalarNode):
-            return self._scalar(node, "watch", absolute_path), Rule(source=source)
+            return self._scalar(node, "watch", watch_path), self.defaults._replace(source=source)
         nodes = self._mapping(node, ["path", *RULE_KEYS], "a watch is a path, or keys that start with `path:`")
         if "path" not in nodes:
             raise self._error(node, "path", "missing; each watch needs one, like `- path: /run/lock/myapp`")
-        path = self._scalar(nodes.pop("path"), "path", absolute_path)
+        path = self._scalar(nodes.pop("path"), "path", watch_path)
+        return path, self._with_keys(nodes)._replace(source=source)
+
+    def _with_keys(self, nodes: dict[str, Node]) -> Rule:
         values = {key: self._value(value, key, RULE_KEYS[key]) for key, value in nodes.items()}
         if values.get("match") == ():
             raise self._error(nodes["match"], "match", "an empty list matches nothing; leave it out for the default")
-        return path, Rule(source=source, **values)
+        return self.defaults._replace(**values)
 
     def _mapping(self, node: Node, valid: Iterable[str], expected: str, merging: bool = False) -> dict[str, Node]:
         if not isinstance(node, MappingNode):
@@ -139,7 +146,7 @@ class _File:
                 own[key] = value
             elif key in RULE_KEYS or key == "path":
                 raise self._error(key_node, key, "belongs to one watch; indent it under `watch:` and `- path:`")
-            elif key in GLOBAL_KEYS:
+            elif key in GLOBAL_KEYS or key == "defaults":
                 raise self._error(key_node, key, "belongs at the top level, not in a watch")
             else:
                 raise self._error(key_node, key[:60], f"unknown key; {suggest(key, valid)}")

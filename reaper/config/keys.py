@@ -46,6 +46,16 @@ def absolute_path(text: str) -> str:
     return os.path.normpath("/" + text.lstrip("/"))
 
 
+def watch_path(text: str) -> str:
+    if "**" in text.split("/"):
+        raise ValueError("`**` is not supported; name the top directory, and set `depth`")
+    return absolute_path(text)
+
+
+def _limit(text: str) -> float | None:
+    return None if text.strip().lower() in ("none", "never") else positive_duration(text)
+
+
 def _one_of(*choices: str) -> Callable[[str], str]:
     def parse(text: str) -> str:
         word = text.strip().lower()
@@ -97,11 +107,11 @@ RULE_KEYS = {
     "exclude": Key(_pattern, "GLOB", "names to leave alone", many=True),
     "depth": Key(_depth, "N", "how deep to look; 1, the default, is the directory itself"),
     "format": Key(_format, "FORMAT", f"auto (default), {', '.join(formats.PARSERS)}, or regex:PATTERN"),
-    "ttl": Key(positive_duration, "DURATION", "reap a lock this long after its last sign of life (no default)"),
-    "ownerless_ttl": Key(positive_duration, "DURATION", "the same for a lock that names no owner (default: the ttl)"),
+    "ttl": Key(_limit, "DURATION", "reap a lock this long after its last sign of life (no default)"),
+    "ownerless_ttl": Key(_limit, "DURATION", "the same for a lock that names no owner (default: the ttl)"),
     "if_alive": Key(_one_of("reap", "keep"), "reap|keep", "past its ttl, with a live owner (default reap)"),
     "min_age": Key(parse_duration, "DURATION", "a lock must be untouched this long before any reap (default 0s)"),
-    "warn_after": Key(positive_duration, "DURATION", "warn of a lock that has blocked others this long"),
+    "warn_after": Key(_limit, "DURATION", "warn of a lock that has blocked others this long"),
     "shared": Key(_shared, "auto|true|false", "do other hosts write here? (default auto)"),
     "owner": Key(_one_of("content", "creator"), "content|creator", "creator: whoever made an ownerless lock owns it"),
     "children": Key(_one_of("wait", "ignore"), "wait|ignore", "for a dead owner's children to end (default wait)"),

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 
 from reaper.config import ConfigError
+from reaper.config.paths import Paths
 from reaper.daemon import systemd
 from reaper.daemon.worker import Worker
 from reaper.linux.machine import readable
@@ -16,12 +17,14 @@ from reaper.report.hooks import Hooks
 from reaper.report.journal import Event
 from reaper.report.metrics import MetricsFile, measure
 from reaper.report.problems import OpenProblems, about_watch
-from reaper.report.wording import why_hung
+from reaper.report.summary import Summary
+from reaper.report.wording import CROWDED, why_hung
 from reaper.text import counted, printable
 
 HUNG_AFTER = 10.0
 _STARTING_TIME = 2.0
 _STOPPING_TIME = 2.0
+_LOOK_AGAIN = 2.0  # for directories that a wildcard may fit by now
 _REPORT_GAP = 1.0  # between two updates of the status and the metrics
 
 
@@ -37,6 +40,8 @@ class Daemon:
         self._metrics_writer: threading.Thread | None = None
         self._news = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         self._status = ""
+        self._paths = Paths(config)
+        self._next_look = 0.0
 
     def run(self) -> int:
         signals = _catch_signals()
@@ -47,9 +52,10 @@ class Daemon:
         watchdog = systemd.watchdog_period()
         while True:
             period = min(watchdog / 3, max(self._config.interval, _REPORT_GAP))
-            ready = readable([signals, self._news], period)
+            ready = readable([signals, self._news], min(period, _LOOK_AGAIN) if self._paths.may_change else period)
             if self._news in ready:
                 os.eventfd_read(self._news)
+            self._follow_paths()
             if not all(worker.is_alive() and not worker.crashed for worker in self._workers.values()):
                 journal.log(Event.FAILED, "a worker died of an internal error; exiting")
                 return 1
@@ -72,7 +78,24 @@ class Daemon:
         self._report()
         systemd.notify("READY=1")
 
-    def _configure(self, config: Config, done: str) -> None:
+    def _configure(self, written: Config, done: str) -> None:
+        self._paths = Paths(written, self._tell)
+        self._paths.look(_STARTING_TIME)
+        self._apply(self._paths.config(), done)
+
+    def _follow_paths(self) -> None:
+        if self._paths.may_change and time.monotonic() >= self._next_look:
+            self._next_look = time.monotonic() + _LOOK_AGAIN / 2
+            self._paths.look(0)
+        if (config := self._paths.config()) != self._config:
+            self._apply(config, "directories came or went")
+
+    def _tell(self) -> None:
+        os.eventfd_write(self._news, 1)
+
+    def _apply(self, config: Config, done: str) -> None:
+        for path in set(config.crowded) - set(self._config.crowded):
+            about_watch(Event.BLIND, path, CROWDED).log()
         self._config = config
         old, self._workers = self._workers, {}
         for watch in config.watches:
@@ -80,7 +103,7 @@ class Daemon:
             if worker := old.pop(watch.path, None):
                 worker.reconfigure(watch, config)
             else:
-                worker = Worker(watch, config, self._hooks.submit, lambda: os.eventfd_write(self._news, 1))
+                worker = Worker(watch, config, self._hooks.submit, self._tell)
                 worker.start()
             self._workers[watch.path] = worker
         for path, worker in old.items():
@@ -90,11 +113,12 @@ class Daemon:
             self._metrics = None
         elif not self._metrics or self._metrics.path != config.metrics_file:
             self._metrics = MetricsFile(config.metrics_file)
-        watching = ", ".join(self._workers) or f"nothing; add a watch to {config.file}"
+        watching = ", ".join([*self._workers, *config.unmatched])[:10_000] or f"nothing; add a watch to {config.file}"
         journal.log(Event.CONFIGURED, f"{done}, watching {watching}")
 
     def _report(self) -> None:
         summaries = {path: worker.summary for path, worker in self._workers.items()}
+        summaries |= {path: Summary().as_unreadable(CROWDED) for path in self._config.crowded}
         for path, worker in self._workers.items():
             if worker.stalled_for() > HUNG_AFTER:
                 worker.summary.unreadable = why_hung(HUNG_AFTER)

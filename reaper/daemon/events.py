@@ -14,7 +14,7 @@ from watchdog.observers.inotify_c import InotifyConstants as In
 
 from reaper.judge.sharing import BEACON, own_beacon_names
 from reaper.linux.directory import Directory
-from reaper.model import OWN_PREFIX, PAUSE
+from reaper.model import OWN_PREFIX, PAUSE, STOP
 from reaper.sweep import job_records
 from reaper.sweep.rules import Rules, rule_for, rules_below
 
@@ -106,7 +106,7 @@ class _Listener:
         if not name:
             if self._depth == 1 and mask & (In.IN_DELETE_SELF | In.IN_MOVE_SELF | In.IN_UNMOUNT):
                 events.lose()
-        elif name == PAUSE:
+        elif name in (PAUSE, STOP):
             events.lose()
         elif name.startswith(job_records.PREFIX):
             if self._prefix + name.removeprefix(job_records.PREFIX) not in events.jobs_on_time:

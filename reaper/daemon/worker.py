@@ -20,7 +20,7 @@ from reaper.report.problems import OpenProblems
 from reaper.report.summary import Summary
 from reaper.sweep.reaping import OnReap
 from reaper.sweep.rules import Rules
-from reaper.sweep.walk import Access, Sweep
+from reaper.sweep.walk import ABSENT, Access, Sweep
 
 _RETRY_UNREADABLE = 1.0
 _SHORTEST_INTERVAL = 1.0  # however soon a job says that it is due
@@ -125,8 +125,10 @@ class Worker(threading.Thread):
         self._agenda.take_due()
         self._next_sweep = time.monotonic() + min(self._config.interval, _RETRY_UNREADABLE)
         self.swept.set()
-        why = wording.why_unreadable(error)
-        if why != self.summary.unreadable:
+        why = "" if self._watch.optional and isinstance(error, ABSENT) else wording.why_unreadable(error)
+        if not why:
+            self.summary = Summary(self.summary)
+        elif why != self.summary.unreadable:
             self.summary = self.summary.as_unreadable(why)
             self._watch_problems.begin("", problems.about_watch(Event.BLIND, self._watch.path, why), why)
             self._on_news()
@@ -186,9 +188,7 @@ class Worker(threading.Thread):
         self._next_sweep = min(self._next_sweep, time.monotonic() + max(soonest, _SHORTEST_INTERVAL))
 
     def _review_problems(self) -> None:
-        found, path = {*self._problems, *self.summary.problems}, self._watch.path
-        if self.summary.paused:
-            found.add(wording.PAUSED)
+        found, path = {*self._problems, *wording.problems_of(self.summary)}, self._watch.path
         if self._agenda.overflowed:
             found.add("there are more live owners than descriptors to spare, so some exits wait for the next sweep")
         for problem in self._watch_problems.open.keys() - found:
@@ -220,7 +220,7 @@ class Worker(threading.Thread):
         self._note_progress()
         self.summary.count_events(outcomes)
         for outcome in outcomes:
-            path, action, reason, judgement, _ = outcome
+            path, action, reason, judgement = outcome[:4]
             self._unseen.discard(path)
             if action is Action.REAPED:
                 self._forget(path)
@@ -277,5 +277,7 @@ def _may_change_unnoticed(reason: Reason, judgement: Judgement) -> bool:
         return contents.format not in ("", "flock") and not evidence.flock_file
     if judgement.is_outlived:
         return True
-    unfinished = contents.pid is None and (snapshot.kind is Kind.DIRECTORY or snapshot.links > 1)
+    unfinished = contents.pid is None and (
+        snapshot.kind is Kind.DIRECTORY or snapshot.links > 1 or bool(evidence.owner.detail)
+    )
     return unfinished and evidence.quiet < _BEING_WRITTEN

@@ -5,36 +5,68 @@ for its own layout with a fault that the admin should hear about. What fits, but
 ambiguous until the admin declares its format.
 """
 
+from contextlib import suppress
+from fnmatch import fnmatchcase
+from functools import lru_cache
+
 from reaper.formats import generic, programs
-from reaper.formats.fields import Entry, Format
-from reaper.formats.generic import regex
-from reaper.formats.programs import protected
-from reaper.model import Contents, Kind, Reason, Snapshot, Unrecognised
+from reaper.formats.fields import Entry, Format, Leftover
+from reaper.formats.generic import directory, regex
+from reaper.formats.programs import catalogue
+from reaper.model import STOP, Contents, Kind, Reason, Snapshot, Unrecognised
 from reaper.text import matcher
 
 REGEX = "regex:"
 EMPTY = Unrecognised(Reason.AMBIGUOUS, "empty file", "marker")
-TABLE = {row.name: row for row in (*generic.ROWS, *programs.ROWS, *protected.ROWS)}
-PARSERS = {name: row.parse for name, row in TABLE.items() if row.parse}  # what `format:` can name
+TABLE = {row.name: row for row in (*generic.ROWS, *programs.ROWS, *catalogue.ROWS)}
+# What `format:` can name. Any other parser is only for its program's usual names.
+PARSERS = {name: row.parse for name, row in TABLE.items() if row.parse and (row.runs_as or row not in catalogue.ROWS)}
 
-_BY_NAME = {name: row for row in TABLE.values() for name in row.names}
-_fits_a_wildcard = matcher(tuple(name for name in _BY_NAME if "*" in name))
+_PLACED = [(*name.lower().rpartition("/")[::2], row) for row in TABLE.values() for name in row.names]
+_LITERAL = {name for _, name, _ in _PLACED if not set("*?[") & set(name)}
 
 
-def named(name: str) -> Format | None:
-    """The row that has this among its usual names."""
-    folded = name.lower()
-    if _fits_a_wildcard(folded):
-        return next(row for row in TABLE.values() if row.names and matcher(row.names)(folded))
-    return _BY_NAME.get(folded)
+@lru_cache(maxsize=256)
+def _usual_in(directory: str) -> tuple[list[tuple[str, Format]], tuple[str, ...]]:
+    """The names that programs use in this directory, and those of them that are patterns."""
+    folded = directory.lower()
+    here = [
+        (name, row)
+        for place, name, row in _PLACED
+        if not place or (place.strip("*") in folded and fnmatchcase(folded, f"*/{place}"))
+    ]
+    return here, tuple(name for name, _ in here if name not in _LITERAL)
+
+
+def named(directory: str, name: str) -> Format | None:
+    """The program that uses this name in such a directory."""
+    if name == STOP:
+        return catalogue.STOP_FILE
+    (here, patterns), folded = _usual_in(directory), name.lower()
+    if folded not in _LITERAL and not matcher(patterns)(folded):
+        return None
+    return next(
+        (row for usual, row in here if usual == folded or (usual not in _LITERAL and fnmatchcase(folded, usual))), None
+    )
+
+
+def format_for(directory: str, name: str) -> str:
+    """What to declare for a lock that no rule covers."""
+    program = named(directory, name)
+    return program.name if program and program.runs_as else "auto"
 
 
 def protection(real_directory: str, name: str) -> str:
     """Why this entry is never removed, or "" if it may be."""
-    if "/lock/subsys" in real_directory and f"{real_directory}/".startswith(protected.INIT_DIRECTORIES):
-        return protected.INIT_ADVICE
-    row = named(name)
+    row = named(real_directory, name)
     return row.advice if row and row.protected else ""
+
+
+def may_block(program: Format, snapshot: Snapshot) -> bool:
+    """Of a protected file."""
+    if program.name == "postgresql" and not snapshot.size:
+        return True  # it then refuses to start
+    return program.leftover is Leftover.BLOCKS and not program.query
 
 
 def blocks_by_existing(contents: Contents) -> bool:
@@ -42,15 +74,17 @@ def blocks_by_existing(contents: Contents) -> bool:
     return TABLE[contents.format].blocks_by_existing or (contents.format == "metadata" and contents.outlives_ttl)
 
 
-def recognise(name: str, snapshot: Snapshot, declared: str) -> Contents | Unrecognised:
+def recognise(name: str, snapshot: Snapshot, declared: str, program: Format | None = None) -> Contents | Unrecognised:
     entry = Entry.of(name, snapshot, declared != "auto")
     try:
-        contents = _parse(entry, declared)
+        contents = _parse(entry, declared, program)
     except ValueError as fault:
         return Unrecognised(Reason.UNRECOGNISED, str(fault))
     if contents:
         return contents
     if entry.blank and declared == "auto":
+        if program and program.runs_as:
+            return Unrecognised(Reason.AMBIGUOUS, f"it is empty, as {program.name}'s lock is", program.name)
         return EMPTY
     if snapshot.unread or (snapshot.kind is Kind.FILE and entry.text is None):
         return Unrecognised(Reason.UNRECOGNISED, snapshot.unread or "its content is not UTF-8 text")
@@ -58,9 +92,11 @@ def recognise(name: str, snapshot: Snapshot, declared: str) -> Contents | Unreco
     return Unrecognised(Reason.UNRECOGNISED, f"this {snapshot.kind} does not fit {wanted}")
 
 
-def _parse(entry: Entry, declared: str) -> Contents | Unrecognised | None:
+def _parse(entry: Entry, declared: str, program: Format | None) -> Contents | Unrecognised | None:
     if declared.startswith(REGEX):
         return regex.parse(entry, declared.removeprefix(REGEX))
+    if declared == "marker":
+        return _marker(entry)
     if declared != "auto":
         return PARSERS[declared](entry) or (
             Contents(declared) if entry.blank and TABLE[declared].may_be_blank else None
@@ -68,5 +104,24 @@ def _parse(entry: Entry, declared: str) -> Contents | Unrecognised | None:
     for parse in PARSERS.values():
         if contents := parse(entry):
             return contents
-    row = named(entry.name)  # a usual name is as good as the admin's word
-    return row.parse(entry._replace(declared=True)) if row and row.parse else None
+    # A usual name is as good as the admin's word, except for a lock that names nobody.
+    usual = program and not program.runs_as and program.parse
+    return usual(entry._replace(declared=True)) if usual else None
+
+
+def _marker(entry: Entry) -> Contents | Unrecognised | None:
+    """If the admin says so, the death of a PID in it proves nothing. But a live one is never ignored."""
+    marker = PARSERS["marker"](entry)
+    if not isinstance(marker, Contents):
+        return marker
+    known = tuple(inner for inner in entry.snapshot.entries if directory.role_of(inner[0]))
+    other = None
+    if known:
+        other = directory.parse(entry._replace(snapshot=entry.snapshot._replace(entries=known)))
+    elif entry.text:
+        with suppress(ValueError):  # such as a time, which is no PID
+            other = _parse(entry._replace(declared=False), "auto", None)
+    if isinstance(other, Unrecognised):
+        return other if other.reason is Reason.PROTECTED else marker
+    owned = other and (other.pid or other.host or other.heartbeat)
+    return marker._replace(or_else=other._replace(outlives_ttl=True)) if other and owned else marker

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 from contextlib import suppress
+from enum import Enum
 from typing import NamedTuple
 
 from reaper.model import Contents, Kind, Snapshot, Unrecognised
@@ -38,10 +39,24 @@ class Entry(NamedTuple):
         return self.text is not None and not self.text.strip("\0")
 
 
+class Leftover(Enum):
+    """What a program's file means once the program has crashed."""
+
+    BLOCKS = "it blocks the next run"
+    TAKEN_OVER = "the program takes it over by itself"
+    NEEDED = "the program needs it to recover"
+    KERNEL_LOCK = "its kernel lock is gone, and the file blocks nobody"
+    NO_LOCK = "it blocks nobody, since it is no lock"
+
+
 class Format(NamedTuple):
+    """A layout, or a program. A program with no parser of its own writes a generic layout."""
+
     name: str
     parse: Callable[[Entry], Contents | Unrecognised | None] | None = None
-    names: tuple[str, ...] = ()  # its usual ones, in lower case; `*` is a wildcard
+    names: tuple[str, ...] = ()  # its usual ones, as patterns that may start with the last directories of the path
+    leftover: Leftover = Leftover.BLOCKS
+    unlock: str = ""  # its own command
     advice: str = ""
     protected: bool = False  # never removed
     may_be_blank: bool = False  # a crash between creating and writing leaves it empty
@@ -49,6 +64,20 @@ class Format(NamedTuple):
     mtime_is_expiry: bool = False  # so the ctime is its sign of life
     links_go_with_it: bool = False  # its hard links are removed too
     needs_idle_git: bool = False
+    runs_as: str = ""  # it names no owner, so any process with this in its name may be the one
+    query: str = ""  # it is always there, as an SQLite file in which this finds a row while it is locked
+
+
+def looks_like_a_lock(name: str) -> bool:
+    """Wider than any rule's default `match`."""
+    words = "lock|lck|pid|lockfile|lockdir|pidfile"
+    return bool(re.search(rf"(?i)(?:^|[._-])(?:{words})(?:\.d|[._-][0-9]+)?\Z|\.running\Z|^LCK\.\.", name))
+
+
+def is_named_as_a_lock(name: str) -> bool:
+    """Of a directory. One that is called just `locks` is more likely a place for them."""
+    name = name.lower()
+    return name not in ("lock", "locks") and ("lock" in name or "lck" in name)
 
 
 def as_pid(text: str) -> int:

@@ -51,10 +51,10 @@ def _config(file: str | None) -> tuple[Config, Rule, str]:
     file = file or next(filter(os.path.lexists, candidates), None)
     if file is None:
         return Config(), Rule(), ""
-    from reaper.config import files
+    from reaper.config import files, paths
 
     try:
-        return files.load(file), Rule(), ""
+        return paths.expanded(files.load(file), paths.PLAIN_PATIENCE), Rule(), ""
     except ConfigError as error:  # it may say that the directory is shared, so assume that
         return Config(file=file), Rule(shared=True), f"; the config could not be used ({error})"
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from functools import cached_property
 
 from reaper import formats
+from reaper.formats.fields import Leftover
 from reaper.judge import git, records
 from reaper.judge.history import History
 from reaper.judge.owners import Owners
@@ -76,7 +77,9 @@ class Batch:
     def owners(self) -> Owners:
         said = (each for _, contents in self.locks.values() for each in (contents, getattr(contents, "or_else", None)))
         return Owners(
-            [each.pid for each in said if isinstance(each, Contents) and each.pid], self.histories is not None
+            self.directory,
+            [each.pid for each in said if isinstance(each, Contents) and each.pid],
+            self.histories is not None,
         )
 
     @cached_property
@@ -128,7 +131,7 @@ def _other_meanings(
 ) -> Iterator[Contents | Unrecognised]:
     """Where a file can be read in two ways, it stays unless both say that it is stale."""
     if isinstance(other := contents.or_else, Contents):
-        yield other._replace(ttl=rule.ttl_for(contents))
+        yield other._replace(ttl=max(other.ttl or 0, rule.ttl_for(contents) or 0) or None)
     elif other:
         yield other
     if contents.pid is None:
@@ -167,13 +170,19 @@ def _with_openers(batch: Batch, name: str, pin: Pin, evidence: Evidence) -> Evid
 def read_lock(directory: Directory, name: str, rule: Rule) -> Lock:
     if name in directory.mounted:
         return Pin(-1, _MOUNTED), Unrecognised(Reason.UNRECOGNISED, _MOUNTED.unread)
-    protected = formats.protection(directory.real, name)
-    if protected or rule.format == "flock":  # their content changes nothing, so they need not be readable
+    program = formats.named(directory.real, name)
+    # Their content changes nothing, so they need not be readable.
+    if rule.format == "flock" or (program and (program.protected or program.leftover is Leftover.KERNEL_LOCK)):
         unopened = Pin(-1, snapshots.peek(directory.fd, name)._replace(unread="it is never opened"))
-        return unopened, Unrecognised(Reason.PROTECTED, protected) if protected else Contents("flock")
+        if program and program.protected:
+            blocks = formats.may_block(program, unopened.snapshot)
+            return unopened, Unrecognised(Reason.PROTECTED, program.advice, blocks=blocks)
+        return unopened, Contents("flock")
     pin = snapshots.pin(directory.fd, name, directory.count_links, directory.lists_as_file(name))
     try:
-        contents = formats.recognise(name, pin.snapshot, rule.format)
+        contents = formats.recognise(name, pin.snapshot, rule.format, program)
+        if rule.only_files and pin.snapshot.kind is Kind.DIRECTORY:
+            contents = Unrecognised(Reason.UNRECOGNISED, "it is a directory, and the rule's path names a file")
         if isinstance(contents, Contents) and contents.pid is None:
             if formats.TABLE[contents.format].needs_idle_git and not git.repository_of(directory.real):
                 contents = Unrecognised(Reason.UNRECOGNISED, "it is not inside a git directory")
@@ -213,7 +222,8 @@ def _gather(
     if isinstance(contents, Unrecognised):
         if contents is formats.EMPTY and batch.is_gits:
             contents = Unrecognised(Reason.AMBIGUOUS, "it is empty, and inside a git directory", "git")
-        return Evidence(contents, NOBODY, age, kernel_lock, paused, watched=watched)
+        flock_file = bool(history and history.flock_file) or records.is_flock_file(directory, name, snapshot.uid)
+        return Evidence(contents, NOBODY, age, kernel_lock, paused, flock_file=flock_file, watched=watched)
 
     traits, sharing = formats.TABLE[contents.format], visit.sharing(rule, snapshot.uid)
     if history and history.awaited and history.awaited.rule is rule:
@@ -228,6 +238,7 @@ def _gather(
     if contents.pid is None:
         sees_the_host = sharing.declared_local or not machine.in_container()
         predates_boot = not sharing.shared and sees_the_host and sharing.before_boot(snapshot.changed)
+        predates_boot = predates_boot and contents.format not in ("git", "metadata", "regex")
         in_use = git.work_in(directory.real, sharing) if traits.needs_idle_git else ""
     elif history:
         owned_for = visit.began - history.owner_since

@@ -19,7 +19,7 @@ from reaper.linux import boot, machine, processes, snapshots
 from reaper.linux.process_table import TABLE, Status
 from reaper.linux.processes import Presence
 from reaper.linux.snapshots import Pin
-from reaper.model import Contents, Job
+from reaper.model import Contents, Job, Snapshot
 
 
 class Children:
@@ -50,6 +50,16 @@ class Children:
         if not reused and (seen or contents.pid_namespace in (None, machine.pid_namespace())):
             pids.update(_group_members(pid, seen))
         return sorted(pids - {os.getpid()})
+
+    def since(self, lock: Snapshot) -> list[int]:
+        """For a lock that names nobody: every orphan of its user that may have begun after it."""
+        pids = [each.pids[0] for each in self._all_orphans if each.pids[0] != os.getpid()]
+        return sorted(
+            pid
+            for pid in pids
+            if lock.uid in processes.status_numbers(pid, b"Uid")
+            and not boot.started_before(processes.start_ticks(pid) or 2**62, lock.changed - CLOCK_SLACK)
+        )
 
 
 def _began_after(orphan: Status, owner: Job) -> bool:

@@ -1,13 +1,18 @@
 """Is the owner that a lock names alive, gone or unknown? Gone needs proof."""
 
 import os
+import re
+import time
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from functools import cached_property
 
+from reaper import formats
 from reaper.judge.children import Children
 from reaper.judge.history import History
 from reaper.judge.sharing import CLOCK_SLACK, Sharing, resembles
-from reaper.linux import machine, processes
+from reaper.linux import kernel_locks, machine, mounts, processes
+from reaper.linux.directory import Directory
 from reaper.linux.process_table import TABLE
 from reaper.linux.processes import Presence, Process
 from reaper.linux.snapshots import Pin
@@ -31,7 +36,8 @@ def _left_running(pids: Sequence[int]) -> str:
 _EXITED = Owner(State.GONE, Reason.OWNER_EXITED)
 _REUSED = Owner(State.GONE, Reason.PID_REUSED)
 _REBOOTED = Owner(State.GONE, Reason.REBOOTED)
-_ANY_INIT = _unknown("PID 1 is the first process of every container")
+_ANY_INIT = _unknown("PID 1 is the first process of every container; if all jobs run on this host, say `shared: false`")
+_JUST_MADE = 1.0
 _CONTAINED = _unknown(
     "this reaper runs in a container and cannot see the host's processes; if all jobs run in it, say `shared: false`"
 )
@@ -40,7 +46,8 @@ _CONTAINED = _unknown(
 class Owners:
     """Answers for locks that were all read before it was made. What it learns says nothing about a later lock."""
 
-    def __init__(self, pids: Collection[int], identify: bool) -> None:
+    def __init__(self, directory: Directory, pids: Collection[int], identify: bool) -> None:
+        self._directory = directory
         self._pids = pids  # that those locks name
         self._identify = identify  # also find out how a live owner can be told from others after its exit
         self._processes: dict[int, Process] = {}
@@ -69,7 +76,7 @@ class Owners:
         return process
 
     def _alive(self, pid: int, detail: str = "", sole: bool = False) -> Owner:
-        _, ticks, leader = self._look(pid)
+        _, ticks, leader, _ = self._look(pid)
         if leader:
             return Owner(State.ALIVE, Reason.OWNER_ALIVE, f"it is a thread of process {leader}", leader)
         session = processes.session_of(pid) if self._identify else None
@@ -80,7 +87,13 @@ class Owners:
         host = canonical_host(contents.host) if contents.host else None
         foreign = _foreign(host, sharing) if host and not sharing.is_this_host(host) else None
         if contents.pid is None:
-            return foreign or NOBODY
+            program = formats.TABLE[contents.format].runs_as
+            return self._of_program(program, pin.snapshot, rule, sharing) if program else foreign or NOBODY
+        if contents.guard and not sharing.shared:
+            with suppress(FileNotFoundError):
+                holder = kernel_locks.posix_holder(self._directory, contents.guard)
+                detail = f"it holds the kernel lock on {contents.guard}"
+                return _EXITED if holder is None else Owner(State.ALIVE, Reason.OWNER_ALIVE, detail, holder or None)
         this_boot = contents.boot_id is not None and contents.boot_id == machine.boot_id()
         if sharing.shared and not this_boot:
             if foreign or not host:
@@ -89,18 +102,32 @@ class Owners:
                 return _unknown("another machine, or this one before its reboot, used this host name here lately")
         if contents.boot_id and machine.boot_id() and not this_boot:
             owner = self._of_another_boot(contents.pid, contents, pin.snapshot, sharing)
-        elif foreign and self._proc_is_ours and processes.is_kernel_thread(contents.pid):
-            owner = self._in_container(contents.pid, contents, pin.snapshot, sharing) or foreign
         else:
             owner = self._of_pid(contents.pid, contents, pin.snapshot, sharing, history.ticks if history else None)
         if (owner is _EXITED or owner is _REUSED) and rule.children == "wait" and not contents.ignores_children:
             owner = self._of_children(contents.pid, contents, pin, owner, history.job if history else None)
-        # Where no other host can have written it, the name may be a container's, or no host's at all. That is enough
-        # to keep the lock, but never to reap it.
-        if foreign and not (this_boot and owner.state is State.ALIVE):
-            nothing_here = owner is foreign or owner.state is State.GONE
-            return foreign if nothing_here else foreign._replace(host_up=True, live_pid=owner.live_pid)
-        return owner
+        if not foreign or (this_boot and owner.state is State.ALIVE):
+            return owner
+        if not (foreign.host_up or self._directory.network) and _was_made_here(contents, this_boot, sharing):
+            return owner
+        # The name may be a container's, or no host's at all. That is enough to keep the lock, but not to reap it.
+        return foreign if owner.state is State.GONE else foreign._replace(host_up=True, live_pid=owner.live_pid)
+
+    def _of_program(self, program: str, snapshot: Snapshot, rule: Rule, sharing: Sharing) -> Owner:
+        if sharing.shared:
+            return NOBODY._replace(detail=f"{program} may be at work on another host")
+        if machine.in_container() and not sharing.declared_local:
+            return _CONTAINED
+        if not self._sees_all:
+            return _unknown(f"/proc hides other users' processes, and one of them may be {program}")
+        if running := processes.running_as(program):
+            return _unknown(f"process {processes.describe(running)} may have made it", running[0])
+        if time.time() - snapshot.changed < _JUST_MADE:  # its maker's `open` may not have returned yet
+            return _unknown("it has only just been made")
+        if rule.children == "wait" and (left := self._children.since(snapshot)):
+            detail = f"no {program} is running, but it may have started {processes.describe(left)}"
+            return _unknown(detail, left[0])._replace(survivors=tuple(left))
+        return _EXITED
 
     def _of_children(self, pid: int, contents: Contents, pin: Pin, gone: Owner, seen: Job | None) -> Owner:
         if not self._proc_is_ours:
@@ -131,9 +158,11 @@ class Owners:
         gone = _EXITED
         if ours or namespace is None:
             process = self._look(pid)
-            if process.presence is Presence.RUNNING:
+            # On a host, the low PIDs of a container's jobs are those of kernel threads and of init.
+            is_no_job = process.is_the_kernels or (pid == 1 and sharing.declared_local and not machine.in_container())
+            if process.presence is Presence.RUNNING and not is_no_job:
                 if _may_have_written(pid, process, contents, snapshot, sharing, seen_ticks):
-                    if _is_bare_init(contents):
+                    if _is_bare_init(contents) and not sharing.declared_local:
                         return _ANY_INIT
                     sole = seen_ticks is not None or (self._identify and self._is_sole(pid, ours))
                     return self._alive(pid, "", sole)
@@ -150,7 +179,7 @@ class Owners:
             return _CONTAINED
         if contents.boot_id is None and sharing.before_boot(snapshot.changed):
             return _REBOOTED
-        if _is_bare_init(contents):
+        if _is_bare_init(contents) and not sharing.declared_local:
             return _ANY_INIT
         return self._in_container(pid, contents, snapshot, sharing) or gone
 
@@ -187,6 +216,8 @@ class Owners:
             process = self._look(outer)
             if process.presence is Presence.EXITED or not _may_share_namespace(outer, contents):
                 continue
+            if sharing.declared_local and not mounts.may_reach(outer, self._directory.origin):
+                continue
             if _may_have_written(outer, process, contents, snapshot, sharing, None):
                 if contents.start_ticks is not None or contents.pid_namespace is not None:
                     return self._alive(outer, f"it runs in a container, and is process {outer} on this host")
@@ -205,8 +236,15 @@ class Owners:
 
 
 def _foreign(host: str, sharing: Sharing) -> Owner:
-    hint = f"if {host} is this host, add it to host_aliases" if resembles(host, sharing.names) else ""
+    hint = "" if sharing.shared else "if that is a container here or a former name of this host, say `shared: false`"
+    hint = f"if {host} is this host, add it to host_aliases" if resembles(host, sharing.names) else hint
     return Owner(State.UNKNOWN, Reason.FOREIGN_HOST, hint, host_up=resembles(host, sharing.hosts_up))
+
+
+def _was_made_here(contents: Contents, this_boot: bool, sharing: Sharing) -> bool:
+    """Although it names another host. Container runtimes use the start of a container's id as its host name."""
+    named_by_a_runtime = contents.boot_id is None and re.fullmatch("[0-9a-f]{12}", contents.host or "")
+    return not sharing.shared and bool(this_boot or sharing.declared_local or named_by_a_runtime)
 
 
 def _is_bare_init(contents: Contents) -> bool:

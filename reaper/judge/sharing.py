@@ -98,6 +98,7 @@ class Hosts:
         self._beacons = list(read_beacons(root, sorted({*beacons, *own_beacon_names()}))) if expected else []
         self.beacons = self._trusted_for(os.geteuid())
         self.shared = any(self._is_shared(rule, None) for rule in rules)
+        self.shared_without_beacons = self._exposed or all(rule.shared is not None for rule in rules)
 
     def _trusted_for(self, lock_uid: int | None) -> list[Beacon]:
         return [beacon for beacon in self._beacons if self._root.could_remove(beacon.snapshot.uid, lock_uid)]

@@ -18,8 +18,8 @@ def decide(evidence: Evidence, rule: Rule) -> Verdict:
 def _decide(evidence: Evidence, rule: Rule) -> Verdict:
     contents, owner = evidence.contents, evidence.owner
     if isinstance(contents, Unrecognised):
-        if evidence.kernel_lock and contents.reason is not Reason.PROTECTED:
-            return Verdict(False, Reason.HELD)
+        if contents.reason is not Reason.PROTECTED and (evidence.kernel_lock or evidence.flock_file):
+            return Verdict(False, Reason.HELD if evidence.kernel_lock else Reason.KERNEL_MANAGED)
         return Verdict(False, contents.reason)
     if evidence.kernel_lock:
         return Verdict(False, Reason.HELD)
@@ -33,7 +33,7 @@ def _decide(evidence: Evidence, rule: Rule) -> Verdict:
             return Verdict(False, Reason.TOO_YOUNG, wait)
     if owner.state is State.GONE:
         return Verdict(True, owner.reason)
-    if evidence.predates_boot and rule.format in ("pid", "dir") and contents.pid is None and contents.host is None:
+    if evidence.predates_boot and contents.pid is None and contents.host is None:
         return Verdict(True, Reason.REBOOTED)
     if evidence.in_use:
         return Verdict(False, Reason.IN_USE)

@@ -77,6 +77,12 @@ class Visit:
         return pausers
 
 
+def last_known_time(visit: Visit) -> float:
+    """For commands that write nothing: our clock, and the offset that our beacon last stored."""
+    skews = (b.skew for b in visit.hosts.beacons if visit.hosts.is_ours(b) and not b.is_another_boot)
+    return time.time() + (next(skews, 0.0) or 0.0)
+
+
 def _is_paused_beside(config_file: str) -> bool:
     directory = os.path.dirname(config_file)
     try:

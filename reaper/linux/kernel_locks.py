@@ -11,7 +11,7 @@ from reaper.linux import machine, processes
 from reaper.linux.directory import Directory
 from reaper.linux.open_files import Opener
 from reaper.linux.processes import Presence
-from reaper.linux.snapshots import open_patiently
+from reaper.linux.snapshots import any_links, open_patiently, pin
 from reaper.model import Kind, Snapshot
 
 _WHOLE_FILE_WRITE = struct.pack("hhqqi4x", fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0)
@@ -70,6 +70,15 @@ class Table:
                     self._locks[file] = pid, exclusive
         self._inodes = {inode for _, inode in self._locks}
 
+    def paths(self) -> list[str]:
+        """Of the locked files, as their holders opened them."""
+        holders = (self._opener(file, pid) for file, (pid, _) in self._locks.items())
+        found = []
+        for holder in filter(None, holders):
+            with suppress(OSError):
+                found.append(os.readlink(f"/proc/{holder.pid}/fd/{holder.fd}"))
+        return found
+
     def find(self, directory: Directory, snapshot: Snapshot) -> Held | None:
         for file in _files_of(directory, snapshot) if snapshot.inode in self._inodes or snapshot.entries else ():
             if file in self._locks:
@@ -111,8 +120,17 @@ def _locked_by(pid: int) -> dict[FileId, tuple[Opener, bool]]:
         except OSError:
             continue
         for file, _, exclusive in filter(None, (_parse(line.partition(b"\n")[0]) for line in lines)):
-            files[file] = Opener.of(pid, head), exclusive
+            files[file] = Opener.of(pid, fd, head), exclusive
     return files
+
+
+def posix_holder(directory: Directory, name: str) -> int | None:
+    """Of a file that we only ask about: a PID, 0 for one that is hidden from us, or None if it is free."""
+    with pin(directory.fd, name, any_links, limit=0) as file:
+        if file.snapshot.kind is not Kind.FILE:
+            raise FileNotFoundError
+        kind, _, _, _, pid = struct.unpack("hhqqi4x", fcntl.fcntl(file.fd, fcntl.F_OFD_GETLK, _WHOLE_FILE_WRITE))
+    return None if kind == fcntl.F_UNLCK else max(int(pid), 0)
 
 
 def is_held_exclusively(fd: int) -> bool:

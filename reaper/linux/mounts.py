@@ -8,42 +8,11 @@ from typing import NamedTuple
 from reaper.linux import machine
 
 # Any other may be a cluster's, and nobody can tell where a FUSE file system keeps its files.
-_LOCAL_TYPES = frozenset(
-    [
-        "ext2",
-        "ext3",
-        "ext4",
-        "xfs",
-        "btrfs",
-        "f2fs",
-        "zfs",
-        "bcachefs",
-        "jfs",
-        "reiserfs",
-        "nilfs2",
-        "tmpfs",
-        "ramfs",
-        "devtmpfs",
-        "rootfs",
-        "overlay",
-        "aufs",
-        "ecryptfs",
-        "vfat",
-        "msdos",
-        "exfat",
-        "ntfs",
-        "ntfs3",
-        "fuseblk",
-        "hfs",
-        "hfsplus",
-        "ubifs",
-        "jffs2",
-        "squashfs",
-        "erofs",
-        "iso9660",
-        "udf",
-    ]
-)
+_LOCAL_NAMES = """ext2 ext3 ext4 xfs btrfs f2fs zfs bcachefs jfs reiserfs nilfs2 tmpfs ramfs devtmpfs rootfs overlay
+    aufs ecryptfs vfat msdos exfat ntfs ntfs3 fuseblk hfs hfsplus ubifs jffs2 squashfs erofs iso9660 udf"""
+_KERNEL_NAMES = """proc sysfs devpts mqueue cgroup cgroup2 securityfs debugfs tracefs pstore bpf configfs fusectl
+    hugetlbfs binfmt_misc efivarfs selinuxfs nsfs rpc_pipefs nfsd fuse.lxcfs"""
+_LOCAL_TYPES, KERNEL_TYPES = frozenset(_LOCAL_NAMES.split()), frozenset(_KERNEL_NAMES.split())
 
 Origin = tuple[int, str]  # a device and a path within its file system: the same through every mount of it
 
@@ -53,6 +22,7 @@ class Mount(NamedTuple):
     point: str
     type: str
     root: str = "/"  # the part of the file system that is mounted
+    options: str = ""  # an overlay's
 
     @property
     def network(self) -> bool:
@@ -62,13 +32,15 @@ class Mount(NamedTuple):
         return self.device, _moved(real_path, self.point, self.root)
 
 
-def table() -> dict[int, Mount]:
+def table(pid: int | str = "self") -> dict[int, Mount]:
     mounts = {}
-    for line in machine.read("/proc/self/mountinfo").split(b"\n")[:-1]:
+    for line in machine.read(f"/proc/{pid}/mountinfo").split(b"\n")[:-1]:
         fields = line.split(b" ")
         device = os.makedev(*map(int, fields[2].split(b":")))
         kind = fields[fields.index(b"-", 6) + 1].decode(errors="replace")
-        mounts[int(fields[0])] = Mount(device, _unescape(fields[4]), kind, _unescape(fields[3]))
+        mounts[int(fields[0])] = Mount(
+            device, _unescape(fields[4]), kind, _unescape(fields[3]), _unescape(fields[-1]) if kind == "overlay" else ""
+        )
     return mounts
 
 
@@ -102,6 +74,24 @@ def is_exported(real_path: str) -> bool:
     offered += [(m.device, m.root) for m in mounts if any(is_within(m.point, export) for export in exports)]
     by_name = any(_overlap(real_path, export) for export in exports)
     return by_name or any(device == other and _overlap(inside, path) for other, path in offered)
+
+
+def may_reach(pid: int, place: Origin) -> bool:
+    """False only if that process has no mount that could lead to this directory."""
+    try:
+        mounts = table(pid).values()
+    except OSError:
+        return True
+    device, inside = place
+    for mount in mounts:
+        upper = mount.options.partition("upperdir=")[2].partition(",")[0]
+        if (mount.network and mount.type not in KERNEL_TYPES) or mount.type in ("aufs", "ecryptfs"):
+            return True  # it may pass this directory on
+        if (mount.device == device and _overlap(inside, mount.root)) or (
+            upper and f"/{os.path.basename(upper)}/" in f"{inside}/"
+        ):
+            return True
+    return not any(mount.point == "/" for mount in mounts)  # a chroot's own mount is not listed
 
 
 def _overlap(one: str, other: str) -> bool:

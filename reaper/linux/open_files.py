@@ -19,6 +19,7 @@ _PIN_FLAGS = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
 class Opener(NamedTuple):
     pid: int  # 0 for one that is hidden from us
     flags: int
+    fd: str = ""
 
     @property
     def writes(self) -> bool:
@@ -30,8 +31,8 @@ class Opener(NamedTuple):
         return self.flags & (_PIN_FLAGS | os.O_ACCMODE) == _PIN_FLAGS
 
     @classmethod
-    def of(cls, pid: int, fdinfo: bytes) -> "Opener":
-        return cls(pid, int(fdinfo.partition(b"flags:")[2].split()[0], 8))
+    def of(cls, pid: int, fd: str, fdinfo: bytes) -> "Opener":
+        return cls(pid, int(fdinfo.partition(b"flags:")[2].split()[0], 8), fd)
 
 
 def is_open_elsewhere(directory: Directory, fd: int, snapshot: Snapshot) -> bool | None:
@@ -81,7 +82,8 @@ class OpenFiles:
         if refused is False:
             return []
         found = []
-        for each, wanted in snapshot.entries or [(name, snapshot)]:
+        names = {name, *directory.names_of(snapshot.inode)} if snapshot.links > 1 else {name}
+        for each, wanted in snapshot.entries or [(each, snapshot) for each in names]:
             for pid, fd in self._by_name.get(each, ()):
                 with suppress(FileNotFoundError, ProcessLookupError, PermissionError):
                     info = os.stat(f"/proc/{pid}/fd/{fd}")
@@ -89,7 +91,7 @@ class OpenFiles:
                         os.getpid(),
                         str(pin.fd),
                     ):
-                        found.append(Opener.of(pid, machine.read(f"/proc/{pid}/fdinfo/{fd}")))
+                        found.append(Opener.of(pid, fd, machine.read(f"/proc/{pid}/fdinfo/{fd}")))
         # The NFS server keeps files open long after its clients have closed them.
         if refused and not found and not mounts.is_exported(directory.real):
             return [Opener(0, os.O_RDWR)] if is_open_elsewhere(directory, pin.fd, snapshot) else []

@@ -7,6 +7,7 @@ thread has exited while others run.
 import errno
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from enum import Enum
 from typing import Literal, NamedTuple
 
@@ -27,6 +28,7 @@ class Process(NamedTuple):
     presence: Presence
     start_ticks: int | None = None
     leader: int | None = None  # if it is a thread, its process
+    is_the_kernels: bool = False
 
 
 _EXITED, _UNKNOWN = Process(Presence.EXITED), Process(Presence.UNKNOWN)
@@ -41,8 +43,8 @@ def look(pid: int) -> Process:
         return _without_pidfd(pid) if error.errno in (errno.ENOENT, errno.EINVAL) else _UNKNOWN
     try:
         # Read first: if the process still runs afterwards, the ticks are its own.
-        ticks = start_ticks(pid)
-        return _EXITED if has_exited(pidfd) else Process(Presence.RUNNING, ticks)
+        ticks, flags = _start_and_flags(pid)
+        return _EXITED if has_exited(pidfd) else Process(Presence.RUNNING, ticks, None, bool(flags & _PF_KTHREAD))
     finally:
         os.close(pidfd)
 
@@ -63,22 +65,32 @@ def _without_pidfd(pid: int) -> Process:
     return Process(Presence.RUNNING, start_ticks(pid), leader[0]) if leader and leader != (pid,) else _UNKNOWN
 
 
-def start_ticks(pid: int | Literal["self"]) -> int | None:
+def _start_and_flags(pid: int | Literal["self"]) -> tuple[int | None, int]:
     try:
         fd = os.open(f"/proc/{pid}/stat", os.O_RDONLY)
         try:
-            return int(os.read(fd, 1024).rpartition(b") ")[2].split(b" ", 20)[19])
+            fields = os.read(fd, 1024).rpartition(b") ")[2].split(b" ", 20)
+            return int(fields[19]), int(fields[6])
         finally:
             os.close(fd)
     except (OSError, IndexError):
-        return None
+        return None, 0
 
 
-def is_kernel_thread(pid: int) -> bool:
-    try:
-        return bool(int(machine.read(f"/proc/{pid}/stat").rpartition(b") ")[2].split()[6]) & _PF_KTHREAD)
-    except (OSError, IndexError):
-        return False
+def start_ticks(pid: int | Literal["self"]) -> int | None:
+    return _start_and_flags(pid)[0]
+
+
+def running_as(word: str) -> list[int]:
+    """The processes that have this in their own name, or in that of their executable."""
+    found = []
+    for pid in all_pids():
+        name = name_of(pid)
+        with suppress(FileNotFoundError, ProcessLookupError, PermissionError):
+            name += os.path.basename(os.readlink(f"/proc/{pid}/exe"))
+        if word in name.lower() and look(pid).presence is not Presence.EXITED:
+            found.append(pid)
+    return found
 
 
 def age_of(pid: int) -> float | None:
@@ -173,8 +185,12 @@ def children_of(pid: int) -> list[int]:
         return []
 
 
+def name_of(pid: int) -> str:
+    return os.fsdecode(b"".join(status(pid, b"Name")).strip())
+
+
 def describe(pids: Sequence[int]) -> str:
     """Such as `4190 (rsync), 4191 (ssh)`."""
-    names = [os.fsdecode(b"".join(status(pid, b"Name")).strip()) for pid in pids[:5]]
+    names = [name_of(pid) for pid in pids[:5]]
     shown = ", ".join(f"{pid} ({name})" if name else str(pid) for pid, name in zip(pids, names, strict=False))
     return shown + (f" and {len(pids) - 5} more" if pids[5:] else "")

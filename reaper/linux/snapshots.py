@@ -8,7 +8,9 @@ import os
 import stat
 import time
 from collections.abc import Callable
+from functools import cache
 from itertools import islice
+from typing import Any
 
 from reaper.model import Kind, Snapshot
 
@@ -100,12 +102,19 @@ def take(dir_fd: int, name: str, links_here: LinkCounter, is_file: bool = False,
     return pinned.snapshot
 
 
+@cache
+def _libc() -> Any:
+    import ctypes
+
+    return ctypes.CDLL(None)
+
+
 def handle_of(fd: int) -> str | None:
     """Unlike its inode number, a file's handle is never used again."""
     import ctypes
 
     handle = (ctypes.c_uint32 * (2 + _MAX_HANDLE // 4))(_MAX_HANDLE)
-    if ctypes.CDLL(None).name_to_handle_at(fd, b"", handle, ctypes.byref(ctypes.c_int()), _AT_EMPTY_PATH) != 0:
+    if _libc().name_to_handle_at(fd, b"", handle, ctypes.byref(ctypes.c_int()), _AT_EMPTY_PATH) != 0:
         return None
     return bytes(handle)[8 : 8 + handle[0]].hex()
 
@@ -114,7 +123,7 @@ def birth_of(fd: int) -> float | None:
     """When the file was made, where its file system keeps that."""
     import ctypes
 
-    answer, statx = (ctypes.c_int64 * 32)(), getattr(ctypes.CDLL(None), "statx", None)
+    answer, statx = (ctypes.c_int64 * 32)(), getattr(_libc(), "statx", None)
     known = statx and statx(fd, b"", _AT_EMPTY_PATH, _STATX_BTIME, answer) == 0
     return answer[10] if known and ctypes.c_uint32.from_buffer(answer).value & _STATX_BTIME else None
 

@@ -79,8 +79,7 @@ def _remove_one(directory: Directory, slot: Slot, target: Target, open_files: Op
     ):
         slot.undo(entry, companions)
         return Reason.CHANGED
-    is_file = pin.snapshot.kind is Kind.FILE
-    return None if slot.settle(entry, companions, is_file) else Reason.CHANGED
+    return None if slot.settle(entry, companions, pin.snapshot.kind) else Reason.CHANGED
 
 
 def _has_writer(directory: Directory, entry: Entry, pin: Pin) -> bool:

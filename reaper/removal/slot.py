@@ -99,21 +99,25 @@ class Slot:
         with suppress(OSError):  # still full, or gone
             os.rmdir(entry.label, dir_fd=self.fd)
 
-    def settle(self, entry: Entry, companions: Sequence[Entry], is_file: bool = False) -> bool:
-        """Returns whether the entry was the lock that had been judged."""
+    def settle(self, entry: Entry, companions: Sequence[Entry], judged: Kind | None = None) -> bool:
+        """Returns whether the entry was the lock that had been judged. `judged` is its kind, if we judged it."""
         if not entry.boxed:
-            return self._settle(self.fd, entry.label, entry, companions, is_file)
+            return self._settle(self.fd, entry.label, entry, companions, judged)
         with self._place_of(entry) as (fd, name):
-            return self._settle(fd, name, entry, companions, is_file)
+            return self._settle(fd, name, entry, companions, judged)
 
     def undo(self, entry: Entry, companions: Sequence[Entry]) -> None:
         with self._place_of(entry) as place:
             self._put_back(*place, entry.name)
         self._return_companions(companions)
 
-    def _settle(self, fd: int, name: str, entry: Entry, companions: Sequence[Entry], is_file: bool) -> bool:
-        arrived = snapshots.take(fd, name, snapshots.any_links, is_file)  # its other links were counted when judged
-        unknown_files = arrived.entries and any(inner.lower() not in METADATA_NAMES for inner, _ in arrived.entries)
+    def _settle(self, fd: int, name: str, entry: Entry, companions: Sequence[Entry], judged: Kind | None) -> bool:
+        arrived = snapshots.take(
+            fd, name, snapshots.any_links, judged is Kind.FILE
+        )  # its other links were counted when judged
+        inside = [inner for inner, _ in arrived.entries]
+        # Anyone can forge an entry in a slot. So a directory that holds more than metadata goes back to be judged anew.
+        unknown_files = judged is None and any(inner.lower() not in METADATA_NAMES for inner in inside)
         if unknown_files or digest(entry.name, arrived) != entry.digest:
             self._put_back(fd, name, entry.name)
             self._return_companions(companions)
@@ -127,10 +131,10 @@ class Slot:
         for companion in companions:
             with suppress(FileNotFoundError), self._place_of(companion) as place:
                 self._delete(*place, Kind.FILE)
-        self._delete(fd, name, arrived.kind)
+        self._delete(fd, name, arrived.kind, inside)
         return True
 
-    def _delete(self, fd: int, name: str, kind: Kind) -> None:
+    def _delete(self, fd: int, name: str, kind: Kind, verified: Sequence[str] = ()) -> None:
         try:
             if kind is not Kind.DIRECTORY and not self._directory.network:
                 os.unlink(name, dir_fd=fd)
@@ -142,7 +146,7 @@ class Slot:
         except FileNotFoundError:
             return
         with suppress(OSError):  # the next sweep tries again
-            delete_gone(self._directory, gone)
+            delete_gone(self._directory, gone, verified)
 
     def _return_companions(self, companions: Sequence[Entry]) -> None:
         for companion in companions:
@@ -245,14 +249,14 @@ def _is_placeholder(info: os.stat_result | None, is_directory: bool) -> bool:
     )
 
 
-def delete_gone(directory: Directory, name: str) -> None:
-    """Delete a lock that is journalled already. Anyone can forge the name, so only metadata is deleted from it."""
+def delete_gone(directory: Directory, name: str, verified: Sequence[str] = ()) -> None:
+    """Delete a lock that is journalled already. Anyone can forge the name, so a later reaper deletes only metadata."""
     try:
         os.unlink(name, dir_fd=directory.fd)
     except IsADirectoryError:
         with opened(directory.fd, name) as fd:
             inner = os.listdir(fd)
-            if all(entry.lower() in METADATA_NAMES or entry.startswith(".nfs") for entry in inner):
+            if all(entry.lower() in METADATA_NAMES or entry in verified or entry.startswith(".nfs") for entry in inner):
                 for entry in inner:
                     with suppress(FileNotFoundError):
                         os.unlink(entry, dir_fd=fd)

@@ -13,7 +13,11 @@ _MAX_FILE = 2**22
 _MAX_JOBS = 1000  # in one watch, since each is a series
 METRICS = {
     "reaper_locks": ("gauge", "Locks at the last sweep, by state: why each is kept, or stale, or failed."),
-    "reaper_long_held_locks": ("gauge", "Locks that are past warn_after, or that only another process keeps."),
+    "reaper_long_held_locks": (
+        "gauge",
+        "Locks that stay past warn_after or their ttl, or that only another process keeps.",
+    ),
+    "reaper_stuck_locks": ("gauge", "Long-held locks that the reaper will never free, and STOP files."),
     "reaper_oldest_lock_age_seconds": ("gauge", "The longest time since a lock that blocks others showed life."),
     "reaper_reaps_total": ("counter", "Locks removed, by reason."),
     "reaper_failures_total": ("counter", "Times that a lock could not be read or removed, or a hook failed."),
@@ -39,6 +43,7 @@ def measure(summaries: Mapping[str, Summary], hook_failures: int) -> dict[str, f
         for reason in REAP_REASONS:
             values[f'reaper_reaps_total{{{watch},reason="{reason}"}}'] = summary.events[reason]
         values[f"reaper_long_held_locks{{{watch}}}"] = summary.long_held
+        values[f"reaper_stuck_locks{{{watch}}}"] = summary.stuck + len(summary.stops)
         values[f"reaper_oldest_lock_age_seconds{{{watch}}}"] = round(summary.oldest, 3)
         values[f"reaper_paused{{{watch}}}"] = int(summary.paused)
         for job in sorted(summary.jobs, key=lambda job: not job.is_overdue)[:_MAX_JOBS]:

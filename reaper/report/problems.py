@@ -36,7 +36,8 @@ def about_lock(event: Event, outcome: Outcome) -> Problem:
     if event is Event.WOULD_REAP:
         subject = f"dry run: would reap {subject}"
     elif event is Event.LONG_HELD and judgement and judgement.blocking:
-        subject += f" has blocked others for {duration(judgement.blocking)}"
+        subject += f" {'is stuck, and may have' if judgement.never_goes else 'has'} blocked others for "
+        subject += duration(judgement.blocking)
     return Problem(event, f"{subject}: {wording.why(outcome)}", wording.fields(outcome.path, judgement, outcome.reason))
 
 

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 
-from reaper.model import BLOCKS_NOBODY, Action, JobRecord, Outcome, Reason
+from reaper.model import Action, JobRecord, Outcome, Reason
 
 REAP_REASONS = (Reason.OWNER_EXITED, Reason.PID_REUSED, Reason.REBOOTED, Reason.EXPIRED, Reason.CLEARED)
 
@@ -14,11 +14,12 @@ class Summary:
     def __init__(self, earlier: "Summary | None" = None) -> None:
         self.events: Counter[Reason] = earlier.events if earlier else Counter()
         self.states: Counter[str] = Counter()
-        self.long_held = 0
+        self.long_held = self.stuck = 0
         self.oldest = 0.0
         self.unreadable = ""  # why
         self.problems: list[str] = []
         self.jobs: list[JobRecord] = []
+        self.stops: list[str] = []  # STOP files
         self.paused = self.failed = False
         self.unmatched = 0
         self.finished: float | None = None
@@ -28,18 +29,21 @@ class Summary:
         return sum(self.events[reason] for reason in REAP_REASONS)
 
     def count_events(self, outcomes: Iterable[Outcome]) -> None:
-        for _, action, reason, _, _ in outcomes:
-            if action is Action.REAPED or reason is Reason.ERROR:
-                self.events[reason] += 1
+        for outcome in outcomes:
+            if outcome.action is Action.REAPED or outcome.reason is Reason.ERROR:
+                self.events[outcome.reason] += 1
 
     def count_locks(self, outcomes: Iterable[Outcome]) -> None:
-        for _, action, reason, judgement, _ in outcomes:
+        for outcome in outcomes:
+            _, action, reason, judgement = outcome[:4]
             if action is Action.REAPED or reason is Reason.CHANGED:
                 continue
             kept = action is Action.KEPT and reason is not Reason.CLAIM_BUSY
             self.states[reason if kept else "stale" if judgement else "failed"] += 1
-            if judgement and reason not in BLOCKS_NOBODY:
-                self.long_held += judgement.is_long_held
+            if judgement and not judgement.blocks_nobody:
+                if judgement.is_long_held:
+                    self.long_held += 1
+                    self.stuck += judgement.never_goes
                 # The search for a holder is made only where warn_after asks for it.
                 age = (
                     judgement.rule.warn_after and judgement.blocking

@@ -1,12 +1,15 @@
 """Outcomes in words and in fields. A message gives the path, what was found and the next step."""
 
 import os
+import time
 from binascii import b2a_base64
 
+from reaper import formats
 from reaper.linux import machine
 from reaper.linux.directory import Directory
 from reaper.model import (
     COMMAND_LINE,
+    MAX_DIRECTORIES,
     Action,
     JobRecord,
     Judgement,
@@ -18,9 +21,11 @@ from reaper.model import (
     State,
     Unrecognised,
 )
+from reaper.report.summary import Summary
 from reaper.text import canonical_host, duration, excerpt, pattern_for, printable
 
 PAUSED = "a PAUSE file stops reaping"
+CROWDED = f"it fits more than the limit of {MAX_DIRECTORIES} directories, and the rest are not watched"
 
 _ENDINGS = {
     Reason.OWNER_EXITED: "exited",
@@ -31,6 +36,11 @@ _REMOVAL = {
     Reason.CHANGED: "it changed, went or was opened while it was being judged",
     Reason.CLAIM_BUSY: "stale, but another reaper is at work in this directory",
 }
+
+
+def problems_of(summary: Summary) -> list[str]:
+    stops = [f"{path} stops the jobs of `reaper run`; remove that file to resume them" for path in summary.stops]
+    return [*summary.problems, *stops, *[PAUSED] * summary.paused]
 
 
 def cause(error: OSError, directory: Directory | None = None) -> str:
@@ -46,11 +56,17 @@ def cause(error: OSError, directory: Directory | None = None) -> str:
 def why_unreadable(error: OSError) -> str:
     if isinstance(error, FileNotFoundError):
         return "no such directory; create it, or correct the path"
+    if isinstance(error, NotADirectoryError):
+        return "not a directory; for a single lock, name its directory and put its name in `match`"
     return f"cannot be read: {cause(error)}"
 
 
 def why_hung(seconds: float) -> str:
     return f"no answer for {duration(seconds)}; is its mount hung?"
+
+
+def moment(epoch: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(epoch))
 
 
 def setting(rule: Rule, key: str, value: str) -> str:
@@ -70,7 +86,7 @@ def who_lives(judgement: Judgement) -> str:
     owner, pid = judgement.evidence.owner, judgement.contents.pid
     if owner.reason is Reason.IN_USE:
         return owner.detail
-    if owner.survivors:
+    if owner.survivors and pid:
         return f"process {pid} has exited, but {owner.detail}"
     return f"{owner_name(judgement)}: {owner.detail}" if owner.detail else f"{owner_name(judgement)} is alive"
 
@@ -82,6 +98,8 @@ def how_to_declare(judgement: Judgement, likely: str) -> str:
         from shlex import quote
     else:
         from json import dumps as quote  # type: ignore[assignment]
+    if formats.TABLE[likely].runs_as:
+        return f"say {setting(rule, 'format', likely)} to have it freed once no {likely} is running"
     keys = {"match": quote(pattern), "format": likely, "if_alive": "keep"}
     declare = f"{', '.join(setting(rule, *pair) for pair in keys.items())} and a ttl above its job's longest run"
     if likely == "marker" and judgement.snapshot.kind is Kind.FILE:
@@ -168,7 +186,7 @@ def _owner_state(judgement: Judgement) -> str:
         hint = f" ({owner.detail})" if owner.detail else ""
         return f"{owner_name(judgement)} is on another host, where only that host can check it{hint}"
     if contents.pid is None:
-        return "it names no owner"
+        return "it names no owner" + f", and {owner.detail}" * bool(owner.detail)
     return f"cannot tell if {owner_name(judgement)} is alive: {owner.detail}"
 
 
@@ -182,7 +200,7 @@ def _outlook(judgement: Judgement) -> str:
         if judgement.spares_its_owner:
             return ""
         return f"; expires in {duration(judgement.verdict.due)} unless it is touched"
-    if evidence.owner.state is State.ALIVE:
+    if evidence.owner.state is State.ALIVE or evidence.owner.live_pid:
         return ""
     if evidence.age is None:
         return "; the file server's clock cannot be read, so it cannot expire"

@@ -3,17 +3,21 @@
 import os
 import stat
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 
 from reaper import removal
-from reaper.judge.sharing import Beacon, own_beacon_names
+from reaper.judge.sharing import Beacon, own_beacon_names, resembles
 from reaper.judge.visit import Visit
 from reaper.linux import machine, own_files, snapshots
 from reaper.model import Rule
+from reaper.report import journal
+from reaper.report.journal import Event
 from reaper.sweep.reaping import Reaping
+from reaper.text import duration
 
 _SKEW_TOLERANCE = 2.0
+RETIRED_AFTER = 7 * 86400.0
 
 
 def digest_of(rules: Sequence[Rule]) -> str:
@@ -25,12 +29,6 @@ def digest_of(rules: Sequence[Rule]) -> str:
         for r in rules
     ]
     return f"{crc32(ascii(deciding).encode()):08x}"
-
-
-def last_known_time(visit: Visit) -> float:
-    """For commands that write nothing: our clock, and the offset that our beacon last stored."""
-    skews = (b.skew for b in visit.hosts.beacons if visit.hosts.is_ours(b) and not b.is_another_boot)
-    return time.time() + (next(skews, 0.0) or 0.0)
 
 
 def touch(visit: Visit) -> float:
@@ -66,6 +64,22 @@ def _touch(visit: Visit, name: str, known: Beacon | None) -> float:
     skew = round(own_files.server_time(root.fd) - time.time(), 1)
     said = {"version": 1, "boot_id": machine.boot_id(), "rules": rules, "skew": skew}
     return own_files.replace_file(root.fd, name, json.dumps(said).encode() + b"\n")
+
+
+def retire(visit: Visit, named: Collection[str]) -> None:
+    """Delete the beacons of hosts that have long been silent, and that no lock names."""
+    hosts, now = visit.hosts, visit.now
+    others = sorted((each for each in hosts.beacons if not hosts.is_ours(each)), key=lambda each: each.snapshot.mtime)
+    # Its jobs may outlive a host's reaper, so the last sign that other hosts write here stays.
+    for each in others if hosts.shared_without_beacons else others[:-1]:
+        silent = 0.0 if now is None else now - each.snapshot.mtime
+        if silent > RETIRED_AFTER and not resembles(each.host, named):
+            with suppress(OSError):
+                os.unlink(each.name, dir_fd=visit.root.fd)
+                message = (
+                    f"{visit.root.path}: forgot the host {each.host}, which has been silent for {duration(silent)}"
+                )
+                journal.log(Event.RESOLVED, message, {"WATCH": visit.root.path})
 
 
 def conflicts(visit: Visit, compare_rules: bool) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""Between two jobs, a flock file with a PID in it looks like a stale lock. So whoever sees it held tells the rest."""
+"""Between two jobs, a flock file looks like a stale or a stuck lock. So whoever sees it held tells the rest."""
 
 import os
 
@@ -17,7 +17,7 @@ from reaper.sweep import records
 
 def remember(batch: Batch, judgement: Judgement, may_write: bool) -> None:
     directory, name, rule, contents = batch.directory, judgement.name, judgement.rule, judgement.contents
-    if contents.format in ("", "flock") or formats.blocks_by_existing(contents):
+    if contents.format == "flock" or (contents.format and formats.blocks_by_existing(contents)):
         return
     path, fd = directory.prefix + name, batch.locks[name][0].fd
     history = batch.histories[path] if batch.histories else None
@@ -27,7 +27,7 @@ def remember(batch: Batch, judgement: Judgement, may_write: bool) -> None:
         if history:
             history.flock_file = True  # until the record is written
         if may_write:
-            if fd >= 0 and (contents.by_creator or wants_creator(contents, rule)):
+            if fd >= 0 and contents.format and (contents.by_creator or wants_creator(contents, rule)):
                 records.write_creator(directory, name, fd, None)
             records.write_flock(directory, name)
             if history:

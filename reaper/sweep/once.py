@@ -2,31 +2,40 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from queue import Empty, SimpleQueue
 
 from reaper.model import Config, Outcome, Watch
 from reaper.report import wording
 from reaper.report.summary import Summary
 from reaper.sweep.reaping import OnReap
-from reaper.sweep.walk import Access, Sweep
+from reaper.sweep.walk import ABSENT, Access, Sweep
 
 DEFAULT_TIMEOUT = 30.0
 
 
 class Once:
-    def __init__(self, config: Config, access: Access, timeout: float, on_reap: OnReap | None = None) -> None:
+    def __init__(
+        self,
+        config: Config,
+        access: Access,
+        timeout: float,
+        on_reap: OnReap | None = None,
+        only: Container[str] | None = None,
+    ) -> None:
         self._config, self._access, self._timeout, self._on_reap = config, access, timeout, on_reap
         self._news: SimpleQueue[tuple[str, list[Outcome] | Sweep | BaseException]] = SimpleQueue()
         self._progress: dict[str, float] = {}
-        self.summaries = {watch.path: Summary() for watch in config.watches}
+        self._watches = {watch.path: watch for watch in config.watches if only is None or watch.path in only}
+        self.summaries = {path: Summary() for path in self._watches}
         self.on_swept: Callable[[Sweep], None] = lambda sweep: None  # runs in the watch's thread
 
     def run(self) -> Iterator[tuple[str, list[Outcome]]]:
-        for watch in self._config.watches:
+        for watch in self._watches.values():
             self._progress[watch.path] = time.monotonic()
             threading.Thread(target=self._sweep, args=(watch,), daemon=True).start()
         pending = set(self.summaries)
+        self.summaries |= {path: Summary().as_unreadable(wording.CROWDED) for path in self._config.crowded}
         while pending:
             path = min(pending, key=self._progress.__getitem__)
             try:
@@ -45,6 +54,8 @@ class Once:
             pending.discard(path)
             if isinstance(news, Sweep):
                 news.conclude(summary)
+            elif isinstance(news, ABSENT) and self._watches[path].optional:
+                del self.summaries[path]
             elif isinstance(news, OSError):
                 self.summaries[path] = summary.as_unreadable(wording.why_unreadable(news))
             else:

@@ -102,7 +102,10 @@ class Reaping:
     def _describe(self, name: str, reason: Reason, snapshot: Snapshot) -> Judgement:
         """Only for the journal: another reaper judged this lock."""
         rule = next((rule for rule in self._rules if rule.fits(name)), Rule())
-        evidence = Evidence(formats.recognise(name, snapshot, rule.format), age=self.now() - snapshot.modified)
+        evidence = Evidence(
+            formats.recognise(name, snapshot, rule.format, formats.named(self.directory.real, name)),
+            age=self.now() - snapshot.modified,
+        )
         return Judgement(name, rule, snapshot, evidence, Verdict(True, reason))
 
     def log_put_back(self, name: str, lost_as: str | None) -> None:

@@ -120,6 +120,25 @@ def locate(config: Config, directory: str, name: str, default: Rule) -> Located:
     return Located(config._replace(watches=()), Watch(directory, (rule,)), name, uncovered, excluded)
 
 
+def reaching(config: Config, directories: Sequence[str]) -> tuple[dict[str, list[str]], list[str]]:
+    """The parts of each watch that lie in these directories, and those directories that no watch covers."""
+    parts: dict[str, list[str]] = {}
+    unwatched = []
+    for directory in directories:
+        (device, inside), is_covered = mounts.origin(os.path.realpath(directory), mounts.table().values()), False
+        for watch in config.watches:
+            root_device, root = origins(config)[watch.path]
+            below = [*filter(None, inside.removeprefix(root).split("/"))]
+            if root_device == device and mounts.is_within(inside, root):
+                if any(rule.depth > len(below) for rule in watch.rules) or rule_for(watch.rules, below[0]):
+                    parts.setdefault(watch.path, []).append(os.path.join(watch.path, *below))
+                    is_covered = True
+            elif mounts.is_within(watch.path, directory) or (root_device == device and mounts.is_within(root, inside)):
+                parts.setdefault(watch.path, []).append(watch.path)
+        unwatched += [directory] * (not is_covered)
+    return parts, unwatched
+
+
 def _why_uncovered(watch: Watch, root: str, parents: list[str], name: str) -> str:
     rules = watch.rules
     for depth, parent in enumerate(parents, 1):

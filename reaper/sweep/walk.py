@@ -6,21 +6,24 @@ from enum import Enum
 from typing import Self
 
 from reaper import formats
+from reaper.formats.fields import is_named_as_a_lock
 from reaper.judge import Batch, judge
 from reaper.judge.history import WatchHistory
-from reaper.judge.visit import Visit
-from reaper.linux import own_files, snapshots
+from reaper.judge.visit import Visit, last_known_time
+from reaper.linux import own_files, processes, snapshots
 from reaper.linux.directory import Directory
-from reaper.model import OWN_PREFIX, PAUSE, Action, Config, JobRecord, Judgement, Outcome, Reason, Rule, Watch
+from reaper.model import OWN_PREFIX, PAUSE, STOP, Action, Config, JobRecord, Judgement, Outcome, Reason, Rule, Watch
 from reaper.report import wording
 from reaper.report.summary import Summary
-from reaper.sweep import beacon, job_records
+from reaper.sweep import beacon, job_records, notes
 from reaper.sweep.flock_files import remember
 from reaper.sweep.reaping import OnReap, Reaping
 from reaper.sweep.rules import Overlaps, Rules, is_anothers, rule_for, rules_below
 
 BATCH = 128  # locks pinned at once, and so removed under one claim
 NETWORK_BATCH = 16  # each call is a round trip there, and other hosts wait for the claim
+
+ABSENT = (FileNotFoundError, NotADirectoryError)
 
 Batches = Iterator[list[Outcome]]
 
@@ -48,6 +51,8 @@ class Sweep:
         self._access = Access.READ if access is Access.WATCH and all(rule.dry_run for rule in watch.rules) else access
         self._on_reap = on_reap
         self.jobs: list[JobRecord] = []
+        self.stops: list[str] = []
+        self._named_hosts: set[str] = set()
         self.unmatched = 0
         self.failed = False
         root = Directory.open(watch.path)
@@ -66,7 +71,7 @@ class Sweep:
 
     def _server_time(self, visit: Visit) -> float | None:
         if self._access is Access.READ:
-            return beacon.last_known_time(visit)
+            return last_known_time(visit)
         if self._access is Access.WATCH and visit.hosts.shared:
             try:
                 return beacon.touch(visit)
@@ -83,11 +88,14 @@ class Sweep:
     def run(self, relative_paths: Iterable[str] | None = None) -> Batches:
         """All of the watch, or only these paths."""
         self.visit.problems += beacon.conflicts(self.visit, compare_rules=relative_paths is None)
-        return self._walk(self.visit.root, self.visit.watch.rules, relative_paths)
+        yield from self._walk(self.visit.root, self.visit.watch.rules, relative_paths)
+        if relative_paths is None and self._access is Access.WATCH:
+            beacon.retire(self.visit, self._named_hosts)
 
     def conclude(self, summary: Summary) -> Summary:
         """After a run through all of the watch."""
         summary.problems, summary.paused, summary.jobs = self.visit.problems, self.visit.paused, self.jobs
+        summary.stops = self.stops
         summary.unmatched, summary.failed, summary.finished = self.unmatched, self.failed, time.time()
         return summary
 
@@ -108,9 +116,18 @@ class Sweep:
             if self.on_enter:
                 self.on_enter(directory, rules)
             self.visit.pausers(directory)  # a pause counts as a problem even where there are no locks
+            if (
+                not directory.parent
+                and "pid" in directory.listing
+                and is_named_as_a_lock(directory.path.rpartition("/")[2])
+            ):
+                self.visit.problems.append("it looks like a lock itself; watch its parent, with its name in `match`")
             yield self.tidy(directory, rules)
             self._find_jobs(directory, rules)
-            names = sorted(name for name in directory.listing if not name.startswith(OWN_PREFIX) and name != PAUSE)
+            self.stops += [directory.prefix + STOP] * (STOP in directory.listing and not is_anothers(rules, STOP))
+            names = sorted(
+                name for name in directory.listing if not name.startswith(OWN_PREFIX) and name not in (PAUSE, STOP)
+            )
         else:
             names = []
             for path in paths:
@@ -177,12 +194,12 @@ class Sweep:
                 if chosen := self.choose(outcome, judgement):
                     stale.append((chosen, batch.locks[name][0]))
                 else:
-                    outcomes.append(outcome)
+                    outcomes.append(self._annotated(outcome, judgement, batch))
             if stale:
                 outcomes += Reaping(directory, rules, self.visit.clock, self._on_reap, self.user).remove(
                     stale, self.wait
                 )
-            for _, _, reason, held, _ in outcomes:
+            for _, _, reason, held, *_ in outcomes:
                 if reason is Reason.CLAIM_BUSY:
                     self.wait = 0  # once is enough
                 elif reason is Reason.HELD and held:
@@ -190,6 +207,24 @@ class Sweep:
         finally:
             batch.close()
         return outcomes
+
+    def _annotated(self, outcome: Outcome, judgement: Judgement, batch: Batch) -> Outcome:
+        if host := judgement.contents.host:
+            self._named_hosts.add(host.lower())
+        if self._access is Access.READ and not self.visit.history:
+            return outcome._replace(since=_taken_at(judgement, batch))
+        if self._access is Access.WATCH and not self.visit.history and judgement.is_stuck:
+            return outcome._replace(is_logged=notes.was_logged_as_stuck(batch.directory, judgement))
+        return outcome
+
+
+def _taken_at(judgement: Judgement, batch: Batch) -> float | None:
+    """A heartbeat moves a lock's other times. Its birth stays, but may be that of an earlier owner's lock."""
+    now, blocking, pid = batch.visit.now, judgement.blocking, judgement.evidence.owner.live_pid
+    if now is None or blocking is None:
+        return None
+    born = snapshots.birth_of(batch.locks[judgement.name][0].fd) if pid == judgement.contents.pid and pid else None
+    return now - max(blocking, min(now - born, processes.age_of(pid) or 0) if born and pid else 0)
 
 
 def _unreadable(directory: Directory, name: str, error: OSError) -> list[Outcome]:

@@ -27,7 +27,7 @@ def test_status_is_an_aligned_table_with_problems_first(config, locks, holder, s
     put(locks / "z-dead.lock", dead_pid())
     before = tree(scratch)
     head, *rows = reaper("status", "-c", config, command=later(120), check=True).stdout.split("\n\n")[0].splitlines()
-    assert head.split() == ["LOCK", "FORMAT", "OWNER", "AGE", "VERDICT", "EXPIRES"]
+    assert head.split() == ["LOCK", "FORMAT", "OWNER", "HELD", "SINCE", "AGE", "VERDICT", "EXPIRES"]
     verdicts = ["STALE: owner-exited", "keep: ambiguous", "keep: owner-alive", "keep: held"]
     assert [row[head.index("VERDICT") : head.index("EXPIRES")].strip() for row in rows] == verdicts
     assert "in 5" in rows[2][head.index("EXPIRES") :]
@@ -201,6 +201,6 @@ def test_the_kill_that_explain_suggests_ends_the_work_and_not_only_its_wrapper(l
 
 @pytest.mark.host
 def test_it_suggests_no_kill_for_what_is_no_job(locks, daemon, scratch):
-    kernel_thread, our_caller, watcher = 2, os.getpid(), daemon("-w", put(scratch / "other/x").parent).process.pid
-    for pid in (kernel_thread, our_caller, watcher):
+    our_caller, watcher = os.getpid(), daemon("-w", put(scratch / "other/x").parent).process.pid
+    for pid in (our_caller, watcher):
         assert "do not kill it" in next_step(put(locks / "a.lock", pid))

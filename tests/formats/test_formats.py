@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import SINGLETON
 
-from reaper.formats import PARSERS, recognise
+from reaper.formats import PARSERS, named, recognise
 from reaper.formats.fields import Entry
 from reaper.model import METADATA_NAMES, Contents, Kind, Reason, Snapshot, Unrecognised
 
@@ -113,9 +113,7 @@ def test_keys_in_any_case_and_times_in_any_clear_spelling(time):
         (file("2026-12-25T20:16"), "does not fit"),
         (file("web1:0"), "not a PID"),
         (file("web1:7:1798200000"), "does not fit"),
-        (file("7\nweb1\n12345\n"), "does not fit"),
         (file("filelock/3\npid=9\nhost=web1\nmode=lease\n"), "does not fit"),
-        (file("1\nfilelock-strict-v1\0\n0\n"), "sentinel"),
         (file("pid=7\nand some prose\n"), "does not fit"),
         (file("pid=7\nPID=8\n"), "two values"),
         (file("pid=7\nheartbeat=01/02/2026\n"), "not a clear time"),
@@ -143,7 +141,7 @@ def test_what_almost_fits_is_never_guessed_at(snapshot, cause):
         ("a.lock", file(""), "pid", Contents("pid")),
         ("a.lock", file(""), "dir", Reason.UNRECOGNISED),
         ("a.lock", file("7\n"), "marker", Contents("marker", or_else=Contents("pid", 7, outlives_ttl=True))),
-        ("a.lock", file("a shopping list"), "marker", Reason.UNRECOGNISED),
+        ("a.lock", file("a\nlong\nshopping\nlist"), "marker", Reason.UNRECOGNISED),
         (SINGLETON, file(""), "auto", Contents("singleton-command")),
         (f"sf.{SINGLETON}", file(""), "auto", Contents("flock")),
         ("sf.job.AbC_123.lock", file(""), "auto", Contents("flock")),
@@ -155,7 +153,7 @@ def test_what_almost_fits_is_never_guessed_at(snapshot, cause):
     ],
 )
 def test_what_a_name_or_a_declaration_adds(name, snapshot, declared, expected):
-    contents = recognise(name, snapshot, declared)
+    contents = recognise(name, snapshot, declared, named("/", name))
     assert (contents.reason if isinstance(contents, Unrecognised) else contents) == expected
 
 

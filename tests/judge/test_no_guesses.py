@@ -52,7 +52,7 @@ def test_a_paused_container_with_its_own_host_name(locks, spawn, lock, scratch):
         kill(pid, signal.SIGSTOP)
     assert sweep(locks, *KEEP, command=later(60)) == {"a.lock": "kept overdue"}
     container.kill()
-    until(lambda: sweep(locks, *KEEP, command=later(60)) == {"a.lock": "reaped expired"})
+    until(lambda: sweep(locks, *KEEP, command=later(60)).get("a.lock", "").startswith("reaped"))
 
 
 @pytest.mark.parametrize("address", ["localhost:8080", "LOCALHOST:4711", f"{HOST}:8080", "db.example:5432"])

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import pytest
-from support import ROOT, backdate, is_running, names, put, run, sweep, tree, under, until, wait_until_older
+from support import ROOT, backdate, is_running, names, put, reaper, run, sweep, tree, under, until, wait_until_older
 from support.processes import kill
 
 from reaper.formats import PARSERS
@@ -46,7 +46,7 @@ def php(code):
 
 
 def kernel(command, format=None):
-    return Producer(command, format, "kept held", "kept kernel-managed" if format else "kept ambiguous")
+    return Producer(command, format, "kept held", "kept kernel-managed")
 
 
 def marker(command, format="marker"):
@@ -123,9 +123,15 @@ def test_flufls_own_expiry_wins_over_the_rule(locks, spawn):
     assert names(locks / "short") == []
 
 
-def test_filelocks_strict_sentinel_is_permanent(locks, spawn):
-    crash(spawn(*acquired("filelock", "StrictSoftFileLock('a.lock')"), cwd=locks, ready=True))
-    assert sweep(locks, "--ttl", "1ms") == {"a.lock": "kept unrecognised"}
+def test_filelocks_strict_sentinel_is_permanent_and_its_claim_is_the_lock(locks, spawn):
+    command, claims = acquired("filelock", "StrictSoftFileLock('a.lock')"), locks / "a.lock.filelock/claims"
+    holder = spawn(*command, cwd=locks, ready=True)
+    assert set(sweep(claims, "--match", "*.claim").values()) == {ALIVE}
+    crash(holder)
+    assert sweep(locks, "--ttl", "1ms") == {"a.lock": "kept protected"}
+    assert "claims/*.claim that blocks" in reaper("explain", locks / "a.lock").stdout
+    assert (DEAD in sweep(claims, "--match", "*.claim").values(), names(claims)) == (True, [])
+    spawn(*command, cwd=locks, ready=True)
 
 
 def test_the_daemon_frees_a_qt_lock_that_it_saw_flocked(locks, spawn, daemon):

@@ -4,6 +4,7 @@ import shutil
 from pathlib import Path
 
 from support import ROOT, dead_pid, gone, put, run
+
 from vm.units import CONFIG, show, systemctl
 
 

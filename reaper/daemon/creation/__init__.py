@@ -5,6 +5,9 @@ creator. On NFS it only names who opens a file, so the creator is the first to o
 says this host has just created.
 """
 
+import errno
+import os
+
 from reaper.daemon.creation.fanotify import Group
 from reaper.daemon.creation.tracker import Followed, Tracker
 from reaper.daemon.events import Events
@@ -13,11 +16,32 @@ from reaper.linux.directory import Directory
 from reaper.sweep.rules import Rules
 
 
-def why_unavailable(error: OSError) -> str:
-    cause = f"fanotify fails here ({error.strerror})"
+def why_unavailable(error: OSError, directory: Directory) -> str:
+    cause = f"that does not work on this {directory.mount.type} file system ({error.strerror})"
     if isinstance(error, PermissionError):
         cause = "the daemon needs CAP_SYS_ADMIN; enable the unit's drop-in creator.conf"
     return f"`owner: creator` learns no creators: {cause}. Locks stay ownerless, under their ttl"
+
+
+def obstacle(directory: Directory) -> str:
+    """Why no creator can be learned in this directory, or ""."""
+    try:
+        group = Group(by_name=not directory.network)
+        try:
+            _key_of(directory)
+            group.mark(directory.fd)
+        finally:
+            os.close(group.fd)
+    except OSError as error:
+        return why_unavailable(error, directory)
+    return ""
+
+
+def _key_of(directory: Directory) -> str:
+    handle = snapshots.handle_of(directory.fd)
+    if handle is None:  # a record is tied to its lock's
+        raise OSError(errno.EOPNOTSUPP, "it gives files no handles")
+    return directory.real if directory.network else handle
 
 
 class Creations:
@@ -37,12 +61,12 @@ class Creations:
                 self._tracker = Tracker(self.followed, Group(by_name=not directory.network), self._events.mark)
                 self._events.on_name = self._tracker.hear
                 self._tracker.start()
-            key = directory.real if directory.network else snapshots.handle_of(directory.fd) or ""
+            key = _key_of(directory)
             self.followed.directories[key] = directory.prefix, rules
             self._outdated.discard(key)
             self._tracker.group.mark(directory.fd)
         except OSError as error:
-            return why_unavailable(error)
+            return why_unavailable(error, directory)
         return ""
 
     def begin_sweep(self) -> None:

@@ -30,7 +30,7 @@ def _checked(result: int) -> int:
     return result
 
 
-def check_privilege() -> None:
+def _check_privilege() -> None:
     """Anyone may have a group that reports names, but without CAP_SYS_ADMIN it leaves out the PIDs."""
     os.close(_checked(_libc.fanotify_init(_CLOEXEC_NONBLOCK, os.O_RDONLY)))
 
@@ -39,7 +39,7 @@ class Group:
     """Reports names that come and go, or on NFS, where the kernel refuses that, opens."""
 
     def __init__(self, by_name: bool) -> None:
-        check_privilege()
+        _check_privilege()
         self.by_name = by_name
         flags = _CLOEXEC_NONBLOCK | (_REPORT_DIRECTORY_AND_NAME if by_name else 0)
         self.fd = _checked(_libc.fanotify_init(flags, os.O_RDONLY | os.O_NONBLOCK | os.O_CLOEXEC))

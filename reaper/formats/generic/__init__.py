@@ -2,92 +2,38 @@
 
 import re
 
-from reaper.formats.fields import HOST, PID, Entry, Format, as_host, as_pid, as_time
-from reaper.formats.generic import metadata
-from reaper.model import METADATA_NAMES, Contents, Kind, Reason, Unrecognised
-from reaper.text import canonical_host
+from reaper.formats.fields import HOST, PID, Entry, Format, as_pid, is_named_as_a_lock
+from reaper.formats.generic import directory, metadata, pids
+from reaper.model import OWN_PREFIX, Contents, Kind, Reason, Rule, Unrecognised
 
-_HOST_AND_PID = (
-    rf"(?!(?i:pid|heartbeat):){HOST}:{PID}(?::(?P<uptime>[0-9]{{1,9}}\.[0-9]+))?",  # `pid:7` is metadata
-    rf"{PID}(?:@|\s+){HOST}",
-)
 _LINKS = (
     rf"{HOST}(?:/(?P<namespace>[0-9a-f]{{1,16}}))?:{PID}",  # Mercurial
-    rf"[^@/]+@{HOST}\.{PID}(?::[0-9]+)?",  # Emacs
+    rf"[^/]+@{HOST}\.{PID}(?::[0-9]+)?",  # Emacs
 )
 _DECLARED_LINKS = (rf"{HOST}-{PID}", PID)  # any link to `release-2024` or `7` would fit these
-_TICKS_PER_SECOND = 100
-_PORTS = (80, 443, 3000, 3306, 5000, 5432, 6379, 8000, 8080, 8443, 8888, 9000, 9090, 9200, 11211, 27017)
-_FLAG = Unrecognised(Reason.AMBIGUOUS, "it holds 1, which may be a flag and not a PID", "pid")
-
-
-def _pid(entry: Entry) -> Contents | None:
-    text = entry.text
-    if not text or not text.isdigit() or text == "0":
-        return None
-    return Contents("pid", 1, or_else=_FLAG) if text == "1" and not entry.declared else Contents("pid", as_pid(text))
-
-
-def _host_pid_or_address(entry: Entry) -> Contents | Unrecognised | None:
-    contents = _host_pid(entry)
-    if not contents or entry.declared or (entry.text or "").count(":") != 1:
-        return contents
-    address = Unrecognised(Reason.AMBIGUOUS, "it may be a host and a port, and not a PID", "host-pid")
-    if not canonical_host(contents.host):
-        return address
-    return contents._replace(or_else=address) if contents.pid in _PORTS else contents
-
-
-def _host_pid(entry: Entry) -> Contents | None:
-    for layout in _HOST_AND_PID if entry.text else ():
-        if found := re.fullmatch(layout, entry.text or ""):
-            uptime = found.groupdict().get("uptime")
-            # Writers derive this from a boot time in whole seconds, so it may be off by one.
-            started_by = round((float(uptime) + 2) * _TICKS_PER_SECOND) if uptime else None
-            return Contents("host-pid", as_pid(found["pid"]), found["host"], started_by_tick=started_by)
-    return None
-
-
-def _directory(entry: Entry) -> Contents | None:
-    """A `mkdir` lock: a directory with `pid`, and perhaps `host`, `heartbeat` and small notes."""
-    snapshot = entry.snapshot
-    if snapshot.kind is not Kind.DIRECTORY or snapshot.unread or not (snapshot.entries or entry.declared):
-        return None
-    files: dict[str, Entry] = {}
-    for name, inner in snapshot.entries:
-        if name.lower() not in METADATA_NAMES or name.lower() in files or inner.kind is not Kind.FILE:
-            raise ValueError(f"the directory holds {name!r}, which is not part of a lock")
-        if inner.unread:
-            raise ValueError(f"{name!r} in the directory: {inner.unread}")
-        files[name.lower()] = Entry.of(name, inner, declared=True)
-    written = {name: file for name, file in files.items() if not file.blank}
-    owner = written.get("pid")
-    contents = _pid(owner) or _host_pid(owner) or metadata.parse(owner) if owner else Contents("dir")
-    if not contents:
-        raise ValueError("the file 'pid' in the directory holds no PID")
-    for name in ("host", "hostname"):
-        if name in written:
-            host = as_host(written[name].text or "")
-            if contents.host and contents.host.lower() != host.lower():
-                raise ValueError("the directory names two hosts")
-            contents = contents._replace(host=host)
-    if "heartbeat" in written:
-        contents = contents._replace(heartbeat=as_time(written["heartbeat"].text or ""))
-    return contents._replace(format="dir")
+_MARKER_BYTES, _MARKER_LINES = 1024, 3
 
 
 def _marker(entry: Entry) -> Contents | Unrecognised | None:
     """It names no owner: its existence is the lock."""
-    snapshot, name = entry.snapshot, entry.name.lower()
-    if snapshot.kind is Kind.DIRECTORY and not snapshot.entries and not snapshot.unread:
-        if entry.declared or (name not in ("lock", "locks") and ("lock" in name or "lck" in name)):
+    snapshot = entry.snapshot
+    if snapshot.unread:
+        return None
+    if snapshot.kind is Kind.DIRECTORY and entry.declared:
+        for name, inner in snapshot.entries:
+            is_a_lock = name.startswith(OWN_PREFIX) or (Rule().fits(name) and not directory.role_of(name))
+            if inner.kind is not Kind.FILE or inner.unread or is_a_lock:
+                raise ValueError(f"the directory holds {name!r}, and a marker holds only small notes")
+        return Contents("marker")
+    if snapshot.kind is Kind.DIRECTORY and not snapshot.entries:
+        if is_named_as_a_lock(entry.name):
             return Contents("marker")
         return Unrecognised(Reason.AMBIGUOUS, "it is an empty directory, which may only be a place for locks", "marker")
-    if entry.text == "0" or (entry.declared and entry.blank):  # undeclared, an empty file may be someone's flock
-        return Contents("marker")
-    # If the admin says so, the death of its PID proves nothing. But a live one is never ignored.
-    owned = (_pid(entry) or _directory(entry)) if entry.declared else None
-    return Contents("marker", or_else=owned._replace(outlives_ttl=True) if owned.pid else None) if owned else None
+    if snapshot.kind is not Kind.FILE or not (entry.declared or entry.text == "0"):  # empty, it may be someone's flock
+        return None
+    if not entry.blank and (snapshot.size > _MARKER_BYTES or (entry.text or "").count("\n") >= _MARKER_LINES):
+        raise ValueError(f"it holds more than the {_MARKER_LINES} lines or 1 KiB of a marker, so it may be data")
+    return Contents("marker")
 
 
 def _flock(entry: Entry) -> Contents | None:
@@ -96,10 +42,13 @@ def _flock(entry: Entry) -> Contents | None:
     return Contents("flock") if entry.declared or symfony else None
 
 
-def _symlink(entry: Entry) -> Contents | None:
+def symlink(entry: Entry) -> Contents | None:
     """The target names the owner. It is read, never followed."""
     if entry.snapshot.kind is not Kind.SYMLINK:
         return None
+    # Firefox's family: the plus sign says that the real lock is a POSIX lock on the file beside it.
+    if guarded := re.fullmatch(rb"[0-9]{1,3}(?:\.[0-9]{1,3}){3}:\+([0-9]{1,10})", entry.snapshot.content):
+        return Contents("symlink", as_pid(guarded[1].decode()), guard=".parentlock")
     for layout in _LINKS + (_DECLARED_LINKS if entry.declared else ()):
         if found := re.fullmatch(layout, entry.snapshot.content.decode(errors="replace")):
             fields = found.groupdict()
@@ -109,12 +58,12 @@ def _symlink(entry: Entry) -> Contents | None:
 
 
 ROWS = (
-    Format("pid", _pid, may_be_blank=True),
-    Format("dir", _directory),
+    Format("pid", pids.pid, may_be_blank=True),
+    Format("dir", directory.parse),
     Format("metadata", metadata.parse, may_be_blank=True),
-    Format("host-pid", _host_pid_or_address, may_be_blank=True),
+    Format("host-pid", pids.host_pid_or_address, may_be_blank=True),
     Format("marker", _marker),
     Format("flock", _flock),
-    Format("symlink", _symlink, names=("singletonlock",)),  # Chromium's
+    Format("symlink", symlink),
     Format("regex"),  # its parser takes the admin's pattern
 )

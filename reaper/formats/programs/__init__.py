@@ -1,16 +1,18 @@
-"""The layouts of particular programs and libraries. To add one, write its parser and its row here."""
+"""The layouts of particular programs and libraries. catalogue.py has the programs that are known by their names."""
 
 import re
 
 from reaper.formats.fields import HOST, PID, Entry, Format, as_boot_id, as_pid
-from reaper.model import Contents, Kind
+from reaper.model import Contents, Kind, Reason, Unrecognised
 
 _FILELOCK_HOST = rf"{HOST}(?:\?pidns-(?P<namespace>[0-9a-f]{{1,16}}))?"
 _FILELOCK_START = r"(?P<start>[0-9]{21,58})"  # boot id * 2**64 + start ticks
 _FILELOCK = (
-    rf"{PID}\n{_FILELOCK_HOST}\n{_FILELOCK_START}",
+    # Without a boot id the third line may as well be a script's time, so it is left unread.
+    rf"{PID}\n{_FILELOCK_HOST}\n(?:{_FILELOCK_START}|[0-9]{{1,20}})",
+    rf"filelock-strict-v1\n[0-9a-f]{{32}}\n{PID}\n(?P<hex>(?:[0-9a-f]{{2}})+)(?:\n{_FILELOCK_START}|\n[0-9]{{1,20}})?",
     rf"filelock/2\npid={PID}\nhost={_FILELOCK_HOST}\nmode=(?:exclusive|lease)"
-    rf"(?:\ntoken=\w+)?(?:\nduration=(?P<ttl>[0-9]{{1,9}}(?:\.[0-9]+)?))?(?:\nstart={_FILELOCK_START})?",
+    rf"(?:\ntoken=\w+)?(?:\nduration=(?P<ttl>[0-9]{{1,9}}(?:\.[0-9]+)?))?(?:\nstart=(?:{_FILELOCK_START}|[0-9]{{1,20}}))?",
 )
 _FLUFL_GRACE = 10.0  # it waits this long past the expiry itself, for clocks that differ
 _QT = rf"{PID}\n[^\n]+\n{HOST}(?:\n[0-9a-fA-F]{{32}})?\n(?P<boot>[0-9a-fA-F]{{8}}-[0-9a-fA-F-]{{27}})"
@@ -22,25 +24,37 @@ def _singleton_command(entry: Entry) -> Contents | None:
     return Contents("singleton-command") if fits else None
 
 
-def _filelock(entry: Entry) -> Contents | None:
-    """The soft, marker and lease locks of Python's filelock 4."""
+def _filelock(entry: Entry) -> Contents | Unrecognised | None:
+    """The soft, marker, lease and strict locks of Python's filelock 4."""
     if not entry.text or "\n" not in entry.text:
         return None
     if entry.text.startswith("1\nfilelock-strict-v1"):
-        raise ValueError("it is the permanent sentinel of filelock's strict lock, and blocks nobody")
-    for layout in _FILELOCK:
-        if found := re.fullmatch(layout, entry.text):
-            boot, ticks = divmod(int(found["start"] or 0), 2**64)
-            return Contents(
-                "filelock",
-                as_pid(found["pid"]),
-                found["host"],
-                boot_id=f"{boot:032x}" if boot else None,
-                start_ticks=ticks if boot else None,
-                pid_namespace=int(found["namespace"], 16) if found["namespace"] else None,
-                ttl=float(found.groupdict().get("ttl") or 0) or None,
-            )
-    return None
+        claims = f"{entry.name}.filelock/claims/*.claim"
+        why = (
+            f"the permanent sentinel of filelock's strict lock; after a crash it is {claims} that blocks, so watch that"
+        )
+        return Unrecognised(Reason.PROTECTED, why, blocks=False)
+    found = next(filter(None, (re.fullmatch(layout, entry.text) for layout in _FILELOCK)), None)
+    if not found:
+        return None
+    fields, companions = found.groupdict(), []
+    if "hex" in fields:  # a strict lock's claim, which has two names
+        host = re.fullmatch(_FILELOCK_HOST, bytes.fromhex(found["hex"]).decode(errors="replace"))
+        if not host:
+            return None
+        fields |= host.groupdict()
+        companions += ["intent" + entry.name.removeprefix("held")] * entry.name.startswith("held-")
+    boot, ticks = divmod(int(fields["start"] or 0), 2**64)
+    return Contents(
+        "filelock",
+        as_pid(fields["pid"]),
+        fields["host"],
+        boot_id=f"{boot:032x}" if boot else None,
+        start_ticks=ticks if boot else None,
+        pid_namespace=int(fields["namespace"], 16) if fields["namespace"] else None,
+        ttl=float(fields.get("ttl") or 0) or None,
+        companions=tuple(companions),
+    )
 
 
 def _flufl(entry: Entry) -> Contents | None:
@@ -74,7 +88,7 @@ def _git(entry: Entry) -> Contents | None:
 
 ROWS = (
     Format("singleton-command", _singleton_command),
-    Format("filelock", _filelock),
+    Format("filelock", _filelock, names=("*.filelock/claims/*.claim",)),
     Format("flufl", _flufl, mtime_is_expiry=True, links_go_with_it=True),
     Format("qt", _qt, may_be_blank=True, blocks_by_existing=True),
     Format("git", _git, needs_idle_git=True),

@@ -1,0 +1,132 @@
+"""`reaper scan`."""
+
+import json
+import os
+import sys
+from argparse import Namespace
+from functools import partial
+
+from reaper.cli import options, table
+from reaper.cli.parsing import Parser, explained
+from reaper.config import DEFAULT_FILE, ConfigError, paths
+from reaper.config.keys import positive_duration
+from reaper.discover import USUAL_PLACES, Scan, advice
+from reaper.discover.findings import Found
+from reaper.model import Config, Rule
+from reaper.report import journal, wording
+from reaper.sweep import rules
+from reaper.text import counted, printable
+
+_DESCRIPTION = "Finds locks, and says whose each is and what to do about it. It needs no config and changes nothing."
+_EXAMPLES = """\
+examples:
+  sudo reaper scan
+  reaper scan /srv/app /mnt/shared --json
+  sudo reaper scan --suggest | sudo tee /etc/reaper/reaper.d/scan.yaml
+
+exit status: 0 done, 1 a directory was missing or did not answer, 2 bad usage"""
+_HEADINGS = ("LOCK", "PROGRAM", "OWNER", "VERDICT", "NEXT STEP")
+
+
+def parser() -> Parser:
+    parser = Parser("scan", "reaper scan [--json | --suggest] [DIR ...]", _DESCRIPTION, _EXAMPLES)
+    add, form = parser.add_argument, parser.add_mutually_exclusive_group()
+    where = f"look below this, on its own file system (default {' '.join(USUAL_PLACES)})"
+    add("directories", metavar="DIR", nargs="*", type=explained(options.path_of), help=where)
+    form.add_argument("--json", action="store_true", help="a JSON object per lock, one a line")
+    form.add_argument("--suggest", action="store_true", help="print a config for the locks that can be proven dead")
+    add("-c", "--config", metavar="FILE", help=f"judge the locks that it covers by its rules (default {DEFAULT_FILE})")
+    gives_up = "give up on a directory that does not answer for this long (default 10s)"
+    add("--timeout", metavar="DURATION", type=explained(positive_duration), default=10.0, help=gives_up)
+    return parser
+
+
+def main(arguments: list[str]) -> int:
+    command = parser()
+    args = command.parse_intermixed_args(arguments)
+    config = _config(command, args)
+    scan = Scan(config, partial(_rule_for, config), args.timeout, _show_progress)
+    try:
+        found = scan.run(args.directories)
+    finally:
+        _overwrite("")
+    found.sort(key=lambda each: (-table.severity_of(each.outcome), each.outcome.path))
+    if args.suggest:
+        print(*advice.suggestion(found), sep="\n")
+    elif args.json:
+        for each in found:
+            print(json.dumps(_as_json(each)))
+    else:
+        _table(found, scan)
+    sys.stdout.flush()
+    for path, why in scan.failures[:20]:
+        journal.complain(f"{path}: {why}")
+    if scan.denied:
+        journal.complain(f"{counted(scan.denied, 'directory', 'directories')} could not be read; root sees more")
+    if scan.other_mounts:
+        more = f" and {len(scan.other_mounts) - 5} more" * (len(scan.other_mounts) > 5)
+        journal.complain(
+            f"other file systems are scanned only if you name them: {' '.join(scan.other_mounts[:5])}{more}"
+        )
+    return int(bool(scan.failures))
+
+
+def _config(command: Parser, args: Namespace) -> Config:
+    if args.config is None and not os.path.lexists(DEFAULT_FILE):
+        return Config()
+    from reaper.config import files
+
+    try:
+        return paths.expanded(files.load(args.config or DEFAULT_FILE), paths.PLAIN_PATIENCE)
+    except ConfigError as error:
+        if args.config is not None:
+            command.refuse(str(error))
+        journal.complain(f"going on without the config: {error}")
+        return Config()
+
+
+def _rule_for(config: Config, directory: str, name: str) -> Rule | None:
+    located = rules.locate(config, directory, name, Rule()) if config.watches else None
+    if located is None or located.uncovered:
+        return None
+    reaching = [rule for rule in located.watch.rules if rule.depth > located.relative.count("/")]
+    return rules.rule_for(reaching, name)
+
+
+def _show_progress(entries: int, locks: int, directory: str) -> None:
+    _overwrite(printable(f"{entries:,} files, {counted(locks, 'lock')}: {directory}"))
+
+
+def _overwrite(line: str) -> None:
+    if os.isatty(2) and os.environ.get("TERM") != "dumb":
+        width = os.get_terminal_size(2).columns or 80
+        sys.stderr.write(f"\r{line.encode('ascii', 'replace').decode()[: width - 1]}\033[K")
+        sys.stderr.flush()
+
+
+def _as_json(found: Found) -> dict[str, object]:
+    said = wording.as_json(found.outcome)
+    return said | {
+        "pid": said["pid"] or found.likely_pid,
+        "program": advice.program_of(found) or None,
+        "found_by": found.found_by,
+        "watched": found.is_watched,
+        "next_step": printable(advice.next_step(found)),
+    }
+
+
+def _row(found: Found) -> tuple[str, ...]:
+    outcome = found.outcome
+    owner = (
+        f"{found.likely_pid}?" if found.likely_pid else table.owner_of(outcome.judgement) if outcome.judgement else ""
+    )
+    return outcome.path, advice.program_of(found), owner, table.verdict_of(outcome), advice.next_step(found)
+
+
+def _table(found: list[Found], scan: Scan) -> None:
+    if found:
+        table.show(_HEADINGS, [(table.severity_of(each.outcome), _row(each)) for each in found])
+        print()
+    stale = sum(bool(each.outcome.judgement and each.outcome.judgement.verdict.reap) for each in found)
+    suggest = " `reaper scan --suggest` prints a config that watches them." * any(not each.is_watched for each in found)
+    print(f"{counted(len(found), 'lock')} among {scan.entries:,} files, {stale} stale.{suggest}")

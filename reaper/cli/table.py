@@ -1,0 +1,58 @@
+"""Rows in aligned columns, with problems in colour."""
+
+import os
+from collections.abc import Sequence
+from enum import IntEnum
+
+from reaper.model import Action, Judgement, Outcome, Reason
+from reaper.text import printable
+
+_NEEDS_ATTENTION = (Reason.OVERDUE, Reason.PAUSED)
+_WIDEST = 80  # one long cell must not push all other rows apart
+
+
+class Severity(IntEnum):
+    OK = 0
+    WARNING = 1
+    CRITICAL = 2
+
+
+_COLOURS = {Severity.WARNING: "\033[33m", Severity.CRITICAL: "\033[31m"}
+
+
+def severity_of(outcome: Outcome) -> Severity:
+    judgement = outcome.judgement
+    if outcome.action is not Action.KEPT or judgement is None:
+        return Severity.CRITICAL
+    doubtful = judgement.is_long_held or judgement.never_goes or outcome.reason in _NEEDS_ATTENTION
+    return Severity.WARNING if doubtful else Severity.OK
+
+
+def owner_of(judgement: Judgement) -> str:
+    parts = (judgement.holder,) if judgement.holder else (judgement.contents.pid, judgement.contents.host)
+    return "@".join(str(part) for part in parts if part)
+
+
+def verdict_of(outcome: Outcome) -> str:
+    judgement = outcome.judgement
+    if judgement is None:
+        return "unreadable"
+    warning = ", STUCK" if judgement.is_stuck else ", LONG HELD" * judgement.is_long_held
+    return f"{'STALE' if judgement.verdict.reap else 'keep'}: {outcome.reason}{warning}"
+
+
+def show(headings: Sequence[str], rows: Sequence[tuple[Severity, Sequence[str]]]) -> None:
+    lines = [(severity, [printable(cell) or "-" for cell in row]) for severity, row in [(Severity.OK, headings), *rows]]
+    widths = [min(max(map(_width, column)), _WIDEST) for column in zip(*(row for _, row in lines), strict=True)]
+    coloured = os.isatty(1) and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+    for severity, row in lines:
+        line = "  ".join(cell + " " * (width - _width(cell)) for cell, width in zip(row, widths, strict=True)).rstrip()
+        print(f"{_COLOURS[severity]}{line}\033[0m" if coloured and severity else line)
+
+
+def _width(text: str) -> int:
+    if text.isascii():
+        return len(text)
+    from unicodedata import combining, east_asian_width
+
+    return sum(0 if combining(char) else 2 if east_asian_width(char) in "WF" else 1 for char in text)

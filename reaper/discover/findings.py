@@ -1,0 +1,168 @@
+"""Which candidates are locks, and whose. The verdict is the one judge's."""
+
+import os
+import re
+from collections.abc import Callable, Iterator
+from contextlib import closing, suppress
+from typing import NamedTuple
+
+from reaper import formats
+from reaper.discover.search import Candidates
+from reaper.formats.fields import MAX_PID, Format, Leftover
+from reaper.judge import Batch, git, judge
+from reaper.judge.visit import Visit, last_known_time
+from reaper.linux import kernel_locks, processes, snapshots
+from reaper.linux.directory import Directory
+from reaper.model import Action, Config, Contents, Judgement, Kind, Outcome, Reason, Rule, State, Watch
+from reaper.report import wording
+
+BY_NAME, BY_CONTENT, BY_KERNEL = "name", "content", "kernel"
+_SMALL = 1024
+_LOWEST_LIKELY_PID = 300  # on a host, lower ones go to kernel threads
+_BATCH = 128
+_HERE = -100  # AT_FDCWD
+
+RuleFor = Callable[[str, str], Rule | None]  # the config's rule for a name in a directory
+
+
+class Found(NamedTuple):
+    outcome: Outcome
+    found_by: str
+    is_watched: bool = False
+    program: Format | None = None
+    process: str = ""  # the name of its live owner
+    likely_pid: int | None = None  # from its name or its first line, on which no verdict rests
+
+
+class Examiner:
+    def __init__(self, config: Config, rule_for: RuleFor) -> None:
+        self._config, self._rule_for = config, rule_for
+        self.kernel_locks = kernel_locks.Table()
+
+    def examine(self, candidates: Candidates, found_by: str = BY_NAME) -> Iterator[Found]:
+        path = candidates.directory
+        names = dict.fromkeys(candidates.by_name, found_by)
+        names |= {name: BY_CONTENT for name in candidates.others if _names_an_owner(path, name)}
+        wanted = sorted(name for name in names if not _is_no_lock(formats.named(path, name)))
+        if not wanted:
+            return
+        with Directory.open(path) as directory:
+            visit = Visit(directory, Watch(path, (Rule(),)), self._config, last_known_time, None, hurried=False)
+            visit.kernel_locks = self.kernel_locks
+            is_gits = git.repository_of(path) is not None
+            for start in range(0, len(wanted), _BATCH):
+                with closing(Batch(visit, directory)) as batch:
+                    rules = {name: self._rule(path, name, is_gits) for name in wanted[start : start + _BATCH]}
+                    for name, (rule, _) in rules.items():
+                        with suppress(OSError):  # the judge meets it again
+                            batch.add(name, rule)
+                    for name, (rule, is_watched) in rules.items():
+                        found = _judged(batch, name, rule, names[name])
+                        if found and _is_likely(found, candidates.is_for_locks):
+                            yield found._replace(is_watched=is_watched)
+
+    def _rule(self, directory: str, name: str, is_gits: bool) -> tuple[Rule, bool]:
+        if rule := self._rule_for(directory, name):
+            return rule, True
+        return Rule(format="git" if is_gits and name.endswith(".lock") else formats.format_for(directory, name)), False
+
+
+def _is_no_lock(program: Format | None) -> bool:
+    return program is not None and program.leftover is Leftover.NO_LOCK
+
+
+def _names_an_owner(directory: str, name: str) -> bool:
+    path = os.path.join(directory, name)
+    try:
+        snapshot = snapshots.describe(os.lstat(path))
+        if snapshot.kind not in (Kind.FILE, Kind.SYMLINK) or not 0 < snapshot.size <= _SMALL:
+            return False
+        snapshot = snapshots.take(_HERE, path, snapshots.any_links, snapshot.kind is Kind.FILE, _SMALL)
+    except OSError:
+        return False
+    contents = formats.recognise(name, snapshot, "auto")
+    return isinstance(contents, Contents) and contents.pid is not None and not contents.or_else
+
+
+def _judged(batch: Batch, name: str, rule: Rule, found_by: str) -> Found | None:
+    directory = batch.directory
+    path, program = directory.prefix + name, formats.named(directory.real, name)
+    try:
+        judgement = judge(batch, name, rule)
+    except OSError as error:
+        if error.errno in snapshots.VANISHED:
+            return None
+        message = f"cannot be read: {wording.cause(error, directory)}"
+        return Found(Outcome(path, Action.FAILED, Reason.ERROR, error=message), found_by, program=program)
+    reap, reason, _ = judgement.verdict
+    if judgement.contents.guard:
+        program = formats.named(directory.real, judgement.contents.guard)
+    likely_pid = None if judgement.contents.pid or judgement.holder else _likely_pid(directory, judgement, program)
+    owner = judgement.evidence.owner
+    live = judgement.holder or (owner.live_pid if owner.state is State.ALIVE else None)
+    outcome = Outcome(path, Action.WOULD_REAP if reap else Action.KEPT, reason, judgement)
+    return Found(outcome, found_by, False, program, processes.name_of(live) if live else "", likely_pid)
+
+
+def _likely_pid(directory: Directory, judgement: Judgement, program: Format | None) -> int | None:
+    found = re.search(r"(?:^|[._-])([1-9][0-9]{1,6})(?=[._-]|\Z)", judgement.name)
+    if program:  # its names hold other numbers
+        found = None
+    if program and program.leftover is Leftover.NEEDED:
+        with suppress(OSError):
+            content = snapshots.take(directory.fd, judgement.name, snapshots.single_link, limit=_SMALL).content
+            found = re.match(r"(?:PID )?([1-9][0-9]{0,6})\n", content.decode(errors="replace"))
+    return int(found[1]) if found and int(found[1]) <= MAX_PID else None
+
+
+def _is_likely(found: Found, is_for_locks: bool) -> bool:
+    judgement, program = found.outcome.judgement, found.program
+    if judgement is None:
+        return found.found_by != BY_CONTENT
+    snapshot, contents = judgement.snapshot, judgement.contents
+    if program and program.query:
+        return _has_a_row(found.outcome.path, program.query)
+    if found.found_by == BY_CONTENT:
+        return bool(judgement.evidence.kernel_lock) or _is_more_than_a_number(judgement, is_for_locks)
+    if contents.format or judgement.verdict.reason in (Reason.PROTECTED, Reason.HELD, Reason.KERNEL_MANAGED):
+        return True
+    if snapshot.kind is Kind.DIRECTORY:
+        small = not snapshot.unread and all(e.kind is Kind.FILE and not e.unread for _, e in snapshot.entries)
+        return small and bool(re.search(r"(?i)[.-](lock|lck|running)", judgement.name))
+    if snapshot.kind is Kind.SYMLINK:
+        return b"/" not in snapshot.content and not os.path.lexists(
+            os.path.join(os.path.dirname(found.outcome.path), os.fsdecode(snapshot.content))
+        )
+    is_a_program = snapshot.mode & 0o111 and snapshot.content.startswith((b"#!", b"\x7fELF"))
+    return (
+        snapshot.kind is Kind.FILE
+        and snapshot.size <= _SMALL
+        and snapshot.content.count(b"\n") <= 5
+        and not is_a_program
+    )
+
+
+def _is_more_than_a_number(judgement: Judgement, is_for_locks: bool) -> bool:
+    """A number may be a counter, and a number with a word a dictionary's entry."""
+    contents, owner = judgement.contents, judgement.evidence.owner
+    if contents.format not in ("pid", "host-pid", "symlink") or (contents.format == "pid" and contents.started):
+        return bool(contents.format)
+    if contents.host:
+        return owner.reason is not Reason.FOREIGN_HOST
+    return (contents.pid or 0) >= _LOWEST_LIKELY_PID and (is_for_locks or owner.state is State.ALIVE)
+
+
+def _has_a_row(path: str, query: str) -> bool:
+    import sqlite3
+    from urllib.parse import quote
+
+    if not os.path.isfile(path) or os.path.islink(path):
+        return False
+    # Immutable, so that it takes no lock and writes no journal. The handler ends a hostile file's endless view.
+    with (
+        suppress(sqlite3.Error),
+        closing(sqlite3.connect(f"file:{quote(os.fsencode(path))}?immutable=1", uri=True)) as db,
+    ):
+        db.set_progress_handler(lambda: 1, 100_000)
+        return db.execute(query).fetchone() is not None
+    return False

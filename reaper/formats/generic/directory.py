@@ -1,0 +1,50 @@
+"""A `mkdir` lock: a directory with `pid`, and perhaps `host`, `heartbeat` and small notes."""
+
+from reaper.formats.fields import Entry, as_host, as_time, is_named_as_a_lock
+from reaper.formats.generic import metadata, pids
+from reaper.model import METADATA_NAMES, Contents, Kind, Reason, Snapshot, Unrecognised
+
+
+def role_of(name: str) -> str | None:
+    name = name.lower()
+    return "pid" if name.endswith(".pid") else name if name in METADATA_NAMES else None
+
+
+def parse(entry: Entry) -> Contents | Unrecognised | None:
+    snapshot = entry.snapshot
+    if snapshot.kind is not Kind.DIRECTORY or snapshot.unread or not (snapshot.entries or entry.declared):
+        return None
+    contents = _contents(_files(snapshot))
+    if any(name.lower().endswith(".pid") for name, _ in snapshot.entries) and not (
+        entry.declared or is_named_as_a_lock(entry.name)
+    ):
+        return Unrecognised(Reason.AMBIGUOUS, "it may only be a place for pid files", "dir")
+    return contents
+
+
+def _files(snapshot: Snapshot) -> dict[str, Entry]:
+    files: dict[str, Entry] = {}
+    for name, inner in snapshot.entries:
+        role = role_of(name)
+        if role is None or role in files or inner.kind is not Kind.FILE:
+            raise ValueError(f"the directory holds {name!r}, which is not part of a lock")
+        if inner.unread:
+            raise ValueError(f"{name!r} in the directory: {inner.unread}")
+        files[role] = Entry.of(name, inner, declared=True)
+    return {role: file for role, file in files.items() if not file.blank}
+
+
+def _contents(files: dict[str, Entry]) -> Contents:
+    owner = files.get("pid")
+    contents = pids.pid(owner) or pids.host_pid(owner) or metadata.parse(owner) if owner else Contents("dir")
+    if not contents:
+        raise ValueError("the file 'pid' in the directory holds no PID")
+    for name in ("host", "hostname"):
+        if name in files:
+            host = as_host(files[name].text or "")
+            if contents.host and contents.host.lower() != host.lower():
+                raise ValueError("the directory names two hosts")
+            contents = contents._replace(host=host)
+    if "heartbeat" in files:
+        contents = contents._replace(heartbeat=as_time(files["heartbeat"].text or ""))
+    return contents._replace(format="dir")

@@ -1,0 +1,69 @@
+"""A PID, alone or with a time or a host."""
+
+import re
+from contextlib import suppress
+
+from reaper.formats.fields import HOST, PID, Entry, as_pid, as_time
+from reaper.model import Contents, Reason, Unrecognised
+from reaper.text import canonical_host
+
+_HOST_AND_PID = (
+    rf"(?!(?i:pid|heartbeat):){HOST}:{PID}(?::(?P<uptime>[0-9]{{1,9}}\.[0-9]+))?",  # `pid:7` is metadata
+    rf"{PID}(?:@|\s+){HOST}",
+)
+_EPOCH = r"(?:1[0-9]{9}|2[0-9]{9})(?:[0-9]{3}|\.[0-9]+)?"
+_WORD, _CLOCK = r"[^\W\d_]{2,4}\.?", r"\d\d:\d\d:\d\d(?: [AP]M)?"
+_DATES = (
+    r"20\d\d[-/]\d\d[-/]\d\d(?:[ Tt_]\d\d:\d\d[\d:.,]*)?(?: ?(?:[+-][\d:]+|[A-Z]{1,5}))?",
+    rf"{_WORD},? (?:{_WORD} +\d\d?| ?\d\d?\.? {_WORD}(?: \d{{4}})?) {_CLOCK}(?: [A-Z]{{2,5}}| [+-]\d+)?(?: \d{{4}})?",
+)
+_PID_AND_TIME = (
+    rf"(?P<pid>[0-9]{{1,7}})(?: *[:|,;] *|\s+)(?P<time>{'|'.join([_EPOCH, *_DATES])})",
+    rf"(?P<time>{_EPOCH})(?: *[:|,;] *|\s+)(?P<pid>[0-9]{{1,7}})",
+)
+_TICKS_PER_SECOND = 100
+_PORTS = (80, 443, 3000, 3306, 5000, 5432, 6379, 8000, 8080, 8443, 8888, 9000, 9090, 9200, 11211, 27017)
+_FLAG = Unrecognised(Reason.AMBIGUOUS, "it holds 1, which may be a flag and not a PID", "pid")
+
+
+def pid(entry: Entry) -> Contents | None:
+    text = entry.text
+    if not text or text == "0":
+        return None
+    if not text.isdigit():
+        text = text.removesuffix("\0")  # as a C program leaves it
+        if not text.isdigit():
+            return _with_time(text) if text[:1].isdigit() else None
+    if text == "1" and not (entry.declared or re.search("(?i)(?<![a-z])pid", entry.name)):
+        return Contents("pid", 1, or_else=_FLAG)
+    return Contents("pid", as_pid(text))
+
+
+def _with_time(text: str) -> Contents | None:
+    for layout in _PID_AND_TIME:
+        if found := re.fullmatch(layout, text):
+            started = None
+            with suppress(ValueError):  # only ever shown
+                started = as_time(found["time"])
+            return Contents("pid", as_pid(found["pid"]), started=started)
+    return None
+
+
+def host_pid_or_address(entry: Entry) -> Contents | Unrecognised | None:
+    contents = host_pid(entry)
+    if not contents or entry.declared or (entry.text or "").count(":") != 1:
+        return contents
+    address = Unrecognised(Reason.AMBIGUOUS, "it may be a host and a port, and not a PID", "host-pid")
+    if not canonical_host(contents.host):
+        return address
+    return contents._replace(or_else=address) if contents.pid in _PORTS else contents
+
+
+def host_pid(entry: Entry) -> Contents | None:
+    for layout in _HOST_AND_PID if entry.text else ():
+        if found := re.fullmatch(layout, entry.text or ""):
+            uptime = found.groupdict().get("uptime")
+            # Writers derive this from a boot time in whole seconds, so it may be off by one.
+            started_by = round((float(uptime) + 2) * _TICKS_PER_SECOND) if uptime else None
+            return Contents("host-pid", as_pid(found["pid"]), found["host"], started_by_tick=started_by)
+    return None

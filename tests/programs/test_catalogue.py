@@ -1,0 +1,145 @@
+"""Each row of the catalogue against the real program: it loses nothing while it lives, and starts after a kill -9."""
+
+import glob
+import json
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+from support import put, reaper, run, until, wait_until_older
+from support.processes import children_of, end_descendants
+
+from programs.recipes import RECIPES
+from reaper.formats import TABLE
+from reaper.formats.fields import Leftover
+
+pytestmark = [pytest.mark.root, pytest.mark.host]
+IMAGE = Path(os.environ.get("PROGRAMS_ROOT", "/nonexistent"))
+ENVIRONMENT = ["HOME=/root", "TERM=xterm", "RESTIC_PASSWORD=x", "PATH=/usr/sbin:/usr/bin"]
+
+
+class Machine:
+    """A throw-away copy of the image, with no network."""
+
+    def __init__(self, scratch):
+        self.root, self._scratch, self._earlier = scratch / "root", scratch, children_of(os.getpid())
+        for name in ("root", "upper", "work"):
+            (scratch / name).mkdir()
+        layers = f"lowerdir={IMAGE},upperdir={scratch}/upper,workdir={scratch}/work,volatile"
+        run("mount", "-t", "overlay", "-o", layers, "overlay", self.root, check=True)
+        (self.root / "w").mkdir()
+
+    def _command(self, script):
+        mounts = "mount -t proc proc proc; mount -t sysfs sysfs sys; mount --rbind /dev dev"
+        enter = ["sh", "-ec", f'cd {self.root}; {mounts}; ip link set lo up; exec chroot . "$@"', "sh"]
+        return ["unshare", "--net", "--ipc", "--mount", *enter, "env", "-iC/w", *ENVIRONMENT, "bash", "-ec", script]
+
+    def start(self, script):
+        with (self._scratch / "output").open("a") as log:
+            return subprocess.Popen(
+                self._command(script), stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
+            )
+
+    def works(self, script):
+        return self.start(script).wait(120) == 0
+
+    def crash(self):
+        end_descendants(self._earlier)
+
+    def said(self):
+        return (self._scratch / "output").read_text(errors="replace")[-2000:]
+
+
+def hold(machine, recipe):
+    """Returns the lock, once the program has taken it."""
+    holder = machine.start(recipe.hold)
+    until(lambda: holder.poll() is not None or (locks_of(machine, recipe) and machine.works(recipe.ready)), 120)
+    assert holder.poll() is None, machine.said()
+    return Path(locks_of(machine, recipe)[-1])
+
+
+def locks_of(machine, recipe):
+    return sorted(glob.glob(f"{machine.root}/{recipe.lock}"))
+
+
+def scanned(lock):
+    found = map(json.loads, reaper("scan", "--json", lock.parent, check=True).stdout.splitlines())
+    return next((each for each in found if each["path"] == str(lock)), {})
+
+
+def is_in_use(lock, row):
+    found = scanned(lock)
+    unowned = row.runs_as or found.get("reason") == "protected"
+    return found.get("action") == "kept" and (unowned or found["reason"] in ("held", "owner-alive"))
+
+
+def sweep_as_suggested(lock, scratch):
+    config = put(scratch / "suggested.yaml", reaper("scan", "--suggest", lock.parent, check=True).stdout)
+    if "watch: []" not in config.read_text():
+        reaper("--once", "-c", config, check=True)
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_a_program(name, scratch):
+    recipe, machine = RECIPES[name], Machine(scratch)
+    row = TABLE[recipe.names or name]
+    if not (IMAGE / recipe.needs.lstrip("/")).exists():
+        pytest.skip("needs micromamba when the image is built, since Debian does not have this program")
+    assert machine.works(recipe.setup), machine.said()
+    lock = hold(machine, recipe)
+    until(lambda: is_in_use(lock, row), 60)
+    first = scanned(lock)
+    assert first["program"] == row.name
+
+    inode = lock.lstat().st_ino
+    sweep_as_suggested(lock, scratch)
+    reaper("--once", "-w", lock.parent, "--match", lock.name, "--ttl", "1ms", "--if-alive", "keep", check=True)
+    assert lock.lstat().st_ino == inode
+
+    machine.crash()
+    if row.leftover is Leftover.BLOCKS and recipe.again:
+        assert not machine.works(recipe.again)
+    if row.runs_as:
+        wait_until_older(lock, 1)
+    step = scanned(lock)["next_step"]
+    sweep_as_suggested(lock, scratch)
+    stays = first["reason"] == "protected" or row.leftover is Leftover.KERNEL_LOCK
+    assert os.path.lexists(lock) == stays
+    if row.unlock and row.name != "editor":
+        assert f"`{row.unlock}`" in step
+        assert machine.works(recipe.unlock.format(row.unlock)), machine.said()
+
+    if recipe.again:
+        assert machine.works(recipe.again), machine.said()
+    else:
+        before = lock.lstat().st_ctime_ns if stays and row.leftover is not Leftover.KERNEL_LOCK else None
+        (machine.root / "w/in").unlink(missing_ok=True)
+        hold(machine, recipe)
+        until(lambda: is_in_use(lock, row) and lock.lstat().st_ctime_ns != before, 60)
+
+
+def test_postgresql_does_not_start_beside_an_empty_lock(scratch):
+    recipe, machine = RECIPES["postgresql"], Machine(scratch)
+    assert machine.works(recipe.setup)
+    lock = put(machine.root / recipe.lock)
+    assert not machine.works(recipe.hold)
+    assert "refuses to start" in scanned(lock)["next_step"]
+    assert reaper("status", "--health", "-w", lock.parent, "--ttl", "1ms").returncode == 1
+
+
+def test_the_usual_places(scratch, installed):
+    """With this machine's own hidden behind those of the image."""
+    machine = Machine(scratch)
+    lock = hold(machine, RECIPES["nginx"])
+    put(machine.root / "home/a/app/RUNNING_PID", lock.read_text())
+    (machine.root / "reaper").mkdir()
+    run("mount", "--bind", Path(installed[0]).parents[1], machine.root / "reaper", check=True)
+    inside = (
+        f'mount --rbind {machine.root} {machine.root}; cd {machine.root}; mount -t proc proc proc; exec chroot . "$@"'
+    )
+    command = ["unshare", "--mount", "--pid", "--fork", "sh", "-ec", inside, "sh", "/reaper/bin/reaper"]
+    found = map(json.loads, reaper("scan", "--json", command=command, check=True).stdout.splitlines())
+    programs = {each["path"]: each["program"] for each in found}
+    assert programs.items() >= {"/run/nginx.pid": "nginx", "/home/a/app/RUNNING_PID": "play"}.items()
+    assert programs["/var/lib/dpkg/lock"] == "dpkg"
