@@ -29,6 +29,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "A lock in {{ $labels.watch }} has been held for long, so its job may hang. See `reaper status`."
+      - alert: ReaperStuckLock
+        expr: reaper_stuck_locks > 0
+        for: 1h
+        labels: {severity: critical}
+        annotations:
+          summary: "A lock or a STOP file in {{ $labels.watch }} will not go by itself. See `reaper status`."
       - alert: ReaperPaused
         expr: reaper_paused == 1
         for: 1h

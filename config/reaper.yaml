@@ -5,8 +5,13 @@ interval: 30s                     # between two sweeps; file events and process 
 #host_aliases: [web1-old]         # other names of this host
 #metrics_file: /var/lib/prometheus/node-exporter/reaper.prom
 
+#defaults:                        # keys for all rules
+#  if_alive: keep
+
 watch:
 #  - /run/lock/myapp              # reap when the owner is dead, or when a TTL written in the lock runs out
+
+#  - /home/*/locks                # wildcards work, and so does a single file
 
 #  - path: /srv/app/cron          # `mkdir .lock`, then the PID in .lock/pid
 #    format: dir

@@ -1,7 +1,7 @@
 """usage: python tests/bench [SECTION...]
 
-Runs the reaper beside its peers, on the same locks. Sections: sweeps startup scale recovery recovery-on-disk idle
-churn. CHURN=SECONDS shortens the last. As root, journal entries go to a real, private journald.
+Runs the reaper beside its peers, on the same locks. Sections: sweeps startup scale scan recovery recovery-on-disk
+idle churn. CHURN=SECONDS shortens the last. As root, journal entries go to a real, private journald.
 """
 
 import os
@@ -18,6 +18,7 @@ SECTIONS = {
     "sweeps": single_runs.sweeps,
     "startup": single_runs.startup,
     "scale": single_runs.scale,
+    "scan": single_runs.scan,
     "recovery": daemon_runs.recovery,
     "recovery-on-disk": daemon_runs.recovery,
     "idle": daemon_runs.idle,

@@ -132,3 +132,22 @@ def scale(scratch):
                     f"{count} {kind} locks",
                     f"{took:7.2f} s  {took / count * 1e6:5.0f} us a lock, {kilobytes / 1024:.0f} MB",
                 )
+
+
+def scan(scratch):
+    endings = (".php", ".js", ".json", ".jpg", ".md", ".html", ".css", ".py", ".log", "")
+    for size in (100, 10):
+        print(f"a tree of a million files, {size} in each directory, with 100 locks and 1,000 near misses")
+        top = scratch / str(size)
+        for number in range(1_000_000):
+            directory = f"{top}/{number // 10_000}/{number // size}"
+            if number % size == 0:
+                os.makedirs(directory)
+            name = "job.lock" if number % 10_000 == 1 else f"{'block' if number % 1000 == 2 else 'file'}-{number}"
+            os.mknod(f"{directory}/{name}{endings[number % 10] * (name != 'job.lock')}")
+        commands = {"find -xdev -name": ["find", top, "-xdev", "-name", "*.lock"], "reaper scan": [REAPER, "scan", top]}
+        rounds = [[timed(command) for command in commands.values()] for _ in range(5)]
+        medians = [median(column) for column in zip(*rounds, strict=True)]
+        for name, seconds in zip(commands, medians, strict=True):
+            row(name, f"{seconds:7.2f} s  {seconds / medians[0]:6.2f} x find")
+        subprocess.run(["rm", "-r", top], check=True)

@@ -11,6 +11,7 @@ class Recipe(NamedTuple):
     ready: str = "true"  # beyond the lock's existence
     unlock: str = "{}"  # how to aim the catalogue's unlock command at this lock
     needs: str = "/"
+    is_blocked: bool = True  # `again`, if the catalogue says that the lock blocks
     names: str = ""  # the row, if the key is not its name
 
 
@@ -143,9 +144,10 @@ RECIPES = {
         "w/b/rdiff-backup-data/current_mirror.*.data",
         "rdiff-backup --current-time 1700000100 backup a b",
         "rm -f a/big; rdiff-backup backup a b",
-        "mkdir a; echo 1 > a/f; rdiff-backup --current-time 1700000000 backup a b; truncate -s 2G a/big",
+        "mkdir a; echo 1 > a/f; rdiff-backup --current-time 1700000000 backup a b; echo 22 > a/f;"
+        "rdiff-backup --current-time 1700000050 backup a b; truncate -s 2G a/big",
         "test $(ls b/rdiff-backup-data/current_mirror.* | wc -l) = 2",
-        "{} b",
+        "{} b || test $? = 2",  # which is a warning
     ),
     "dpkg": Recipe(
         "var/lib/dpkg/lock",
@@ -177,7 +179,7 @@ RECIPES = {
     ),
     "micromamba": Recipe(
         "w/mamba/pkgs/cache/cache.lock",
-        f"{STALLED} /w/mamba/pkgs/cache/cache.lock {MICROMAMBA}",
+        f"strace -o /dev/null -e inject=fcntl:delay_exit=600s -P /w/mamba/pkgs/cache/cache.lock {MICROMAMBA}",
         MICROMAMBA,
         file("info/index.json", f"{{{PACKAGE}}}")
         + file("c/noarch/repodata.json", f'{{"packages": {{"p-1-0.tar.bz2": {{{PACKAGE}}}}}}}')
@@ -249,7 +251,13 @@ RECIPES = {
     ),
     "chromium": Recipe("w/p/SingletonLock", f"Xvfb :9 -nolock & sleep 1; DISPLAY=:9 {CHROMIUM} about:blank"),
     "firefox": Recipe("w/p/lock", "firefox-esr --headless --profile p about:blank", "", "mkdir p"),
-    "libreoffice": Recipe("w/.~lock.f.txt#", "soffice --headless --norestore f.txt", "", "echo text > f.txt"),
+    "libreoffice": Recipe(
+        "w/.~lock.f.txt#",
+        "soffice --headless --norestore f.txt",
+        "soffice --headless --convert-to pdf f.txt; ls f.pdf",
+        "echo text > f.txt",
+        is_blocked=False,  # only another user's edit is
+    ),
     "mysql": Recipe(
         "w/mysql.sock.lock",
         f"{MYSQL} --socket=/w/mysql.sock --mysqlx=OFF",

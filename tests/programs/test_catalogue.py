@@ -3,12 +3,13 @@
 import glob
 import json
 import os
+import signal
 import subprocess
 from pathlib import Path
 
 import pytest
 from support import put, reaper, run, until, wait_until_older
-from support.processes import children_of, end_descendants
+from support.processes import children_of, end_descendants, kill
 
 from programs.recipes import RECIPES
 from reaper.formats import TABLE
@@ -45,6 +46,13 @@ class Machine:
         return self.start(script).wait(120) == 0
 
     def crash(self):
+        """All at once, so that none cleans up after another."""
+        doomed = list(children_of(os.getpid()) - self._earlier)
+        for pid in doomed:
+            kill(pid, signal.SIGSTOP)
+            doomed += children_of(pid)
+        for pid in reversed(doomed):
+            kill(pid)
         end_descendants(self._earlier)
 
     def said(self):
@@ -98,7 +106,7 @@ def test_a_program(name, scratch):
     assert lock.lstat().st_ino == inode
 
     machine.crash()
-    if row.leftover is Leftover.BLOCKS and recipe.again:
+    if row.leftover is Leftover.BLOCKS and recipe.is_blocked:
         assert not machine.works(recipe.again)
     if row.runs_as:
         wait_until_older(lock, 1)

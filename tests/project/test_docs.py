@@ -13,6 +13,8 @@ from support import HOST, ROOT, run
 from reaper.cli.parsing import COMMANDS
 from reaper.config.keys import GLOBAL_KEYS, RULE_KEYS
 from reaper.formats import PARSERS
+from reaper.formats.fields import Leftover
+from reaper.formats.programs import catalogue
 from reaper.model import METADATA_NAMES, Reason
 from reaper.report.journal import Event
 from reaper.report.metrics import METRICS
@@ -31,7 +33,7 @@ def first_column(name):
 
 
 def test_config_keys():
-    keys = {*GLOBAL_KEYS, *RULE_KEYS, "watch", "path"}
+    keys = {*GLOBAL_KEYS, *RULE_KEYS, "watch", "path", "defaults"}
     assert first_column("docs/config.md") == keys
     assert all(key in text("docs/man/reaper.yaml.5") and f"{key}:" in text("config/reaper.yaml") for key in keys)
 
@@ -61,6 +63,7 @@ def test_events_fields_and_metrics():
 
 def test_formats():
     assert {*PARSERS, *METADATA_NAMES} <= quoted("docs/formats.md")
+    assert {row.name for row in catalogue.ROWS if row.leftover is not Leftover.NO_LOCK} <= quoted("docs/programs.md")
 
 
 @pytest.mark.parametrize("page", ["reaper.1", "reaper.yaml.5"])
