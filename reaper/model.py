@@ -365,4 +365,3 @@ class Outcome(NamedTuple):
     judgement: Judgement | None = None
     error: str = ""
     since: float | None = None  # when it was taken, for the commands that show that
-    is_logged: bool = False  # an earlier run has journalled its problem

@@ -4,12 +4,13 @@ import gc
 import os
 import sys
 from argparse import Namespace
+from functools import cache
 
 from reaper import __version__
 from reaper.cli import options
 from reaper.cli.parsing import Parser
 from reaper.model import Action, Config, Outcome
-from reaper.report import journal, problems, wording
+from reaper.report import journal, past, problems, wording
 from reaper.report.hooks import Hooks
 from reaper.report.journal import Event
 from reaper.report.metrics import MetricsFile, measure
@@ -69,13 +70,15 @@ def _once(config: Config, args: Namespace) -> int:
     hooks = Hooks(echo=True)
     once = Once(config, Access.WATCH, args.timeout, hooks.submit)
     talkative = os.isatty(1) and not (args.quiet or args.json)
-    failed = False
+    failed, logged_as_stuck = False, cache(past.stuck_ids)
     for _, outcomes in once.run():
         _print(outcomes, args, talkative)
         for outcome in outcomes:
             event = problems.event_for(outcome)
-            if event and event is not Event.WOULD_REAP and not outcome.is_logged:
-                problems.about_lock(event, outcome).log(echo=event is Event.FAILED)
+            if event and event is not Event.WOULD_REAP:
+                problem = problems.about_lock(event, outcome)
+                if "ID" not in problem.fields or problem.fields["ID"] not in logged_as_stuck():
+                    problem.log(echo=event is Event.FAILED)
                 failed = failed or event is Event.FAILED
     for path, summary in once.summaries.items():
         _conclude(path, summary, talkative)

@@ -38,7 +38,10 @@ def about_lock(event: Event, outcome: Outcome) -> Problem:
     elif event is Event.LONG_HELD and judgement and judgement.blocking:
         subject += f" {'is stuck, and may have' if judgement.never_goes else 'has'} blocked others for "
         subject += duration(judgement.blocking)
-    return Problem(event, f"{subject}: {wording.why(outcome)}", wording.fields(outcome.path, judgement, outcome.reason))
+    fields = wording.fields(outcome.path, judgement, outcome.reason)
+    if judgement and judgement.is_stuck:
+        fields["ID"] = f"{judgement.snapshot.inode:x}-{judgement.snapshot.ctime_ns:x}"
+    return Problem(event, f"{subject}: {wording.why(outcome)}", fields)
 
 
 def about_job(job: JobRecord) -> Problem:

@@ -9,7 +9,6 @@ from typing import Any
 from reaper.judge.records import CREATOR, FLOCK, creator_record, flock_record, read_creator
 from reaper.linux import machine, own_files, snapshots
 from reaper.linux.directory import Directory
-from reaper.sweep import notes
 
 
 def write_flock(directory: Directory, name: str) -> None:
@@ -37,9 +36,9 @@ def _write(directory: Directory, record: str, said: dict[str, object]) -> None:
 
 
 def tidy(directory: Directory, names: Sequence[str]) -> None:
-    unneeded = {name for name in names if name.startswith((FLOCK, notes.PREFIX))}
+    unneeded = {name for name in names if name.startswith(FLOCK)}
     if unneeded:
-        unneeded -= {*map(flock_record, directory.listing), *map(notes.name_for, directory.listing)}
+        unneeded -= set(map(flock_record, directory.listing))
     for name in names:
         with suppress(OSError, UnicodeError):
             stored = read_creator(directory, name) if name.startswith(CREATOR) else None

@@ -15,7 +15,7 @@ from reaper.linux.directory import Directory
 from reaper.model import OWN_PREFIX, PAUSE, STOP, Action, Config, JobRecord, Judgement, Outcome, Reason, Rule, Watch
 from reaper.report import wording
 from reaper.report.summary import Summary
-from reaper.sweep import beacon, job_records, notes
+from reaper.sweep import beacon, job_records
 from reaper.sweep.flock_files import remember
 from reaper.sweep.reaping import OnReap, Reaping
 from reaper.sweep.rules import Overlaps, Rules, is_anothers, rule_for, rules_below
@@ -213,8 +213,6 @@ class Sweep:
             self._named_hosts.add(host.lower())
         if self._access is Access.READ and not self.visit.history:
             return outcome._replace(since=_taken_at(judgement, batch))
-        if self._access is Access.WATCH and not self.visit.history and judgement.is_stuck:
-            return outcome._replace(is_logged=notes.was_logged_as_stuck(batch.directory, judgement))
         return outcome
 
 

@@ -70,14 +70,13 @@ def test_it_is_journalled_once_also_from_cron(locks, journal, daemon):
     lock = put(locks / "a.lock", "prose")
     for _ in range(3):
         sweep(locks, "--ttl", "1ms")
+        journal.wait_for("long-held")
     (entry,) = journal.entries("long-held")
     assert "is stuck" in entry["MESSAGE"]
     put(lock, "other prose")
     sweep(locks, "--ttl", "1ms")
     assert len(journal.entries("long-held")) == 2
     lock.unlink()
-    sweep(locks)
-    assert names(locks) == []
     daemon("-w", locks, "--ttl", "300ms")
     put(lock, "prose")
     assert len(journal.wait_for("long-held", 3)) == 3
