@@ -10,12 +10,17 @@ NEED := packaging/need-packages
 LAST_RELEASE := 6786e26
 ZOO_PACKAGES := php-cli perl sudo cron
 PROGRAMS_ROOT ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/lock-reaper/programs-$(firstword $(shell cksum tests/programs/build-root))
+OLDEST_PYTHON := 3.9
+NEWEST_PYTHON := 3.15
+OLDEST := $(shell sed -n 's/^    "\([A-Za-z]*\)>=\([0-9.]*\).*/\1==\2/p' pyproject.toml)
+OLDEST_WATCHDOG := $(patsubst watchdog==%,%,$(filter watchdog==%,$(OLDEST)))
+TEST_PYTHON ?= $(VENV)/bin/python
 PIP := -m pip install --quiet --disable-pip-version-check
 
-.PHONY: help demo test lint test-container test-producers test-programs test-vm zoo soak bench install uninstall deb clean
+.PHONY: help demo test lint generated test-oldest test-newest test-container test-producers test-programs test-vm zoo soak bench install uninstall deb rpm clean
 
 help:
-	@echo "make demo | test | lint | test-container | test-producers | test-programs | test-vm | zoo | soak | bench | install | uninstall | deb | clean"
+	@echo "make demo | test | lint | generated | test-oldest | test-newest | test-container | test-producers | test-programs | test-vm | zoo | soak | bench | install | uninstall | deb | rpm | clean"
 
 $(VENV)/ready: pyproject.toml
 	$(NEED) python3-venv python3-dev gcc libc6-dev pkg-config libsystemd-dev
@@ -23,11 +28,11 @@ $(VENV)/ready: pyproject.toml
 	$(VENV)/bin/python $(PIP) --use-pep517 --editable '.[journal,test,lint]'
 	touch $@
 
-# Debian's watchdog is too old, so an installed reaper has a copy of its own.
+# Distributions have no watchdog or an untested one, so an installed reaper has a copy that runs on every Python.
 build/vendor/ready: pyproject.toml
 	$(NEED) python3-venv
 	rm -rf build/vendor build/pip && $(PYTHON) -m venv build/pip
-	build/pip/bin/python $(PIP) --no-compile --no-deps --target build/vendor "$$(grep -o 'watchdog>[^"]*' pyproject.toml)"
+	build/pip/bin/python $(PIP) --no-compile --no-deps --target build/vendor watchdog==$(OLDEST_WATCHDOG)
 	rm -rf build/pip build/vendor/bin && touch $@
 	test "$$(id -u)" != 0 || chown -R --reference=. build
 
@@ -55,12 +60,27 @@ demo: $(VENV)/ready
 	@PATH="$(CURDIR)/$(VENV)/bin:$$PATH" docs/examples/demo.sh
 
 test: $(VENV)/ready build/vendor/ready build/release/ready build/promtool/usr/bin/promtool
-	$(NEED) php-cli php-symfony-console systemd git procps python3-psutil python3-yaml python3-systemd groff-base $(ZOO_PACKAGES)
-	$(WITHIN) $(VENV)/bin/pytest $(TESTS)
+	$(NEED) php-cli php-symfony-console systemd git procps python3-psutil python3-yaml python3-systemd groff-base lintian rpm $(ZOO_PACKAGES)
+	$(WITHIN) $(TEST_PYTHON) -m pytest $(TESTS)
 
 # As a container runtime would start it: its own PIDs, and none of root's rights over the machine.
 test-container:
 	$(MAKE) test WITHIN='unshare --pid --fork --mount-proc --kill-child setpriv --bounding-set=-sys_admin,-sys_ptrace,-lease'
+
+# From conda-forge, whose Pythons have no pidfd. The oldest also goes without systemd-python.
+build/python-%/ready: pyproject.toml $(VENV)/ready
+	rm -rf $(@D) && micromamba create --quiet --yes --channel conda-forge --prefix $(CURDIR)/$(@D) python=$* pip
+	$(@D)/bin/python $(PIP) --editable $(if $(filter $(OLDEST_PYTHON),$*),'.[test]' $(OLDEST),'.[test,journal]')
+	touch $@
+
+# The last release needs Python 3.11 and a pidfd, so it always runs under the system's.
+test-oldest: build/python-$(OLDEST_PYTHON)/ready
+test-newest: build/python-$(NEWEST_PYTHON)/ready
+test-oldest test-newest:
+	$(MAKE) test TEST_PYTHON=$(CURDIR)/$(<D)/bin/python
+
+generated: $(VENV)/ready
+	$(VENV)/bin/python packaging/generate.py .
 
 lint: $(VENV)/ready
 	$(VENV)/bin/ruff check .
@@ -96,7 +116,7 @@ bench: $(VENV)/ready
 	build/bench/bin/python tests/bench $(BENCH)
 
 install: build/vendor/ready
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "reaper needs Python 3.11 or later")'
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 9) and "reaper needs Python 3.9 or later")'
 	$(if $(DESTDIR),,$(NEED) python3-psutil python3-yaml python3-systemd)
 	rm -rf "$(DESTDIR)$(LIB)"
 	install -d "$(DESTDIR)$(LIB)" "$(DESTDIR)$(PREFIX)/bin" "$(DESTDIR)$(UNITDIR)"
@@ -112,13 +132,14 @@ install: build/vendor/ready
 	install -m 755 -t "$(DESTDIR)$(SHARE)/reaper" docs/examples/put-back.py
 	install -D -m 644 -t "$(DESTDIR)$(SHARE)/man/man1" docs/man/reaper.1
 	install -D -m 644 -t "$(DESTDIR)$(SHARE)/man/man5" docs/man/reaper.yaml.5
+	cat LICENSE packaging/notices | install -D -m 644 /dev/stdin "$(DESTDIR)$(SHARE)/doc/lock-reaper/copyright"
 	install -D -m 644 packaging/completion.bash "$(DESTDIR)$(SHARE)/bash-completion/completions/reaper"
 	test -d "$(DESTDIR)/etc/reaper/reaper.d" || install -d "$(DESTDIR)/etc/reaper/reaper.d"
 	test -e "$(DESTDIR)/etc/reaper/reaper.yaml" || test -L "$(DESTDIR)/etc/reaper/reaper.yaml" || \
 	    install -m 644 config/reaper.yaml "$(DESTDIR)/etc/reaper/reaper.yaml"
 ifeq ($(DESTDIR),)
 	if test -d /run/systemd/system; then systemctl daemon-reload && journalctl --update-catalog; fi
-	@echo "Next: add a watch to /etc/reaper/reaper.yaml, run 'reaper check', then 'systemctl enable --now reaper'."
+	@echo "Next: 'reaper scan' finds locks. Add a watch to /etc/reaper/reaper.yaml, then 'systemctl enable --now reaper'."
 endif
 
 # The config stays.
@@ -126,7 +147,7 @@ uninstall:
 ifeq ($(DESTDIR),)
 	-if test -d /run/systemd/system; then systemctl stop 'reaper@*'; systemctl disable --now reaper reaper@.service reaper-once.timer; fi
 endif
-	rm -rf "$(DESTDIR)$(LIB)" "$(DESTDIR)$(SHARE)/reaper"
+	rm -rf "$(DESTDIR)$(LIB)" "$(DESTDIR)$(SHARE)/reaper" "$(DESTDIR)$(SHARE)/doc/lock-reaper"
 	rm -f "$(DESTDIR)$(PREFIX)/bin/reaper" $(UNITS:%="$(DESTDIR)$(UNITDIR)/%") \
 	    "$(DESTDIR)$(PREFIX)/lib/systemd/catalog/reaper.catalog" "$(DESTDIR)$(SHARE)/bash-completion/completions/reaper" \
 	    "$(DESTDIR)$(SHARE)/man/man1/reaper.1" "$(DESTDIR)$(SHARE)/man/man5/reaper.yaml.5"
@@ -136,6 +157,10 @@ endif
 
 deb: build/vendor/ready
 	packaging/build-deb
+
+rpm: build/vendor/ready
+	command -v rpmbuild >/dev/null || $(NEED) rpm
+	packaging/build-rpm
 
 clean:
 	rm -rf $(VENV) build dist *.egg-info

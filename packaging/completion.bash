@@ -1,20 +1,28 @@
-# bash completion for reaper(1). Flags and formats come from the command's own help, so they cannot fall behind.
+# bash completion for reaper(1). Made by `make generated`; do not edit.
 _reaper() {
-    local word=${COMP_WORDS[COMP_CWORD]} previous=${COMP_WORDS[COMP_CWORD - 1]} command= choices=
-    local commands="status explain clear check run"
-    [[ $COMP_CWORD -gt 1 && " $commands " == *" ${COMP_WORDS[1]} "* ]] && command=${COMP_WORDS[1]}
-    case $previous in
-        --format) choices=$("${COMP_WORDS[0]}" --help | tr -s ' \n' ' ' | sed -E 's/- /-/g; s/.*auto \(default\), ([^:]*), or regex.*/auto \1/; s/,//g') ;;
+    local word=${COMP_WORDS[COMP_CWORD]} choices=
+    case ${COMP_WORDS[COMP_CWORD - 1]} in
+        --log-format) choices="text json" ;;
+        --format) choices="auto pid dir metadata host-pid marker flock symlink singleton-command filelock flufl qt git pacman unison" ;;
         --if-alive) choices="reap keep" ;;
         --shared) choices="auto true false" ;;
         --owner) choices="content creator" ;;
+        --children) choices="wait ignore" ;;
         --) mapfile -t COMPREPLY < <(compgen -c -- "$word"); return ;;
-        *) if [[ $word == -* ]]; then
-               choices=$("${COMP_WORDS[0]}" $command --help | grep -E '^  -' | sed -E 's/^  //; s/  .*//' | grep -oE -- '--[a-z-]+')
-           elif [[ $COMP_CWORD == 1 ]]; then
-               choices=$commands
-           fi ;;
     esac
+    if [[ -z $choices && $word == -* ]]; then
+        case ${COMP_WORDS[1]} in
+            scan) choices="--help --json --suggest --config --timeout" ;;
+            status) choices="--help --health --json --config --watch --match --exclude --depth --format --ttl --ownerless-ttl --if-alive --min-age --warn-after --shared --owner --children --on-reap --on-reap-timeout --interval --host-alias --metrics-file --timeout" ;;
+            explain) choices="--help --config --watch --match --exclude --depth --format --ttl --ownerless-ttl --if-alive --min-age --warn-after --shared --owner --children --on-reap --on-reap-timeout --interval --host-alias --metrics-file" ;;
+            clear) choices="--help --force --yes --config --watch --match --exclude --depth --format --ttl --ownerless-ttl --if-alive --min-age --warn-after --shared --owner --children --on-reap --on-reap-timeout --interval --host-alias --metrics-file" ;;
+            check) choices="--help --syntax-only --config --watch --match --exclude --depth --format --ttl --ownerless-ttl --if-alive --min-age --warn-after --shared --owner --children --on-reap --on-reap-timeout --interval --host-alias --metrics-file --timeout" ;;
+            run) choices="--help --lock --mkdir --ttl --wait --min-interval --expect-every --timeout --kill-after --slots --children --busy-exit --stop-file --log --config" ;;
+            *) choices="--help --version --once --dry-run --json --quiet --log-format --config --watch --match --exclude --depth --format --ttl --ownerless-ttl --if-alive --min-age --warn-after --shared --owner --children --on-reap --on-reap-timeout --interval --host-alias --metrics-file --timeout" ;;
+        esac
+    elif [[ $COMP_CWORD == 1 ]]; then
+        choices="scan status explain clear check run"
+    fi
     mapfile -t COMPREPLY < <(compgen -W "$choices" -- "$word")
 }
 complete -o default -F _reaper reaper

@@ -3,13 +3,15 @@
 The names in `__all__` are the whole public Python surface. Every submodule is private.
 """
 
+from __future__ import annotations
+
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from reaper.jobs.errors import LockBusy, LockError, LockLost
     from reaper.jobs.holding import Lock, hold
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["Lock", "LockBusy", "LockError", "LockLost", "hold"]
 
 

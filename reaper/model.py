@@ -1,9 +1,11 @@
 """Plain data, in the order of a lock's way: its rule, its snapshot, its contents, the evidence, the outcome."""
 
-from enum import StrEnum
+from __future__ import annotations
+
 from math import inf
 from typing import NamedTuple, Protocol
 
+from reaper.compat import StrEnum
 from reaper.text import matcher
 
 OWN_PREFIX = ".reaper."
@@ -42,7 +44,7 @@ class Rule(NamedTuple):
     def fits(self, name: str) -> bool:
         return matcher(self.match)(name) is not None and not (self.exclude and self.excludes(name))
 
-    def ttl_for(self, contents: "Contents") -> float | None:
+    def ttl_for(self, contents: Contents) -> float | None:
         if contents.ttl is not None:
             return contents.ttl
         return self.ownerless_ttl if contents.pid is None and self.ownerless_ttl is not None else self.ttl
@@ -83,7 +85,7 @@ class Snapshot(NamedTuple):
     mtime: float
     ctime_ns: int
     content: bytes = b""  # a symlink's is its target
-    entries: tuple[tuple[str, "Snapshot"], ...] = ()
+    entries: tuple[tuple[str, Snapshot], ...] = ()
     unread: str = ""  # why the content was not read, if it was not
     mode: int = 0
     gid: int = 0
@@ -150,7 +152,7 @@ class Contents(NamedTuple):
     companions: tuple[str, ...] = ()  # names beside the lock that go with it
     guard: str = ""  # a file beside it whose POSIX lock is the real lock
     by_creator: bool = False  # the owner comes from a creator record, not from the lock
-    or_else: "Contents | Unrecognised | None" = None  # another likely meaning, by which it must be stale too
+    or_else: Contents | Unrecognised | None = None  # another likely meaning, by which it must be stale too
 
 
 class Unrecognised(NamedTuple):

@@ -1,5 +1,7 @@
 """Untrusted names as harmless text, patterns of names, and durations to and from words."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Callable
 from fnmatch import translate

@@ -1,5 +1,7 @@
 """The command line. Each command is a module with `main(arguments)`, imported only when it is the one asked for."""
 
+from __future__ import annotations
+
 import io
 import os
 import sys

@@ -1,5 +1,7 @@
 """`reaper check`: is the config right, and can this process do its job here? It writes nothing."""
 
+from __future__ import annotations
+
 import os
 import shutil
 from collections import Counter
@@ -8,7 +10,7 @@ from collections.abc import Iterator
 from reaper.cli import options
 from reaper.cli.parsing import Parser
 from reaper.config import paths
-from reaper.linux import machine
+from reaper.linux import machine, processes
 from reaper.linux.directory import Directory
 from reaper.model import Action, Config, Judgement, Outcome, Reason, Rule, State, Watch
 from reaper.report import journal, wording
@@ -74,10 +76,9 @@ def _host(config: Config) -> Iterator[Remark]:
     yield from ((ERROR, f"{path}: {wording.CROWDED}") for path in config.crowded)
     if not (config.watches or config.unmatched):
         yield WARNING, "nothing is watched; add a directory, like `watch: [/run/lock/myapp]`"
-    if why := journal.why_unreached():
-        yield WARNING, f"the journal is not reached ({why}); reaps go to standard error"
-    else:
-        yield OK, "the journal is reached"
+    yield (OK if journal.is_reached() else WARNING), journal.describe()
+    if why := processes.why_no_pidfd():
+        yield WARNING, f"there is no pidfd ({why}), so the daemon polls for exits; that is as safe, and slower"
     if not machine.sees_all_processes():
         yield WARNING, "/proc hides other users' processes, so their locks can only expire; run as root"
     elif machine.in_container():

@@ -1,5 +1,7 @@
 """`reaper clear`: remove one lock by hand, through the same removal as a sweep, and log it."""
 
+from __future__ import annotations
+
 import os
 import pwd
 import sys

@@ -1,5 +1,7 @@
 """`reaper explain`: the evidence on one lock, the verdict, and the next step."""
 
+from __future__ import annotations
+
 import os
 import pwd
 import shlex
@@ -174,23 +176,20 @@ def _next_step(path: str, judgement: Judgement, located: Located, args: Namespac
         return _how_to_end([judgement.holder]) if judgement.holder else "find the holder as root, with `lslocks`"
     if owner.state is State.ALIVE and owner.live_pid:
         return _how_to_end(owner.survivors or [owner.live_pid])
-    match reason:
-        case Reason.PROTECTED if judgement.never_goes:
-            return "if its program is not running, do as the verdict says"
-        case Reason.PROTECTED | Reason.KERNEL_MANAGED:
-            return "leave it in place"
-        case Reason.PAUSED:
-            return f"remove the PAUSE file in the watch or beside the config, or run `{clear}`"
-        case Reason.TOO_YOUNG | Reason.SETTLING | Reason.IN_USE:
-            return f"wait, or if you are sure that nothing uses it, `{clear} --force`"
-        case Reason.AMBIGUOUS:
-            return f"see how its job takes it, and declare it; if it is a lock that no job uses, `{clear} --force`"
-        case Reason.UNRECOGNISED if judgement.snapshot.kind is Kind.DIRECTORY or judgement.snapshot.unread:
-            return "look at it yourself; if it is no lock, add its name to `exclude`"
-        case Reason.UNRECOGNISED:
-            return (
-                f"if it is no lock, `exclude` it; if it is, describe it with a regex `format`, or run `{clear} --force`"
-            )
+    if reason is Reason.PROTECTED and judgement.never_goes:
+        return "if its program is not running, do as the verdict says"
+    if reason in (Reason.PROTECTED, Reason.KERNEL_MANAGED):
+        return "leave it in place"
+    if reason is Reason.PAUSED:
+        return f"remove the PAUSE file in the watch or beside the config, or run `{clear}`"
+    if reason in (Reason.TOO_YOUNG, Reason.SETTLING, Reason.IN_USE):
+        return f"wait, or if you are sure that nothing uses it, `{clear} --force`"
+    if reason is Reason.AMBIGUOUS:
+        return f"see how its job takes it, and declare it; if it is a lock that no job uses, `{clear} --force`"
+    if reason is Reason.UNRECOGNISED and (judgement.snapshot.kind is Kind.DIRECTORY or judgement.snapshot.unread):
+        return "look at it yourself; if it is no lock, add its name to `exclude`"
+    if reason is Reason.UNRECOGNISED:
+        return f"if it is no lock, `exclude` it; if it is, describe it with a regex `format`, or run `{clear} --force`"
     if contents.host and contents.pid and owner.reason is Reason.FOREIGN_HOST:
         return f"on {contents.host}, run `ps -fp {contents.pid}`; if the job is gone, `{clear} --force`"
     return f"make sure that the job is not running, then `{clear} --force`"

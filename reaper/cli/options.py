@@ -1,5 +1,7 @@
 """From `-c FILE`, or from `-w DIR` and a flag per key, to a Config."""
 
+from __future__ import annotations
+
 import os
 import resource
 from argparse import SUPPRESS, Namespace

@@ -1,5 +1,7 @@
 """`reaper run`."""
 
+from __future__ import annotations
+
 import argparse
 import os
 from math import inf

@@ -1,5 +1,7 @@
 """`reaper scan`."""
 
+from __future__ import annotations
+
 import json
 import os
 import sys

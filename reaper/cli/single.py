@@ -1,5 +1,7 @@
 """What `explain` and `clear` share: the one lock that the admin names."""
 
+from __future__ import annotations
+
 import os
 from argparse import Namespace
 

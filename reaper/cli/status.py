@@ -1,5 +1,7 @@
 """`reaper status`: every lock, problems first. It reads the directories itself, and writes nothing."""
 
+from __future__ import annotations
+
 import json
 from argparse import Namespace
 

@@ -1,5 +1,7 @@
 """Rows in aligned columns, with problems in colour."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Sequence
 from enum import IntEnum
@@ -43,10 +45,10 @@ def verdict_of(outcome: Outcome) -> str:
 
 def show(headings: Sequence[str], rows: Sequence[tuple[Severity, Sequence[str]]]) -> None:
     lines = [(severity, [printable(cell) or "-" for cell in row]) for severity, row in [(Severity.OK, headings), *rows]]
-    widths = [min(max(map(_width, column)), _WIDEST) for column in zip(*(row for _, row in lines), strict=True)]
+    widths = [min(max(map(_width, column)), _WIDEST) for column in zip(*(row for _, row in lines))]
     coloured = os.isatty(1) and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
     for severity, row in lines:
-        line = "  ".join(cell + " " * (width - _width(cell)) for cell, width in zip(row, widths, strict=True)).rstrip()
+        line = "  ".join(cell + " " * (width - _width(cell)) for cell, width in zip(row, widths)).rstrip()
         print(f"{_COLOURS[severity]}{line}\033[0m" if coloured and severity else line)
 
 

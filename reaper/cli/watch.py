@@ -1,5 +1,7 @@
 """`reaper`, the daemon, and `reaper --once`."""
 
+from __future__ import annotations
+
 import gc
 import os
 import sys
@@ -45,6 +47,8 @@ def parser() -> Parser:
     parser.add_argument("-n", "--dry-run", action="store_true", help="same decisions, nothing written anywhere")
     parser.add_argument("--json", action="store_true", help="with --once: a JSON object per lock, one a line")
     parser.add_argument("-q", "--quiet", action="store_true", help="print only errors")
+    as_json = "json: also write each event to standard output, as a JSON object (default text)"
+    parser.add_argument("--log-format", metavar="text|json", type=str.lower, choices=("text", "json"), help=as_json)
     options.add_to(parser)
     return parser
 
@@ -54,14 +58,18 @@ def main(arguments: list[str]) -> int:
     args = command.parse_args(arguments)
     if args.json and not args.once:
         command.error("--json needs --once")
+    as_json = args.log_format == "json"
+    if as_json and args.json:
+        command.error("--json and --log-format json would both write to standard output; choose one")
     if args.once:
+        args.quiet = args.quiet or as_json
         config = options.load_or_exit(command, args)
-        journal.configure(muted=args.dry_run)
+        journal.configure(muted=args.dry_run, as_json=as_json)
         return _once(config, args)
     config = options.written_or_exit(command, args, needs_watches=False)
     from reaper.daemon import Daemon
 
-    journal.configure(muted=args.dry_run, echo=os.isatty(2) and not args.quiet)
+    journal.configure(muted=args.dry_run, echo=os.isatty(2) and not args.quiet, as_json=as_json)
     return Daemon(config, lambda: options.load(args), args.dry_run).run()
 
 
@@ -75,7 +83,7 @@ def _once(config: Config, args: Namespace) -> int:
         _print(outcomes, args, talkative)
         for outcome in outcomes:
             event = problems.event_for(outcome)
-            if event and event is not Event.WOULD_REAP:
+            if event and (event is not Event.WOULD_REAP or args.log_format == "json"):
                 problem = problems.about_lock(event, outcome)
                 if "ID" not in problem.fields or problem.fields["ID"] not in logged_as_stuck():
                     problem.log(echo=event is Event.FAILED)
@@ -86,10 +94,10 @@ def _once(config: Config, args: Namespace) -> int:
     hooks.wait()
     if config.metrics_file and not args.dry_run:
         try:
-            MetricsFile(config.metrics_file).write(measure(once.summaries, hooks.failures))
+            MetricsFile(config.metrics_file, config.file).write(measure(once.summaries, hooks.failures))
         except OSError as error:
-            problem = f"cannot write the metrics: {error.strerror}"
-            problems.about_watch(Event.PROBLEM, config.metrics_file, problem).log(echo=True)
+            why = f"cannot write the metrics: {error.strerror}"
+            problems.about_watch(Event.PROBLEM, config.metrics_file, why).log(echo=True)
             failed = True
     return int(failed or hooks.failures > 0)
 
@@ -115,6 +123,6 @@ def _conclude(path: str, summary: Summary, talkative: bool) -> None:
         if job.is_overdue:
             problems.about_job(job).log(echo=talkative)
     if talkative and not summary.unreadable:
-        locks = counted(summary.states.total() + summary.reaps, "lock")
+        locks = counted(sum(summary.states.values()) + summary.reaps, "lock")
         unmatched = f"; {counted(summary.unmatched, 'other entry', 'other entries')} matched no pattern"
         print(printable(f"{path}: {locks}, {summary.reaps} reaped{unmatched * bool(summary.unmatched)}"))

@@ -4,6 +4,8 @@ Only PyYAML's node tree is used. Its own typing would read `1:30` as 90 and `no`
 silence, and forget line numbers.
 """
 
+from __future__ import annotations
+
 import os
 import stat
 from collections.abc import Callable, Iterable

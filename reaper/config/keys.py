@@ -1,5 +1,7 @@
 """Every config key and how its value is read. The YAML file and the flags share this table."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
@@ -115,7 +117,7 @@ RULE_KEYS = {
     "shared": Key(_shared, "auto|true|false", "do other hosts write here? (default auto)"),
     "owner": Key(_one_of("content", "creator"), "content|creator", "creator: whoever made an ownerless lock owns it"),
     "children": Key(_one_of("wait", "ignore"), "wait|ignore", "for a dead owner's children to end (default wait)"),
-    "dry_run": Key(_boolean, "", "same decisions, nothing written anywhere"),
+    "dry_run": Key(_boolean, "true|false", "judge and report, but remove nothing (default false)"),
     "on_reap": Key(str, "COMMAND", "run this after each reap, without a shell", many=True),
     "on_reap_timeout": Key(positive_duration, "DURATION", "kill that command after this long (default 30s)"),
 }

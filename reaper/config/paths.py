@@ -1,5 +1,7 @@
 """From the paths that a config names to the directories that are watched: wildcards, and single files."""
 
+from __future__ import annotations
+
 import os
 import stat
 import threading
@@ -37,7 +39,7 @@ class Paths:
 
     def look(self, patience: float) -> None:
         began = time.monotonic()
-        hangs = {mount.point for mount in mounts.table().values() if mount.network} - {"/"}
+        hangs = mounts.may_hang(mounts.table().values())
         for watch in self._config.watches:
             known = self._threads.get(watch.path)
             if watch.path not in self._settled and not (known and known.is_alive()):

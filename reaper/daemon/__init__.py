@@ -1,5 +1,7 @@
 """The daemon: a worker thread per watch, and a main thread that never touches a watched file system."""
 
+from __future__ import annotations
+
 import os
 import signal
 import threading
@@ -11,6 +13,7 @@ from reaper.config.paths import Paths
 from reaper.daemon import systemd
 from reaper.daemon.worker import Worker
 from reaper.linux.machine import readable
+from reaper.linux.wakeup import Wakeup
 from reaper.model import Config
 from reaper.report import journal
 from reaper.report.hooks import Hooks
@@ -38,7 +41,7 @@ class Daemon:
         self._problems = OpenProblems()
         self._metrics: MetricsFile | None = None
         self._metrics_writer: threading.Thread | None = None
-        self._news = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+        self._news = Wakeup()
         self._status = ""
         self._paths = Paths(config)
         self._next_look = 0.0
@@ -52,9 +55,8 @@ class Daemon:
         watchdog = systemd.watchdog_period()
         while True:
             period = min(watchdog / 3, max(self._config.interval, _REPORT_GAP))
-            ready = readable([signals, self._news], min(period, _LOOK_AGAIN) if self._paths.may_change else period)
-            if self._news in ready:
-                os.eventfd_read(self._news)
+            ready = readable([signals, self._news.fd], min(period, _LOOK_AGAIN) if self._paths.may_change else period)
+            self._news.clear()
             self._follow_paths()
             if not all(worker.is_alive() and not worker.crashed for worker in self._workers.values()):
                 journal.log(Event.FAILED, "a worker died of an internal error; exiting")
@@ -79,7 +81,7 @@ class Daemon:
         systemd.notify("READY=1")
 
     def _configure(self, written: Config, done: str) -> None:
-        self._paths = Paths(written, self._tell)
+        self._paths = Paths(written, self._news.ring)
         self._paths.look(_STARTING_TIME)
         self._apply(self._paths.config(), done)
 
@@ -89,9 +91,6 @@ class Daemon:
             self._paths.look(0)
         if (config := self._paths.config()) != self._config:
             self._apply(config, "directories came or went")
-
-    def _tell(self) -> None:
-        os.eventfd_write(self._news, 1)
 
     def _apply(self, config: Config, done: str) -> None:
         for path in set(config.crowded) - set(self._config.crowded):
@@ -103,7 +102,7 @@ class Daemon:
             if worker := old.pop(watch.path, None):
                 worker.reconfigure(watch, config)
             else:
-                worker = Worker(watch, config, self._hooks.submit, self._tell)
+                worker = Worker(watch, config, self._hooks.submit, self._news.ring)
                 worker.start()
             self._workers[watch.path] = worker
         for path, worker in old.items():
@@ -112,7 +111,7 @@ class Daemon:
         if not config.metrics_file or self._dry_run:
             self._metrics = None
         elif not self._metrics or self._metrics.path != config.metrics_file:
-            self._metrics = MetricsFile(config.metrics_file)
+            self._metrics = MetricsFile(config.metrics_file, config.file)
         watching = ", ".join([*self._workers, *config.unmatched])[:10_000] or f"nothing; add a watch to {config.file}"
         journal.log(Event.CONFIGURED, f"{done}, watching {watching}")
 
@@ -137,7 +136,7 @@ class Daemon:
         if self._metrics and not (self._metrics_writer and self._metrics_writer.is_alive()):
             # The writer gets only numbers, since a reload may change the workers while it waits for its disk.
             task = self._metrics, measure(summaries, self._hooks.failures)
-            self._metrics_writer = threading.Thread(target=self._write_metrics, args=task, daemon=True)
+            self._metrics_writer = threading.Thread(target=self._write_metrics, args=task, name="metrics", daemon=True)
             self._metrics_writer.start()
 
     def _write_metrics(self, metrics: MetricsFile, values: dict[str, float]) -> None:

@@ -1,32 +1,39 @@
 """What a worker waits for: the exit of each lock's owner, and each lock's next deadline."""
 
+from __future__ import annotations
+
 import heapq
 import os
 import resource
 import select
 import time
 
+from reaper import compat
+from reaper.linux import processes
+from reaper.linux.processes import Presence
+from reaper.linux.wakeup import Wakeup
+
 MAX_PIDFDS = 50_000
 _RESERVED = 4096
+_POLL_EVERY, _POLL_EACH = 0.1, 0.002  # seconds; the second is for each owner, so that polling takes little of a core
 
 
 class Agenda:
     def __init__(self) -> None:
         self._poll = select.epoll()
-        self._wake = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
-        self._poll.register(self._wake, select.EPOLLIN)
+        self._wake = Wakeup()
+        self._poll.register(self._wake.fd, select.EPOLLIN)
         self._pidfds: dict[int, int] = {}  # by PID
         self._waiters: dict[int, tuple[int, set[str]]] = {}  # by pidfd: the PID and its locks
         self._owners: dict[str, int] = {}
+        self._polled: dict[str, int] = {}  # the owners that have no pidfd
+        self._next_poll = 0.0
         self._due: dict[str, float] = {}
         self._deadlines: list[tuple[float, str]] = []
         # Descriptors are handed out lowest first, so this leaves the rest for sweeping, across all workers.
         limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         self._highest_fd = min(max(limit - _RESERVED, limit // 2), MAX_PIDFDS)
         self.overflowed = False
-
-    def __del__(self) -> None:
-        os.close(self._wake)  # not in close(): other threads may still call wake()
 
     def close(self) -> None:
         for pidfd in self._waiters:
@@ -35,13 +42,14 @@ class Agenda:
 
     @property
     def awaits_exits(self) -> bool:
-        return bool(self._owners)
+        return bool(self._owners or self._polled)
 
     def wake(self) -> None:
-        os.eventfd_write(self._wake, 1)
+        self._wake.ring()
 
     def await_exit(self, path: str, pid: int | None) -> bool:
-        """Returns whether we will hear of that exit."""
+        """Returns whether we will hear of that exit before its PID can be another's."""
+        self._polled.pop(path, None)
         if self._owners.get(path) != pid:
             self._stop_awaiting(path)
             if pid is not None:
@@ -52,13 +60,16 @@ class Agenda:
         pidfd = self._pidfds.get(pid)
         if pidfd is None:
             try:
-                pidfd = os.pidfd_open(pid)
-            except OSError:  # most likely it has just exited
+                pidfd = compat.pidfd_open(pid)
+            except ProcessLookupError:
                 self.recheck_in(path, 0.01)
+                return
+            except OSError:
+                self._polled[path] = pid
                 return
             if pidfd > self._highest_fd:
                 os.close(pidfd)
-                self.overflowed = True
+                self._polled[path], self.overflowed = pid, True
                 return
             self._poll.register(pidfd, select.EPOLLIN)
             self._pidfds[pid], self._waiters[pidfd] = pidfd, (pid, set())
@@ -85,6 +96,7 @@ class Agenda:
 
     def forget(self, path: str) -> None:
         self._stop_awaiting(path)
+        self._polled.pop(path, None)
         self._due.pop(path, None)
 
     def next_deadline(self, latest: float) -> float:
@@ -101,12 +113,25 @@ class Agenda:
 
     def take_exits(self, timeout: float) -> list[str]:
         """Sleep until an owner exits or somebody calls wake(). Returns the locks of those that exited."""
-        paths: list[str] = []
+        paths = self._take_polled_exits()
+        if self._polled or paths:
+            timeout = 0 if paths else min(timeout, self._next_poll - time.monotonic())
         for fd, _ in self._poll.poll(max(timeout, 0)):
-            if fd == self._wake:
-                os.eventfd_read(fd)
+            if fd == self._wake.fd:
+                self._wake.clear()
             else:
                 paths += self._waiters[fd][1]
         for path in paths:
             self._stop_awaiting(path)
+        return paths
+
+    def _take_polled_exits(self) -> list[str]:
+        if not self._polled or time.monotonic() < self._next_poll:
+            return []
+        pids = set(self._polled.values())
+        exited = {pid for pid in pids if processes.look(pid).presence is Presence.EXITED}
+        self._next_poll = time.monotonic() + max(_POLL_EVERY, len(pids) * _POLL_EACH)
+        paths = [path for path, pid in self._polled.items() if pid in exited]
+        for path in paths:
+            del self._polled[path]
         return paths

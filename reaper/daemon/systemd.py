@@ -1,5 +1,7 @@
 """The sd_notify protocol, which must work without the optional systemd-python."""
 
+from __future__ import annotations
+
 import os
 import socket
 from math import inf

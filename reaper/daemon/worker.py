@@ -1,5 +1,7 @@
 """One watch: sleep until a file event, an owner's exit, a deadline or the next sweep, then recheck what it concerns."""
 
+from __future__ import annotations
+
 import threading
 import time
 from collections.abc import Callable, Collection
@@ -117,7 +119,7 @@ class Worker(threading.Thread):
             self._give_up_for_now(error)
 
     def _give_up_for_now(self, error: OSError) -> None:
-        if self._remote or not isinstance(error, FileNotFoundError | NotADirectoryError | PermissionError):
+        if self._remote or not isinstance(error, (FileNotFoundError, NotADirectoryError, PermissionError)):
             self.history.note_outage()
         self._root, self._events.lost = None, False
         self._events.take()
@@ -190,7 +192,7 @@ class Worker(threading.Thread):
     def _review_problems(self) -> None:
         found, path = {*self._problems, *wording.problems_of(self.summary)}, self._watch.path
         if self._agenda.overflowed:
-            found.add("there are more live owners than descriptors to spare, so some exits wait for the next sweep")
+            found.add("there are more live owners than descriptors to spare, so some exits are noticed later")
         for problem in self._watch_problems.open.keys() - found:
             self._watch_problems.end(problem, f"{path}: resolved: {problem}" if problem else f"{path} is watched again")
         for problem in found:

@@ -1,5 +1,7 @@
 """`reaper scan`: find locks by name, by content and in the kernel's table. It changes nothing."""
 
+from __future__ import annotations
+
 import os
 import threading
 import time
@@ -27,7 +29,7 @@ class Scan:
     def __init__(self, config: Config, rule_for: RuleFor, timeout: float, on_progress: OnProgress) -> None:
         self._examiner, self._timeout, self._on_progress = Examiner(config, rule_for), timeout, on_progress
         self._mounts = {mount.point: mount for mount in mounts.table().values()}
-        self._hangs = {point for point, mount in self._mounts.items() if mount.network} - {"/"}
+        self._hangs = mounts.may_hang(self._mounts.values())
         self._found: dict[str, Found] = {}
         self._steps = 0
         self.entries = 0

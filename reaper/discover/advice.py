@@ -1,5 +1,7 @@
 """What to do about each lock that a scan found: a next step, and a config that is safe to apply as it is."""
 
+from __future__ import annotations
+
 import os
 import shlex
 from collections.abc import Iterable, Iterator

@@ -1,10 +1,12 @@
 """Which candidates are locks, and whose. The verdict is the one judge's."""
 
+from __future__ import annotations
+
 import os
 import re
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
-from typing import NamedTuple
+from typing import NamedTuple, Optional
 
 from reaper import formats
 from reaper.discover.search import Candidates
@@ -22,7 +24,7 @@ _LOWEST_LIKELY_PID = 300  # on a host, lower ones go to kernel threads
 _BATCH = 128
 _HERE = -100  # AT_FDCWD
 
-RuleFor = Callable[[str, str], Rule | None]  # the config's rule for a name in a directory
+RuleFor = Callable[[str, str], Optional[Rule]]  # the config's rule for a name in a directory
 
 
 class Found(NamedTuple):

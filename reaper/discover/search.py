@@ -1,5 +1,7 @@
 """Walk one file system quickly, and pick out the names that may be locks. Nothing is opened but directories."""
 
+from __future__ import annotations
+
 import os
 from collections import deque
 from collections.abc import Container, Iterator
@@ -39,7 +41,7 @@ class Search:
                     entries = list(listing)
                 below = [entry.path for entry in entries if entry.is_dir(follow_symlinks=False)]
             except OSError as error:
-                if path == self._top or not isinstance(error, FileNotFoundError | NotADirectoryError):
+                if path == self._top or not isinstance(error, (FileNotFoundError, NotADirectoryError)):
                     self.unreadable.append((path, error))
                 continue
             self.entries += len(entries)

@@ -5,6 +5,8 @@ for its own layout with a fault that the admin should hear about. What fits, but
 ambiguous until the admin declares its format.
 """
 
+from __future__ import annotations
+
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from functools import lru_cache

@@ -1,11 +1,14 @@
 """A row of the table, what its parser is given, and the fields that several layouts share."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Callable
 from contextlib import suppress
 from enum import Enum
 from typing import NamedTuple
 
+from reaper.compat import extended_iso
 from reaper.model import Contents, Kind, Snapshot, Unrecognised
 
 MAX_PID = 2**22  # the kernel's own limit; a larger number is a timestamp or a counter
@@ -22,7 +25,7 @@ class Entry(NamedTuple):
     declared: bool  # the admin named this format
 
     @classmethod
-    def of(cls, name: str, snapshot: Snapshot, declared: bool) -> "Entry":
+    def of(cls, name: str, snapshot: Snapshot, declared: bool) -> Entry:
         if snapshot.kind is not _FILE or snapshot.unread:
             return cls(name, snapshot, None, declared)
         try:
@@ -118,7 +121,9 @@ def as_time(text: str) -> float | None:
     from datetime import datetime
 
     with suppress(ValueError, OverflowError, OSError):
-        return datetime.fromisoformat(re.sub(" ?(UTC|GMT)$", "Z", text.upper().replace("/", "-"))).timestamp()
+        return datetime.fromisoformat(
+            extended_iso(re.sub(" ?(UTC|GMT)$", "Z", text.upper().replace("/", "-")))
+        ).timestamp()
     spelled = re.sub(r"(?i)\b(UTC|GMT)\b(?![+-])", "+0000", re.sub(r"(?<= )([+-][0-9]{2})\b(?!:)", r"\g<1>00", text))
     for layout in ("%a, %d %b %Y %H:%M:%S %z", "%a %b %d %H:%M:%S %z %Y", "%a %b %d %H:%M:%S %Y"):
         with suppress(ValueError, OverflowError, OSError):

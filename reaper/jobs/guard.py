@@ -4,6 +4,8 @@ This host sees those children for itself, but other hosts see only the heartbeat
 pipe, which costs next to nothing. Only if the program dies without dismissing it does it become Python.
 """
 
+from __future__ import annotations
+
 import os
 import subprocess
 import sys

@@ -1,5 +1,7 @@
 """`reaper.hold`."""
 
+from __future__ import annotations
+
 import functools
 import inspect
 import os
@@ -9,7 +11,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from math import inf
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar, Union, cast
 
 from reaper.jobs import tree
 from reaper.jobs.errors import LockBusy, LockError, LockLost
@@ -22,7 +24,7 @@ from reaper.text import parse_duration
 if TYPE_CHECKING:
     from datetime import timedelta
 
-    Duration = float | str | timedelta
+    Duration = Union[float, str, timedelta]
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 _holders: dict[str, tuple[int, int, object]] = {}  # by real path: the process, its thread, and its asyncio task if any
@@ -52,10 +54,10 @@ class Lock:
 def hold(
     path: str | os.PathLike[str],
     *,
-    ttl: "Duration" = "5m",
-    wait: "Duration | None" = 0,
-    min_interval: "Duration | None" = None,
-) -> "_Hold":
+    ttl: Duration = "5m",
+    wait: Duration | None = 0,
+    min_interval: Duration | None = None,
+) -> _Hold:
     """Hold the lock at `path` for a `with` or `async with` block, or while a decorated function runs.
 
     `ttl` is how long other hosts wait for a heartbeat, which a background thread sends. `wait` is how long to wait for
@@ -93,7 +95,7 @@ class _Held:
         if os.getpid() != self._holder[0]:  # a forked child does not own it
             return
         _holders.pop(self._key, None)
-        if isinstance(error, SystemExit | KeyboardInterrupt) and self._children_run():
+        if isinstance(error, (SystemExit, KeyboardInterrupt)) and self._children_run():
             threading.Thread(target=self._release_after_the_children, daemon=True).start()
             return
         try:
@@ -123,7 +125,7 @@ class _Held:
 
 
 class _Hold:
-    def __init__(self, path: str | os.PathLike[str], *durations: "Duration | None") -> None:
+    def __init__(self, path: str | os.PathLike[str], *durations: Duration | None) -> None:
         self._path, self._durations = path, durations
         self._held: list[_Held] = []
 
@@ -207,10 +209,10 @@ class _Hold:
         return cast(_F, functools.wraps(function)(wrapper))
 
 
-def _seconds(value: "Duration") -> float:
+def _seconds(value: Duration) -> float:
     if isinstance(value, str):
         return parse_duration(value)
-    seconds = float(value) if isinstance(value, int | float) else value.total_seconds()
+    seconds = float(value) if isinstance(value, (int, float)) else value.total_seconds()
     if not seconds >= 0:
         raise ValueError(f"{value!r} is not a duration")
     return seconds

@@ -1,12 +1,14 @@
 """The process that holds a job's lock: it outlives the wrapper, and stops the job before the lock can expire."""
 
+from __future__ import annotations
+
 import os
 import signal
 import struct
 import threading
 import time
 from contextlib import suppress
-from enum import IntEnum, nonmember
+from enum import IntEnum
 from math import inf
 from typing import NamedTuple
 
@@ -22,6 +24,7 @@ from reaper.report.journal import Event
 from reaper.text import duration
 
 TIMED_OUT, FAILED = 124, 125  # as timeout(1)
+NEWS_SIZE = 8
 _LOSS_GRACE = 0.1  # of the TTL, between TERM and KILL
 _TAKEN_GRACE = 0.2  # seconds: the lock is free for anyone already
 _STRAGGLERS = 0.2  # seconds that the caller waits for the rest of a job whose main process has ended
@@ -47,10 +50,9 @@ class News(IntEnum):
     """From the keeper to the wrapper, each with a number."""
 
     JOB, STOPPED, EXITED, ANSWER = range(4)
-    SIZE = nonmember(8)
 
     @classmethod
-    def unpack(cls, message: bytes) -> tuple["News", int]:
+    def unpack(cls, message: bytes) -> tuple[News, int]:
         kind, number = struct.unpack("ii", message)
         return cls(kind), number
 

@@ -1,5 +1,7 @@
 """Take a lock, keep its heartbeat going, know when it is lost, and give it back."""
 
+from __future__ import annotations
+
 import json
 import mmap
 import os

@@ -1,14 +1,14 @@
 """What `reaper run` logs: to the journal, and with --log to a file of JSON lines. Never to the job's own streams."""
 
-import json
+from __future__ import annotations
+
 import os
 import re
 import threading
-import time
 from contextlib import suppress
 
 from reaper.jobs.errors import LockError
-from reaper.linux import machine, snapshots
+from reaper.linux import snapshots
 from reaper.report import journal
 from reaper.report.journal import Event, Fields
 
@@ -42,10 +42,8 @@ class Log:
         journal.send(journal.entry(event, f"{self._command}: {message}", fields, priority))
         if self._log is None:
             return
-        line = {"time": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()), "event": event.label}
-        line |= {"host": machine.host_name(), "message": message}
         try:
-            os.write(self._log, json.dumps(line | {name.lower(): v for name, v in fields.items()}).encode() + b"\n")
+            os.write(self._log, journal.json_line(event.label, message, fields))
         except OSError as error:
             journal.complain(f"cannot write to the log: {error.strerror}")
 

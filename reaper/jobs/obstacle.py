@@ -1,5 +1,7 @@
 """Somebody's lock is in the way: the same sweep as the daemon's decides, by the same config, on that one name."""
 
+from __future__ import annotations
+
 import os
 import pwd
 import shlex

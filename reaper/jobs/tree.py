@@ -1,10 +1,13 @@
 """All the processes below this one. As their subreaper it adopts every orphan, so none can leave."""
 
+from __future__ import annotations
+
 import os
 import signal
 from collections.abc import Set
 from contextlib import suppress
 
+from reaper import compat
 from reaper.linux import processes
 
 _PR_SET_CHILD_SUBREAPER = 36
@@ -37,9 +40,22 @@ def send(number: int, spared: Set[int] = frozenset()) -> bool:
             try:
                 parent, state = processes.status(pid, b"PPid", b"State") or (b"0", b"")
                 if int(parent) in parents:
-                    signal.pidfd_send_signal(fd, number)
-                    signal.pidfd_send_signal(fd, signal.SIGCONT)  # a stopped process would not act on it
+                    _signal(pid, fd, number)
+                    _signal(pid, fd, signal.SIGCONT)  # a stopped process would not act on it
                     reached = reached or b"zombie" not in state
             finally:
                 os.close(fd)
     return reached
+
+
+def _signal(pid: int, fd: int, number: int) -> None:
+    try:
+        compat.pidfd_send_signal(fd, number)
+    except ProcessLookupError:
+        raise
+    except OSError:  # no pidfd here
+        depth = len(processes.status_numbers(int(os.readlink("/proc/self")), b"NSpid"))
+        ours = processes.status_numbers(pid, b"NSpid")[depth - 1 : depth]
+        os.stat("stat", dir_fd=fd)  # fails once that very process has gone
+        for each in ours:
+            os.kill(each, number)

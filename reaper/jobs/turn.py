@@ -1,5 +1,7 @@
 """One run's turn: a free slot of its lock, no sooner than its minimum interval allows, and a note of how it went."""
 
+from __future__ import annotations
+
 import os
 import time
 from collections.abc import Callable, Iterator, Mapping

@@ -5,6 +5,8 @@
 - The keeper's child is the job. It has a process group of its own, and waits at a gate until the lock is taken.
 """
 
+from __future__ import annotations
+
 import errno
 import fcntl
 import os
@@ -15,7 +17,7 @@ from contextlib import suppress
 from typing import NoReturn
 
 from reaper.jobs import tree
-from reaper.jobs.keeper import FAILED, Keeper, News, Plan
+from reaper.jobs.keeper import FAILED, NEWS_SIZE, Keeper, News, Plan
 from reaper.linux import machine
 from reaper.report import journal
 
@@ -104,14 +106,14 @@ def _become_job(
                 raise
             os.execve("/bin/sh", ["sh", "-c", 'exec "$@"', "sh", *plan.command], environment)  # a script without #!
     except (OSError, ValueError) as error:
-        missing = isinstance(error, FileNotFoundError | ValueError)
+        missing = isinstance(error, (FileNotFoundError, ValueError))
         journal.complain(f"{plan.command[0]}: {'command not found' if missing else getattr(error, 'strerror', '')}")
         os._exit(127 if missing else 126)
 
 
 def _attend(news: int, watched: set[signal.Signals]) -> int | None:
     """Stand in for the job until the keeper says how to exit. None if the keeper has died."""
-    first = os.read(news, News.SIZE)
+    first = os.read(news, NEWS_SIZE)
     if not first:
         return None
     job, own_group, had_terminal, status = News.unpack(first)[1], os.getpgrp(), False, None
@@ -119,7 +121,7 @@ def _attend(news: int, watched: set[signal.Signals]) -> int | None:
     fcntl.fcntl(news, fcntl.F_SETFL, os.O_ASYNC)  # SIGIO tells of news
     while True:
         while machine.readable([news], 0):
-            if not (message := os.read(news, News.SIZE)):
+            if not (message := os.read(news, NEWS_SIZE)):
                 _pass_terminal(job, own_group)
                 return None
             kind, number = News.unpack(message)

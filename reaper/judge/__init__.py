@@ -3,11 +3,14 @@
 Every command gets its verdicts from `judge`: pin the lock, read it, gather the evidence, and let verdict.py decide.
 """
 
+from __future__ import annotations
+
 import os
 from collections.abc import Iterator
-from functools import cached_property
+from typing import Union
 
 from reaper import formats
+from reaper.compat import cached_property
 from reaper.formats.fields import Leftover
 from reaper.judge import git, records
 from reaper.judge.history import History
@@ -36,7 +39,7 @@ from reaper.model import (
 _MOUNTED = Snapshot(Kind.SPECIAL, 0, 0, 0, 1, 0, 0.0, 0, unread="something is mounted on it or inside it")
 _NO_READERS: frozenset[int] = frozenset()
 
-Lock = tuple[Pin, Contents | Unrecognised]
+Lock = tuple[Pin, Union[Contents, Unrecognised]]
 
 
 class Batch:

@@ -11,9 +11,11 @@ A process that started a session of its own has left the job on purpose. Taking 
 only delays the reap.
 """
 
-import os
-from functools import cached_property
+from __future__ import annotations
 
+import os
+
+from reaper.compat import cached_property
 from reaper.judge.sharing import CLOCK_SLACK
 from reaper.linux import boot, machine, processes, snapshots
 from reaper.linux.process_table import TABLE, Status

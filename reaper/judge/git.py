@@ -1,5 +1,7 @@
 """Is git at work in a repository? Its locks name nobody, and `commit -a` closes them while its editor is open."""
 
+from __future__ import annotations
+
 import os
 import re
 
@@ -56,7 +58,7 @@ def work_in(directory: str, sharing: Sharing) -> str:
 
 
 def _option(name: str, arguments: list[str], environment: dict[str, str]) -> str:
-    for argument, following in zip(arguments, [*arguments[1:], ""], strict=False):
+    for argument, following in zip(arguments, [*arguments[1:], ""]):
         if argument.partition("=")[0] == f"--{name}":
             return argument.partition("=")[2] or following
     return environment.get("GIT_" + name.removeprefix("git-").upper().replace("-", "_"), "")

@@ -1,5 +1,7 @@
 """What the daemon remembers from one visit to the next. Times are monotonic."""
 
+from __future__ import annotations
+
 import time
 from collections.abc import Sequence
 from math import inf

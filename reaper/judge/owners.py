@@ -1,13 +1,15 @@
 """Is the owner that a lock names alive, gone or unknown? Gone needs proof."""
 
+from __future__ import annotations
+
 import os
 import re
 import time
 from collections.abc import Collection, Sequence
 from contextlib import suppress
-from functools import cached_property
 
 from reaper import formats
+from reaper.compat import cached_property
 from reaper.judge.children import Children
 from reaper.judge.history import History
 from reaper.judge.sharing import CLOCK_SLACK, Sharing, resembles

@@ -5,6 +5,8 @@
   name and inode number is never used again.
 """
 
+from __future__ import annotations
+
 import os
 from typing import Any
 

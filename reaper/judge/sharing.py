@@ -4,6 +4,8 @@ Each reaper touches a beacon, `.reaper.host.<name>`, in a shared directory. A be
 lock. Host names are compared without DNS: a look-up can hang, and can be wrong.
 """
 
+from __future__ import annotations
+
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple

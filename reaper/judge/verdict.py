@@ -4,6 +4,8 @@ A stale lock stops a job for ever, and a wrongly removed one runs it twice. So a
 is gone, or on a time limit that someone set. The guards below are tried in order, and the first that fits decides.
 """
 
+from __future__ import annotations
+
 from reaper.model import Evidence, Reason, Rule, State, Unrecognised, Verdict
 
 # How long a lock with no TTL must be quiet after something other than its dead owner touched it.

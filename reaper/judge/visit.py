@@ -1,11 +1,13 @@
 """The evidence that all locks of a watch share during one visit: the clock, the other hosts, and any pause."""
 
+from __future__ import annotations
+
 import os
 import stat
 import time
 from collections.abc import Callable
-from functools import cached_property
 
+from reaper.compat import cached_property
 from reaper.judge.history import OUTAGE, WatchHistory
 from reaper.judge.sharing import BEACON, Hosts, Sharing
 from reaper.linux import kernel_locks
@@ -22,7 +24,7 @@ class Visit:
         root: Directory,
         watch: Watch,
         config: Config,
-        server_time: Callable[["Visit"], float | None],
+        server_time: Callable[[Visit], float | None],
         history: WatchHistory | None,
         hurried: bool,
     ) -> None:

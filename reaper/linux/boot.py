@@ -4,6 +4,8 @@ A step forward moves the kernel's boot time with it, and would make live owners 
 clock as it stood early in the boot survives in the ctime of what was made then.
 """
 
+from __future__ import annotations
+
 import math
 import os
 import time

@@ -1,11 +1,13 @@
 """One open directory in a watch. All access goes through its descriptor, so swapping a path cannot redirect it."""
 
+from __future__ import annotations
+
 import errno
 import os
 import stat
 import time
-from functools import cached_property
 
+from reaper.compat import cached_property
 from reaper.linux import mounts, symlinks
 from reaper.linux.mounts import Mount
 from reaper.model import OWN_PREFIX
@@ -14,9 +16,7 @@ OPEN_DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
 
 class Directory:
-    def __init__(
-        self, fd: int, path: str, real: str, table: dict[int, Mount], parent: "Directory | None" = None
-    ) -> None:
+    def __init__(self, fd: int, path: str, real: str, table: dict[int, Mount], parent: Directory | None = None) -> None:
         self.fd = fd
         self.parent = parent
         self.depth: int = parent.depth + 1 if parent else 1
@@ -38,7 +38,7 @@ class Directory:
         self.mounted = {below.partition("/")[0] for below in self._mounts_below}  # names at or above a mount point
 
     @classmethod
-    def open(cls, path: str) -> "Directory":
+    def open(cls, path: str) -> Directory:
         """Open the root of a watch, whose path alone may hold symlinks."""
         began, fd = time.monotonic(), os.open(path, os.O_RDONLY | os.O_DIRECTORY)
         try:
@@ -64,7 +64,7 @@ class Directory:
     def origin(self) -> mounts.Origin:
         return self.mount.origin_of(self.real)
 
-    def child(self, name: str) -> "Directory | None":
+    def child(self, name: str) -> Directory | None:
         """None for a mount point. The table is asked first, since merely opening a hung mount blocks."""
         if name in self._mounts_below:
             return None
@@ -82,7 +82,7 @@ class Directory:
     def close(self) -> None:
         os.close(self.fd)
 
-    def __enter__(self) -> "Directory":
+    def __enter__(self) -> Directory:
         return self
 
     def __exit__(self, *exception: object) -> None:

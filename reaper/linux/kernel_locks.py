@@ -1,12 +1,15 @@
 """flock, POSIX and OFD locks: who holds one, without getting in a job's way."""
 
+from __future__ import annotations
+
 import fcntl
 import os
 import struct
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from functools import cached_property, partial
+from functools import partial
 
+from reaper.compat import F_OFD_GETLK, cached_property
 from reaper.linux import machine, processes
 from reaper.linux.directory import Directory
 from reaper.linux.open_files import Opener
@@ -129,7 +132,7 @@ def posix_holder(directory: Directory, name: str) -> int | None:
     with pin(directory.fd, name, any_links, limit=0) as file:
         if file.snapshot.kind is not Kind.FILE:
             raise FileNotFoundError
-        kind, _, _, _, pid = struct.unpack("hhqqi4x", fcntl.fcntl(file.fd, fcntl.F_OFD_GETLK, _WHOLE_FILE_WRITE))
+        kind, _, _, _, pid = struct.unpack("hhqqi4x", fcntl.fcntl(file.fd, F_OFD_GETLK, _WHOLE_FILE_WRITE))
     return None if kind == fcntl.F_UNLCK else max(int(pid), 0)
 
 
@@ -167,7 +170,7 @@ def _is_held_remotely(fd: int) -> bool:
 
 def _is_taken(fd: int, mode: int, query: bytes = _WHOLE_FILE_WRITE) -> bool:
     # flock and POSIX locks do not see each other.
-    if not fcntl.fcntl(fd, fcntl.F_OFD_GETLK, query).startswith(_UNLOCKED):
+    if not fcntl.fcntl(fd, F_OFD_GETLK, query).startswith(_UNLOCKED):
         return True
     try:
         fcntl.flock(fd, mode | fcntl.LOCK_NB)

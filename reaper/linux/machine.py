@@ -1,9 +1,13 @@
 """Facts about this host, this boot and what this process is allowed to see."""
 
+from __future__ import annotations
+
 import os
 import select
 import time
 from functools import cache
+
+from reaper.compat import CLOCK_BOOTTIME
 
 _ROOT_PID_NAMESPACE = 0xEFFFFFFC  # fixed in the kernel
 
@@ -80,4 +84,4 @@ def forks() -> int:
 
 def uptime() -> float:
     """A clock that never steps and goes on during suspend."""
-    return time.clock_gettime(time.CLOCK_BOOTTIME)
+    return time.clock_gettime(CLOCK_BOOTTIME)

@@ -1,5 +1,7 @@
 """The mount table, and which of its file systems other hosts can write to."""
 
+from __future__ import annotations
+
 import os
 import re
 from collections.abc import Iterable
@@ -42,6 +44,10 @@ def table(pid: int | str = "self") -> dict[int, Mount]:
             device, _unescape(fields[4]), kind, _unescape(fields[3]), _unescape(fields[-1]) if kind == "overlay" else ""
         )
     return mounts
+
+
+def may_hang(mounts: Iterable[Mount]) -> set[str]:
+    return {mount.point for mount in mounts if mount.network} - {"/"}
 
 
 def origin(real_path: str, mounts: Iterable[Mount]) -> Origin:

@@ -1,13 +1,15 @@
 """Which processes of this host have a lock open."""
 
+from __future__ import annotations
+
 import errno
 import fcntl
 import os
 import signal
 from contextlib import suppress
-from functools import cached_property
 from typing import NamedTuple
 
+from reaper.compat import F_SETLEASE, F_SETSIG, cached_property
 from reaper.linux import machine, mounts, processes, snapshots
 from reaper.linux.directory import Directory
 from reaper.linux.snapshots import Pin
@@ -31,7 +33,7 @@ class Opener(NamedTuple):
         return self.flags & (_PIN_FLAGS | os.O_ACCMODE) == _PIN_FLAGS
 
     @classmethod
-    def of(cls, pid: int, fd: str, fdinfo: bytes) -> "Opener":
+    def of(cls, pid: int, fd: str, fdinfo: bytes) -> Opener:
         return cls(pid, int(fdinfo.partition(b"flags:")[2].split()[0], 8), fd)
 
 
@@ -49,12 +51,12 @@ def is_open_elsewhere(directory: Directory, fd: int, snapshot: Snapshot) -> bool
     if snapshot.kind is not Kind.FILE:
         return False
     try:
-        fcntl.fcntl(fd, fcntl.F_SETSIG, signal.SIGURG)  # an open during the lease signals us, by default fatally
-        fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_WRLCK)
+        fcntl.fcntl(fd, F_SETSIG, signal.SIGURG)  # an open during the lease signals us, by default fatally
+        fcntl.fcntl(fd, F_SETLEASE, fcntl.F_WRLCK)
     except OSError as error:
         return True if error.errno == errno.EAGAIN else None
     with suppress(BlockingIOError):  # the kernel has ended it, since we were frozen
-        fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_UNLCK)
+        fcntl.fcntl(fd, F_SETLEASE, fcntl.F_UNLCK)
     return False
 
 

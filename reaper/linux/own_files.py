@@ -1,5 +1,7 @@
 """The reaper's own short-lived files. Each name carries a token that tells whether its maker still runs."""
 
+from __future__ import annotations
+
 import os
 import re
 from collections.abc import Iterator

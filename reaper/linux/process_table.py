@@ -4,6 +4,8 @@ A process's numbers never change, and it leaves its session only to lead a new o
 once, and afterwards looks only at the PIDs that the kernel has handed out since.
 """
 
+from __future__ import annotations
+
 import os
 import threading
 import time

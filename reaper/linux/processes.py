@@ -1,8 +1,10 @@
 """Ask the kernel about processes.
 
-A pidfd is the source of truth: unlike /proc it is right under hidepid, for zombies, and for a process whose first
-thread has exited while others run.
+A pidfd tells in one call whether a process runs, also under hidepid, for zombies, and for a process whose first thread
+has exited while others run. Without one it takes more calls, and a zombie that /proc hides counts as running.
 """
+
+from __future__ import annotations
 
 import errno
 import os
@@ -11,6 +13,7 @@ from contextlib import suppress
 from enum import Enum
 from typing import Literal, NamedTuple
 
+from reaper import compat
 from reaper.linux import machine
 from reaper.linux.machine import readable
 
@@ -36,11 +39,11 @@ _EXITED, _UNKNOWN = Process(Presence.EXITED), Process(Presence.UNKNOWN)
 
 def look(pid: int) -> Process:
     try:
-        pidfd = os.pidfd_open(pid)
+        pidfd = compat.pidfd_open(pid)
     except ProcessLookupError:
         return _EXITED
-    except OSError as error:
-        return _without_pidfd(pid) if error.errno in (errno.ENOENT, errno.EINVAL) else _UNKNOWN
+    except OSError:  # also for a thread's id
+        return _without_pidfd(pid)
     try:
         # Read first: if the process still runs afterwards, the ticks are its own.
         ticks, flags = _start_and_flags(pid)
@@ -49,20 +52,34 @@ def look(pid: int) -> Process:
         os.close(pidfd)
 
 
+def why_no_pidfd() -> str:
+    try:
+        os.close(compat.pidfd_open(os.getpid()))
+    except OSError as error:
+        return error.strerror or str(error)
+    return ""
+
+
 def has_exited(pidfd: int) -> bool:
     return bool(readable([pidfd], 0))
 
 
 def _without_pidfd(pid: int) -> Process:
-    """The number is in use, but not by a process: by a thread, or by the group or session of one that has gone."""
     try:
-        os.getpgid(pid)
+        os.getpgid(pid)  # needs no permission, and sees through hidepid
+        ticks, flags = _start_and_flags(pid)
+        fields = status(pid, b"Tgid", b"State", b"Threads") if machine.proc_is_ours() else []
+        if not fields:
+            os.getpgid(pid)
+            return Process(Presence.RUNNING)
     except ProcessLookupError:
         return _EXITED
     except OSError:
         return _UNKNOWN
-    leader = status_numbers(pid, b"Tgid") if machine.proc_is_ours() else ()
-    return Process(Presence.RUNNING, start_ticks(pid), leader[0]) if leader and leader != (pid,) else _UNKNOWN
+    leader = int(fields[0])
+    if leader == pid and fields[1].lstrip()[:1] in b"ZX" and int(fields[2]) <= 1:
+        return _EXITED
+    return Process(Presence.RUNNING, ticks, None if leader == pid else leader, bool(flags & _PF_KTHREAD))
 
 
 def _start_and_flags(pid: int | Literal["self"]) -> tuple[int | None, int]:
@@ -192,5 +209,5 @@ def name_of(pid: int) -> str:
 def describe(pids: Sequence[int]) -> str:
     """Such as `4190 (rsync), 4191 (ssh)`."""
     names = [name_of(pid) for pid in pids[:5]]
-    shown = ", ".join(f"{pid} ({name})" if name else str(pid) for pid, name in zip(pids, names, strict=False))
+    shown = ", ".join(f"{pid} ({name})" if name else str(pid) for pid, name in zip(pids, names))
     return shown + (f" and {len(pids) - 5} more" if pids[5:] else "")

@@ -3,6 +3,8 @@
 Nothing here follows a symlink, opens what is known to be a FIFO or a device, or reads without a bound.
 """
 
+from __future__ import annotations
+
 import errno
 import os
 import stat
@@ -42,7 +44,7 @@ class Pin:
         if fd >= 0:
             os.close(fd)
 
-    def __enter__(self) -> "Pin":
+    def __enter__(self) -> Pin:
         return self
 
     def __exit__(self, *exception: object) -> None:

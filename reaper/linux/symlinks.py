@@ -1,5 +1,7 @@
 """Follow a path's symlinks one by one, to learn whose they are."""
 
+from __future__ import annotations
+
 import errno
 import os
 import stat

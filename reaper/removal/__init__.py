@@ -13,10 +13,12 @@ Any reaper may revoke a claim by removing its empty slot, after which step 4 fai
 and safety depends on no clock.
 """
 
+from __future__ import annotations
+
 import errno
 import os
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Union
 
 from reaper.linux import kernel_locks, snapshots
 from reaper.linux.directory import Directory
@@ -39,7 +41,7 @@ class Target(NamedTuple):
 
 
 # None if the lock was removed, else why not. CHANGED also covers one that went, or that another reaper finished.
-Result = Reason | OSError | None
+Result = Union[Reason, OSError, None]
 
 
 def remove(context: Context, targets: Sequence[Target], wait: float) -> list[Result]:

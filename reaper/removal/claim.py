@@ -5,6 +5,8 @@ to that name, which fails unless the name is free or an empty directory. Nobody 
 by then it might be its successor.
 """
 
+from __future__ import annotations
+
 import errno
 import os
 import re

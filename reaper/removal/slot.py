@@ -5,6 +5,8 @@ the entry is a directory `<reason>.<digest>.` with the lock inside. Two reapers 
 may die between any two calls.
 """
 
+from __future__ import annotations
+
 import errno
 import os
 import re

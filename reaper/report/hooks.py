@@ -1,10 +1,13 @@
 """Run `on_reap` commands beside the reaping, a few at a time."""
 
+from __future__ import annotations
+
 import os
 import signal
 import threading
 from collections import deque
 
+from reaper.compat import OWN_PROCESS_GROUP
 from reaper.model import Rule
 from reaper.report import journal
 from reaper.report.journal import Event
@@ -67,7 +70,7 @@ def _run(rule: Rule, entry: dict[str, str]) -> str:
     environment.pop("REAPER_REMOVED", None)  # the kernel limits the size of an environment
     try:
         # Its output goes to standard error, so that --json stays JSON.
-        hook = subprocess.Popen(rule.on_reap, env=environment, stdin=subprocess.DEVNULL, stdout=2, process_group=0)
+        hook = subprocess.Popen(rule.on_reap, env=environment, stdin=subprocess.DEVNULL, stdout=2, **OWN_PROCESS_GROUP)
     except (OSError, ValueError) as error:
         return f"could not start: {getattr(error, 'strerror', error)}"
     try:

@@ -1,14 +1,20 @@
-"""Events for the systemd journal, or for standard error when there is none."""
+"""Events, for the systemd journal. Without it they go to syslog and standard error."""
+
+from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Callable, Mapping
+import threading
+import time
+from collections.abc import Mapping
+from contextlib import suppress
 from enum import Enum
-from functools import cache
 
+from reaper.linux import machine
+from reaper.report import transports
 from reaper.text import printable
 
-SOCKET = "/run/systemd/journal/socket"
+_RATE_WINDOW = 30.0  # journald's default
 CRITICAL, ERROR, WARNING, NOTICE, INFO = 2, 3, 4, 5, 6
 
 Fields = Mapping[str, object]  # named without the REAPER_ prefix; None is left out
@@ -40,31 +46,29 @@ class Event(Enum):
         self.label = self._name_.lower().replace("_", "-")
 
 
-_muted = False
-_echo = False
-_said_unreached = False
+_muted = _echo = _as_json = _said_unreached = False
+_burst_began, _burst = -_RATE_WINDOW, 0
+_one_writer = threading.Lock()
 
 
-def configure(muted: bool = False, echo: bool = False) -> None:
-    """`muted` keeps everything out of the journal, for a dry run. `echo` copies everything to standard error."""
-    global _muted, _echo
-    _muted, _echo = muted, echo
+def configure(muted: bool = False, echo: bool = False, as_json: bool = False) -> None:
+    """`muted` keeps all out of the system's logs, for a dry run. The others copy it to standard error or output."""
+    global _muted, _echo, _as_json
+    _muted, _echo, _as_json = muted, echo and not as_json, as_json
 
 
-@cache
-def _sender() -> Callable[..., None] | None:
-    try:
-        from systemd._journal import sendv  # what systemd.journal passes on, without its slow imports
-    except ImportError:
-        return None
-    sender: Callable[..., None] = sendv
-    return sender
+def is_reached() -> bool:
+    return transports.is_there(transports.JOURNAL)
 
 
-def why_unreached() -> str:
-    if not os.access(SOCKET, os.W_OK):  # without it, the library drops entries in silence
-        return "journald is not running"
-    return "" if _sender() else "systemd-python is not installed; add the extra `journal`"
+def describe() -> str:
+    if is_reached():
+        without = "; systemd-python is not installed, so the standard library is used, and nothing is lost"
+        return "the journal is reached" + without * (not transports.library())
+    lost = "`journalctl`, `reaper report` and the history in `reaper explain` are lost"
+    if transports.is_there(transports.SYSLOG):
+        return f"the journal is not reached, so entries go to syslog, cut at 8,000 bytes, and to standard error; {lost}"
+    return f"the journal is not reached, nor is syslog, so entries go only to standard error; {lost}"
 
 
 def entry(event: Event, message: str, fields: Fields, priority: int | None = None) -> dict[str, str]:
@@ -79,18 +83,44 @@ def entry(event: Event, message: str, fields: Fields, priority: int | None = Non
 
 def send(named: dict[str, str]) -> str:
     """Returns why the journal was not reached, or ""."""
-    if why := "this is a dry run" if _muted else why_unreached():
-        return why
+    if _muted:
+        return "this is a dry run"
     try:
-        if sender := _sender():
-            sender(*[f"{name}={value}" for name, value in named.items()])
+        transports.to_journal(named)
     except OSError as error:
+        transports.to_syslog(int(named["PRIORITY"]), _in_one_line(named))
         return error.strerror or str(error)
     return ""
 
 
+def _in_one_line(named: dict[str, str]) -> str:
+    shown = " ".join(f"{name}={value!r}" for name, value in named.items() if name.startswith("REAPER_"))
+    return f"{named['MESSAGE']} [{shown}]"
+
+
+def json_line(event: str, message: str, fields: Fields) -> bytes:
+    import json
+
+    head = {"time": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()), "event": event, "host": machine.host_name()}
+    return json.dumps({**head, "message": message, **{name.lower(): v for name, v in fields.items()}}).encode() + b"\n"
+
+
+def _print_json(named: dict[str, str]) -> None:
+    fields = {name.removeprefix("REAPER_"): value for name, value in named.items() if name != "SYSLOG_IDENTIFIER"}
+    line = json_line(named["REAPER_EVENT"], named["MESSAGE"], fields)
+    with _one_writer:
+        while line:
+            line = line[os.write(1, line) :]
+
+
 def log(event: Event, message: str, fields: Fields | None = None, echo: bool = False) -> None:
-    if send(entry(event, message, fields or {})) or echo or _echo:
+    named = entry(event, message, fields or {})
+    is_missed = bool(send(named))
+    if _as_json:
+        with suppress(OSError):
+            _print_json(named)
+            is_missed = False
+    if is_missed or echo or _echo:
         complain(message)
 
 
@@ -98,14 +128,28 @@ def log_reap(named: dict[str, str]) -> None:
     """Raises OSError if the entry reached nobody, so that the lock stays in its slot until one can."""
     global _said_unreached
     why = send(named)
-    if why and not _said_unreached:
-        _said_unreached = True
-        complain(f"the journal was not reached ({why}), so reaps are logged here")
-    if why:
-        shown = " ".join(f"{name}={value!r}" for name, value in named.items() if name.startswith("REAPER_"))
-        _write(f"{named['MESSAGE']} [{shown}]")
+    if _as_json:
+        _print_json(named)
+    elif why or _may_be_dropped():
+        if why and not _said_unreached:
+            _said_unreached = True
+            complain(f"the journal was not reached ({why}), so reaps are logged here")
+        _write(_in_one_line(named))
     elif _echo:
         complain(named["MESSAGE"])
+
+
+def _may_be_dropped() -> bool:
+    """journald drops in silence what is past its rate limit, and other jobs of cron use that up too."""
+    global _burst_began, _burst
+    if time.monotonic() > _burst_began + _RATE_WINDOW:
+        _burst_began, _burst = time.monotonic(), 0
+    _burst += 1
+    safe = transports.journal_burst() / 2
+    if _burst - 1 <= safe < _burst:  # a warning has a limit of its own
+        danger = f"more than {safe:.0f} reaps in a row: journald's rate limit may drop some"
+        log(Event.PROBLEM, f"{danger}, so the rest go to standard error too", echo=True)
+    return _burst > safe
 
 
 def complain(message: str) -> None:

@@ -1,7 +1,11 @@
 """Prometheus metrics, for node_exporter's textfile collector."""
 
+from __future__ import annotations
+
+import errno
 import os
 import re
+import time
 from collections.abc import Mapping
 
 from reaper.linux import own_files, snapshots
@@ -10,6 +14,8 @@ from reaper.report.summary import REAP_REASONS, Summary
 from reaper.text import printable
 
 _MAX_FILE = 2**22
+_SIGNED = "# Written by the reaper of "
+_IN_USE_FOR = 600.0
 _MAX_JOBS = 1000  # in one watch, since each is a series
 METRICS = {
     "reaper_locks": ("gauge", "Locks at the last sweep, by state: why each is kept, or stale, or failed."),
@@ -57,24 +63,49 @@ def measure(summaries: Mapping[str, Summary], hook_failures: int) -> dict[str, f
 
 
 class MetricsFile:
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, config_file: str | None) -> None:
         self.path = path
+        self._signature = f"{_SIGNED}uid {os.geteuid()} with {printable(config_file or 'no config file')}"
         self._earlier: dict[str, int] | None = None
 
     def write(self, values: Mapping[str, float]) -> None:
         directory, name = os.path.split(self.path)
-        fd = os.open(directory, os.O_PATH | os.O_DIRECTORY)
+        fd = os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
         try:
+            head, age = _head_of(fd, name)
+            if head.startswith(_SIGNED) and head != self._signature and age < _IN_USE_FOR:
+                other = head.removeprefix(_SIGNED)
+                raise OSError(errno.EBUSY, f"the reaper of {other} writes this file; give each its own metrics_file")
             if self._earlier is None:
                 self._earlier = _counters_in(fd, name)
-            lines = []
+            # node_exporter refuses the same series from two files.
+            others = (each for each in os.listdir(fd) if each.endswith(".prom") and each != name)
+            has_twin = any(_head_of(fd, each)[0].startswith((_SIGNED, "# HELP reaper_")) for each in others)
+            label = _label("reaper", name.removesuffix(".prom")) if has_twin else ""
+            lines = [self._signature]
             for metric, (kind, meaning) in METRICS.items():
                 lines += [f"# HELP {metric} {meaning}", f"# TYPE {metric} {kind}"]
                 own = (series for series in values if series.partition("{")[0] == metric)
-                lines += [f"{series} {values[series] + self._earlier.get(series, 0)}" for series in own]
+                lines += [f"{_with(label, series)} {values[series] + self._earlier.get(series, 0)}" for series in own]
             own_files.replace_file(fd, name, "\n".join([*lines, ""]).encode())
         finally:
             os.close(fd)
+
+
+def _with(label: str, series: str) -> str:
+    if not label:
+        return series
+    return series.replace("{", f"{{{label},", 1) if "{" in series else f"{series}{{{label}}}"
+
+
+def _head_of(dir_fd: int, name: str) -> tuple[str, float]:
+    """Its first line, and its age."""
+    try:
+        with open(os.open(name, snapshots.READ, dir_fd=dir_fd), "rb", buffering=0) as file:
+            head = (file.read(8192) or b"").partition(b"\n")[0].decode(errors="replace")
+            return head, time.time() - os.fstat(file.fileno()).st_mtime
+    except OSError:
+        return "", 0.0
 
 
 def _counters_in(dir_fd: int, name: str) -> dict[str, int]:
@@ -83,4 +114,5 @@ def _counters_in(dir_fd: int, name: str) -> dict[str, int]:
         text = snapshots.take(dir_fd, name, snapshots.single_link, limit=_MAX_FILE).content.decode(errors="replace")
     except FileNotFoundError:
         return {}
+    text = re.sub(r'(?m)^(\w+\{)reaper="(?:[^"\\]|\\.)*",?', r"\1", text).replace("{} ", " ")
     return {series: int(count) for series, count in re.findall(r"(?m)^(reaper_\w+_total\b.*) ([0-9]{1,18})$", text)}

@@ -1,5 +1,7 @@
 """What is worth a journal entry, short of a reap."""
 
+from __future__ import annotations
+
 from typing import NamedTuple
 
 from reaper.model import Action, JobRecord, Outcome, Reason

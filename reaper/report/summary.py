@@ -1,5 +1,7 @@
 """The counts of one watch."""
 
+from __future__ import annotations
+
 from collections import Counter
 from collections.abc import Iterable
 
@@ -11,7 +13,7 @@ REAP_REASONS = (Reason.OWNER_EXITED, Reason.PID_REUSED, Reason.REBOOTED, Reason.
 class Summary:
     """What one sweep left behind, and the reaps and failures up to now."""
 
-    def __init__(self, earlier: "Summary | None" = None) -> None:
+    def __init__(self, earlier: Summary | None = None) -> None:
         self.events: Counter[Reason] = earlier.events if earlier else Counter()
         self.states: Counter[str] = Counter()
         self.long_held = self.stuck = 0
@@ -53,7 +55,7 @@ class Summary:
                 if age and age > self.oldest:
                     self.oldest = age
 
-    def as_unreadable(self, why: str) -> "Summary":
+    def as_unreadable(self, why: str) -> Summary:
         summary = Summary(self)
         summary.unreadable = why
         return summary

@@ -1,5 +1,7 @@
 """Outcomes in words and in fields. A message gives the path, what was found and the next step."""
 
+from __future__ import annotations
+
 import os
 import time
 from binascii import b2a_base64
@@ -148,33 +150,32 @@ def why_reaped(judgement: Judgement, reason: Reason) -> str:
 def _why_kept(judgement: Judgement, reason: Reason) -> str:
     evidence, rule = judgement.evidence, judgement.rule
     wait = duration(judgement.verdict.due or 0)
-    match reason:
-        case Reason.HELD:
-            holder = f"process {judgement.holder}" if judgement.holder else "a process"
-            if judgement.is_outlived:
-                return f"{owner_name(judgement)} has exited, but {holder} holds a kernel lock on it"
-            return f"{holder} holds a kernel lock on it, which ends when that process does"
-        case Reason.KERNEL_MANAGED:
-            return "jobs flock this file, so it blocks nobody once its holder ends, and removing it is unsafe"
-        case Reason.AMBIGUOUS if isinstance(evidence.contents, Unrecognised):
-            return f"{evidence.contents.why}: {how_to_declare(judgement, evidence.contents.likely)}"
-        case Reason.PROTECTED | Reason.UNRECOGNISED if isinstance(evidence.contents, Unrecognised):
-            prefix = "never removed: it is" if reason is Reason.PROTECTED else "not recognised as a lock:"
-            return f"{prefix} {evidence.contents.why}"
-        case Reason.TOO_YOUNG if evidence.revived:
-            return f"it was touched after {owner_name(judgement)} exited; it goes in {wait} unless touched again"
-        case Reason.TOO_YOUNG:
-            return f"it is younger than its min_age of {duration(rule.min_age)}, and is judged again in {wait}"
-        case Reason.IN_USE if evidence.in_use:
-            return evidence.in_use
-        case Reason.SETTLING:
-            return f"past its ttl, but after an outage or a clock jump its owner gets {wait} more to touch it"
-        case Reason.OVERDUE:
-            spared = f"{owner_name(judgement)} may be alive, here or under the reaper of its own host"
-            spared = who_lives(judgement) if evidence.owner.state is State.ALIVE else spared
-            return f"no sign of life for {duration(evidence.quiet)}, past its ttl, but {spared}"
-        case Reason.PAUSED:
-            return "stale, but a PAUSE file stops all reaping; remove that file to resume"
+    if reason is Reason.HELD:
+        holder = f"process {judgement.holder}" if judgement.holder else "a process"
+        if judgement.is_outlived:
+            return f"{owner_name(judgement)} has exited, but {holder} holds a kernel lock on it"
+        return f"{holder} holds a kernel lock on it, which ends when that process does"
+    if reason is Reason.KERNEL_MANAGED:
+        return "jobs flock this file, so it blocks nobody once its holder ends, and removing it is unsafe"
+    if reason is Reason.AMBIGUOUS and isinstance(evidence.contents, Unrecognised):
+        return f"{evidence.contents.why}: {how_to_declare(judgement, evidence.contents.likely)}"
+    if reason in (Reason.PROTECTED, Reason.UNRECOGNISED) and isinstance(evidence.contents, Unrecognised):
+        prefix = "never removed: it is" if reason is Reason.PROTECTED else "not recognised as a lock:"
+        return f"{prefix} {evidence.contents.why}"
+    if reason is Reason.TOO_YOUNG and evidence.revived:
+        return f"it was touched after {owner_name(judgement)} exited; it goes in {wait} unless touched again"
+    if reason is Reason.TOO_YOUNG:
+        return f"it is younger than its min_age of {duration(rule.min_age)}, and is judged again in {wait}"
+    if reason is Reason.IN_USE and evidence.in_use:
+        return evidence.in_use
+    if reason is Reason.SETTLING:
+        return f"past its ttl, but after an outage or a clock jump its owner gets {wait} more to touch it"
+    if reason is Reason.OVERDUE:
+        spared = f"{owner_name(judgement)} may be alive, here or under the reaper of its own host"
+        spared = who_lives(judgement) if evidence.owner.state is State.ALIVE else spared
+        return f"no sign of life for {duration(evidence.quiet)}, past its ttl, but {spared}"
+    if reason is Reason.PAUSED:
+        return "stale, but a PAUSE file stops all reaping; remove that file to resume"
     return f"{_owner_state(judgement)}{_outlook(judgement)}"
 
 

@@ -1,5 +1,7 @@
 """This host's beacon in a shared directory, and the file server's time, which touching a file tells us."""
 
+from __future__ import annotations
+
 import os
 import stat
 import time

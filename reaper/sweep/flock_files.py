@@ -1,5 +1,7 @@
 """Between two jobs, a flock file looks like a stale or a stuck lock. So whoever sees it held tells the rest."""
 
+from __future__ import annotations
+
 import os
 
 from reaper import formats
@@ -19,6 +21,8 @@ def remember(batch: Batch, judgement: Judgement, may_write: bool) -> None:
     directory, name, rule, contents = batch.directory, judgement.name, judgement.rule, judgement.contents
     if contents.format == "flock" or (contents.format and formats.blocks_by_existing(contents)):
         return
+    if not (contents.format or rule.ttl or rule.warn_after):  # it could be taken neither for stale nor for stuck
+        return
     path, fd = directory.prefix + name, batch.locks[name][0].fd
     history = batch.histories[path] if batch.histories else None
     try:
@@ -32,6 +36,7 @@ def remember(batch: Batch, judgement: Judgement, may_write: bool) -> None:
             records.write_flock(directory, name)
             if history:
                 history.flock_file = False
+        if may_write and contents.format:
             journal.log(
                 Event.PROBLEM,
                 f"{path}: {wording.now_a_flock_file(rule)}",

@@ -1,5 +1,7 @@
 """`.reaper.job.<name>`: when the job of that lock last ran, how it went, and how often it should succeed."""
 
+from __future__ import annotations
+
 import os
 from contextlib import suppress
 

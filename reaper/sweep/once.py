@@ -1,5 +1,7 @@
 """One sweep of every watch, each in a thread of its own, so that a hung mount holds up no other."""
 
+from __future__ import annotations
+
 import threading
 import time
 from collections.abc import Callable, Container, Iterator

@@ -1,5 +1,7 @@
 """Have the stale locks of one directory removed, and journal what the removal does."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 
 from reaper import formats, removal
@@ -46,7 +48,7 @@ class Reaping:
         results = removal.remove(self, targets, wait)
         outcomes = list(self._reaps.values())
         reaped = {id(outcome.judgement) for outcome in outcomes}
-        for (judgement, _), result in zip(stale, results, strict=True):
+        for (judgement, _), result in zip(stale, results):
             if id(judgement) in reaped:
                 continue
             if isinstance(result, OSError):

@@ -1,5 +1,7 @@
 """Write the records that judge/records.py reads, and delete them once their locks have gone."""
 
+from __future__ import annotations
+
 import errno
 import os
 from collections.abc import Sequence

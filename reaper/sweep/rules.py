@@ -4,7 +4,10 @@ Within a watch, the first rule that fits wins. Among watches, the innermost wins
 leave alone what it matches or excludes.
 """
 
+from __future__ import annotations
+
 import os
+import threading
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -19,6 +22,10 @@ from reaper.model import Config, Rule, Watch
 from reaper.text import pattern_for
 
 Rules = tuple[Rule, ...]
+_one_at_a_time = threading.Lock()
+os.register_at_fork(
+    before=_one_at_a_time.acquire, after_in_parent=_one_at_a_time.release, after_in_child=_one_at_a_time.release
+)
 _ELSEWHERE = "another watch"  # as the source of a rule that only marks names as not ours
 
 
@@ -40,16 +47,32 @@ def rules_below(rules: Sequence[Rule], depth: int, name: str) -> Rules:
     return below if ours and not any(rule.fits(name) for rule in rules) else ()
 
 
+class _Layout(NamedTuple):
+    origins: dict[str, Origin]  # where each watch really is, by its path
+    rooted: dict[Origin, list[int]]  # the numbers of the watches that start there
+    roots_in: dict[Origin, list[str]]  # the names of those that start just below
+
+
 def origins(config: Config) -> dict[str, Origin]:
-    """Where each watch really is, by its path. All sweeps of the same second share the answer."""
-    return _origins(tuple(watch.path for watch in config.watches), int(time.monotonic()))
+    return _layout(config).origins
+
+
+def _layout(config: Config) -> _Layout:
+    """All sweeps of the same second share the answer."""
+    with _one_at_a_time:
+        return _layout_at(tuple(watch.path for watch in config.watches), int(time.monotonic()))
 
 
 @lru_cache(maxsize=1)
-def _origins(paths: tuple[str, ...], second: int) -> dict[str, Origin]:
-    table = mounts.table().values()
-    hangs = {mount.point for mount in table if mount.network} - {"/"}  # one watch must not wait for another's mount
-    return {path: mounts.origin(_real_path(path, hangs), table) for path in paths}
+def _layout_at(paths: tuple[str, ...], second: int) -> _Layout:
+    table, layout = mounts.table().values(), _Layout({}, {}, {})
+    hangs = mounts.may_hang(table)  # one watch must not wait for another's mount
+    for number, path in enumerate(paths):
+        device, inside = layout.origins[path] = mounts.origin(_real_path(path, hangs), table)
+        layout.rooted.setdefault((device, inside), []).append(number)
+        parent, _, name = inside.rpartition("/")
+        layout.roots_in.setdefault((device, parent or "/"), []).append(name)
+    return layout
 
 
 def _real_path(path: str, hangs: set[str]) -> str:
@@ -65,29 +88,21 @@ class Overlaps:
     """The other watches, as one watch meets them."""
 
     def __init__(self, watch: Watch, config: Config, root: Directory) -> None:
-        self._rooted: dict[Origin, list[Watch]] = {}
-        self._roots_in: dict[Origin, list[str]] = {}
-        if len(config.watches) < 2 or watch.path not in origins(config):
-            return
-        known, earlier = origins(config), True
-        for other in config.watches:
-            device, path = origin = known[other.path]
-            earlier = earlier and other.path != watch.path
-            if other.path != watch.path and (earlier or origin != root.origin):
-                self._rooted.setdefault(origin, []).append(other)
-                parent, _, name = path.rpartition("/")
-                self._roots_in.setdefault((device, parent or "/"), []).append(name)
+        self._watch, self._watches, self._root = watch, config.watches, root
+        self._layout = _layout(config) if len(config.watches) > 1 else None
 
     def rules_in(self, directory: Directory, rules: Rules) -> Rules:
-        if not self._rooted:
+        if not self._layout or self._watch.path not in self._layout.origins:
             return rules
-        taken = [
-            Rule(rule.match + rule.exclude, depth=rule.depth + directory.depth - 1, source=_ELSEWHERE)
-            for watch in self._rooted.get(directory.origin, ())
-            for rule in watch.rules
-        ]
+        taken = []
+        for other in map(self._watches.__getitem__, self._layout.rooted.get(directory.origin, ())):
+            if other.path != self._watch.path:
+                above = directory.depth - 1
+                taken += [Rule(r.match + r.exclude, depth=r.depth + above, source=_ELSEWHERE) for r in other.rules]
+            elif directory is self._root:
+                break  # the rest are its equals, and come later
         # A watched directory is never a lock, whatever its name.
-        roots = [pattern_for(name) for name in self._roots_in.get(directory.origin, ()) if rule_for(rules, name)]
+        roots = [pattern_for(name) for name in self._layout.roots_in.get(directory.origin, ()) if rule_for(rules, name)]
         return (*taken, *[Rule(tuple(roots), source=_ELSEWHERE)] * bool(roots), *rules)
 
 

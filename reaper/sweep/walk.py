@@ -1,9 +1,11 @@
 """The one walk of a watch: find the locks, judge them in batches, and hand the stale ones to the removal."""
 
+from __future__ import annotations
+
 import time
 from collections.abc import Callable, Iterable, Iterator
 from enum import Enum
-from typing import Self
+from typing import TypeVar
 
 from reaper import formats
 from reaper.formats.fields import is_named_as_a_lock
@@ -25,6 +27,7 @@ NETWORK_BATCH = 16  # each call is a round trip there, and other hosts wait for 
 
 ABSENT = (FileNotFoundError, NotADirectoryError)
 
+_S = TypeVar("_S", bound="Sweep")
 Batches = Iterator[list[Outcome]]
 
 
@@ -63,7 +66,7 @@ class Sweep:
             root.close()
             raise
 
-    def __enter__(self) -> Self:
+    def __enter__(self: _S) -> _S:
         return self
 
     def __exit__(self, *exception: object) -> None:

@@ -68,7 +68,7 @@ def recovery(scratch):
                 for lock, owner in pair.items():
                     lock.write_text(f"{owner}\n")
                 time.sleep(chance.uniform(0.02, 0.3))
-                for times, (lock, owner) in zip((first, second), pair.items(), strict=True):
+                for times, (lock, owner) in zip((first, second), pair.items()):
                     times.append(kill_to_gone(owner, lock))
     report("reaper", first)
     report("reaper, right after another reap", second)

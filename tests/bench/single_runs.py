@@ -102,8 +102,8 @@ def startup(scratch):
     with owners(10) as pids, journald():
         fill(locks, 10, pids)
         rounds = [[timed(command) for command in commands.values()] for _ in range(60)]
-        medians = [median(column) for column in zip(*rounds, strict=True)]
-        for name, seconds in zip(commands, medians, strict=True):
+        medians = [median(column) for column in zip(*rounds)]
+        for name, seconds in zip(commands, medians):
             row(name, f"{seconds * 1000:7.1f} ms {seconds / medians[0]:6.2f} x python -c pass")
         wrapper = subprocess.Popen([*commands["reaper run -- true"][:-1], "sleep", "2"])
         time.sleep(1)
@@ -147,7 +147,7 @@ def scan(scratch):
             os.mknod(f"{directory}/{name}{endings[number % 10] * (name != 'job.lock')}")
         commands = {"find -xdev -name": ["find", top, "-xdev", "-name", "*.lock"], "reaper scan": [REAPER, "scan", top]}
         rounds = [[timed(command) for command in commands.values()] for _ in range(5)]
-        medians = [median(column) for column in zip(*rounds, strict=True)]
-        for name, seconds in zip(commands, medians, strict=True):
+        medians = [median(column) for column in zip(*rounds)]
+        for name, seconds in zip(commands, medians):
             row(name, f"{seconds:7.2f} s  {seconds / medians[0]:6.2f} x find")
         subprocess.run(["rm", "-r", top], check=True)

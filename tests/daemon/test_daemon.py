@@ -6,7 +6,7 @@ import sys
 import time
 
 import pytest
-from support import REAPER, dead_pid, gone, logged_reaps, names, put, run, stays, until, wait_until_older
+from support import HAS_PIDFD, REAPER, dead_pid, gone, logged_reaps, names, put, run, stays, until, wait_until_older
 
 
 @pytest.mark.host
@@ -130,12 +130,12 @@ def test_lost_events_lead_to_a_sweep(daemon, locks, suffix):
 
 
 @pytest.mark.host
-def test_past_the_limit_of_pidfds_the_sweep_takes_over(daemon, spawn, locks):
+def test_past_the_limit_of_pidfds_polling_takes_over(daemon, spawn, locks):
     jobs = [spawn() for _ in range(170)]
     for job in jobs:
         put(locks / f"{job.pid}.lock", job.pid)
-    running = daemon("-w", locks, "--interval", "1s", command=["prlimit", "--nofile=300", *REAPER])
-    until(lambda: "some exits wait for the next sweep" in running.log())
+    running = daemon("-w", locks, command=["prlimit", "--nofile=300", *REAPER])
+    until(lambda: "some exits are noticed later" in running.log() or not HAS_PIDFD)
     for job in jobs:
         job.kill()
     until(lambda: names(locks) == [])
@@ -232,7 +232,7 @@ def test_a_reload_cannot_change_what_the_metrics_writer_is_writing(daemon, scrat
     script = f"""import os, threading, time, reaper.cli
 real, held = threading.Thread.run, []
 def run(thread):
-    if "_write_metrics" in thread.name and not held:
+    if thread.name == "metrics" and not held:
         held.append(print("held", flush=True))
         while not os.path.exists("{scratch}/go"): time.sleep(0.01)
         real(thread)

@@ -110,7 +110,10 @@ def test_it_is_overdue_for_any_cause(lock, cause):
     command = {"it fails": ["false"], "a timeout": ["sleep", "9"]}.get(cause, ["true"])
     under(lock, "--expect-every", "1h", *["--timeout", "100ms"] * ("timeout" in cause), "--", *command)
     assert (job_of(lock)["last_success"] is None) == (cause != "it is not started")
-    assert (health(lock)[0], health(lock, command=later(3700))) == (0, (2, "REAPER CRITICAL: 1 overdue job"))
+    assert (health(lock)[0], health(lock, command=later(3700))) == (
+        int(cause == "a stop file"),
+        (2, "REAPER CRITICAL: 1 overdue job"),
+    )
 
 
 def test_the_daemon_journals_it_once_and_exports_it(lock, daemon, journal, scratch):

@@ -28,7 +28,7 @@ def test_a_scripts_fields_are_not_flufls(locks, job):
 
 
 def test_flufls_own_grace(locks):
-    (locks / "a.lock").hardlink_to(put(locks / "claim", f"{locks}/a.lock|elsewhere|7|123456789012345678", age=-1))
+    os.link(put(locks / "claim", f"{locks}/a.lock|elsewhere|7|123456789012345678", age=-1), (locks / "a.lock"))
     assert sweep(locks, command=later(2)) == {"a.lock": "kept foreign-host"}
     assert (sweep(locks, command=later(12)), names(locks)) == ({"a.lock": "reaped expired"}, [])
 

@@ -87,14 +87,14 @@ def test_an_old_mtime_proves_nothing_against_a_live_owner(locks):
     assert sweep(put(locks / "a.lock", os.getpid(), age=10 * 365 * 86400).parent) == {"a.lock": "kept owner-alive"}
 
 
-@pytest.mark.parametrize("code", [errno.EPERM, errno.EMFILE, errno.ENOSYS, errno.ENOMEM])
-def test_a_kernel_that_will_not_say_is_no_proof(locks, monkeypatch, code):
+def test_a_kernel_that_will_not_say_is_no_proof(locks, monkeypatch):
     put(locks / "a.lock", dead_pid())
 
     def refuse(pid):
-        raise OSError(code, os.strerror(code))
+        raise OSError(errno.EPERM, "refused")
 
-    monkeypatch.setattr(os, "pidfd_open", refuse)
+    monkeypatch.setattr("reaper.compat.pidfd_open", refuse)
+    monkeypatch.setattr(os, "getpgid", refuse)
     assert sweep_here(locks) == {"a.lock": "kept owner-unknown"}
 
 

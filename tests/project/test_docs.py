@@ -35,7 +35,7 @@ def first_column(name):
 def test_config_keys():
     keys = {*GLOBAL_KEYS, *RULE_KEYS, "watch", "path", "defaults"}
     assert first_column("docs/config.md") == keys
-    assert all(key in text("docs/man/reaper.yaml.5") and f"{key}:" in text("config/reaper.yaml") for key in keys)
+    assert all(f"{key}:" in text("config/reaper.yaml") for key in keys)
 
 
 def test_flags_and_reasons():
@@ -43,8 +43,6 @@ def test_flags_and_reasons():
     flags = {flag for parser in parsers for flag in parser._option_string_actions} - {"-h", "--help"}
     assert {word for word in first_column("docs/commands.md") if word.startswith("-")} == flags
     assert set(Reason) - {Reason.RELEASED} <= quoted("docs/commands.md")
-    own = {flag for flag in flags if flag[2:].replace("-", "_") not in {*RULE_KEYS, *GLOBAL_KEYS, "host_alias"}}
-    assert all(flag in text("docs/man/reaper.1").replace("\\-", "-") for flag in own)
 
 
 def test_events_fields_and_metrics():

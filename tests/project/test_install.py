@@ -9,7 +9,7 @@ from support import ROOT, dead_pid, gone, put, reaper, run
 @pytest.fixture
 def clone(scratch):
     """The files of the checkout as they are now, in a repository of their own."""
-    for name in ("pyproject.toml", "README.md"):
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
         put(scratch / "clone" / name, (ROOT / name).read_bytes())
     for name in ("reaper", "systemd", "config"):
         shutil.copytree(ROOT / name, scratch / "clone" / name, ignore=shutil.ignore_patterns("__pycache__"))

@@ -35,7 +35,7 @@ def make(locks, layout, pid):
         put(lock / "started", "today")
     elif layout == "with companion":
         claim = locks / f"a.lock|localhost|{pid}|1"
-        lock.hardlink_to(put(claim, claim, age=-999))
+        os.link(put(claim, claim, age=-999), lock)
     else:
         put(lock, pid)
     return lock

@@ -49,9 +49,9 @@ def test_links_lead_nowhere(locks, outside):
     (locks / "dir.lock").symlink_to(outside)
     (locks / "inner.lock").mkdir()
     (locks / "inner.lock/pid").symlink_to(outside / "pid")
-    (locks / "hard.lock").hardlink_to(outside / "a.lock")
+    os.link(outside / "a.lock", (locks / "hard.lock"))
     (locks / "inner-hard.lock").mkdir()
-    (locks / "inner-hard.lock/pid").hardlink_to(outside / "pid")
+    os.link(outside / "pid", (locks / "inner-hard.lock/pid"))
     expected = dict.fromkeys(names(locks), "kept unrecognised")
     (locks / "sub").symlink_to(outside)
     assert sweep(locks, "--ttl", "1ms", "--depth", "3") == expected

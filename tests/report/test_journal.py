@@ -6,7 +6,8 @@ import socket
 import pytest
 from support import ALICE, HOST, ROOT, dead_pid, later, logged_reaps, put, reaper, run, until
 
-from reaper.report.journal import SOCKET, Event
+from reaper.report.journal import Event
+from reaper.report.transports import JOURNAL as SOCKET
 
 
 def test_a_reap_carries_its_evidence(journal, locks):
@@ -97,7 +98,7 @@ def test_what_was_removed_can_be_put_back_from_the_entry(journal, locks, kind):
     elif kind == "symlink":
         (locks / "a.lock").symlink_to(f"{HOST}:{pid}")
     elif kind == "flufl":
-        (locks / "a.lock").hardlink_to(put(locks / "claim", f"a.lock|{HOST}|{pid}|1"))
+        os.link(put(locks / "claim", f"a.lock|{HOST}|{pid}|1"), (locks / "a.lock"))
     else:
         run("git", "init", "--bare", locks, check=True)
         put(locks / "packed-refs.lock")
@@ -117,6 +118,6 @@ def test_what_was_removed_can_be_put_back_from_the_entry(journal, locks, kind):
 def test_a_companion_that_is_linked_from_elsewhere_is_not_copied_into_the_journal(journal, locks, scratch):
     run("git", "init", "--bare", locks, check=True)
     put(locks / "packed-refs.lock")
-    (locks / "packed-refs.new").hardlink_to(put(scratch / "secret", "secret"))
+    os.link(put(scratch / "secret", "secret"), (locks / "packed-refs.new"))
     reaper("--once", "-w", locks, "--format", "git", "--ttl", "1ms", "--shared", "false", check=True)
     assert [file["base64"] for file in json.loads(journal.wait_for("reaped")[0]["REAPER_REMOVED"])] == ["", None]

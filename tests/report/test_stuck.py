@@ -5,7 +5,7 @@ import os
 import time
 
 import pytest
-from support import ALICE, as_user, later, names, put, reaper, sweep, until
+from support import ALICE, as_user, later, put, reaper, sweep, until
 
 MONTH = 30 * 86400
 
@@ -41,7 +41,7 @@ def test_what_blocks_nobody_is_never_stuck(locks, name):
 
 def test_nor_is_an_idle_file_that_was_seen_flocked(locks, spawn):
     holder = spawn("sh", "-c", f"exec 9>{locks}/a.lock; flock 9; echo in; exec sleep 600", ready=True)
-    assert sweep(locks) == {"a.lock": "kept held"}
+    assert sweep(locks, "--warn-after", "1h") == {"a.lock": "kept held"}
     holder.kill()
     holder.wait()
     assert health(locks, "--ttl", "1h", "--warn-after", "1h")[0] == 0

@@ -17,9 +17,10 @@ ROOT = Path(__file__).parents[2]
 IN_GUEST = "reaper.test-guest" in Path("/proc/cmdline").read_text().split()
 IN_CONTAINER = os.stat("/proc/self/ns/pid").st_ino != 0xEFFFFFFC
 REAPER = [shutil.which("reaper")] if IN_GUEST else [sys.executable, "-m", "reaper"]
-LAST_RELEASE = ["env", "--chdir=/", f"PYTHONPATH={ROOT}/build/release", sys.executable]  # a Python that has it
+LAST_RELEASE = ["env", "--chdir=/", f"PYTHONPATH={ROOT}/build/release", ROOT / ".venv/bin/python"]  # one that has it
 HOST = os.uname().nodename
 BOOT_ID = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+HAS_PIDFD = hasattr(os, "pidfd_open")
 ALICE, BOB = 61001, 61002
 _PORTS = (3000, 3306, 5000, 5432, 6379, 8000, 8080, 8443, 8888, 9000, 9090, 9200, 11211, 27017, 443)  # doubtful as PIDs
 SINGLETON = f"import.{'ab' * 32}.lock"

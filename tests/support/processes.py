@@ -11,6 +11,7 @@ import signal
 from pathlib import Path
 
 PR_SET_CHILD_SUBREAPER = 36
+PIDFD_SEND_SIGNAL = 424  # by number, since some builds of Python lack it
 DIES_WITH_ITS_PARENT = ["setpriv", "--pdeathsig", "KILL"]
 
 
@@ -38,12 +39,11 @@ def children_of(parent):
 def kill(pid, number=signal.SIGKILL):
     """Returns whether it was a descendant of ours, and so was signalled."""
     with contextlib.suppress(ProcessLookupError, FileNotFoundError):
-        pidfd, ancestor = os.pidfd_open(int(pid)), int(pid)
+        pidfd, ancestor = os.open(f"/proc/{int(pid)}", os.O_RDONLY), int(pid)
         try:
             while ancestor := parent_of(ancestor):
                 if ancestor == os.getpid():
-                    signal.pidfd_send_signal(pidfd, number)
-                    return True
+                    return ctypes.CDLL(None).syscall(PIDFD_SEND_SIGNAL, pidfd, int(number), None, 0) == 0
         finally:
             os.close(pidfd)
     return False

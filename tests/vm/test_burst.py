@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 
 import pytest
-from support import ROOT, dead_pid, put, run, until
+from support import REAPER, ROOT, dead_pid, logged_reaps, put, run, until
 
 from vm.units import CONFIG, show, systemctl
 
@@ -46,3 +46,15 @@ def test_a_burst_of_10000_reaps_loses_no_entry(strict_journald):
     match = [f"_SYSTEMD_INVOCATION_ID={show('InvocationID')}", "REAPER_EVENT=reaped"]
     logged = run("journalctl", "-o", "cat", "--output-fields=REAPER_LOCK", *match, check=True).stdout.split()
     assert (len(logged), len(set(logged))) == (LOCKS, LOCKS)
+
+
+def test_under_another_units_limit_every_reap_is_somewhere(strict_journald, locks, scratch):
+    """As under cron, whose unit has journald's own limit."""
+    pid = dead_pid()
+    paths = {str(put(locks / f"{number}.lock", pid)) for number in range(200)}
+    run("systemd-run", "--wait", "sh", "-c", f"{REAPER[0]} --once --quiet -w {locks} 2> {scratch}/mail", check=True)
+    run("journalctl", "--sync", check=True)
+    entries = run("journalctl", "-o", "cat", "--output-fields=REAPER_LOCK", "REAPER_EVENT=reaped").stdout.split()
+    journalled, mailed = paths & set(entries), {reap["LOCK"] for reap in logged_reaps((scratch / "mail").read_text())}
+    assert (journalled | mailed, journalled < paths) == (paths, True)
+    assert "rate limit may drop" in run("journalctl", "REAPER_EVENT=problem").stdout

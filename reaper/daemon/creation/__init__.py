@@ -5,6 +5,8 @@ creator. On NFS it only names who opens a file, so the creator is the first to o
 says this host has just created.
 """
 
+from __future__ import annotations
+
 import errno
 import os
 

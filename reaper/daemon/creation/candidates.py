@@ -1,5 +1,7 @@
 """A process that seems to have made a lock, and the reasons to doubt that it owns it."""
 
+from __future__ import annotations
+
 import os
 import stat
 import time

@@ -1,5 +1,7 @@
 """Just enough of fanotify(7) to learn which process made a file."""
 
+from __future__ import annotations
+
 import ctypes
 import os
 import struct

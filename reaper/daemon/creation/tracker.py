@@ -1,5 +1,7 @@
 """Follow fanotify's notices, and record each creator that comes through its probation."""
 
+from __future__ import annotations
+
 import os
 import select
 import threading
@@ -16,6 +18,7 @@ from reaper.judge import read_lock
 from reaper.judge.records import creator_record, wants_creator
 from reaper.linux import kernel_locks, snapshots
 from reaper.linux.directory import Directory
+from reaper.linux.wakeup import Wakeup
 from reaper.model import Contents, Rule
 from reaper.sweep import records
 from reaper.sweep.rules import rule_for
@@ -58,7 +61,7 @@ class Tracker(threading.Thread):
         self.group = group
         self._followed = followed
         self._on_record = on_record
-        self._wake = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+        self._wake = Wakeup()
         self._stopping = False
         self._pending: dict[str, tuple[Candidate, Rule]] = {}
         self._created: dict[str, float] = {}  # when inotify said so
@@ -66,30 +69,26 @@ class Tracker(threading.Thread):
         self._removed: list[tuple[str, str]] = []
         self._lost_at = -PROBATION
 
-    def __del__(self) -> None:
-        os.close(self._wake)
-
     def stop(self) -> None:
         self._stopping = True
-        os.eventfd_write(self._wake, 1)
+        self._wake.ring()
 
     def hear(self, path: str, created: bool) -> None:
         if created and not self.group.by_name:
             _remember(self._created, path, time.monotonic())
         elif not created and (record := self._records.pop(path, None)):
             self._removed.append((path, record))
-            os.eventfd_write(self._wake, 1)
+            self._wake.ring()
 
     def run(self) -> None:
         poll = select.poll()
         poll.register(self.group.fd, select.POLLIN)
-        poll.register(self._wake, select.POLLIN)
+        poll.register(self._wake.fd, select.POLLIN)
         try:
             while not self._stopping:
                 first = min((candidate.noticed for candidate, _ in self._pending.values()), default=None)
                 poll.poll(None if first is None else max(first + PROBATION - time.monotonic(), 0) * 1000 + 1)
-                with suppress(BlockingIOError):
-                    os.eventfd_read(self._wake)
+                self._wake.clear()
                 self._read_names() if self.group.by_name else self._read_opens()
                 self._decide()
                 while self._removed:

@@ -1,5 +1,7 @@
 """The layouts that many tools and scripts share."""
 
+from __future__ import annotations
+
 import re
 
 from reaper.formats.fields import HOST, PID, Entry, Format, as_pid, is_named_as_a_lock

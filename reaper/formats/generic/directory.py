@@ -1,5 +1,7 @@
 """A `mkdir` lock: a directory with `pid`, and perhaps `host`, `heartbeat` and small notes."""
 
+from __future__ import annotations
+
 from reaper.formats.fields import Entry, as_host, as_time, is_named_as_a_lock
 from reaper.formats.generic import metadata, pids
 from reaper.model import METADATA_NAMES, Contents, Kind, Reason, Snapshot, Unrecognised

@@ -1,5 +1,7 @@
 """A JSON object, or `key=value` or `key: value` lines. `reaper run` writes the former."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Callable, Iterable
 from typing import Any

@@ -1,5 +1,7 @@
 """A PID, alone or with a time or a host."""
 
+from __future__ import annotations
+
 import re
 from contextlib import suppress
 

@@ -1,5 +1,7 @@
 """The admin's own layout: a pattern with the groups `pid`, `host` and `heartbeat`."""
 
+from __future__ import annotations
+
 import re
 
 from reaper.formats.fields import Entry, as_host, as_pid, as_time

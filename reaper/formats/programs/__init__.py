@@ -1,5 +1,7 @@
 """The layouts of particular programs and libraries. catalogue.py has the programs that are known by their names."""
 
+from __future__ import annotations
+
 import re
 
 from reaper.formats.fields import HOST, PID, Entry, Format, as_boot_id, as_pid

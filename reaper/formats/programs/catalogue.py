@@ -3,6 +3,8 @@
 A name here never widens a rule's `match`. It tells `scan` and `explain` what they see, and it can keep a file.
 """
 
+from __future__ import annotations
+
 import re
 from typing import Any
 

@@ -1,0 +1,58 @@
+"""All that differs between the versions and builds of Python that we run on."""
+
+from __future__ import annotations
+
+import errno
+import os
+import re
+import signal
+import sys
+from collections.abc import Callable
+from enum import Enum
+from typing import TYPE_CHECKING, Any
+
+# A Python that was built for an old C library, as conda's is, lacks these names. Their values are fixed in the kernel.
+F_OFD_GETLK, F_SETSIG, F_SETLEASE, CLOCK_BOOTTIME = 36, 10, 1024, 7
+
+
+def _missing(*arguments: object) -> int:
+    raise OSError(errno.ENOSYS, "this Python was built without it")
+
+
+pidfd_open: Callable[[int], int] = getattr(os, "pidfd_open", _missing)
+pidfd_send_signal: Callable[[int, int], object] = getattr(signal, "pidfd_send_signal", _missing)
+
+# For subprocess.Popen. A hook in a session of its own has no terminal, which it seldom misses.
+OWN_PROCESS_GROUP: dict[str, Any] = {"process_group": 0} if sys.version_info >= (3, 11) else {"start_new_session": True}
+
+
+class StrEnum(str, Enum):
+    __str__ = str.__str__
+    __format__ = str.__format__  # type: ignore[assignment]
+
+
+if TYPE_CHECKING:
+    from functools import cached_property as cached_property
+else:
+
+    class cached_property:
+        """Before 3.12, functools has one lock for all instances, with which a hung mount would hold up every watch."""
+
+        def __init__(self, compute: Callable[[Any], Any]) -> None:
+            self._compute, self._name = compute, compute.__name__
+
+        def __get__(self, instance: object, owner: object = None) -> Any:
+            value = instance.__dict__[self._name] = self._compute(instance)
+            return value
+
+
+def extended_iso(text: str) -> str:
+    """An ISO 8601 time in the one spelling that `datetime.fromisoformat` takes before 3.11."""
+    clock = r"(?:[T _](\d\d)(?::?(\d\d)(?::?(\d\d)(?:[.,](\d+))?)?)? ?(Z|[+-]\d\d(?::?\d\d)?)?)?"
+    found = re.fullmatch(rf"(\d{{4}})-?(\d\d)-?(\d\d){clock}", text)
+    if not found:
+        raise ValueError(text)
+    year, month, day, hour, minute, second, fraction, zone = found.groups("")
+    digits = zone.replace("Z", "+00").replace(":", "").ljust(5, "0")
+    offset = f"{digits[:3]}:{digits[3:]}" if zone else ""
+    return f"{year}-{month}-{day}T{hour or '00'}:{minute or '00'}:{second or '00'}.{fraction[:6]:0<6}{offset}"

@@ -1,0 +1,38 @@
+"""Read our own entries back from the journal. No verdict rests on them, since any user can write one."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+
+from reaper.report.journal import Event
+
+_PATH = f"{os.environ.get('PATH', '')}:/usr/bin:/bin"
+
+
+def entries(*arguments: str) -> Iterator[dict[str, str]]:
+    """Raises OSError if the journal cannot be read."""
+    import json
+    import shutil
+    import subprocess
+
+    program = shutil.which("journalctl", path=_PATH)
+    if not program:
+        raise OSError("there is no journalctl")
+    command = [program, "--quiet", "--no-pager", "--output=json", "SYSLOG_IDENTIFIER=reaper", *arguments]
+    with subprocess.Popen(
+        command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
+    ) as reader:
+        for line in reader.stdout or ():
+            yield {name: value for name, value in json.loads(line).items() if isinstance(value, str)}
+    if reader.returncode:
+        raise OSError("journalctl failed; run this as root, or as a member of the group systemd-journal")
+
+
+def stuck_ids() -> set[str]:
+    """Of the stuck locks that this user's reapers have journalled. Without a journal, none."""
+    wanted = f"MESSAGE_ID={Event.LONG_HELD.message_id}", f"_UID={os.geteuid()}", "--output-fields=REAPER_ID"
+    try:
+        return {entry.get("REAPER_ID", "") for entry in entries(*wanted, "--lines=100000")}
+    except OSError:
+        return set()

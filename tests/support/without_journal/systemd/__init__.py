@@ -1,1 +1,0 @@
-"""On PYTHONPATH, this hides systemd-python, so that nothing reaches the machine's own journal."""
