@@ -13,6 +13,16 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "The job of {{ $labels.lock }} has not succeeded as often as it should. See `reaper status`."
+      - alert: ReaperCrashLoop
+        expr: reaper_locks{state="crash-loop"} > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "A job in {{ $labels.watch }} keeps crashing, so its lock stays. See `reaper status`."
+      - alert: ReaperSilentHost
+        expr: reaper_silent_host_locks > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.host }} is silent, and holds locks in {{ $labels.watch }}. See `reaper status --hosts`."
       - alert: ReaperBlind
         expr: reaper_blind_watches > 0
         for: 5m
@@ -40,7 +50,7 @@ groups:
         for: 1h
         labels: {severity: warning}
         annotations:
-          summary: "A PAUSE file has stopped reaping in {{ $labels.watch }} for an hour."
+          summary: "A pause has stopped reaping in {{ $labels.watch }} for an hour."
       - alert: ReaperJobsCrashing
         expr: sum without (reason) (increase(reaper_reaps_total[1h])) > 5
         labels: {severity: warning}

@@ -35,5 +35,7 @@ watch:
 #    owner: content               # or creator: whoever made an ownerless lock owns it
 #    children: wait               # or ignore: reap although a dead owner's children still run
 #    dry_run: false
+#    max_reaps: 3/1h              # no default; past it the lock stays as a crash loop
+#    before_reap: [/usr/local/bin/clean-up]   # no default; if it fails, the lock stays
 #    on_reap: [/usr/local/bin/notify]   # no default, and no shell
 #    on_reap_timeout: 30s

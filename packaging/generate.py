@@ -100,6 +100,7 @@ def schema_of(key: Key) -> dict[str, object]:
     regex = {"type": "object", "properties": {"regex": {"type": "string"}}, "additionalProperties": False}
     by_metavar: dict[str, dict[str, object]] = {
         "DURATION": {"type": ["string", "number"], "pattern": r"^(none|never|([0-9.]+ *[A-Za-z]* *)+)$", "minimum": 0},
+        "N/DURATION": {"type": "string", "pattern": "^(none|never|[0-9]+ */.+)$"},
         "N": {"type": "integer", "minimum": 1, "maximum": MAX_DEPTH},
         "FORMAT": {"anyOf": [{"enum": FORMATS}, {"type": "string", "pattern": "^regex:"}, regex]},
     }

@@ -7,11 +7,13 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from reaper.version import VERSION as _VERSION
+
 if TYPE_CHECKING:
     from reaper.jobs.errors import LockBusy, LockError, LockLost
     from reaper.jobs.holding import Lock, hold
 
-__version__ = "0.2.0"
+__version__ = _VERSION
 __all__ = ["Lock", "LockBusy", "LockError", "LockLost", "hold"]
 
 

@@ -33,6 +33,8 @@ class Rule(NamedTuple):
     owner: str = "content"
     children: str = "wait"
     dry_run: bool = False
+    max_reaps: tuple[int, float] | None = None  # so many within so many seconds
+    before_reap: tuple[str, ...] = ()
     on_reap: tuple[str, ...] = ()
     on_reap_timeout: float = 30.0
     only_files: bool = False  # its `path` names one file, so a directory of that name is no lock
@@ -62,6 +64,7 @@ class Config(NamedTuple):
     host_aliases: tuple[str, ...] = ()
     metrics_file: str | None = None
     file: str | None = None
+    dry_run: bool = False  # nothing at all is written
     unmatched: tuple[str, ...] = ()  # paths with a wildcard that fit no directory
     crowded: tuple[str, ...] = ()  # and those that fit too many
 
@@ -120,7 +123,9 @@ class Reason(StrEnum):
     FOREIGN_HOST = "foreign-host"
     OWNER_UNKNOWN = "owner-unknown"
     PAUSED = "paused"
+    CRASH_LOOP = "crash-loop"
     # The rest come from a removal, not from the verdict.
+    PREPARING = "preparing"
     CLEARED = "cleared"
     RELEASED = "released"
     CHANGED = "changed"
@@ -218,6 +223,7 @@ class Evidence(NamedTuple):
     since_outage: float = inf
     in_use: str = ""  # what works in its git repository
     owned_for: float = 0.0  # at least; a heartbeat does not reset it
+    loop_ends_in: float = 0.0  # until then it has been reaped as often as max_reaps allows
     readers: frozenset[int] | None = None  # set if it is stale only while no other process than these has it open
 
     @property
@@ -232,7 +238,7 @@ class Verdict(NamedTuple):
 
     @property
     def is_stale(self) -> bool:
-        return self.reap or self.reason is Reason.PAUSED
+        return self.reap or self.reason in (Reason.PAUSED, Reason.CRASH_LOOP)
 
 
 _NOTHING = Contents("")
@@ -351,6 +357,22 @@ class JobRecord(NamedTuple):
     def is_overdue(self) -> bool:
         """A damaged record could hide that it is."""
         return bool(self.damage) or self.due_in < 0
+
+
+class Host(NamedTuple):
+    """One that has a beacon or a lock in a shared directory."""
+
+    watch: str
+    name: str
+    version: str | None = None  # of its reaper
+    silent_for: float | None = None  # None if it has no beacon
+    is_up: bool = False
+    only_observes: bool = False
+    locks: int = 0  # without those that expire by their own TTL
+
+    @property
+    def is_silent_with_locks(self) -> bool:
+        return self.silent_for is not None and not self.is_up and self.locks > 0
 
 
 class Action(StrEnum):

@@ -7,7 +7,7 @@ import shutil
 from collections import Counter
 from collections.abc import Iterator
 
-from reaper.cli import options
+from reaper.cli import caretakers, options
 from reaper.cli.parsing import Parser
 from reaper.config import paths
 from reaper.linux import machine, processes
@@ -85,6 +85,10 @@ def _host(config: Config) -> Iterator[Remark]:
         yield WARNING, "this container hides the host's processes, so a missing PID counts only with `shared: false`"
     else:
         yield OK, "all processes are visible"
+    if caretaker := caretakers.find():
+        yield OK, f"{caretaker} looks after this host"
+    else:
+        yield WARNING, "no daemon, timer or cron job looks after this host; use `systemctl enable --now reaper`"
     if config.metrics_file and not os.access(os.path.dirname(config.metrics_file), os.W_OK | os.X_OK):
         yield ERROR, f"cannot write {config.metrics_file}: its directory is missing or not writable"
 
@@ -116,15 +120,31 @@ def _locks(watch: Watch, root: Directory, summary: Summary, outcomes: list[Outco
     unmatched = f"{counted(summary.unmatched, 'other entry', 'other entries')} matched no pattern"
     counts = f"{counted(len(outcomes), 'lock')}, {summary.states['stale']} stale; {unmatched}"
     yield WARNING if summary.unmatched and not outcomes else OK, counts
-    for rule in watch.rules:
+    for number, rule in enumerate(watch.rules):
+        hidden = list(_hidden(rule, watch.rules[:number]))
+        yield from hidden
+        if rule.dry_run and not hidden:
+            yield WARNING, f"{rule.source}: dry_run is on, so this rule removes nothing"
         yield from _rule(rule, [(outcome, judgement) for outcome, judgement in judged if judgement.rule is rule])
 
 
+def _hidden(rule: Rule, earlier: tuple[Rule, ...]) -> Iterator[Remark]:
+    """Taking a pattern for a name finds one that lies wholly within another."""
+    is_a_fallback = rule.match == Rule().match and not all(any(e.fits(each) for e in earlier) for each in rule.match)
+    for pattern in () if is_a_fallback else rule.match:
+        if hider := next((each for each in earlier if each.fits(pattern)), None):
+            fate = ", which is no dry run" * (rule.dry_run and not hider.dry_run)
+            yield (
+                WARNING,
+                f"{rule.source}: {pattern} is decided by the earlier rule {hider.source}{fate}; put this rule first",
+            )
+            return
+
+
 def _rule(rule: Rule, found: list[tuple[Outcome, Judgement]]) -> Iterator[Remark]:
-    if rule.dry_run:
-        yield WARNING, f"{rule.source}: dry_run is on, so this rule removes nothing"
-    if rule.on_reap and not shutil.which(rule.on_reap[0]):
-        yield ERROR, f"{rule.source}: on_reap: {rule.on_reap[0]} is not an executable"
+    for key, command in (("before_reap", rule.before_reap), ("on_reap", rule.on_reap)):
+        if command and not shutil.which(command[0]):
+            yield ERROR, f"{rule.source}: {key}: {command[0]} is not an executable"
     stuck = [outcome for outcome, judgement in found if judgement.never_goes]
     for reason, count in Counter(outcome.reason for outcome in stuck).items():
         example = next(outcome for outcome in stuck if outcome.reason is reason)

@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import os
-import pwd
 import sys
 from argparse import Namespace
-from contextlib import suppress
 
-from reaper.cli import explain, single
+from reaper.cli import explain, options, single
 from reaper.cli.parsing import Parser
-from reaper.linux import machine
 from reaper.linux.directory import Directory
 from reaper.model import Action, JobRecord, Judgement, Kind, Outcome, Reason, State, Verdict
 from reaper.report import journal, wording
@@ -24,24 +21,31 @@ from reaper.text import printable
 _EXAMPLES = """\
 examples:
   reaper clear /run/lock/myapp/import.lock
-  reaper clear /mnt/locks/import.lock --force --yes      its host is gone for good
+  reaper clear --host web3                               that host is gone for good
 
 If the lock is free, this forgets the record of its job, so that a retired job is not overdue.
 A lock that a process holds in the kernel, or a protected file, is refused even with --force."""
 
 
 def parser() -> Parser:
-    usage = "reaper clear LOCK [--force] [--yes] [-c FILE | -w DIR ...]"
+    usage = "reaper clear {LOCK | --host NAME} [--force] [--yes] [-c FILE | -w DIR ...]"
     parser = Parser("clear", usage, "Shows the evidence on one lock, asks, removes it and journals who did.", _EXAMPLES)
     parser.add_argument("-f", "--force", action="store_true", help="even if its owner is alive, or may be")
     parser.add_argument("-y", "--yes", action="store_true", help="do not ask")
-    single.add_to(parser)
+    parser.add_argument("--host", metavar="NAME", help="in place of LOCK: retire a dead host's locks and its beacon")
+    single.add_to(parser, optional=True)
     return parser
 
 
 def main(arguments: list[str]) -> int:
     command = parser()
     args = command.parse_args(arguments)
+    if (args.lock is None) == (args.host is None):
+        command.error("give either LOCK or --host NAME")
+    if args.host is not None:
+        from reaper.cli.retire import retire
+
+        return retire(options.load_or_exit(command, args), args.host, args.force, args.yes)
     located, hooks = single.locate(command, args), Hooks(echo=True)
     try:
         with _ByHand(located, args, hooks) as sweep:
@@ -60,17 +64,20 @@ def main(arguments: list[str]) -> int:
         else:
             journal.complain(f"not removed: {sweep.objection or wording.why(outcome)}")
     hooks.wait()
+    single.count_in_metrics(located.config, {} if located.uncovered else {located.watch.path: outcomes})
     return int(hooks.failures > 0 or any(outcome.action is not Action.REAPED for outcome in outcomes))
 
 
 def _forget(job: JobRecord, yes: bool) -> int:
     explain.show([("Lock", f"{job.path} is free"), ("Job", wording.how_it_goes(job))])
-    if objection := "" if yes else _ask(f"Forget the job of {job.path}?"):
+    if objection := "" if yes else single.ask(f"Forget the job of {job.path}?"):
         journal.complain(f"not forgotten: {objection}")
         return 1
     with Directory.open(os.path.dirname(job.path)) as directory:
         job_records.forget(directory, os.path.basename(job.path))
-    journal.log(Event.RESOLVED, f"{job.path}: its job is forgotten ({_who()})", {"LOCK": job.path, "USER": _who()})
+    journal.log(
+        Event.RESOLVED, f"{job.path}: its job is forgotten ({single.who()})", {"LOCK": job.path, "USER": single.who()}
+    )
     print(printable(f"forgot  {job.path}"))
     return 0
 
@@ -80,14 +87,14 @@ class _ByHand(Sweep):
 
     def __init__(self, located: Located, args: Namespace, hooks: Hooks) -> None:
         super().__init__(located.watch, located.config, Access.REMOVE, hooks.submit)
-        self._located, self._args, self.user, self.objection = located, args, _who(), ""
+        self._located, self._args, self.user, self.objection = located, args, single.who(), ""
 
     def choose(self, outcome: Outcome, judgement: Judgement) -> Judgement | None:
         explain.show(explain.evidence(outcome, judgement, self.visit, self._located.uncovered))
         sys.stdout.flush()
         self.objection = _objection(outcome, judgement, self._args.force, self._located.excluded)
         if not (self.objection or self._args.yes):
-            self.objection = _ask(f"Remove {outcome.path}?")
+            self.objection = single.ask(f"Remove {outcome.path}?")
         evidence = judgement.evidence._replace(readers=None) if self._args.force else judgement.evidence
         return None if self.objection else judgement._replace(evidence=evidence, verdict=Verdict(True, Reason.CLEARED))
 
@@ -107,22 +114,3 @@ def _objection(outcome: Outcome, judgement: Judgement, force: bool, excluded: bo
     if state is State.ALIVE:
         return f"{wording.who_lives(judgement)}, so the job could run twice; end it, or use --force"
     return "nothing proves that it is stale; if you are sure that no job uses it, use --force"
-
-
-def _ask(question: str) -> str:
-    print(printable(f"{question} [y/N] "), end="", flush=True)
-    answer = sys.stdin.buffer.readline(100) if sys.stdin else b""
-    if not (answer and os.isatty(0)):
-        print()
-    if not answer:
-        return "no answer; --yes skips the question"
-    return "" if answer.strip().lower() in (b"y", b"yes") else "you said no"
-
-
-def _who() -> str:
-    """The user, and under sudo or su also the person who logged in."""
-    user = explain.user_name(os.getuid())
-    person = os.environ.get("SUDO_USER") if os.getuid() == 0 else None
-    with suppress(OSError, ValueError, KeyError):
-        person = person or pwd.getpwuid(int(machine.read("/proc/self/loginuid"))).pw_name
-    return f"{person} as {user}" if person and person != user else user

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import os
-import pwd
 import shlex
 from argparse import Namespace
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 
 import psutil
 
@@ -16,7 +16,7 @@ from reaper.cli.parsing import Parser
 from reaper.judge.visit import Visit
 from reaper.linux import machine
 from reaper.model import Judgement, Kind, Outcome, Reason, Rule, State
-from reaper.report import wording
+from reaper.report import journal, past, wording
 from reaper.sweep.rules import Located
 from reaper.sweep.walk import Access, Sweep
 from reaper.text import duration, printable
@@ -46,6 +46,7 @@ def main(arguments: list[str]) -> int:
         if outcomes and outcomes[0].error:
             raise OSError(outcomes[0].error)
     except OSError as error:
+        show(_history(located, args.lock))
         return single.complain(args.lock, error)
     rows = [("Job", wording.how_it_goes(job))] if job else []
     if outcomes and (judgement := outcomes[0].judgement):
@@ -53,8 +54,25 @@ def main(arguments: list[str]) -> int:
         rows.append(("Next", _next_step(outcomes[0].path, judgement, located, args)))
     else:
         rows.insert(0, ("Lock", f"{args.lock} is free"))
-    show(rows)
+    history = _history(located, args.lock)
+    show([*rows[:-1], *history, rows[-1]] if outcomes else [*rows, *history])
     return 0
+
+
+def _history(located: Located, lock: str) -> list[tuple[str, str]]:
+    paths = {os.path.abspath(lock), os.path.join(located.watch.path, located.relative)}
+    lines = []
+    with suppress(OSError):
+        for entry in (
+            past.entries(*(f"REAPER_LOCK={printable(path)}" for path in paths), "--lines=5")
+            if journal.is_reached()
+            else ()
+        ):
+            uid, when = int(entry.get("_UID", 0)), wording.moment(int(entry["__REALTIME_TIMESTAMP"]) / 1e6)
+            lines.append(
+                f"{when} {entry.get('MESSAGE', '')[:300]}" + f" [logged by {single.user_name(uid)}]" * bool(uid)
+            )
+    return [("" if number else "History", line) for number, line in enumerate(lines)]
 
 
 def show(rows: Iterable[tuple[str, str]]) -> None:
@@ -64,7 +82,7 @@ def show(rows: Iterable[tuple[str, str]]) -> None:
 
 def evidence(outcome: Outcome, judgement: Judgement, visit: Visit, uncovered: str) -> Iterator[tuple[str, str]]:
     snapshot, facts, contents, rule = judgement.snapshot, judgement.evidence, judgement.contents, judgement.rule
-    yield "Lock", f"{outcome.path} ({snapshot.kind} of {user_name(snapshot.uid)})"
+    yield "Lock", f"{outcome.path} ({snapshot.kind} of {single.user_name(snapshot.uid)})"
     if uncovered:
         yield "Rule", f"none, so the reaper never touches it: {uncovered}"
         yield "", f"judged here by {_settings(rule._replace(match=Rule().match)) or 'the defaults'}"
@@ -115,6 +133,8 @@ def evidence(outcome: Outcome, judgement: Judgement, visit: Visit, uncovered: st
 
 def _settings(rule: Rule) -> str:
     def spelled(value: object) -> str:
+        if value is rule.max_reaps and rule.max_reaps:
+            return f"{rule.max_reaps[0]}/{duration(rule.max_reaps[1])}"
         if isinstance(value, tuple):
             return " ".join(value)
         if isinstance(value, float):
@@ -123,13 +143,6 @@ def _settings(rule: Rule) -> str:
 
     defaults = Rule(source=rule.source)._asdict()
     return ", ".join(f"{key}: {spelled(value)}" for key, value in rule._asdict().items() if value != defaults[key])
-
-
-def user_name(uid: int) -> str:
-    try:
-        return pwd.getpwuid(uid).pw_name
-    except KeyError:
-        return f"uid {uid}"
 
 
 def _process(pid: int) -> str:
@@ -181,7 +194,9 @@ def _next_step(path: str, judgement: Judgement, located: Located, args: Namespac
     if reason in (Reason.PROTECTED, Reason.KERNEL_MANAGED):
         return "leave it in place"
     if reason is Reason.PAUSED:
-        return f"remove the PAUSE file in the watch or beside the config, or run `{clear}`"
+        return f"end the pause with `reaper resume`, or run `{clear}`"
+    if reason is Reason.CRASH_LOOP:
+        return f"find out why its job keeps crashing, then `{clear}`"
     if reason in (Reason.TOO_YOUNG, Reason.SETTLING, Reason.IN_USE):
         return f"wait, or if you are sure that nothing uses it, `{clear} --force`"
     if reason is Reason.AMBIGUOUS:

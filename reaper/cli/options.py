@@ -10,7 +10,7 @@ from typing import Any
 
 from reaper.cli.parsing import Parser, explained
 from reaper.config import DEFAULT_FILE, ConfigError, paths
-from reaper.config.keys import GLOBAL_KEYS, RULE_KEYS, positive_duration, watch_path
+from reaper.config.keys import COMMAND_KEYS, GLOBAL_KEYS, RULE_KEYS, positive_duration, watch_path
 from reaper.model import COMMAND_LINE, Config, Rule, Watch
 from reaper.sweep.once import DEFAULT_TIMEOUT
 
@@ -42,13 +42,13 @@ def add_to(parser: Parser, timeout: bool = True) -> None:
     keys = parser.add_argument_group("with -w, the keys of the config file")
     for key, kind in (RULE_KEYS | GLOBAL_KEYS).items():
         if key != "dry_run":
-            parse = {"on_reap": _command, "metrics_file": path_of}.get(key, kind.parse)
+            parse = _command if key in COMMAND_KEYS else path_of if key == "metrics_file" else kind.parse
             keys.add_argument(
                 flag_of(key),
                 dest=key,
                 metavar=kind.metavar,
                 type=explained(parse),
-                action="append" if kind.many and key != "on_reap" else "store",
+                action="append" if kind.many and key not in COMMAND_KEYS else "store",
                 default=SUPPRESS,
                 help=kind.help,
             )
@@ -92,7 +92,7 @@ def load(args: Namespace) -> Config:
         config = files.load(DEFAULT_FILE if args.config is None else args.config)
     if getattr(args, "dry_run", False):
         dry = (Watch(path, tuple(rule._replace(dry_run=True) for rule in rules)) for path, rules, _ in config.watches)
-        config = config._replace(watches=tuple(dry))
+        config = config._replace(watches=tuple(dry), dry_run=True)
     return config._replace(**_given(args, GLOBAL_KEYS))
 
 

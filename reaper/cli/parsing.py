@@ -8,7 +8,7 @@ from typing import NoReturn, TypeVar
 
 from reaper.text import printable
 
-COMMANDS = ("scan", "status", "explain", "clear", "check", "run")
+COMMANDS = ("scan", "status", "explain", "clear", "check", "report", "pause", "resume", "run")
 _T = TypeVar("_T")
 
 
@@ -22,6 +22,7 @@ class Parser(argparse.ArgumentParser):
             allow_abbrev=False,  # or a flag added later could break a script
             formatter_class=lambda prog: argparse.RawDescriptionHelpFormatter(prog, max_help_position=30, width=100),
         )
+        self.on_refusal: Callable[[str], None] = lambda why: None
 
     def error(self, message: str) -> NoReturn:
         if message.startswith("unrecognized arguments: "):
@@ -35,6 +36,7 @@ class Parser(argparse.ArgumentParser):
         self.refuse(f"{message} (see `{self.prog} --help`)")
 
     def refuse(self, message: str) -> NoReturn:
+        self.on_refusal(message)
         self.exit(2, f"reaper: {printable(message)}\n")
 
 

@@ -1,25 +1,30 @@
-"""What `explain` and `clear` share: the one lock that the admin names."""
+"""What the commands on one lock share: finding it, asking, and who is at the keyboard."""
 
 from __future__ import annotations
 
 import os
+import pwd
+import sys
 from argparse import Namespace
+from contextlib import suppress
 
 from reaper import formats
 from reaper.cli import options
 from reaper.cli.parsing import Parser
-from reaper.linux import mounts
+from reaper.linux import machine, mounts
 from reaper.linux.directory import Directory
 from reaper.model import Config, JobRecord, Outcome, Rule
 from reaper.report import journal, wording
+from reaper.report.metrics import MetricsFile, measure
+from reaper.report.summary import Summary
 from reaper.sweep import job_records, rules
 from reaper.sweep.rules import Located
 from reaper.sweep.walk import Sweep
 from reaper.text import printable
 
 
-def add_to(parser: Parser) -> None:
-    parser.add_argument("lock", metavar="LOCK", help="the lock file or directory")
+def add_to(parser: Parser, optional: bool = False) -> None:
+    parser.add_argument("lock", metavar="LOCK", nargs="?" if optional else None, help="the lock file or directory")
     options.add_to(parser, timeout=False)
 
 
@@ -28,10 +33,13 @@ def locate(parser: Parser, args: Namespace) -> Located:
     directory, name = os.path.split(os.path.abspath(args.lock))
     if not args.lock or not name:
         parser.error("LOCK must be the path of a lock")
-    origin = mounts.origin(os.path.join(os.path.realpath(directory), name), mounts.table().values())
-    if origin in rules.origins(config).values():
+    if is_a_watch(config, os.path.join(directory, name)):
         parser.exit(1, f"reaper: {printable(args.lock)} is a watched directory, not a lock; see `reaper status`\n")
     return locate_in(config, directory, name, options.rule_of(args))
+
+
+def is_a_watch(config: Config, path: str) -> bool:
+    return mounts.origin(os.path.realpath(path), mounts.table().values()) in rules.origins(config).values()
 
 
 def locate_in(config: Config, directory: str, name: str, default: Rule) -> Located:
@@ -58,3 +66,41 @@ def complain(lock: str, error: OSError) -> int:
     missing = isinstance(error, FileNotFoundError)
     journal.complain(f"{lock}: {'there is no such lock, so it blocks nothing' if missing else wording.cause(error)}")
     return 1
+
+
+def ask(question: str) -> str:
+    print(printable(f"{question} [y/N] "), end="", flush=True)
+    answer = sys.stdin.buffer.readline(100) if sys.stdin else b""
+    if not (answer and os.isatty(0)):
+        print()
+    if not answer:
+        return "no answer; --yes skips the question"
+    return "" if answer.strip().lower() in (b"y", b"yes") else "you said no"
+
+
+def who() -> str:
+    """The user, and under sudo or su also the person who logged in."""
+    user = user_name(os.getuid())
+    person = os.environ.get("SUDO_USER") if os.getuid() == 0 else None
+    with suppress(OSError, ValueError, KeyError):
+        person = person or pwd.getpwuid(int(machine.read("/proc/self/loginuid"))).pw_name
+    return f"{person} as {user}" if person and person != user else user
+
+
+def user_name(uid: int) -> str:
+    try:
+        return pwd.getpwuid(uid).pw_name
+    except KeyError:
+        return f"uid {uid}"
+
+
+def count_in_metrics(config: Config, outcomes: dict[str, list[Outcome]]) -> None:
+    """The daemon does not see a removal by hand."""
+    summaries = {watch: Summary() for watch in outcomes}
+    for watch, summary in summaries.items():
+        summary.count_events(outcomes[watch])
+    if config.metrics_file and any(summary.reaps for summary in summaries.values()):
+        try:
+            MetricsFile(config.metrics_file, config.file).add(measure(summaries, 0))
+        except OSError as error:
+            journal.complain(f"{config.metrics_file}: cannot count this in the metrics: {error.strerror}")

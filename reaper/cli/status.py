@@ -9,7 +9,7 @@ from reaper.cli import options, table
 from reaper.cli.parsing import Parser, explained
 from reaper.cli.table import Severity, severity_of
 from reaper.linux import mounts
-from reaper.model import Action, Config, JobRecord, Outcome, Reason
+from reaper.model import Action, Config, Host, JobRecord, Outcome, Reason
 from reaper.report import journal, wording
 from reaper.report.summary import Summary
 from reaper.sweep import rules
@@ -23,18 +23,22 @@ examples:
   reaper status /run/lock/myapp --json
   reaper status --health
 
---health exits 0 if all is well, 1 for a stuck or long-held lock, a PAUSE or a STOP file,
-and 2 for a stale lock that is still there, an overdue job or a watch that cannot be read."""
+--health exits 0 if all is well, 1 for a stuck or long-held lock, a silent host, a pause or a STOP file,
+and 2 for a stale lock that is still there, a crash loop, an overdue job, a blind watch or a bad config."""
 _HEADINGS = ("LOCK", "FORMAT", "OWNER", "HELD SINCE", "AGE", "VERDICT", "EXPIRES")
+_HOST_HEADINGS = ("WATCH", "HOST", "VERSION", "LAST SEEN", "STATE", "LOCKS")
 _JOB_HEADINGS = ("JOB", "LAST START", "HOST", "RESULT", "DURATION", "LAST SUCCESS", "EXPECTED")
 
 
 def parser() -> Parser:
-    usage = "reaper status [--health | --json] [DIR ...] [-c FILE | -w DIR ...]"
+    usage = "reaper status [--health | --json] [--hosts] [DIR ...] [-c FILE | -w DIR ...]"
     parser = Parser("status", usage, "Shows every lock: who holds it, since when, and what will happen.", _EXAMPLES)
     form = parser.add_mutually_exclusive_group()
     form.add_argument("--health", action="store_true", help="one line and an exit status, for a monitoring system")
     form.add_argument("--json", action="store_true", help="a JSON object per lock, one a line")
+    parser.add_argument(
+        "--hosts", action="store_true", help="the hosts of each shared directory, in place of the locks"
+    )
     where = "only this directory: by the config's rules if it is watched, else as with -w"
     parser.add_argument("directories", metavar="DIR", nargs="*", type=explained(options.path_of), help=where)
     options.add_to(parser)
@@ -43,6 +47,8 @@ def parser() -> Parser:
 
 def main(arguments: list[str]) -> int:
     command = parser()
+    if "--health" in arguments:
+        command.on_refusal = lambda why: _say(Severity.CRITICAL, why)
     args = command.parse_intermixed_args(arguments)
     config, wanted = _narrowed(command, args) if args.directories else (options.load_or_exit(command, args), None)
     once = Once(config, Access.READ, args.timeout, only=wanted)
@@ -51,12 +57,15 @@ def main(arguments: list[str]) -> int:
         return wanted is None or any(mounts.is_within(path, part) for part in wanted[watch])
 
     outcomes = [outcome for watch, batch in once.run() for outcome in batch if is_shown(watch, outcome.path)]
+    outcomes = [outcome for outcome in outcomes if outcome.reason is not Reason.CHANGED or not args.health]
     outcomes.sort(key=lambda outcome: (-severity_of(outcome), outcome.path))
     jobs = [job for watch, summary in once.summaries.items() for job in summary.jobs if is_shown(watch, job.path)]
     jobs.sort(key=lambda job: not job.is_overdue)
     if args.health:
         return _health(outcomes, jobs, once.summaries)
-    if args.json:
+    if args.hosts:
+        _hosts([host for summary in once.summaries.values() for host in summary.hosts], args.json)
+    elif args.json:
         for outcome in outcomes:
             judgement = outcome.judgement
             extra = {"expires_in": _expires_in(outcome), "long_held": bool(judgement and judgement.is_long_held)}
@@ -141,6 +150,41 @@ def _table(outcomes: list[Outcome], summaries: dict[str, Summary]) -> None:
         print("`reaper explain LOCK` shows the evidence and the next step.")
 
 
+def _hosts(hosts: list[Host], as_json: bool) -> None:
+    rows = []
+    for host in hosts:
+        state = (
+            "no reaper"
+            if host.silent_for is None
+            else "silent"
+            if not host.is_up
+            else "observing"
+            if host.only_observes
+            else "up"
+        )
+        if as_json:
+            seen = None if host.silent_for is None else round(host.silent_for, 3)
+            print(
+                json.dumps(
+                    {
+                        "watch": host.watch,
+                        "host": host.name,
+                        "version": host.version,
+                        "age": seen,
+                        "state": state,
+                        "locks": host.locks,
+                    }
+                )
+            )
+        ago = "" if host.silent_for is None else f"{duration(host.silent_for)} ago"
+        severity = Severity.WARNING if host.is_silent_with_locks else Severity.OK
+        rows.append((severity, (host.watch, host.name, host.version or "", ago, state, str(host.locks))))
+    if not as_json:
+        table.show(_HOST_HEADINGS, rows) if rows else print(
+            "no hosts, since no watched directory is shared or has a beacon"
+        )
+
+
 def _job_row(job: JobRecord) -> tuple[str, ...]:
     start, success = (
         "-" if when is None else f"{duration(job.now - when)} ago" for when in (job.started, job.last_success)
@@ -164,20 +208,30 @@ def _job_table(jobs: list[JobRecord]) -> None:
 def _health(outcomes: list[Outcome], jobs: list[JobRecord], summaries: dict[str, Summary]) -> int:
     unreadable = [f"{path}: {each.unreadable}" for path, each in summaries.items() if each.unreadable]
     long_held = [(o.path, o.judgement.is_stuck) for o in outcomes if o.judgement and o.judgement.is_long_held]
+    silent = [host.name for each in summaries.values() for host in each.hosts if host.is_silent_with_locks]
+    paused = {o.path for o in outcomes if o.reason is Reason.PAUSED}.union(
+        *(each.paused_locks for each in summaries.values())
+    )
     troubles = [
         (Severity.CRITICAL, "blind watch", "blind watches", unreadable),
         (Severity.CRITICAL, "stale lock", "", [o.path for o in outcomes if o.action is Action.WOULD_REAP]),
+        (Severity.CRITICAL, "crash loop", "", [o.path for o in outcomes if o.reason is Reason.CRASH_LOOP]),
         (Severity.CRITICAL, "overdue job", "", [job.path for job in jobs if job.is_overdue]),
         (Severity.CRITICAL, "unreadable lock", "", [o.path for o in outcomes if o.action is Action.FAILED]),
         (Severity.WARNING, "stuck lock", "", [path for path, is_stuck in long_held if is_stuck]),
         (Severity.WARNING, "long-held lock", "", [path for path, is_stuck in long_held if not is_stuck]),
+        (Severity.WARNING, "silent host with locks", "silent hosts with locks", silent),
         (Severity.WARNING, "STOP file", "", [path for each in summaries.values() for path in each.stops]),
         (Severity.WARNING, "paused watch", "paused watches", [p for p, each in summaries.items() if each.paused]),
-        (Severity.WARNING, "paused lock", "", [o.path for o in outcomes if o.reason is Reason.PAUSED]),
+        (Severity.WARNING, "paused lock", "", sorted(paused)),
     ]
     severity = max((severity for severity, _, _, which in troubles if which), default=Severity.OK)
     said = [f"{counted(len(which), one, many)} ({which[0]})" for _, one, many, which in troubles if which]
     fine = f"{counted(len(outcomes), 'lock')} in {counted(len(summaries), 'watch', 'watches')}"
-    # Monitoring systems read what follows a bar as performance data.
-    print(printable(f"REAPER {severity.name}: {', '.join(said) or fine}").replace("|", "\\x7c"))
+    _say(severity, ", ".join(said) or fine)
     return severity
+
+
+def _say(severity: Severity, what: str) -> None:
+    # Monitoring systems read what follows a bar as performance data.
+    print(printable(f"REAPER {severity.name}: {what}").replace("|", "\\x7c"), flush=True)

@@ -24,7 +24,7 @@ _COLOURS = {Severity.WARNING: "\033[33m", Severity.CRITICAL: "\033[31m"}
 
 def severity_of(outcome: Outcome) -> Severity:
     judgement = outcome.judgement
-    if outcome.action is not Action.KEPT or judgement is None:
+    if outcome.action is not Action.KEPT or judgement is None or outcome.reason is Reason.CRASH_LOOP:
         return Severity.CRITICAL
     doubtful = judgement.is_long_held or judgement.never_goes or outcome.reason in _NEEDS_ATTENTION
     return Severity.WARNING if doubtful else Severity.OK
@@ -40,7 +40,7 @@ def verdict_of(outcome: Outcome) -> str:
     if judgement is None:
         return "unreadable"
     warning = ", STUCK" if judgement.is_stuck else ", LONG HELD" * judgement.is_long_held
-    return f"{'STALE' if judgement.verdict.reap else 'keep'}: {outcome.reason}{warning}"
+    return f"{'STALE' if outcome.action is Action.WOULD_REAP else 'keep'}: {outcome.reason}{warning}"
 
 
 def show(headings: Sequence[str], rows: Sequence[tuple[Severity, Sequence[str]]]) -> None:

@@ -12,7 +12,7 @@ from reaper import __version__
 from reaper.cli import options
 from reaper.cli.parsing import Parser
 from reaper.model import Action, Config, Outcome
-from reaper.report import journal, past, problems, wording
+from reaper.report import journal, observing, past, problems, wording
 from reaper.report.hooks import Hooks
 from reaper.report.journal import Event
 from reaper.report.metrics import MetricsFile, measure
@@ -28,6 +28,8 @@ reaper [-c FILE | -w DIR ...]          watch for stale locks, as a daemon
        reaper status [--health] [DIR ...]     every lock: who holds it, what will happen
        reaper explain LOCK                    the evidence, the verdict, the next step
        reaper clear LOCK                      remove one lock by hand, safely
+       reaper pause|resume PATH               stop reaping one lock or a directory
+       reaper report                          reaps, would-be reaps and hold times, from the journal
        reaper check                           is the config right, and can the reaper work here?
        reaper run --lock PATH -- COMMAND      hold a lock while COMMAND runs"""
 _EXAMPLES = """\
@@ -79,17 +81,27 @@ def _once(config: Config, args: Namespace) -> int:
     once = Once(config, Access.WATCH, args.timeout, hooks.submit)
     talkative = os.isatty(1) and not (args.quiet or args.json)
     failed, logged_as_stuck = False, cache(past.stuck_ids)
+    observes = any(rule.dry_run for watch in config.watches for rule in watch.rules)
+    observer = (
+        observing.Observer({} if args.dry_run else observing.from_the_journal(), echo=False) if observes else None
+    )
+    seen: set[str] = set()
     for _, outcomes in once.run():
         _print(outcomes, args, talkative)
+        seen.update(printable(outcome.path) for outcome in (outcomes if observer else ()))
         for outcome in outcomes:
             event = problems.event_for(outcome)
-            if event and (event is not Event.WOULD_REAP or args.log_format == "json"):
+            if observer:
+                observer.see(outcome)
+            if event and event is not Event.WOULD_REAP:
                 problem = problems.about_lock(event, outcome)
                 if "ID" not in problem.fields or problem.fields["ID"] not in logged_as_stuck():
                     problem.log(echo=event is Event.FAILED)
                 failed = failed or event is Event.FAILED
     for path, summary in once.summaries.items():
         _conclude(path, summary, talkative)
+        if observer and not summary.unreadable:
+            observer.after_sweep(path, summary.hosts, seen)
         failed = failed or summary.failed or bool(summary.unreadable)
     hooks.wait()
     if config.metrics_file and not args.dry_run:

@@ -16,7 +16,7 @@ from yaml import MappingNode, Node, ScalarNode, SequenceNode
 
 from reaper import formats
 from reaper.config import ConfigError
-from reaper.config.keys import GLOBAL_KEYS, RULE_KEYS, Key, suggest, watch_path
+from reaper.config.keys import COMMAND_KEYS, GLOBAL_KEYS, RULE_KEYS, Key, suggest, watch_path
 from reaper.model import Config, Rule, Watch
 
 MAX_BYTES = 256 * 1024
@@ -158,7 +158,7 @@ class _File:
         if key == "format" and isinstance(node, MappingNode) and node.value:
             pattern = self._mapping(node, ["regex"], "").get("regex", node)
             return self._scalar(pattern, "regex", lambda text: kind.parse(formats.REGEX + text))
-        if key == "on_reap" and isinstance(node, ScalarNode) and " " in node.value:
+        if key in COMMAND_KEYS and isinstance(node, ScalarNode) and " " in node.value:
             raise self._error(node, key, "takes a list and uses no shell, like [/usr/bin/logger, -t, locks]")
         if kind.many:
             return tuple(self._scalar(item, key, kind.parse) for item in _items(node))

@@ -11,6 +11,7 @@ from reaper.formats.generic.regex import check_regex
 from reaper.text import parse_duration
 
 MAX_DEPTH = 32
+MAX_REAPS = 100
 
 
 class Key(NamedTuple):
@@ -83,6 +84,15 @@ def _depth(text: str) -> int:
     return int(text)
 
 
+def _rate(text: str) -> tuple[int, float] | None:
+    if text.strip().lower() in ("none", "never"):
+        return None
+    count, slash, window = (part.strip() for part in text.partition("/"))
+    if not (slash and count.isdecimal() and len(count) < 9 and 1 <= int(count) <= MAX_REAPS):
+        raise ValueError(f"{text[:60]!r} is not a rate; write it like 3/1h, with a number from 1 to {MAX_REAPS}")
+    return int(count), positive_duration(f"1{window}" if window.isalpha() else window)
+
+
 def _pattern(text: str) -> str:
     if not 0 < len(text) <= 255 or "/" in text:
         raise ValueError(
@@ -97,6 +107,8 @@ def _format(text: str) -> str:
         return text
     return _one_of("auto", *formats.PARSERS)(text)
 
+
+COMMAND_KEYS = ("before_reap", "on_reap")
 
 GLOBAL_KEYS = {
     "interval": Key(_interval, "DURATION", "time between two sweeps (default 30s)"),
@@ -118,6 +130,8 @@ RULE_KEYS = {
     "owner": Key(_one_of("content", "creator"), "content|creator", "creator: whoever made an ownerless lock owns it"),
     "children": Key(_one_of("wait", "ignore"), "wait|ignore", "for a dead owner's children to end (default wait)"),
     "dry_run": Key(_boolean, "true|false", "judge and report, but remove nothing (default false)"),
+    "max_reaps": Key(_rate, "N/DURATION", "past this, keep a lock as a crash loop, like 3/1h (no default)"),
+    "before_reap": Key(str, "COMMAND", "run this before each reap; if it fails, the lock stays", many=True),
     "on_reap": Key(str, "COMMAND", "run this after each reap, without a shell", many=True),
-    "on_reap_timeout": Key(positive_duration, "DURATION", "kill that command after this long (default 30s)"),
+    "on_reap_timeout": Key(positive_duration, "DURATION", "kill either command after this long (default 30s)"),
 }

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import threading
+import time
+from collections import deque
 from collections.abc import Callable
 
 from reaper.daemon.inotify import ARRIVES, CREATED, INOTIFY, IS_DIRECTORY, ITSELF_GOES, LEAVES, LOST, Subscription
+from reaper.judge.records import PAUSED
 from reaper.judge.sharing import BEACON, own_beacon_names
 from reaper.linux.directory import Directory
 from reaper.model import OWN_PREFIX, PAUSE, STOP
@@ -21,6 +24,7 @@ class Events:
     def __init__(self, wake: Callable[[], None]) -> None:
         self.on_name: OnName | None = None
         self.jobs_on_time: set[str] = set()  # the sweep is due when the first of them is
+        self.turnover: deque[tuple[str, float, int]] = deque(maxlen=MAX_DIRTY)  # locks that came or went: when, and how
         self._wake = wake
         self._followed: list[Subscription] = []
         self._outdated: list[Subscription] = []
@@ -79,7 +83,7 @@ class _Listener:
         if not name:
             if mask & LOST or (self._depth == 1 and mask & ITSELF_GOES):
                 events.lose()
-        elif name in (PAUSE, STOP):
+        elif name in (PAUSE, STOP) or name.startswith(PAUSED):
             events.lose()
         elif name.startswith(job_records.PREFIX):
             if self._prefix + name.removeprefix(job_records.PREFIX) not in events.jobs_on_time:
@@ -90,6 +94,8 @@ class _Listener:
             if joined and name.partition("@")[0] != own_beacon_names()[0]:
                 events.lose()
         elif rule_for(self._rules, name):
+            if mask & (ARRIVES | LEAVES):
+                events.turnover.append((self._prefix + name, time.monotonic(), mask))
             events.mark(self._prefix + name)
             if events.on_name and mask & (CREATED | LEAVES):
                 events.on_name(self._prefix + name, bool(mask & CREATED))

@@ -18,7 +18,7 @@ from typing import Any, cast
 from watchdog.observers.inotify_c import InotifyConstants as In
 from watchdog.observers.inotify_c import inotify_add_watch, inotify_init, inotify_rm_watch
 
-CREATED, IS_DIRECTORY, LOST = In.IN_CREATE, In.IN_ISDIR, In.IN_Q_OVERFLOW
+CREATED, MOVED_AWAY, IS_DIRECTORY, LOST = In.IN_CREATE, In.IN_MOVED_FROM, In.IN_ISDIR, In.IN_Q_OVERFLOW
 ARRIVES, LEAVES = In.IN_CREATE | In.IN_MOVED_TO, In.IN_DELETE | In.IN_MOVED_FROM
 ITSELF_GOES = In.IN_DELETE_SELF | In.IN_MOVE_SELF | In.IN_UNMOUNT
 # No open or close events: our own reading would wake us again, for ever.

@@ -10,6 +10,7 @@ from math import inf
 from reaper.daemon.agenda import Agenda
 from reaper.daemon.creation import Creations
 from reaper.daemon.events import Events
+from reaper.daemon.observations import Observations
 from reaper.judge.history import OUTAGE, History, WatchHistory
 from reaper.judge.visit import Visit
 from reaper.linux import machine, mounts
@@ -20,6 +21,7 @@ from reaper.report import problems, wording
 from reaper.report.journal import Event
 from reaper.report.problems import OpenProblems
 from reaper.report.summary import Summary
+from reaper.sweep.preparing import Preparations
 from reaper.sweep.reaping import OnReap
 from reaper.sweep.rules import Rules
 from reaper.sweep.walk import ABSENT, Access, Sweep
@@ -43,6 +45,8 @@ class Worker(threading.Thread):
         self._agenda = Agenda()
         self._events = Events(self._agenda.wake)
         self._creations = Creations(watch.path, self._events)
+        self._observations = Observations(watch.path, self._events)
+        self._preparations = Preparations(config.interval, self._agenda.wake)
         self._lock_problems, self._watch_problems, self._job_problems = OpenProblems(), OpenProblems(), OpenProblems()
         self._problems: set[str] = set()
         self._root: tuple[int, int] | None = None
@@ -53,7 +57,7 @@ class Worker(threading.Thread):
         self._stopping = False
 
     def reconfigure(self, watch: Watch, config: Config) -> None:
-        self._watch, self._config = watch, config
+        self._watch, self._config, self._preparations.retry_after = watch, config, config.interval
         self._events.lose()
 
     def stop(self) -> None:
@@ -80,6 +84,8 @@ class Worker(threading.Thread):
             self.crashed = True
             self._on_news()
             raise
+        self._observations.take_events()
+        self._observations.holds.log()
         self._creations.close()
         self._events.close()
         self._agenda.close()
@@ -94,7 +100,11 @@ class Worker(threading.Thread):
         self._note_progress()
         self._busy_since = None
         now = time.monotonic()
-        until = now if self._events.pending else max(self._agenda.next_deadline(self._next_sweep), now)
+        until = (
+            now
+            if self._events.pending
+            else max(self._agenda.next_deadline(min(self._next_sweep, self._observations.holds.due)), now)
+        )
         exited = self._take_exits(until - now)
         self._busy_since = time.monotonic()
         if self._busy_since > until + OUTAGE:  # we were frozen, and so perhaps were the owners
@@ -114,9 +124,13 @@ class Worker(threading.Thread):
             if self._events.lost or time.monotonic() >= self._next_sweep:
                 self._sweep()
             self._recheck(self._events.take(), hurried=True)
-            self._recheck(self._agenda.take_due(), hurried=False)
+            self._recheck([*self._agenda.take_due(), *self._preparations.take_ready()], hurried=False)
         except OSError as error:
             self._give_up_for_now(error)
+        self._preparations.end_turns()
+        self._observations.take_events()
+        if time.monotonic() >= self._observations.holds.due:
+            self._observations.holds.log()
 
     def _give_up_for_now(self, error: OSError) -> None:
         if self._remote or not isinstance(error, (FileNotFoundError, NotADirectoryError, PermissionError)):
@@ -137,7 +151,7 @@ class Worker(threading.Thread):
 
     def _begin(self, hurried: bool) -> Sweep:
         self._note_progress()
-        sweep = Sweep(self._watch, self._config, Access.WATCH, self._on_reap, self.history, hurried)
+        sweep = Sweep(self._watch, self._config, Access.WATCH, self._on_reap, self.history, hurried, self._preparations)
         sweep.wait, sweep.on_enter = _CLAIM_WAIT, self._follow
         self._remote, self._creations.followed.skew = sweep.visit.root.network, sweep.visit.skew
         return sweep
@@ -153,6 +167,7 @@ class Worker(threading.Thread):
     def _sweep(self) -> None:
         self._events.begin_sweep()
         self._creations.begin_sweep()
+        self._observations.begin_sweep(self._watch, self._config)
         self._problems, self._agenda.overflowed, self.history.beacon_names = set(), False, None
         self._unseen, summary = {*self.history.locks, *self._lock_problems.open}, Summary(self.summary)
         with self._begin(hurried=False) as sweep:
@@ -171,8 +186,9 @@ class Worker(threading.Thread):
             self.history.locks.pop(path, None)
         if self._agenda.awaits_exits:
             TABLE.keep_warm()
-        self._next_sweep = time.monotonic() + self._config.interval
+        self._next_sweep = min(time.monotonic() + self._config.interval, visit.began + visit.next_resume + 0.01)
         self.summary = sweep.conclude(summary)
+        self._observations.end_sweep(summary)
         self._review_jobs()
         self._review_problems()
         self.swept.set()
@@ -224,8 +240,11 @@ class Worker(threading.Thread):
         for outcome in outcomes:
             path, action, reason, judgement = outcome[:4]
             self._unseen.discard(path)
+            known = self.history.locks.get(path)
+            if not (known and known.awaited and reason is Reason.OWNER_ALIVE):
+                self._observations.see(outcome)
             if action is Action.REAPED:
-                self._forget(path)
+                self._forget(path, is_reaped=True)
                 self._events.mark(path)  # if it came from a slot, its successor may be here already
                 self._on_news()
                 continue
@@ -243,6 +262,8 @@ class Worker(threading.Thread):
                 if (after := self._next_recheck(reason, judgement, history, visit)) < self._config.interval:
                     self._agenda.recheck_in(path, after)
             event = problems.event_for(outcome)
+            if event is Event.WOULD_REAP or reason is Reason.PREPARING:
+                continue
             if event and not (visit.hurried and event is Event.LONG_HELD):  # it may turn out to be a kernel lock
                 subject = (judgement.snapshot.inode, judgement.holder or judgement.contents.pid) if judgement else None
                 self._lock_problems.begin(path, problems.about_lock(event, outcome), subject)
@@ -252,6 +273,8 @@ class Worker(threading.Thread):
     def _next_recheck(self, reason: Reason, judgement: Judgement, history: History, visit: Visit) -> float:
         rule, due = judgement.rule, judgement.verdict.due
         after = _AFTER_A_HURRY if visit.hurried or reason is Reason.CLAIM_BUSY else self._config.interval
+        if reason is Reason.PREPARING:
+            after = min(after, 1.0)  # it may be another host's command
         if due is not None:
             after = min(after, due - (time.monotonic() - visit.began) + 0.001)
             if self._remote and (ttl := rule.ttl_for(judgement.contents)):
@@ -263,7 +286,10 @@ class Worker(threading.Thread):
             after = min(after, max((visit.began - history.polled_since) / 2, 0.005))
         return after
 
-    def _forget(self, path: str) -> None:
+    def _forget(self, path: str, is_reaped: bool = False) -> None:
+        if not is_reaped:  # else the event of its removal is still to come
+            self._observations.gone(path)
+        self._preparations.forget(path)
         self._unseen.discard(path)
         self._agenda.forget(path)
         self._lock_problems.end(path, f"{path} is gone")

@@ -1,3 +1,8 @@
+"""What `hold` raises."""
+
+from __future__ import annotations
+
+
 class LockError(Exception):
     """A lock could not be taken or released. The message says why."""
 

@@ -6,13 +6,16 @@ import os
 import pwd
 import shlex
 from contextlib import suppress
+from functools import partial
+from math import inf
 
 from reaper.config import DEFAULT_FILE, ConfigError
 from reaper.jobs.errors import Blocked, LockBusy, LockError
 from reaper.model import Action, Config, Judgement, Outcome, Reason, Rule, State
 from reaper.report import wording
+from reaper.sweep.preparing import Preparations
 from reaper.sweep.rules import locate
-from reaper.sweep.walk import Access, Sweep
+from reaper.sweep.walk import Access, Sweep, to_the_end
 from reaper.text import printable
 
 _NEEDS_AN_ADMIN = (Reason.UNRECOGNISED, Reason.AMBIGUOUS, Reason.KERNEL_MANAGED, Reason.PROTECTED, Reason.PAUSED)
@@ -24,11 +27,14 @@ def clear_if_stale(directory: str, name: str, config_file: str | None) -> LockBu
     located = locate(config, directory, name, rule)
     # A rule's dry run holds back the watch, not a job that recovers its own lock.
     watch = located.watch._replace(rules=tuple(each._replace(dry_run=False) for each in located.watch.rules))
-    outcomes = []
+    outcomes, preparations = [], Preparations(retry_after=inf)
     for hurried in (True, False):  # only the slow table of kernel locks shows that an empty file is in use
-        with Sweep(watch, located.config, Access.REMOVE, hurried=hurried) as sweep:
+        begin = partial(Sweep, watch, located.config, Access.REMOVE, hurried=hurried, preparations=preparations)
+        with begin() as sweep:
             sweep.tidy(sweep.visit.root, watch.rules)
-            outcomes = [outcome for batch in sweep.run([located.relative]) for outcome in batch]
+            outcomes = [
+                outcome for batch in to_the_end(begin, preparations, sweep.run([located.relative])) for outcome in batch
+            ]
         if not any(outcome.reason in _NEEDS_AN_ADMIN for outcome in outcomes):
             break
     for outcome in outcomes:
@@ -64,6 +70,8 @@ def _config(file: str | None) -> tuple[Config, Rule, str]:
 def _advice(outcome: Outcome, judgement: Judgement) -> str:
     """Nothing if the lock has a live owner, or will go in time."""
     owner, why = judgement.evidence.owner, wording.why(outcome)
+    if outcome.reason is Reason.CRASH_LOOP:
+        return f"is kept: {why}"
     if owner.survivors and judgement.contents.keeper:
         return f"is kept by what an earlier run left behind: {why}; end that, or use `--children ignore`"
     if judgement.is_outlived and judgement.is_long_held:

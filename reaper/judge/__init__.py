@@ -126,6 +126,9 @@ def judge(batch: Batch, name: str, rule: Rule) -> Judgement:
         if evidence.owner.state is not State.ALIVE:
             evidence = _with_openers(batch, name, pin, evidence)
             verdict = verdict if evidence.readers is not None else decide(evidence, rule)
+        if batch.directory.may_have_own_files:
+            evidence = _with_records(batch, name, rule, pin.snapshot, evidence)
+            verdict = decide(evidence, rule)
     return Judgement(name, rule, pin.snapshot, evidence, verdict)
 
 
@@ -168,6 +171,17 @@ def _with_openers(batch: Batch, name: str, pin: Pin, evidence: Evidence) -> Evid
         State.ALIVE, Reason.IN_USE, f"{who} has the lock open", users[0] or None, survivors=tuple(filter(None, users))
     )
     return evidence._replace(owner=owner)
+
+
+def _with_records(batch: Batch, name: str, rule: Rule, snapshot: Snapshot, evidence: Evidence) -> Evidence:
+    directory, visit = batch.directory, batch.visit
+    paused = evidence.paused or visit.is_pause(directory, records.record_of(records.PAUSED, name), snapshot.uid)
+    ends_in = 0.0
+    if rule.max_reaps:
+        most, window = rule.max_reaps
+        reaps = sorted(records.read_reaps(directory, name, snapshot.uid)[0])[-most:]
+        ends_in = min(reaps[0] - visit.clock(), 0) + window if len(reaps) == most else 0.0
+    return evidence._replace(paused=paused, loop_ends_in=ends_in)
 
 
 def read_lock(directory: Directory, name: str, rule: Rule) -> Lock:

@@ -239,14 +239,17 @@ class Owners:
 
 def _foreign(host: str, sharing: Sharing) -> Owner:
     hint = "" if sharing.shared else "if that is a container here or a former name of this host, say `shared: false`"
-    hint = f"if {host} is this host, add it to host_aliases" if resembles(host, sharing.names) else hint
+    if resembles(host, sharing.names) or (hint and "." in host):
+        hint = f"if {host} is or was this host, add it to host_aliases"
     return Owner(State.UNKNOWN, Reason.FOREIGN_HOST, hint, host_up=resembles(host, sharing.hosts_up))
 
 
 def _was_made_here(contents: Contents, this_boot: bool, sharing: Sharing) -> bool:
     """Although it names another host. Container runtimes use the start of a container's id as its host name."""
     named_by_a_runtime = contents.boot_id is None and re.fullmatch("[0-9a-f]{12}", contents.host or "")
-    return not sharing.shared and bool(this_boot or sharing.declared_local or named_by_a_runtime)
+    # A full name is more likely a machine's, and a reaper in a container cannot see into the others.
+    declared = sharing.declared_local and "." not in (contents.host or "") and not machine.in_container()
+    return not sharing.shared and bool(this_boot or declared or named_by_a_runtime)
 
 
 def _is_bare_init(contents: Contents) -> bool:

@@ -1,6 +1,8 @@
 """What one reaper has seen of a lock, stored beside it for every other to read. sweep/records.py writes them.
 
 - `.reaper.flock.<name>` says that jobs take a kernel lock on this path.
+- `.reaper.reaps.<name>` says when this path was last reaped, for `max_reaps`.
+- `.reaper.pause.<name>` is a PAUSE file for one lock.
 - `.reaper.owner.<digest>` says who created an ownerless lock. It is tied to the lock's file handle, which unlike its
   name and inode number is never used again.
 """
@@ -8,6 +10,7 @@
 from __future__ import annotations
 
 import os
+from math import inf
 from typing import Any
 
 from reaper.formats.fields import Entry
@@ -17,12 +20,56 @@ from reaper.linux.directory import Directory
 from reaper.model import OWN_PREFIX, Contents, Rule, Snapshot
 
 FLOCK = OWN_PREFIX + "flock."
+REAPS = OWN_PREFIX + "reaps."
+PAUSED = OWN_PREFIX + "pause."
 CREATOR = OWN_PREFIX + "owner."
 
 
-def flock_record(name: str) -> str:
+def record_of(kind: str, name: str) -> str:
     """Two very long names can share one, which only keeps more."""
-    return os.fsdecode(os.fsencode(FLOCK + name)[:255])
+    return os.fsdecode(os.fsencode(kind + name)[:255])
+
+
+def flock_record(name: str) -> str:
+    return record_of(FLOCK, name)
+
+
+def _read(directory: Directory, record: str) -> tuple[Snapshot, dict[str, Any]] | None:
+    """None if it is missing or damaged."""
+    import json
+
+    try:
+        snapshot = snapshots.take(directory.fd, record, snapshots.single_link, limit=snapshots.MAX_ENTRY_BYTES)
+        said = json.loads(snapshot.content)
+        return (snapshot, said) if said["version"] == 1 else None
+    except (ValueError, TypeError, KeyError, RecursionError):
+        return None
+    except OSError as error:
+        if error.errno in snapshots.VANISHED:
+            return None
+        raise
+
+
+def _is_seconds(value: object) -> bool:
+    return isinstance(value, (int, float)) and 0 <= value < 1e11
+
+
+def read_reaps(directory: Directory, name: str, lock_uid: int | None) -> tuple[list[float], float]:
+    """Their times, and for how long after the last they matter. Without `lock_uid`, anyone's record counts."""
+    stored = _read(directory, record_of(REAPS, name))
+    if not stored or not (lock_uid is None or directory.could_remove(stored[0].uid, lock_uid)):
+        return [], 0.0
+    times, window = stored[1].get("times"), stored[1].get("window", 0)
+    return (times, window) if isinstance(times, list) and all(map(_is_seconds, [*times, window])) else ([], 0.0)
+
+
+def pause_ends(directory: Directory, name: str) -> float:
+    """By the file server's clock. Only `reaper pause --for` writes one that ends at all."""
+    try:
+        stored = _read(directory, name)
+    except OSError:
+        return inf
+    return stored[0].mtime + stored[1]["for"] if stored and _is_seconds(stored[1].get("for")) else inf
 
 
 def is_flock_file(directory: Directory, name: str, lock_uid: int) -> bool:
@@ -65,16 +112,6 @@ def with_creator(directory: Directory, name: str, pin: snapshots.Pin, contents: 
 
 
 def read_creator(directory: Directory, record: str) -> tuple[Snapshot, dict[str, Any]] | None:
-    import json
-
-    try:
-        snapshot = snapshots.take(directory.fd, record, snapshots.single_link, limit=snapshots.MAX_ENTRY_BYTES)
-        said = json.loads(snapshot.content)
-        valid = said["version"] == 1 and isinstance(said["lock"], str) and isinstance(said["handle"], str)
-    except (ValueError, TypeError, KeyError, RecursionError):
-        return None
-    except OSError as error:
-        if error.errno in snapshots.VANISHED:
-            return None
-        raise
-    return (snapshot, said) if valid and "/" not in said["lock"] and "\0" not in said["lock"] else None
+    stored = _read(directory, record)
+    lock, handle = (stored[1].get("lock"), stored[1].get("handle")) if stored else (None, None)
+    return stored if isinstance(lock, str) and isinstance(handle, str) and not {"/", "\0"} & set(lock) else None

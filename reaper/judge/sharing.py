@@ -27,6 +27,8 @@ class Beacon(NamedTuple):
     boot_id: str | None = None
     rules: str | None = None
     skew: float | None = None  # the file server's clock less that host's
+    version: str | None = None
+    only_observes: bool = False
 
     @property
     def host(self) -> str:
@@ -84,8 +86,17 @@ def read_beacons(directory: Directory, names: Iterable[str]) -> Iterator[Beacon]
             continue
         try:
             said = json.loads(snapshot.content)
-            yield Beacon(name, snapshot, said["boot_id"], said["rules"], float(said["skew"]))
-        except (ValueError, TypeError, KeyError, RecursionError, OverflowError):
+            version = str(said.get("reaper", "0.1.0"))[:20]  # the one release that did not say
+            yield Beacon(
+                name,
+                snapshot,
+                said["boot_id"],
+                said["rules"],
+                float(said["skew"]),
+                version,
+                said.get("dry_run") is True,
+            )
+        except (ValueError, TypeError, KeyError, AttributeError, RecursionError, OverflowError):
             yield Beacon(name, snapshot)
 
 

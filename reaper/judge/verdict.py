@@ -14,7 +14,11 @@ REVIVAL_QUIET = 60.0
 
 def decide(evidence: Evidence, rule: Rule) -> Verdict:
     verdict = _decide(evidence, rule)
-    return Verdict(False, Reason.PAUSED) if verdict.reap and evidence.paused else verdict
+    if verdict.reap and evidence.paused:
+        return Verdict(False, Reason.PAUSED)
+    if verdict.reap and evidence.loop_ends_in > 0:
+        return Verdict(False, Reason.CRASH_LOOP, evidence.loop_ends_in)
+    return verdict
 
 
 def _decide(evidence: Evidence, rule: Rule) -> Verdict:

@@ -6,8 +6,10 @@ import os
 import stat
 import time
 from collections.abc import Callable
+from math import inf
 
 from reaper.compat import cached_property
+from reaper.judge import records
 from reaper.judge.history import OUTAGE, WatchHistory
 from reaper.judge.sharing import BEACON, Hosts, Sharing
 from reaper.linux import kernel_locks
@@ -32,6 +34,7 @@ class Visit:
         self.root, self.watch, self.history, self.hurried = root, watch, history, hurried
         self.problems: list[str] = []
         self.paused = False
+        self.next_resume = inf  # in seconds, when the first of the pauses that we have met ends
         self._paused_by_config = bool(config.file and _is_paused_beside(config.file))
         self._sharings: dict[tuple[bool | None, int | None], Sharing] = {}
         history, entered = history or WatchHistory(), root.opened_at
@@ -63,10 +66,24 @@ class Visit:
             self._sharings[key] = self.hosts.sharing(rule, lock_uid, self.now)
         return self._sharings[key]
 
+    def _has_ended(self, directory: Directory, name: str) -> bool:
+        left = inf if self.now is None else records.pause_ends(directory, name) - self.now
+        self.next_resume = min(self.next_resume, left if left > 0 else inf)
+        return left <= 0
+
+    def is_pause(self, directory: Directory, name: str, lock_uid: int | None) -> bool:
+        """Whether that file is there and in force: for this user's lock, or with None, for its own user's."""
+        info = directory.lstat(name)
+        if not info or not directory.trusts(info, info.st_uid if lock_uid is None else lock_uid):
+            return False
+        return not self._has_ended(directory, name)
+
     def pausers(self, directory: Directory) -> set[int]:
         """The users whose locks a PAUSE file protects in this directory."""
         pausers = self.pausers(directory.parent) if directory.parent else set()
         info = directory.lstat(PAUSE)
+        if info and self._has_ended(directory, PAUSE):
+            info = None
         if self._paused_by_config or (info and directory.trusts(info)):
             self.paused = True
             return {EVERYONE}

@@ -1,4 +1,4 @@
-"""Run `on_reap` commands beside the reaping, a few at a time."""
+"""Run the admin's commands. Those of `on_reap` run beside the reaping, a few at a time."""
 
 from __future__ import annotations
 
@@ -6,8 +6,11 @@ import os
 import signal
 import threading
 from collections import deque
+from contextlib import suppress
+from typing import Any
 
 from reaper.compat import OWN_PROCESS_GROUP
+from reaper.linux import machine
 from reaper.model import Rule
 from reaper.report import journal
 from reaper.report.journal import Event
@@ -16,6 +19,10 @@ from reaper.text import duration
 MAX_RUNNING = 4
 MAX_WAITING = 10_000
 _MAX_CONTENT = 4096
+_LONGEST_POLL = 20 * 86400.0
+# Through a pipe, since whoever else collects our children would take the status, and a failure would pass for success.
+# The command's own output goes to standard error, so that --json stays JSON.
+_TELLS_ITS_STATUS = ("/bin/sh", "-c", '(exec "$@") >&2; echo $?', "reaper-hook")
 _SYSTEMD_ONLY = ("NOTIFY_SOCKET", "WATCHDOG_USEC", "WATCHDOG_PID")
 
 
@@ -43,6 +50,8 @@ class Hooks:
             self._changed.wait_for(lambda: not self._running, timeout)
             while self._waiting:
                 self._fail(*self._waiting.popleft(), "was not run: the reaper is stopping")
+            COMMANDS.end_all()  # nobody would be left to enforce their timeout
+            self._changed.wait_for(lambda: not self._running, 1)
 
     def _work(self) -> None:
         while True:
@@ -52,7 +61,7 @@ class Hooks:
                     self._changed.notify_all()
                     return
                 rule, entry = self._waiting.popleft()
-            if failure := _run(rule, entry):
+            if failure := COMMANDS.run(rule.on_reap, rule.on_reap_timeout, entry):
                 self._fail(rule, entry, failure)
 
     def _fail(self, rule: Rule, entry: dict[str, str], failure: str) -> None:
@@ -62,24 +71,49 @@ class Hooks:
         journal.log(Event.HOOK_FAILED, message, {"LOCK": lock, "ID": entry["REAPER_ID"]}, self._echo)
 
 
-def _run(rule: Rule, entry: dict[str, str]) -> str:
-    import subprocess
+class Commands:
+    """Those that are running, so that a reaper that stops can end them."""
 
-    environment = {name: value for name, value in os.environ.items() if name not in _SYSTEMD_ONLY}
-    environment |= {name: value[:_MAX_CONTENT] if name == "REAPER_CONTENT" else value for name, value in entry.items()}
-    environment.pop("REAPER_REMOVED", None)  # the kernel limits the size of an environment
-    try:
-        # Its output goes to standard error, so that --json stays JSON.
-        hook = subprocess.Popen(rule.on_reap, env=environment, stdin=subprocess.DEVNULL, stdout=2, **OWN_PROCESS_GROUP)
-    except (OSError, ValueError) as error:
-        return f"could not start: {getattr(error, 'strerror', error)}"
-    try:
-        status = hook.wait(rule.on_reap_timeout)
-    except subprocess.TimeoutExpired:
+    def __init__(self) -> None:
+        self._groups: set[int] = set()
+
+    def run(self, command: tuple[str, ...], timeout: float, entry: dict[str, str], keeps: tuple[int, ...] = ()) -> str:
+        """Returns how it failed, or "". It inherits the descriptors in `keeps`."""
+        import shutil
+        import subprocess
+
+        environment = {name: value for name, value in os.environ.items() if name not in _SYSTEMD_ONLY}
+        environment |= {
+            name: value[:_MAX_CONTENT] if name == "REAPER_CONTENT" else value for name, value in entry.items()
+        }
+        environment.pop("REAPER_REMOVED", None)  # the kernel limits the size of an environment
         try:
-            os.killpg(hook.pid, signal.SIGKILL)
-        except OSError as error:
-            return f"is still running after {duration(rule.on_reap_timeout)}, and cannot be killed: {error.strerror}"
-        hook.wait()
-        return f"timed out after {duration(rule.on_reap_timeout)} and was killed"
-    return "" if status == 0 else f"exited with status {status}" if status > 0 else f"died of signal {-status}"
+            if not shutil.which(command[0]):
+                return "could not start: it is not an executable"
+            streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "pass_fds": keeps}
+            hook = subprocess.Popen([*_TELLS_ITS_STATUS, *command], env=environment, **streams, **OWN_PROCESS_GROUP)
+        except (OSError, ValueError) as error:
+            return f"could not start: {getattr(error, 'strerror', error)}"
+        with hook:
+            assert hook.stdout
+            self._groups.add(hook.pid)
+            has_ended = machine.readable([hook.stdout.fileno()], min(timeout, _LONGEST_POLL))
+            if not has_ended:
+                _kill(hook.pid)
+            self._groups.discard(hook.pid)
+            status = hook.stdout.read().strip().decode()
+        if not has_ended:
+            return f"timed out after {duration(timeout)} and was killed"
+        return "" if status == "0" else f"exited with status {status}" if status else "was killed"
+
+    def end_all(self) -> None:
+        for group in list(self._groups):
+            _kill(group)
+
+
+def _kill(group: int) -> None:
+    with suppress(OSError):
+        os.killpg(group, signal.SIGKILL)
+
+
+COMMANDS = Commands()

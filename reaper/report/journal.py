@@ -39,6 +39,9 @@ class Event(Enum):
     SKIPPED = "c469a281a955433399f359d50f903201", INFO
     STOPPED = "a6e3e0bcf84742db8eac882a08dcfa9a", NOTICE
     JOB_OVERDUE = "3c1f6b0e8d7a4e52a9b4c6d2f0e17a35", ERROR
+    CRASH_LOOP = "b0d1c7e2f5a84b6c9e3d7a1f4c8b2e60", ERROR
+    WRONG_REAP = "5e8f2a9c1d374b06a7c4e9b3d6f0a812", WARNING
+    HOLDS = "9a4c6e1b8f2d4075b3e7c5a9d1f6e284", INFO
 
     def __init__(self, message_id: str, priority: int) -> None:
         self.message_id = message_id
@@ -113,14 +116,15 @@ def _print_json(named: dict[str, str]) -> None:
             line = line[os.write(1, line) :]
 
 
-def log(event: Event, message: str, fields: Fields | None = None, echo: bool = False) -> None:
+def log(event: Event, message: str, fields: Fields | None = None, echo: bool = False, fallback: bool = True) -> None:
+    """Without `fallback` it stays off standard error, also where there is no journal."""
     named = entry(event, message, fields or {})
     is_missed = bool(send(named))
     if _as_json:
         with suppress(OSError):
             _print_json(named)
             is_missed = False
-    if is_missed or echo or _echo:
+    if (is_missed or echo or _echo) and fallback:
         complain(message)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from reaper.model import Action, JobRecord, Outcome, Reason
+from reaper.model import Action, JobRecord, Judgement, Outcome, Reason
 from reaper.report import journal, wording
 from reaper.report.journal import Event, Fields
 from reaper.text import duration
@@ -25,12 +25,19 @@ def event_for(outcome: Outcome) -> Event | None:
         return Event.FAILED
     if outcome.action is Action.WOULD_REAP:
         return Event.WOULD_REAP
-    if outcome.action is Action.KEPT and judgement:
+    if outcome.reason is Reason.CRASH_LOOP:
+        return Event.CRASH_LOOP
+    if outcome.action is Action.KEPT and judgement and outcome.reason is not Reason.CHANGED:
         # Of an overdue lock, only the owner's host warns.
         overdue = outcome.reason is Reason.OVERDUE and judgement.evidence.owner.reason is not Reason.FOREIGN_HOST
         if overdue or judgement.is_long_held:
             return Event.LONG_HELD
     return None
+
+
+def id_of(judgement: Judgement) -> str:
+    """Its inode, and its last sign of life."""
+    return f"{judgement.snapshot.inode:x}-{round(judgement.snapshot.changed * 1e6):x}"
 
 
 def about_lock(event: Event, outcome: Outcome) -> Problem:
@@ -41,8 +48,8 @@ def about_lock(event: Event, outcome: Outcome) -> Problem:
         subject += f" {'is stuck, and may have' if judgement.never_goes else 'has'} blocked others for "
         subject += duration(judgement.blocking)
     fields = wording.fields(outcome.path, judgement, outcome.reason)
-    if judgement and judgement.is_stuck:
-        fields["ID"] = f"{judgement.snapshot.inode:x}-{judgement.snapshot.ctime_ns:x}"
+    if judgement and (judgement.is_stuck or event is Event.WOULD_REAP):
+        fields["ID"] = id_of(judgement)
     return Problem(event, f"{subject}: {wording.why(outcome)}", fields)
 
 
@@ -69,6 +76,6 @@ class OpenProblems:
 
     def end(self, key: str, message: str) -> None:
         known = self.open.pop(key, None)
-        if known and known[0].event is not Event.WOULD_REAP:
+        if known:
             where = {name: value for name, value in known[0].fields.items() if name in ("LOCK", "WATCH")}
             journal.log(Event.RESOLVED, message, where)

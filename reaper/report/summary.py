@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable
 
-from reaper.model import Action, JobRecord, Outcome, Reason
+from reaper.model import Action, Host, JobRecord, Outcome, Reason
 
 REAP_REASONS = (Reason.OWNER_EXITED, Reason.PID_REUSED, Reason.REBOOTED, Reason.EXPIRED, Reason.CLEARED)
 
@@ -22,6 +22,8 @@ class Summary:
         self.problems: list[str] = []
         self.jobs: list[JobRecord] = []
         self.stops: list[str] = []  # STOP files
+        self.paused_locks: list[str] = []
+        self.hosts: list[Host] = []
         self.paused = self.failed = False
         self.unmatched = 0
         self.finished: float | None = None

@@ -24,7 +24,7 @@ from reaper.model import (
     Unrecognised,
 )
 from reaper.report.summary import Summary
-from reaper.text import canonical_host, duration, excerpt, pattern_for, printable
+from reaper.text import canonical_host, counted, duration, excerpt, pattern_for, printable
 
 PAUSED = "a PAUSE file stops reaping"
 CROWDED = f"it fits more than the limit of {MAX_DIRECTORIES} directories, and the rest are not watched"
@@ -36,13 +36,20 @@ _ENDINGS = {
 }
 _REMOVAL = {
     Reason.CHANGED: "it changed, went or was opened while it was being judged",
+    Reason.PREPARING: "stale, and it goes once its before_reap command has succeeded, here or on another host",
     Reason.CLAIM_BUSY: "stale, but another reaper is at work in this directory",
 }
 
 
 def problems_of(summary: Summary) -> list[str]:
     stops = [f"{path} stops the jobs of `reaper run`; remove that file to resume them" for path in summary.stops]
-    return [*summary.problems, *stops, *[PAUSED] * summary.paused]
+    paused = [f"{path} is paused; `reaper resume` ends that" for path in summary.paused_locks]
+    silent = [
+        f"{host.name} holds locks, but its reaper is silent; if that host is gone, use `reaper clear --host`"
+        for host in summary.hosts
+        if host.is_silent_with_locks
+    ]
+    return [*summary.problems, *stops, *paused, *silent, *[PAUSED] * summary.paused]
 
 
 def cause(error: OSError, directory: Directory | None = None) -> str:
@@ -144,7 +151,7 @@ def why_reaped(judgement: Judgement, reason: Reason) -> str:
     if evidence.owner.state is State.ALIVE:
         keep = setting(judgement.rule, "if_alive", "keep")
         return f"{expired}, although {who_lives(judgement)} ({keep} prevents this)"
-    return expired
+    return f"{expired}; it was held by {owner_name(judgement)}" if contents.pid or contents.host else expired
 
 
 def _why_kept(judgement: Judgement, reason: Reason) -> str:
@@ -175,7 +182,10 @@ def _why_kept(judgement: Judgement, reason: Reason) -> str:
         spared = who_lives(judgement) if evidence.owner.state is State.ALIVE else spared
         return f"no sign of life for {duration(evidence.quiet)}, past its ttl, but {spared}"
     if reason is Reason.PAUSED:
-        return "stale, but a PAUSE file stops all reaping; remove that file to resume"
+        return "stale, but a PAUSE file or `reaper pause` stops its reaping; `reaper resume` ends that"
+    if reason is Reason.CRASH_LOOP and rule.max_reaps:
+        often = f"it has been reaped {counted(rule.max_reaps[0], 'time')} within {duration(rule.max_reaps[1])}"
+        return f"stale, but {often}, so its job is in a crash loop; it goes in {wait}, or with `reaper clear`"
     return f"{_owner_state(judgement)}{_outlook(judgement)}"
 
 

@@ -5,18 +5,19 @@ from __future__ import annotations
 import os
 import stat
 import time
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 
 from reaper import removal
 from reaper.judge.sharing import Beacon, own_beacon_names, resembles
 from reaper.judge.visit import Visit
 from reaper.linux import machine, own_files, snapshots
-from reaper.model import Rule
+from reaper.model import Host, Rule
 from reaper.report import journal
 from reaper.report.journal import Event
 from reaper.sweep.reaping import Reaping
 from reaper.text import duration
+from reaper.version import VERSION
 
 _SKEW_TOLERANCE = 2.0
 RETIRED_AFTER = 7 * 86400.0
@@ -54,7 +55,12 @@ def _touch(visit: Visit, name: str, known: Beacon | None) -> float:
     import json
 
     root, rules = visit.root, digest_of(visit.watch.rules)
-    if known and known.rules == rules and known.skew is not None:
+    dry_run = all(rule.dry_run for rule in visit.watch.rules)
+    if (
+        known
+        and (known.rules, known.version, known.only_observes) == (rules, VERSION, dry_run)
+        and known.skew is not None
+    ):
         with suppress(FileNotFoundError, PermissionError), snapshots.pin(root.fd, name, snapshots.single_link) as pin:
             if pin.snapshot.content == known.snapshot.content:
                 os.utime(pin.fd)
@@ -64,7 +70,14 @@ def _touch(visit: Visit, name: str, known: Beacon | None) -> float:
     if (info := root.lstat(name)) and stat.S_ISDIR(info.st_mode):
         removal.set_aside(Reaping(root, (), time.time), root.fd, [name], "in place of our beacon")
     skew = round(own_files.server_time(root.fd) - time.time(), 1)
-    said = {"version": 1, "boot_id": machine.boot_id(), "rules": rules, "skew": skew}
+    said = {
+        "version": 1,
+        "boot_id": machine.boot_id(),
+        "rules": rules,
+        "skew": skew,
+        "reaper": VERSION,
+        "dry_run": dry_run,
+    }
     return own_files.replace_file(root.fd, name, json.dumps(said).encode() + b"\n")
 
 
@@ -82,6 +95,29 @@ def retire(visit: Visit, named: Collection[str]) -> None:
                     f"{visit.root.path}: forgot the host {each.host}, which has been silent for {duration(silent)}"
                 )
                 journal.log(Event.RESOLVED, message, {"WATCH": visit.root.path})
+
+
+def hosts_of(visit: Visit, locks: Mapping[str, int]) -> list[Host]:
+    """`locks` counts them by the host that they name."""
+    if not visit.hosts.shared:
+        return []
+    path, now = visit.watch.path, visit.clock()
+    found = {name: Host(path, name, locks=count) for name, count in locks.items()}
+    for each in sorted(visit.hosts.beacons, key=lambda each: each.snapshot.mtime):
+        silent_for, is_up = max(now - each.snapshot.mtime, 0), each.is_live(visit.now)
+        found[each.host] = Host(
+            path, each.host, each.version, silent_for, is_up, each.only_observes, locks.get(each.host, 0)
+        )
+    return sorted(found.values())
+
+
+def delete(visit: Visit, host: str) -> bool:
+    """Returns whether that host had one."""
+    names = [each.name for each in visit.hosts.beacons if each.host == host]
+    for name in names:
+        with suppress(FileNotFoundError):
+            os.unlink(name, dir_fd=visit.root.fd)
+    return bool(names)
 
 
 def conflicts(visit: Visit, compare_rules: bool) -> Iterator[str]:

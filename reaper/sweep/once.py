@@ -5,13 +5,15 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Callable, Container, Iterator
+from math import inf
 from queue import Empty, SimpleQueue
 
 from reaper.model import Config, Outcome, Watch
 from reaper.report import wording
 from reaper.report.summary import Summary
+from reaper.sweep.preparing import Preparations
 from reaper.sweep.reaping import OnReap
-from reaper.sweep.walk import ABSENT, Access, Sweep
+from reaper.sweep.walk import ABSENT, Access, Sweep, to_the_end
 
 DEFAULT_TIMEOUT = 30.0
 
@@ -64,9 +66,14 @@ class Once:
                 raise news
 
     def _sweep(self, watch: Watch) -> None:
+        preparations = Preparations(retry_after=inf)
+
+        def begin() -> Sweep:
+            return Sweep(watch, self._config, self._access, self._on_reap, preparations=preparations)
+
         try:
-            with Sweep(watch, self._config, self._access, self._on_reap) as sweep:
-                for outcomes in sweep.run():
+            with begin() as sweep:
+                for outcomes in to_the_end(begin, preparations, sweep.run()):
                     self._progress[watch.path] = time.monotonic()
                     self._news.put((watch.path, outcomes))
                 self.on_swept(sweep)

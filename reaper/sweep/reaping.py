@@ -37,7 +37,7 @@ class Reaping:
             return [*self._reaps.values(), self._failure(removal.CLAIM, None, error)]
         from reaper.sweep import records  # a job's release of its own lock does not need the judge
 
-        records.tidy(self.directory, own_names)
+        records.tidy(self.directory, own_names, self.now())
         return list(self._reaps.values())
 
     def remove(self, stale: Sequence[tuple[Judgement, Pin]], wait: float) -> list[Outcome]:
@@ -98,8 +98,26 @@ class Reaping:
         entry = journal.entry(Event.REAPED, message, fields, journal.WARNING if alive else None)
         journal.log_reap(entry)
         self._reaps[reap_id] = Outcome(path, Action.REAPED, reason, judgement)
+        if judgement.rule.max_reaps or reason is Reason.CLEARED:
+            self._count(judgement, reason)
         if self._on_reap and judgement.rule.on_reap:
             self._on_reap(judgement.rule, entry)
+
+    def _count(self, judgement: Judgement, reason: Reason) -> None:
+        """The claim keeps other reapers from writing that record meanwhile."""
+        from reaper.sweep import records
+
+        name, limit = judgement.name, judgement.rule.max_reaps
+        try:
+            if limit and reason is not Reason.CLEARED:
+                records.note_reap(self.directory, name, judgement.snapshot.uid, limit, self.now())
+            else:
+                records.forget_reaps(self.directory, name)
+        except OSError as error:
+            path, why = self.directory.prefix + name, wording.cause(error, self.directory)
+            journal.log(
+                Event.PROBLEM, f"{path}: cannot update the count for max_reaps: {why}", {"LOCK": path}, echo=True
+            )
 
     def _describe(self, name: str, reason: Reason, snapshot: Snapshot) -> Judgement:
         """Only for the journal: another reaper judged this lock."""

@@ -6,11 +6,24 @@ import errno
 import os
 from collections.abc import Sequence
 from contextlib import suppress
+from math import inf
 from typing import Any
 
-from reaper.judge.records import CREATOR, FLOCK, creator_record, flock_record, read_creator
+from reaper.judge.records import (
+    CREATOR,
+    FLOCK,
+    PAUSED,
+    REAPS,
+    creator_record,
+    flock_record,
+    pause_ends,
+    read_creator,
+    read_reaps,
+    record_of,
+)
 from reaper.linux import machine, own_files, snapshots
 from reaper.linux.directory import Directory
+from reaper.model import PAUSE
 
 
 def write_flock(directory: Directory, name: str) -> None:
@@ -31,21 +44,43 @@ def write_creator(directory: Directory, name: str, fd: int, creator: tuple[int, 
     _write(directory, creator_record(name, handle), said)
 
 
+def note_reap(directory: Directory, name: str, lock_uid: int, max_reaps: tuple[int, float], now: float) -> None:
+    most, window = max_reaps
+    times = [*read_reaps(directory, name, lock_uid)[0], round(now, 3)]
+    _write(directory, record_of(REAPS, name), {"times": times[-most:], "window": window})
+
+
+def forget_reaps(directory: Directory, name: str) -> None:
+    with suppress(FileNotFoundError):
+        os.unlink(record_of(REAPS, name), dir_fd=directory.fd)
+
+
+def write_pause(directory: Directory, record: str, seconds: float | None, user: str) -> None:
+    _write(directory, record, {"for": seconds, "user": user})
+
+
 def _write(directory: Directory, record: str, said: dict[str, object]) -> None:
     import json
 
     own_files.replace_file(directory.fd, record, json.dumps({"version": 1, **said}).encode() + b"\n", durable=True)
 
 
-def tidy(directory: Directory, names: Sequence[str]) -> None:
+def tidy(directory: Directory, names: Sequence[str], now: float = -inf) -> None:
     unneeded = {name for name in names if name.startswith(FLOCK)}
     if unneeded:
         unneeded -= set(map(flock_record, directory.listing))
     for name in names:
         with suppress(OSError, UnicodeError):
             stored = read_creator(directory, name) if name.startswith(CREATOR) else None
-            if name in unneeded or (stored and _has_gone(directory, stored[1])):
+            if name in unneeded or _ends(directory, name) < now or (stored and _has_gone(directory, stored[1])):
                 os.unlink(name, dir_fd=directory.fd)
+
+
+def _ends(directory: Directory, record: str) -> float:
+    if record.startswith(REAPS):
+        times, window = read_reaps(directory, record.removeprefix(REAPS), None)
+        return max(times, default=0) + window
+    return pause_ends(directory, record) if record == PAUSE or record.startswith(PAUSED) else inf
 
 
 def _has_gone(directory: Directory, said: dict[str, Any]) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from enum import Enum
 from typing import TypeVar
@@ -11,6 +12,7 @@ from reaper import formats
 from reaper.formats.fields import is_named_as_a_lock
 from reaper.judge import Batch, judge
 from reaper.judge.history import WatchHistory
+from reaper.judge.records import PAUSED
 from reaper.judge.visit import Visit, last_known_time
 from reaper.linux import own_files, processes, snapshots
 from reaper.linux.directory import Directory
@@ -19,6 +21,7 @@ from reaper.report import wording
 from reaper.report.summary import Summary
 from reaper.sweep import beacon, job_records
 from reaper.sweep.flock_files import remember
+from reaper.sweep.preparing import Preparations, is_under_way
 from reaper.sweep.reaping import OnReap, Reaping
 from reaper.sweep.rules import Overlaps, Rules, is_anothers, rule_for, rules_below
 
@@ -50,12 +53,19 @@ class Sweep:
         on_reap: OnReap | None = None,
         history: WatchHistory | None = None,
         hurried: bool = False,
+        preparations: Preparations | None = None,
     ) -> None:
-        self._access = Access.READ if access is Access.WATCH and all(rule.dry_run for rule in watch.rules) else access
+        """Without `preparations`, `before_reap` is left out."""
+        self.preparations = preparations
+        self._access = Access.READ if config.dry_run else access
+        self._only_reads = self._access is Access.READ or all(
+            rule.dry_run for rule in watch.rules
+        )  # but for its beacon
         self._on_reap = on_reap
         self.jobs: list[JobRecord] = []
         self.stops: list[str] = []
-        self._named_hosts: set[str] = set()
+        self.paused_locks: list[str] = []
+        self._named_hosts: Counter[str] = Counter()
         self.unmatched = 0
         self.failed = False
         root = Directory.open(watch.path)
@@ -92,13 +102,14 @@ class Sweep:
         """All of the watch, or only these paths."""
         self.visit.problems += beacon.conflicts(self.visit, compare_rules=relative_paths is None)
         yield from self._walk(self.visit.root, self.visit.watch.rules, relative_paths)
-        if relative_paths is None and self._access is Access.WATCH:
+        if relative_paths is None and self._access is Access.WATCH and not self._only_reads:
             beacon.retire(self.visit, self._named_hosts)
 
     def conclude(self, summary: Summary) -> Summary:
         """After a run through all of the watch."""
         summary.problems, summary.paused, summary.jobs = self.visit.problems, self.visit.paused, self.jobs
-        summary.stops = self.stops
+        summary.stops, summary.paused_locks = self.stops, self.paused_locks
+        summary.hosts = beacon.hosts_of(self.visit, self._named_hosts)
         summary.unmatched, summary.failed, summary.finished = self.unmatched, self.failed, time.time()
         return summary
 
@@ -108,7 +119,7 @@ class Sweep:
         return judgement if go else None
 
     def tidy(self, directory: Directory, rules: Rules) -> list[Outcome]:
-        if self._access is Access.READ or not (own := [n for n in directory.listing if n.startswith(OWN_PREFIX)]):
+        if self._only_reads or not (own := [n for n in directory.listing if n.startswith(OWN_PREFIX) or n == PAUSE]):
             return []
         return Reaping(directory, rules, self.visit.clock, self._on_reap).tidy(own)
 
@@ -126,7 +137,7 @@ class Sweep:
             ):
                 self.visit.problems.append("it looks like a lock itself; watch its parent, with its name in `match`")
             yield self.tidy(directory, rules)
-            self._find_jobs(directory, rules)
+            self._read_records(directory, rules)
             self.stops += [directory.prefix + STOP] * (STOP in directory.listing and not is_anothers(rules, STOP))
             names = sorted(
                 name for name in directory.listing if not name.startswith(OWN_PREFIX) and name not in (PAUSE, STOP)
@@ -152,14 +163,15 @@ class Sweep:
         for name, rests in below.items():
             yield from self._descend(directory, rules, name, rests)
 
-    def _find_jobs(self, directory: Directory, rules: Rules) -> None:
-        records = (
-            [name for name in directory.listing if name.startswith(job_records.PREFIX)]
-            if directory.may_have_own_files
-            else []
-        )
-        for lock in sorted(name.removeprefix(job_records.PREFIX) for name in records):
-            if not is_anothers(rules, lock) and (job := job_records.read(directory, lock, self.visit.clock(), None)):
+    def _read_records(self, directory: Directory, rules: Rules) -> None:
+        kinds = job_records.PREFIX, PAUSED
+        for name in sorted(n for n in directory.listing if n.startswith(kinds)) if directory.may_have_own_files else ():
+            lock = name.split(".", 3)[3]
+            if is_anothers(rules, lock):
+                continue
+            if name.startswith(PAUSED):
+                self.paused_locks += [directory.prefix + lock] * self.visit.is_pause(directory, name, None)
+            elif job := job_records.read(directory, lock, self.visit.clock(), None):
                 self.jobs.append(job)
 
     def _descend(self, directory: Directory, rules: Rules, name: str, paths: list[str] | None) -> Batches:
@@ -194,10 +206,18 @@ class Sweep:
                 outcome = Outcome(
                     directory.prefix + name, Action.WOULD_REAP if reap else Action.KEPT, reason, judgement
                 )
-                if chosen := self.choose(outcome, judgement):
+                chosen = self.choose(outcome, judgement)
+                try:
+                    stays = (
+                        self._objection(directory, chosen) if chosen else self._as_it_stands(outcome, judgement, batch)
+                    )
+                except OSError as error:
+                    outcomes += _unreadable(directory, name, error)
+                    continue
+                if stays:
+                    outcomes.append(stays)
+                elif chosen:
                     stale.append((chosen, batch.locks[name][0]))
-                else:
-                    outcomes.append(self._annotated(outcome, judgement, batch))
             if stale:
                 outcomes += Reaping(directory, rules, self.visit.clock, self._on_reap, self.user).remove(
                     stale, self.wait
@@ -211,12 +231,50 @@ class Sweep:
             batch.close()
         return outcomes
 
-    def _annotated(self, outcome: Outcome, judgement: Judgement, batch: Batch) -> Outcome:
-        if host := judgement.contents.host:
-            self._named_hosts.add(host.lower())
+    def _objection(self, directory: Directory, judgement: Judgement) -> Outcome | None:
+        if not (judgement.rule.before_reap and self.preparations):
+            return None
+        return self.preparations.objection(directory, judgement, self.visit.clock())
+
+    def _as_it_stands(self, outcome: Outcome, judgement: Judgement, batch: Batch) -> Outcome | None:
+        """For a lock that we do not remove. None if its owner has released it meanwhile."""
+        contents, directory = judgement.contents, batch.directory
+        if judgement.verdict.is_stale or judgement.is_outlived:
+            # A short job may end between our reading of its lock and our look at its PID.
+            directory.refresh()
+            there = directory.lstat(judgement.name)
+            if not there or (there.st_ino, there.st_ctime_ns) != (
+                judgement.snapshot.inode,
+                judgement.snapshot.ctime_ns,
+            ):
+                return there and outcome._replace(action=Action.KEPT, reason=Reason.CHANGED)
+            if judgement.rule.before_reap and is_under_way(directory, judgement, self.visit.clock()):
+                return outcome._replace(action=Action.KEPT, reason=Reason.PREPARING)
+        if contents.host:
+            self._named_hosts[contents.host.lower()] += contents.ttl is None
         if self._access is Access.READ and not self.visit.history:
             return outcome._replace(since=_taken_at(judgement, batch))
         return outcome
+
+
+def to_the_end(begin: Callable[[], Sweep], preparations: Preparations, first: Batches) -> Batches:
+    """For a command that must wait for its `before_reap` commands. Empty batches show that it is still at work."""
+    batches = first
+    while True:
+        for outcomes in batches:
+            yield [outcome for outcome in outcomes if not preparations.is_ours(outcome.path)]
+        preparations.end_turns()
+        if not preparations.is_busy:
+            return
+        while not (paths := preparations.take_ready()):
+            preparations.changed.wait(0.1)
+            yield []
+        batches = _again(begin, paths)
+
+
+def _again(begin: Callable[[], Sweep], paths: list[str]) -> Batches:
+    with begin() as sweep:
+        yield from sweep.run([path.removeprefix(sweep.visit.root.prefix) for path in paths])
 
 
 def _taken_at(judgement: Judgement, batch: Batch) -> float | None:

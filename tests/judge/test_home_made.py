@@ -216,6 +216,9 @@ def test_a_former_name_needs_the_admins_word_and_says_so(locks):
     beacon = put(locks / ".reaper.host.old-name", "{}")
     assert sweep(locks, *LOCAL) == {"a.lock": "kept foreign-host"}
     beacon.unlink()
+    assert verdict(locks, f"web2.example:{dead_pid()}", *LOCAL, name="b.lock") == "kept foreign-host"
+    (locks / "b.lock").unlink()
+    put(locks / "a.lock", f"old-name:{dead_pid()}")
     assert sweep(locks, *LOCAL) == {"a.lock": DEAD}
 
 

@@ -66,7 +66,7 @@ def test_a_dry_run_decides_alike_and_writes_nothing(scratch, locks):
 
 
 def test_patterns_depth_and_the_first_rule_that_fits(scratch, locks):
-    for name in (".lock", "keep-a.lock", "x.txt", "sub/b.pid", "sub/deep/c.pid", "keep-sub/d.pid", "in.lock/e.pid"):
+    for name in (".lock", "keep-a.lock", "x.txt", "sub/b.pid", "sub/deep/c.pid", "keep-sub/d.pid", "in.lock/e.lock"):
         put(locks / name, dead_pid())
     put(locks / "dry.lock", dead_pid())
     config = f"watch:\n- {{path: {locks}, match: dry.*, dry_run: yes}}\n- {{path: {locks}/, depth: 2, exclude: keep-*}}"

@@ -42,7 +42,7 @@ def test_a_flock_file_is_never_removed(spawn, locks):
     assert sweep(locks, "--ttl", "1ms") == {"import.lock": "kept held"}
     job.kill()
     job.wait()
-    assert sweep(locks, "--ttl", "1ms") == {"import.lock": "kept ambiguous"}
+    assert sweep(locks, "--ttl", "1ms") == {"import.lock": "kept kernel-managed"}
     assert sweep(locks, "--ttl", "1ms", "--format", "flock") == {"import.lock": "kept kernel-managed"}
 
 

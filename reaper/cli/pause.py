@@ -1,0 +1,82 @@
+"""`reaper pause`."""
+
+from __future__ import annotations
+
+import os
+from argparse import Namespace
+
+from reaper.cli import options, single
+from reaper.cli.parsing import Parser, explained
+from reaper.config.keys import positive_duration
+from reaper.judge.records import PAUSED, record_of
+from reaper.linux.directory import Directory
+from reaper.model import PAUSE, Config, Rule
+from reaper.report import journal, wording
+from reaper.report.journal import Event
+from reaper.sweep import records, rules
+from reaper.sweep.walk import Access, Sweep
+from reaper.text import duration, printable
+
+_EXAMPLES = """\
+examples:
+  reaper pause /mnt/locks/import.lock --for 2h
+  reaper pause /mnt/locks                          until `reaper resume /mnt/locks`"""
+
+
+def parser() -> Parser:
+    usage = "reaper pause PATH [--for DURATION] [-c FILE | -w DIR ...]"
+    parser = Parser("pause", usage, "Stops the reaping of one lock or of a directory, on every host.", _EXAMPLES)
+    lasts = "end by itself after this long (default never)"
+    parser.add_argument("--for", dest="seconds", metavar="DURATION", type=explained(positive_duration), help=lasts)
+    add_to(parser)
+    return parser
+
+
+def add_to(parser: Parser) -> None:
+    parser.add_argument("path", metavar="PATH", type=explained(options.path_of), help="a lock, or a directory of locks")
+    options.add_to(parser, timeout=False)
+
+
+def target_of(command: Parser, args: Namespace) -> tuple[Config, str, str]:
+    """The config, and the directory and the name of the file that pauses that path."""
+    config = options.load_or_exit(command, args, needs_watches=False) if options.names_a_config(args) else Config()
+    parent, name = os.path.split(args.path)
+    is_a_lock = not os.path.isdir(args.path)
+    if not is_a_lock and not single.is_a_watch(config, args.path):
+        uncovered = rules.locate(config, parent, name, Rule()).uncovered
+        is_a_lock = not uncovered or (name != "lock" and Rule().fits(name))
+    return (config, parent, record_of(PAUSED, name)) if is_a_lock else (config, args.path, PAUSE)
+
+
+def main(arguments: list[str]) -> int:
+    command = parser()
+    args = command.parse_args(arguments)
+    config, place, record = target_of(command, args)
+    parts, unwatched = rules.reaching(config, [place])
+    if record == PAUSE and unwatched and parts:
+        command.exit(
+            1,
+            f"reaper: {printable(f'{place} is not watched itself; pause {min(parts)} and any other watch below it')}\n",
+        )
+    try:
+        with Directory.open(place) as directory:
+            records.write_pause(directory, record, args.seconds, single.who())
+    except OSError as error:
+        journal.complain(f"{place}: cannot pause: {wording.cause(error)}")
+        return 1
+    lasts = f"for {duration(args.seconds)}" if args.seconds else "until `reaper resume`"
+    journal.log(
+        Event.PROBLEM, f"{args.path} is paused {lasts} ({single.who()})", {"LOCK": args.path, "USER": single.who()}
+    )
+    print(printable(f"paused  {args.path}  {lasts}"))
+    if record != PAUSE:
+        _warn_of_old_hosts(config, place, os.path.basename(args.path))
+    return 0
+
+
+def _warn_of_old_hosts(config: Config, directory: str, name: str) -> None:
+    located = rules.locate(config, directory, name, Rule())
+    with Sweep(located.watch, located.config, Access.READ) as sweep:
+        for beacon in sweep.visit.hosts.beacons:
+            if beacon.version == "0.1.0" and beacon.is_live(sweep.visit.now):
+                journal.complain(f"{beacon.host} runs release 0.1.0, which heeds only the pause of a whole directory")

@@ -1,0 +1,43 @@
+"""`reaper resume`."""
+
+from __future__ import annotations
+
+import os
+
+from reaper.cli import pause, single
+from reaper.cli.parsing import Parser
+from reaper.linux.directory import Directory
+from reaper.model import PAUSE
+from reaper.report import journal, wording
+from reaper.report.journal import Event
+from reaper.text import printable
+
+
+def parser() -> Parser:
+    usage, examples = "reaper resume PATH [-c FILE | -w DIR ...]", "examples:\n  reaper resume /mnt/locks/import.lock"
+    parser = Parser("resume", usage, "Ends a pause, also that of a plain PAUSE file.", examples)
+    pause.add_to(parser)
+    return parser
+
+
+def main(arguments: list[str]) -> int:
+    command = parser()
+    args = command.parse_args(arguments)
+    config, place, record = pause.target_of(command, args)
+    try:
+        with Directory.open(place) as directory:
+            if was_paused := bool(directory.lstat(record)):
+                os.unlink(record, dir_fd=directory.fd)
+    except OSError as error:
+        journal.complain(f"{place}: cannot resume: {wording.cause(error)}")
+        return 1
+    if was_paused:
+        journal.log(
+            Event.RESOLVED, f"{args.path} is resumed ({single.who()})", {"LOCK": args.path, "USER": single.who()}
+        )
+    print(printable(f"resumed  {args.path}" if was_paused else f"{args.path} has no pause of its own"))
+    above = [place[:end] for end, char in enumerate(f"{place}/") if char == "/"]
+    others = [f"{each}/{PAUSE}" for each in (*above[1:], *([os.path.dirname(config.file)] if config.file else []))]
+    for file in filter(os.path.lexists, others):
+        journal.complain(f"{file} is still there, and may pause it too")
+    return 0
