@@ -1,11 +1,13 @@
 """usage: soak.py RECOVERIES
 
 Three daemons, stopped and killed at random, against jobs that crash while they hold a lock. Exits 1 unless no live lock
-was removed, no two jobs were inside at once, every crash has its reap on the record, and nothing is left behind.
+was removed, no two jobs were inside at once, every crash has its reap on the record, no daemon ended by itself, and
+nothing is left behind. Some of the zoo's jobs run beside them, and their work outlives its script.
 """
 
 import os
 import random
+import shutil
 import signal
 import subprocess
 import sys
@@ -16,24 +18,47 @@ from pathlib import Path
 
 from support import REAPER, ROOT, logged_reaps, put, until
 from support.processes import DIES_WITH_ITS_PARENT
+from zoo.ways import WAYS
 
 LAYOUTS, JOBS_PER_LOCK, DAEMONS = ("pid", "dir", "metadata"), 4, 3
 LONG_FREEZE = 11  # long enough to be fenced
 
 
-def last_traceback(scratch):
-    return (scratch / "daemons.log").read_text().rpartition("Traceback")[2][:3000]
+ZOO_WAYS = ("noclobber", "mkdir", "hard link", "symlink")  # those that let only one in when several try at once
+ORPHANED_WORK = """use Fcntl ":flock"; my ($lock, $scratch) = @ARGV;
+open WITNESS, ">>$scratch/" . ($lock =~ s,.*/,,r) . ".witness"; open LOG, ">>$scratch/witness.log";
+syswrite LOG, "double-run $lock $$\\n" unless flock WITNESS, LOCK_EX | LOCK_NB;
+syswrite LOG, "crashed $lock " . getppid . "\\n"; kill KILL => getppid; select undef, undef, undef, 0.15;
+"""
+
+
+def zoo_jobs(scratch, locks):
+    work = put(scratch / "work", ORPHANED_WORK)
+    loop = f'until [ -e {scratch}/stop ]; do setsid sh -c "$0"; sleep 0.1; done'
+    for way in ZOO_WAYS:
+        lock = locks / f"zoo-{way.replace(' ', '-')}.lock"
+        environment = os.environ | {"L": str(lock), "W": f"perl {work} {lock} {scratch}"}
+        yield subprocess.Popen(
+            [*DIES_WITH_ITS_PARENT, "sh", "-c", loop, WAYS[way].code], env=environment, stderr=subprocess.DEVNULL
+        )
 
 
 def soak(scratch, recoveries):
     locks, witness, chance = scratch / "locks", put(scratch / "witness.log"), random.Random(1)
     locks.mkdir()
-    log = (scratch / "daemons.log").open("a")
     logging_to_stderr = os.environ | {"PYTHONPATH": str(ROOT / "tests/support/without_journal")}
+    logs = []
 
     def start(*flags):
-        command = [*REAPER, "-w", locks, "--shared", "false", *flags]
-        return subprocess.Popen([*DIES_WITH_ITS_PARENT, *command], stderr=log, stdout=log, env=logging_to_stderr)
+        command = [*DIES_WITH_ITS_PARENT, *REAPER, "-w", locks, "--shared", "false", *flags]
+        logs.append(scratch / f"daemon-{len(logs)}.log")
+        with logs[-1].open("a") as log:
+            daemon = subprocess.Popen(command, stderr=log, stdout=log, env=logging_to_stderr)
+        daemon.log = logs[-1]
+        return daemon
+
+    def check(daemon, expected):
+        assert daemon.poll() == expected, f"a daemon exited {daemon.poll()}: {daemon.log.read_text()[-3000:]}"
 
     contender = [*DIES_WITH_ITS_PARENT, sys.executable, "-S", ROOT / "tests/support/contender.py"]
     daemons = [start("--interval", "1s") for _ in range(DAEMONS)]
@@ -41,6 +66,7 @@ def soak(scratch, recoveries):
         subprocess.Popen([*contender, locks / f"{kind}.lock", kind, scratch, "0.002"])
         for kind in LAYOUTS * JOBS_PER_LOCK
     ]
+    jobs += zoo_jobs(scratch, locks)
     done, thaw_at, began = Counter(), {}, time.monotonic()
     try:
         with witness.open() as news:
@@ -51,9 +77,8 @@ def soak(scratch, recoveries):
                 if crashes := news.read().count("crashed"):
                     done["crashes"], last_news = done["crashes"] + crashes, now
                 assert now - last_news < 60, "no lock has been recovered for a minute"
-                assert daemons[index].poll() is None, (
-                    f"a daemon exited {daemons[index].poll()}: {last_traceback(scratch)}"
-                )
+                for daemon in daemons:
+                    check(daemon, None)
                 for frozen in [frozen for frozen, when in thaw_at.items() if when < now]:
                     daemons[frozen].send_signal(signal.SIGCONT)
                     del thaw_at[frozen]
@@ -62,6 +87,7 @@ def soak(scratch, recoveries):
                 if roll < 0.12:
                     daemons[index].kill()
                     daemons[index].wait()
+                    check(daemons[index], -signal.SIGKILL)
                     daemons[index] = start("--interval", "1s")
                     done["kills"] += 1
                 elif roll < 0.6:
@@ -70,34 +96,41 @@ def soak(scratch, recoveries):
                     done["freezes"] += 1
         put(scratch / "stop")
         until(lambda: all(job.poll() is not None for job in jobs))
+        for daemon in daemons:
+            check(daemon, None)
     finally:
         put(scratch / "stop")
         for process in daemons + jobs:
             process.kill()
             process.wait()
-    start("--once", "--quiet").wait()
-    log.close()
+    until(lambda: start("--once", "--quiet").wait() == 0 and not os.listdir(locks))
 
     events = [line.split() for line in witness.read_text().splitlines()]
-    text = (scratch / "daemons.log").read_text()
-    reaped = Counter({reap["ID"]: (reap["LOCK"], reap.get("OWNER_PID")) for reap in logged_reaps(text)}.values())
+    reaps, said = {}, Counter()
+    for log in logs:
+        text = log.read_text()
+        reaps.update({reap["ID"]: (reap["LOCK"], reap.get("OWNER_PID")) for reap in logged_reaps(text)})
+        said.update({words: text.count(words) for words in ("was being removed", "Traceback", "REAPER_RECOVERED")})
+    reaped = Counter(reaps.values())
     crashed = Counter((lock, pid) for event, lock, pid in events if event == "crashed")
     faults = {
         "live locks removed": sum(event not in ("crashed", "double-run") for event, *_ in events),
         "double runs": sum(event == "double-run" for event, *_ in events),
-        "reaps not logged": (crashed - reaped).total(),
-        "reaps without a crash": (reaped - crashed).total(),
-        "locks put back": text.count("changed while it was being removed"),
-        "entries left behind": len(os.listdir(locks)),
-        "tracebacks": text.count("Traceback"),
+        "reaps not logged": sum((crashed - reaped).values()),
+        "reaps without a crash": sum((reaped - crashed).values()),
+        "locks put back": said["was being removed"],
+        "tracebacks": said["Traceback"],
     }
-    print(f"{crashed.total()} recoveries in {time.monotonic() - began:.0f} s")
+    print(f"{sum(crashed.values())} recoveries in {time.monotonic() - began:.0f} s")
     print(f"{done['kills']} daemons killed, {done['freezes']} frozen")
-    print(f"{text.count('REAPER_RECOVERED')} reaps finished for another daemon")
+    print(f"{said['REAPER_RECOVERED']} reaps finished for another daemon")
     print(", ".join(f"{count} {fault}" for fault, count in faults.items()))
     return any(faults.values())
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory(prefix="reaper-soak-") as directory:
-        sys.exit(soak(Path(directory), int(sys.argv[1])))
+    directory = Path(tempfile.mkdtemp(prefix="reaper-soak-"))
+    print(f"If it fails, each daemon's standard error stays in {directory}", flush=True)
+    if soak(directory, int(sys.argv[1])):
+        sys.exit(1)
+    shutil.rmtree(directory)

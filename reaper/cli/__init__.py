@@ -20,7 +20,8 @@ def main() -> NoReturn:
             stream.reconfigure(errors="backslashreplace")
     try:
         status = _dispatch(sys.argv[1:])
-        print(end="", flush=True)
+        if sys.stdout:
+            sys.stdout.flush()
     except KeyboardInterrupt:
         status = 130
     except BrokenPipeError:

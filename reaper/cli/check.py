@@ -96,7 +96,10 @@ def _host(config: Config) -> Iterator[Remark]:
 def _directory(sweep: Sweep) -> Iterator[Remark]:
     root, shared = sweep.visit.root, sweep.visit.hosts.shared
     yield OK, f"exists, on {root.mount.type}; {'shared with other hosts' if shared else 'not shared'}"
-    if os.fstatvfs(root.fd).f_flag & os.ST_RDONLY:
+    space = os.fstatvfs(root.fd)
+    if (space.f_files and space.f_favail < 2) or (space.f_blocks and not space.f_bfree):
+        yield ERROR, "cannot remove locks here: the file system is out of inodes or space, and a removal needs a little"
+    elif space.f_flag & os.ST_RDONLY:
         yield ERROR, "cannot remove locks here: the file system is read-only"
     elif not os.access(".", os.W_OK | os.X_OK, dir_fd=root.fd, effective_ids=True):
         yield ERROR, f"cannot remove locks here: {wording.cause(PermissionError(13, 'Permission denied'), root)}"

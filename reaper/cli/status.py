@@ -215,6 +215,12 @@ def _health(outcomes: list[Outcome], jobs: list[JobRecord], summaries: dict[str,
     troubles = [
         (Severity.CRITICAL, "blind watch", "blind watches", unreadable),
         (Severity.CRITICAL, "stale lock", "", [o.path for o in outcomes if o.action is Action.WOULD_REAP]),
+        (
+            Severity.CRITICAL,
+            "unfinished removal",
+            "",
+            [path for each in summaries.values() for path in each.unfinished],
+        ),
         (Severity.CRITICAL, "crash loop", "", [o.path for o in outcomes if o.reason is Reason.CRASH_LOOP]),
         (Severity.CRITICAL, "overdue job", "", [job.path for job in jobs if job.is_overdue]),
         (Severity.CRITICAL, "unreadable lock", "", [o.path for o in outcomes if o.action is Action.FAILED]),

@@ -87,7 +87,13 @@ def _once(config: Config, args: Namespace) -> int:
     )
     seen: set[str] = set()
     for _, outcomes in once.run():
-        _print(outcomes, args, talkative)
+        try:
+            _print(outcomes, args, talkative)
+        except OSError as error:  # the sweep matters more than its output
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+            if not isinstance(error, BrokenPipeError):
+                journal.complain(f"cannot write to standard output: {error.strerror}")
+            failed = True
         seen.update(printable(outcome.path) for outcome in (outcomes if observer else ()))
         for outcome in outcomes:
             event = problems.event_for(outcome)

@@ -7,6 +7,7 @@ import stat
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from fnmatch import fnmatchcase
 
 from reaper import formats
@@ -43,8 +44,10 @@ class Paths:
         for watch in self._config.watches:
             known = self._threads.get(watch.path)
             if watch.path not in self._settled and not (known and known.is_alive()):
-                self._threads[watch.path] = threading.Thread(target=self._look_at, args=(watch, hangs), daemon=True)
-                self._threads[watch.path].start()
+                thread = threading.Thread(target=self._look_at, args=(watch, hangs), daemon=True)
+                with suppress(RuntimeError):  # short of threads, the path stays as it was
+                    thread.start()
+                    self._threads[watch.path] = thread
         for path, thread in self._threads.items():
             thread.join(
                 max(began + (patience if has_wildcard(path) else min(patience, PLAIN_PATIENCE)) - time.monotonic(), 0)

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import ctypes
+import errno
 import os
+import resource
 import signal
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 
 from reaper.config import ConfigError
 from reaper.config.paths import Paths
@@ -14,7 +18,7 @@ from reaper.daemon import systemd
 from reaper.daemon.worker import Worker
 from reaper.linux.machine import readable
 from reaper.linux.wakeup import Wakeup
-from reaper.model import Config
+from reaper.model import Config, Watch
 from reaper.report import journal
 from reaper.report.hooks import Hooks
 from reaper.report.journal import Event
@@ -22,12 +26,15 @@ from reaper.report.metrics import MetricsFile, measure
 from reaper.report.problems import OpenProblems, about_watch
 from reaper.report.summary import Summary
 from reaper.report.wording import CROWDED, why_hung
+from reaper.sweep.walk import OVERHEAD
 from reaper.text import counted, printable
 
 HUNG_AFTER = 10.0
 _STARTING_TIME = 2.0
 _STOPPING_TIME = 2.0
 _LOOK_AGAIN = 2.0  # for directories that a wildcard may fit by now
+_DESCRIPTORS_EACH = 4  # that a watch needs at the least
+_M_ARENA_MAX = -8
 _REPORT_GAP = 1.0  # between two updates of the status and the metrics
 
 
@@ -43,11 +50,15 @@ class Daemon:
         self._metrics_writer: threading.Thread | None = None
         self._news = Wakeup()
         self._status = ""
+        self._unwatched: dict[str, str] = {}  # and why
         self._paths = Paths(config)
         self._next_look = 0.0
 
     def run(self) -> int:
         signals = _catch_signals()
+        # By default each thread takes up to 72 MB of address space.
+        threading.stack_size(2 * 2**20)
+        getattr(ctypes.CDLL(None), "mallopt", lambda *_: 0)(_M_ARENA_MAX, 2)
         self._configure(self._config, "started")
         self._wait_for(lambda worker, seconds: worker.swept.wait(seconds), _STARTING_TIME)
         self._report()
@@ -57,7 +68,8 @@ class Daemon:
             period = min(watchdog / 3, max(self._config.interval, _REPORT_GAP))
             ready = readable([signals, self._news.fd], min(period, _LOOK_AGAIN) if self._paths.may_change else period)
             self._news.clear()
-            self._follow_paths()
+            with suppress(OSError):  # short of descriptors
+                self._follow_paths()
             if not all(worker.is_alive() and not worker.crashed for worker in self._workers.values()):
                 journal.log(Event.FAILED, "a worker died of an internal error; exiting")
                 return 1
@@ -95,15 +107,20 @@ class Daemon:
     def _apply(self, config: Config, done: str) -> None:
         for path in set(config.crowded) - set(self._config.crowded):
             about_watch(Event.BLIND, path, CROWDED).log()
-        self._config = config
+        self._config, self._unwatched = config, dict.fromkeys(config.crowded, CROWDED)
         old, self._workers = self._workers, {}
         for watch in config.watches:
             # A worker that stays keeps what it has learned about its locks.
             if worker := old.pop(watch.path, None):
                 worker.reconfigure(watch, config)
             else:
-                worker = Worker(watch, config, self._hooks.submit, self._news.ring)
-                worker.start()
+                try:
+                    worker = self._start(watch, len(self._workers) + len(old))
+                except (OSError, RuntimeError, MemoryError) as error:
+                    why = f"cannot be watched: {getattr(error, 'strerror', None) or error or 'out of memory'}"
+                    self._unwatched[watch.path] = f"{why}; raise that limit and reload, or use `reaper --once`"
+                    about_watch(Event.BLIND, watch.path, self._unwatched[watch.path]).log(echo=True)
+                    continue
             self._workers[watch.path] = worker
         for path, worker in old.items():
             worker.stop()
@@ -115,9 +132,16 @@ class Daemon:
         watching = ", ".join([*self._workers, *config.unmatched])[:10_000] or f"nothing; add a watch to {config.file}"
         journal.log(Event.CONFIGURED, f"{done}, watching {watching}")
 
+    def _start(self, watch: Watch, running: int) -> Worker:
+        if resource.getrlimit(resource.RLIMIT_NOFILE)[0] < 2 * OVERHEAD + _DESCRIPTORS_EACH * (running + 1):
+            raise OSError(errno.EMFILE, "too few file descriptors are allowed")
+        worker = Worker(watch, self._config, self._hooks.submit, self._news.ring)
+        worker.start()
+        return worker
+
     def _report(self) -> None:
         summaries = {path: worker.summary for path, worker in self._workers.items()}
-        summaries |= {path: Summary().as_unreadable(CROWDED) for path in self._config.crowded}
+        summaries |= {path: Summary().as_unreadable(why) for path, why in self._unwatched.items()}
         for path, worker in self._workers.items():
             if worker.stalled_for() > HUNG_AFTER:
                 worker.summary.unreadable = why_hung(HUNG_AFTER)
@@ -136,8 +160,10 @@ class Daemon:
         if self._metrics and not (self._metrics_writer and self._metrics_writer.is_alive()):
             # The writer gets only numbers, since a reload may change the workers while it waits for its disk.
             task = self._metrics, measure(summaries, self._hooks.failures)
-            self._metrics_writer = threading.Thread(target=self._write_metrics, args=task, name="metrics", daemon=True)
-            self._metrics_writer.start()
+            writer = threading.Thread(target=self._write_metrics, args=task, name="metrics", daemon=True)
+            with suppress(RuntimeError):  # short of threads; the next report tries again
+                writer.start()
+                self._metrics_writer = writer
 
     def _write_metrics(self, metrics: MetricsFile, values: dict[str, float]) -> None:
         try:

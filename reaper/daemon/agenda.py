@@ -18,6 +18,12 @@ _RESERVED = 4096
 _POLL_EVERY, _POLL_EACH = 0.1, 0.002  # seconds; the second is for each owner, so that polling takes little of a core
 
 
+def descriptors_for_sweeps(watches: int) -> int:
+    """In all. Descriptors are handed out lowest first, so keeping pidfds below a number leaves the rest free."""
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return limit - min(max(limit - max(_RESERVED, 32 * watches), limit // 2), MAX_PIDFDS)
+
+
 class Agenda:
     def __init__(self) -> None:
         self._poll = select.epoll()
@@ -30,10 +36,11 @@ class Agenda:
         self._next_poll = 0.0
         self._due: dict[str, float] = {}
         self._deadlines: list[tuple[float, str]] = []
-        # Descriptors are handed out lowest first, so this leaves the rest for sweeping, across all workers.
-        limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        self._highest_fd = min(max(limit - _RESERVED, limit // 2), MAX_PIDFDS)
+        self._highest_fd = 0
         self.overflowed = False
+
+    def leave_room_for(self, watches: int) -> None:
+        self._highest_fd = resource.getrlimit(resource.RLIMIT_NOFILE)[0] - descriptors_for_sweeps(watches)
 
     def close(self) -> None:
         for pidfd in self._waiters:

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Collection
 from math import inf
 
-from reaper.daemon.agenda import Agenda
+from reaper.daemon.agenda import Agenda, descriptors_for_sweeps
 from reaper.daemon.creation import Creations
 from reaper.daemon.events import Events
 from reaper.daemon.observations import Observations
@@ -52,7 +52,7 @@ class Worker(threading.Thread):
         self._root: tuple[int, int] | None = None
         self._remote = False
         self._unseen: set[str] = set()
-        self._next_sweep = 0.0
+        self._next_sweep, self._descriptors = 0.0, 0
         self._busy_since: float | None = None
         self._stopping = False
 
@@ -72,9 +72,12 @@ class Worker(threading.Thread):
         """Stuck for a reason that a restart could cure, which a hung mount is not."""
         if self.stalled_for() < after or self._remote:
             return False
-        if any(m.network and mounts.is_within(self._watch.path, m.point) for m in mounts.table().values()):
+        try:
+            if any(m.network and mounts.is_within(self._watch.path, m.point) for m in mounts.table().values()):
+                return False
+            return not machine.read(f"/proc/self/task/{self.native_id}/stat").rpartition(b") ")[2].startswith(b"D")
+        except OSError:
             return False
-        return not machine.read(f"/proc/self/task/{self.native_id}/stat").rpartition(b") ")[2].startswith(b"D")
 
     def run(self) -> None:
         try:
@@ -153,6 +156,7 @@ class Worker(threading.Thread):
         self._note_progress()
         sweep = Sweep(self._watch, self._config, Access.WATCH, self._on_reap, self.history, hurried, self._preparations)
         sweep.wait, sweep.on_enter = _CLAIM_WAIT, self._follow
+        sweep.descriptors = self._descriptors
         self._remote, self._creations.followed.skew = sweep.visit.root.network, sweep.visit.skew
         return sweep
 
@@ -165,6 +169,9 @@ class Worker(threading.Thread):
             self._problems.add(problem)
 
     def _sweep(self) -> None:
+        watches = max(len(self._config.watches), 1)
+        self._agenda.leave_room_for(watches)
+        self._descriptors = descriptors_for_sweeps(watches) // watches
         self._events.begin_sweep()
         self._creations.begin_sweep()
         self._observations.begin_sweep(self._watch, self._config)

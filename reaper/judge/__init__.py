@@ -126,9 +126,8 @@ def judge(batch: Batch, name: str, rule: Rule) -> Judgement:
         if evidence.owner.state is not State.ALIVE:
             evidence = _with_openers(batch, name, pin, evidence)
             verdict = verdict if evidence.readers is not None else decide(evidence, rule)
-        if batch.directory.may_have_own_files:
-            evidence = _with_records(batch, name, rule, pin.snapshot, evidence)
-            verdict = decide(evidence, rule)
+        if held_back := _held_back(batch, name, rule, pin.snapshot, evidence):
+            evidence, verdict = held_back, decide(held_back, rule)
     return Judgement(name, rule, pin.snapshot, evidence, verdict)
 
 
@@ -173,7 +172,8 @@ def _with_openers(batch: Batch, name: str, pin: Pin, evidence: Evidence) -> Evid
     return evidence._replace(owner=owner)
 
 
-def _with_records(batch: Batch, name: str, rule: Rule, snapshot: Snapshot, evidence: Evidence) -> Evidence:
+def _held_back(batch: Batch, name: str, rule: Rule, snapshot: Snapshot, evidence: Evidence) -> Evidence | None:
+    """By a pause of this very lock, or by `max_reaps`."""
     directory, visit = batch.directory, batch.visit
     paused = evidence.paused or visit.is_pause(directory, records.record_of(records.PAUSED, name), snapshot.uid)
     ends_in = 0.0
@@ -181,7 +181,7 @@ def _with_records(batch: Batch, name: str, rule: Rule, snapshot: Snapshot, evide
         most, window = rule.max_reaps
         reaps = sorted(records.read_reaps(directory, name, snapshot.uid)[0])[-most:]
         ends_in = min(reaps[0] - visit.clock(), 0) + window if len(reaps) == most else 0.0
-    return evidence._replace(paused=paused, loop_ends_in=ends_in)
+    return evidence._replace(paused=paused, loop_ends_in=ends_in) if paused or ends_in > 0 else None
 
 
 def read_lock(directory: Directory, name: str, rule: Rule) -> Lock:

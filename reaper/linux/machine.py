@@ -33,6 +33,12 @@ def readable(fds: list[int], timeout: float) -> list[int]:
     return [fd for fd, _ in poll.poll(max(timeout, 0) * 1000)]
 
 
+def spare_descriptors() -> int:
+    import resource
+
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[0] - len(os.listdir("/proc/self/fd"))
+
+
 def host_name() -> str:
     return os.uname().nodename
 

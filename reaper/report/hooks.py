@@ -42,8 +42,9 @@ class Hooks:
                 return
             self._waiting.append((rule, entry))
             if self._running < MAX_RUNNING:
-                self._running += 1
-                threading.Thread(target=self._work, name="on_reap", daemon=True).start()
+                with suppress(RuntimeError):  # short of threads, it waits for the next
+                    threading.Thread(target=self._work, name="on_reap", daemon=True).start()
+                    self._running += 1
 
     def wait(self, timeout: float | None = None) -> None:
         with self._changed:

@@ -22,6 +22,7 @@ class Summary:
         self.problems: list[str] = []
         self.jobs: list[JobRecord] = []
         self.stops: list[str] = []  # STOP files
+        self.unfinished: list[str] = []  # claims that have stood for long
         self.paused_locks: list[str] = []
         self.hosts: list[Host] = []
         self.paused = self.failed = False

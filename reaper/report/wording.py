@@ -49,7 +49,10 @@ def problems_of(summary: Summary) -> list[str]:
         for host in summary.hosts
         if host.is_silent_with_locks
     ]
-    return [*summary.problems, *stops, *paused, *silent, *[PAUSED] * summary.paused]
+    claims = [
+        f"{path} holds a removal that no reaper has finished; can it write its log?" for path in summary.unfinished
+    ]
+    return [*summary.problems, *claims, *stops, *paused, *silent, *[PAUSED] * summary.paused]
 
 
 def cause(error: OSError, directory: Directory | None = None) -> str:

@@ -1,4 +1,7 @@
-"""One sweep of every watch, each in a thread of its own, so that a hung mount holds up no other."""
+"""One sweep of every watch, each in a thread of its own, so that a hung mount holds up no other.
+
+Short of descriptors or threads, the watches take turns.
+"""
 
 from __future__ import annotations
 
@@ -8,14 +11,17 @@ from collections.abc import Callable, Container, Iterator
 from math import inf
 from queue import Empty, SimpleQueue
 
+from reaper.linux import machine
 from reaper.model import Config, Outcome, Watch
 from reaper.report import wording
 from reaper.report.summary import Summary
 from reaper.sweep.preparing import Preparations
 from reaper.sweep.reaping import OnReap
-from reaper.sweep.walk import ABSENT, Access, Sweep, to_the_end
+from reaper.sweep.walk import ABSENT, OVERHEAD, Access, Sweep, to_the_end
 
 DEFAULT_TIMEOUT = 30.0
+_MAX_THREADS = 64
+_OWN_DESCRIPTORS = 16  # for the journal, hooks and imports
 
 
 class Once:
@@ -30,17 +36,28 @@ class Once:
         self._config, self._access, self._timeout, self._on_reap = config, access, timeout, on_reap
         self._news: SimpleQueue[tuple[str, list[Outcome] | Sweep | BaseException]] = SimpleQueue()
         self._progress: dict[str, float] = {}
+        self._descriptors = 0  # for each sweep
         self._watches = {watch.path: watch for watch in config.watches if only is None or watch.path in only}
         self.summaries = {path: Summary() for path in self._watches}
         self.on_swept: Callable[[Sweep], None] = lambda sweep: None  # runs in the watch's thread
 
     def run(self) -> Iterator[tuple[str, list[Outcome]]]:
-        for watch in self._watches.values():
-            self._progress[watch.path] = time.monotonic()
-            threading.Thread(target=self._sweep, args=(watch,), daemon=True).start()
-        pending = set(self.summaries)
+        spare = machine.spare_descriptors() - _OWN_DESCRIPTORS
+        at_once = max(min(len(self._watches), spare // (2 * OVERHEAD), _MAX_THREADS), 1)
+        self._descriptors, waiting, pending = spare // at_once, list(reversed(self._watches.values())), set[str]()
         self.summaries |= {path: Summary().as_unreadable(wording.CROWDED) for path in self._config.crowded}
-        while pending:
+        while pending or waiting:
+            while waiting and len(pending) < at_once:
+                watch = waiting.pop()
+                self._progress[watch.path] = time.monotonic()
+                try:
+                    threading.Thread(target=self._sweep, args=(watch,), daemon=True).start()
+                except RuntimeError as error:
+                    if pending:
+                        at_once, waiting = len(pending), [*waiting, watch]
+                        break
+                    self._news.put((watch.path, OSError(str(error))))
+                pending.add(watch.path)
             path = min(pending, key=self._progress.__getitem__)
             try:
                 path, news = self._news.get(timeout=max(self._progress[path] + self._timeout - time.monotonic(), 0))
@@ -69,7 +86,9 @@ class Once:
         preparations = Preparations(retry_after=inf)
 
         def begin() -> Sweep:
-            return Sweep(watch, self._config, self._access, self._on_reap, preparations=preparations)
+            sweep = Sweep(watch, self._config, self._access, self._on_reap, preparations=preparations)
+            sweep.descriptors = self._descriptors
+            return sweep
 
         try:
             with begin() as sweep:

@@ -113,7 +113,11 @@ class Preparations:
         )
         entry["REAPER_EVENT"] = "before-reap"
         self._running.add(path)
-        threading.Thread(target=self._run, args=(path, lock, judgement, entry), daemon=True).start()
+        try:
+            threading.Thread(target=self._run, args=(path, lock, judgement, entry), daemon=True).start()
+        except RuntimeError as error:
+            self._running.discard(path)
+            raise OSError(f"before_reap: {error}") from None
         return not_yet
 
     def _run(self, path: str, lock: object, judgement: Judgement, entry: dict[str, str]) -> None:

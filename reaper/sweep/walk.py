@@ -14,19 +14,21 @@ from reaper.judge import Batch, judge
 from reaper.judge.history import WatchHistory
 from reaper.judge.records import PAUSED
 from reaper.judge.visit import Visit, last_known_time
-from reaper.linux import own_files, processes, snapshots
+from reaper.linux import own_files, snapshots
 from reaper.linux.directory import Directory
 from reaper.model import OWN_PREFIX, PAUSE, STOP, Action, Config, JobRecord, Judgement, Outcome, Reason, Rule, Watch
+from reaper.removal import CLAIM
 from reaper.report import wording
 from reaper.report.summary import Summary
-from reaper.sweep import beacon, job_records
+from reaper.sweep import beacon, job_records, kept
 from reaper.sweep.flock_files import remember
-from reaper.sweep.preparing import Preparations, is_under_way
+from reaper.sweep.preparing import Preparations
 from reaper.sweep.reaping import OnReap, Reaping
 from reaper.sweep.rules import Overlaps, Rules, is_anothers, rule_for, rules_below
 
 BATCH = 128  # locks pinned at once, and so removed under one claim
 NETWORK_BATCH = 16  # each call is a round trip there, and other hosts wait for the claim
+OVERHEAD = 12  # descriptors that a sweep needs beside its pins
 
 ABSENT = (FileNotFoundError, NotADirectoryError)
 
@@ -43,6 +45,7 @@ class Access(Enum):
 class Sweep:
     user: str | None = None  # who asked for a removal by hand
     wait = own_files.PATIENCE + 2  # for another reaper's claim: until it counts as abandoned
+    descriptors = 2**20  # that it may have open at once
     on_enter: Callable[[Directory, Rules], None] | None = None
 
     def __init__(
@@ -58,12 +61,12 @@ class Sweep:
         """Without `preparations`, `before_reap` is left out."""
         self.preparations = preparations
         self._access = Access.READ if config.dry_run else access
-        self._only_reads = self._access is Access.READ or all(
-            rule.dry_run for rule in watch.rules
-        )  # but for its beacon
+        # A watch that is all dry runs writes its beacon, and nothing else.
+        self._only_reads = self._access is Access.READ or all(rule.dry_run for rule in watch.rules)
         self._on_reap = on_reap
         self.jobs: list[JobRecord] = []
         self.stops: list[str] = []
+        self.unfinished: list[str] = []
         self.paused_locks: list[str] = []
         self._named_hosts: Counter[str] = Counter()
         self.unmatched = 0
@@ -108,7 +111,7 @@ class Sweep:
     def conclude(self, summary: Summary) -> Summary:
         """After a run through all of the watch."""
         summary.problems, summary.paused, summary.jobs = self.visit.problems, self.visit.paused, self.jobs
-        summary.stops, summary.paused_locks = self.stops, self.paused_locks
+        summary.stops, summary.paused_locks, summary.unfinished = self.stops, self.paused_locks, self.unfinished
         summary.hosts = beacon.hosts_of(self.visit, self._named_hosts)
         summary.unmatched, summary.failed, summary.finished = self.unmatched, self.failed, time.time()
         return summary
@@ -130,15 +133,8 @@ class Sweep:
             if self.on_enter:
                 self.on_enter(directory, rules)
             self.visit.pausers(directory)  # a pause counts as a problem even where there are no locks
-            if (
-                not directory.parent
-                and "pid" in directory.listing
-                and is_named_as_a_lock(directory.path.rpartition("/")[2])
-            ):
-                self.visit.problems.append("it looks like a lock itself; watch its parent, with its name in `match`")
             yield self.tidy(directory, rules)
-            self._read_records(directory, rules)
-            self.stops += [directory.prefix + STOP] * (STOP in directory.listing and not is_anothers(rules, STOP))
+            self._note_other_files(directory, rules)
             names = sorted(
                 name for name in directory.listing if not name.startswith(OWN_PREFIX) and name not in (PAUSE, STOP)
             )
@@ -153,7 +149,7 @@ class Sweep:
                 locks.append((name, rule))
             else:
                 others.append(name)
-        size = NETWORK_BATCH if directory.network else BATCH
+        size = max(min(NETWORK_BATCH if directory.network else BATCH, self.descriptors - OVERHEAD - directory.depth), 1)
         for start in range(0, len(locks), size):
             yield self._batch(directory, rules, locks[start : start + size])
         self.unmatched += len(others)
@@ -163,7 +159,14 @@ class Sweep:
         for name, rests in below.items():
             yield from self._descend(directory, rules, name, rests)
 
-    def _read_records(self, directory: Directory, rules: Rules) -> None:
+    def _note_other_files(self, directory: Directory, rules: Rules) -> None:
+        listing = directory.listing
+        if not directory.parent and "pid" in listing and is_named_as_a_lock(directory.path.rpartition("/")[2]):
+            self.visit.problems.append("it looks like a lock itself; watch its parent, with its name in `match`")
+        self.stops += [directory.prefix + STOP] * (STOP in listing and not is_anothers(rules, STOP))
+        claim = directory.lstat(CLAIM) if CLAIM in listing else None
+        if claim and self.visit.clock() - claim.st_mtime > own_files.PATIENCE:
+            self.unfinished.append(directory.prefix + CLAIM)
         kinds = job_records.PREFIX, PAUSED
         for name in sorted(n for n in directory.listing if n.startswith(kinds)) if directory.may_have_own_files else ():
             lock = name.split(".", 3)[3]
@@ -196,33 +199,19 @@ class Sweep:
                     outcomes += _unreadable(directory, name, error)
             for name, rule in locks:
                 try:
-                    if name not in batch.locks:
-                        continue
-                    judgement = judge(batch, name, rule)
+                    decided = self._decide(batch, name, rule) if name in batch.locks else None
                 except OSError as error:
                     outcomes += _unreadable(directory, name, error)
                     continue
-                reap, reason, _ = judgement.verdict
-                outcome = Outcome(
-                    directory.prefix + name, Action.WOULD_REAP if reap else Action.KEPT, reason, judgement
-                )
-                chosen = self.choose(outcome, judgement)
-                try:
-                    stays = (
-                        self._objection(directory, chosen) if chosen else self._as_it_stands(outcome, judgement, batch)
-                    )
-                except OSError as error:
-                    outcomes += _unreadable(directory, name, error)
-                    continue
-                if stays:
-                    outcomes.append(stays)
-                elif chosen:
-                    stale.append((chosen, batch.locks[name][0]))
+                if isinstance(decided, Outcome):
+                    outcomes.append(decided)
+                elif decided:
+                    stale.append((decided, batch.locks[name][0]))
             if stale:
                 outcomes += Reaping(directory, rules, self.visit.clock, self._on_reap, self.user).remove(
                     stale, self.wait
                 )
-            for _, _, reason, held, *_ in outcomes:
+            for _, _, reason, held, _, _ in outcomes:
                 if reason is Reason.CLAIM_BUSY:
                     self.wait = 0  # once is enough
                 elif reason is Reason.HELD and held:
@@ -231,30 +220,20 @@ class Sweep:
             batch.close()
         return outcomes
 
-    def _objection(self, directory: Directory, judgement: Judgement) -> Outcome | None:
-        if not (judgement.rule.before_reap and self.preparations):
-            return None
-        return self.preparations.objection(directory, judgement, self.visit.clock())
-
-    def _as_it_stands(self, outcome: Outcome, judgement: Judgement, batch: Batch) -> Outcome | None:
-        """For a lock that we do not remove. None if its owner has released it meanwhile."""
-        contents, directory = judgement.contents, batch.directory
-        if judgement.verdict.is_stale or judgement.is_outlived:
-            # A short job may end between our reading of its lock and our look at its PID.
-            directory.refresh()
-            there = directory.lstat(judgement.name)
-            if not there or (there.st_ino, there.st_ctime_ns) != (
-                judgement.snapshot.inode,
-                judgement.snapshot.ctime_ns,
-            ):
-                return there and outcome._replace(action=Action.KEPT, reason=Reason.CHANGED)
-            if judgement.rule.before_reap and is_under_way(directory, judgement, self.visit.clock()):
-                return outcome._replace(action=Action.KEPT, reason=Reason.PREPARING)
-        if contents.host:
+    def _decide(self, batch: Batch, name: str, rule: Rule) -> Judgement | Outcome | None:
+        """The judgement on which to remove it, or why it stays, or None if it has gone."""
+        judgement = judge(batch, name, rule)
+        reap, reason, _ = judgement.verdict
+        outcome = Outcome(batch.directory.prefix + name, Action.WOULD_REAP if reap else Action.KEPT, reason, judgement)
+        if chosen := self.choose(outcome, judgement):
+            preparations = self.preparations if rule.before_reap else None
+            return (preparations and preparations.objection(batch.directory, chosen, self.visit.clock())) or chosen
+        if (contents := judgement.contents).host:
             self._named_hosts[contents.host.lower()] += contents.ttl is None
         if self._access is Access.READ and not self.visit.history:
-            return outcome._replace(since=_taken_at(judgement, batch))
-        return outcome
+            outcome = outcome._replace(since=kept.taken_at(judgement, batch))
+        is_plain = reason is Reason.OWNER_ALIVE or not (judgement.verdict.is_stale or judgement.is_outlived)
+        return outcome if is_plain else kept.confirmed(outcome, judgement, batch)
 
 
 def to_the_end(begin: Callable[[], Sweep], preparations: Preparations, first: Batches) -> Batches:
@@ -275,15 +254,6 @@ def to_the_end(begin: Callable[[], Sweep], preparations: Preparations, first: Ba
 def _again(begin: Callable[[], Sweep], paths: list[str]) -> Batches:
     with begin() as sweep:
         yield from sweep.run([path.removeprefix(sweep.visit.root.prefix) for path in paths])
-
-
-def _taken_at(judgement: Judgement, batch: Batch) -> float | None:
-    """A heartbeat moves a lock's other times. Its birth stays, but may be that of an earlier owner's lock."""
-    now, blocking, pid = batch.visit.now, judgement.blocking, judgement.evidence.owner.live_pid
-    if now is None or blocking is None:
-        return None
-    born = snapshots.birth_of(batch.locks[judgement.name][0].fd) if pid == judgement.contents.pid and pid else None
-    return now - max(blocking, min(now - born, processes.age_of(pid) or 0) if born and pid else 0)
 
 
 def _unreadable(directory: Directory, name: str, error: OSError) -> list[Outcome]:

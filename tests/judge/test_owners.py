@@ -6,7 +6,6 @@ import shlex
 import signal
 import sys
 import time
-from pathlib import Path
 
 import pytest
 from support import (
@@ -15,17 +14,16 @@ from support import (
     REAPER,
     as_user,
     dead_pid,
+    gone,
     is_running,
     later,
     put,
-    run,
     start_ticks,
     stays,
     sweep,
     until,
 )
 from support.inprocess import before, sweep_here
-from support.processes import children_of
 
 from reaper.linux import machine
 from reaper.linux.process_table import TABLE
@@ -218,9 +216,8 @@ def test_the_daemon_knows_an_owner_it_has_seen_from_the_next_one_with_its_pid(lo
         read go; kill -STOP $daemon; kill -KILL $owner; wait $owner 2>/dev/null
         echo $((owner - 1)) > /proc/sys/kernel/ns_last_pid; sleep 600 & [ $! = $owner ] && kill -CONT $daemon; wait"""
     container = spawn(*CONTAINER, "sh", "-c", script, "sh", *REAPER, ready=True)
-    (init,) = children_of(container.pid)
-    descriptors = [Path(f"/proc/{pid}/fdinfo") for pid in children_of(init)]
-    until(lambda: any("\nPid:" in run("grep", "-rh", "", each).stdout for each in descriptors))  # it awaits the owner
+    for _ in range(2):  # the second goes only after the sweep that saw the owner
+        gone(put(locks / "canary.lock", unused_pid()))
     print("go", file=container.stdin, flush=True)
     until(lambda: not (locks / "a.lock").exists())
     container.send_signal(signal.SIGKILL)

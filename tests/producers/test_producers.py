@@ -1,5 +1,7 @@
 """Each format against the real tool that writes it: acquire, sweep, kill -9, sweep, acquire again."""
 
+from __future__ import annotations
+
 import os
 import signal
 import sys

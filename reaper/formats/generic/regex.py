@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import re
+from functools import lru_cache
 
 from reaper.formats.fields import Entry, as_host, as_pid, as_time
+from reaper.formats.generic.matching import TOO_SLOW, fullmatch
 from reaper.model import Contents
 
-MAX_BYTES = 1024  # bounds what a backtracking pattern can cost on hostile content
+MAX_BYTES = 1024
+_match = lru_cache(maxsize=4096)(fullmatch)
 
 
 def check_regex(pattern: str) -> None:
@@ -25,13 +28,15 @@ def parse(entry: Entry, pattern: str) -> Contents | None:
     if not entry.text or entry.snapshot.size > MAX_BYTES:
         return None
     # A pattern may be written for the exact bytes or for the trimmed lines.
-    for text in (entry.text, entry.text + "\n", entry.snapshot.content.decode()):
-        if found := re.fullmatch(pattern, text):
-            fields = {name: value.strip() for name, value in found.groupdict().items() if value is not None}
-            return Contents(
-                "regex",
-                as_pid(fields["pid"]) if "pid" in fields else None,
-                as_host(fields["host"]) if "host" in fields else None,
-                heartbeat=as_time(fields["heartbeat"]) if "heartbeat" in fields else None,
-            )
-    return None
+    found = _match(pattern, (entry.text, entry.text + "\n", entry.snapshot.content.decode()))
+    if found == TOO_SLOW:
+        raise ValueError("the regex takes too long on it; avoid a repeat inside a repeat, such as (\\w+\\s?)+")
+    if not isinstance(found, dict):
+        return None
+    fields = {name: value.strip() for name, value in found.items() if value is not None}
+    return Contents(
+        "regex",
+        as_pid(fields["pid"]) if "pid" in fields else None,
+        as_host(fields["host"]) if "host" in fields else None,
+        heartbeat=as_time(fields["heartbeat"]) if "heartbeat" in fields else None,
+    )

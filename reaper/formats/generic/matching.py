@@ -1,0 +1,49 @@
+"""Match the admin's regex in a process of its own. In ours, one slow match would stop every thread and every signal."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+from contextlib import suppress
+from typing import Any
+
+TOO_SLOW = "too slow"
+# It counts processor time, so a busy machine changes nothing. It leaves when idle, or `reaper run` would wait for it.
+_MATCHER = f"""import json, re, select, signal, sys
+def give_up(*_): raise TimeoutError
+signal.signal(signal.SIGVTALRM, give_up); signal.pthread_sigmask(signal.SIG_SETMASK, ())
+while select.select([0], [], [], 0.1)[0] and (line := sys.stdin.readline()):
+    pattern, texts = json.loads(line)
+    try:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0.2)
+        found = next(filter(None, (re.fullmatch(pattern, text) for text in texts)), None)
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        print(json.dumps(found and found.groupdict()), flush=True)
+    except TimeoutError:
+        print('"{TOO_SLOW}"', flush=True)"""
+_guard = threading.Lock()
+_matchers: dict[int, Any] = {}  # by the PID that started it, since a forked child needs its own
+
+
+def fullmatch(pattern: str, texts: tuple[str, ...]) -> object:
+    """The groups in the first text that fits, or None, or TOO_SLOW."""
+    import json
+    import subprocess
+
+    with _guard:
+        for _ in range(3):  # it may just be leaving
+            matcher = _matchers.get(os.getpid())
+            if matcher is None:
+                pipe, command = subprocess.PIPE, [sys.executable, "-I", "-S", "-c", _MATCHER]
+                matcher = _matchers[os.getpid()] = subprocess.Popen(
+                    command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL
+                )
+            with suppress(BrokenPipeError):
+                matcher.stdin.write(json.dumps([pattern, texts]).encode() + b"\n")
+                matcher.stdin.flush()
+                if answer := matcher.stdout.readline():
+                    return json.loads(answer)
+            with suppress(BrokenPipeError):
+                _matchers.pop(os.getpid()).communicate()
+    raise OSError("the process that matches the regex does not answer")
