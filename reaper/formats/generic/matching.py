@@ -33,7 +33,7 @@ def fullmatch(pattern: str, texts: tuple[str, ...]) -> object:
 
     with _guard:
         for _ in range(3):  # it may just be leaving
-            matcher = _matchers.get(os.getpid())
+            matcher: Any = _matchers.get(os.getpid())
             if matcher is None:
                 pipe, command = subprocess.PIPE, [sys.executable, "-I", "-S", "-c", _MATCHER]
                 matcher = _matchers[os.getpid()] = subprocess.Popen(
