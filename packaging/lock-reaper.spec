@@ -9,7 +9,7 @@ Summary: Removes the lock files of dead jobs, and no others
 License: MIT AND Apache-2.0
 BuildArch: noarch
 AutoReqProv: no
-Requires: python3 >= 3.9, python3-psutil >= 5.8.0, python3-pyyaml >= 5.4.1, findutils
+Requires: python3 >= 3.9, python3-psutil >= 5.8.0, python3-pyyaml >= 5.3.1, findutils
 Recommends: python3-systemd
 Provides: bundled(python3dist(watchdog)) = 6.0.0
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import subprocess
 from collections.abc import Iterator
 from contextlib import suppress
 from glob import glob
@@ -11,7 +12,6 @@ from glob import glob
 from reaper.cli.parsing import COMMANDS
 from reaper.linux import machine, processes
 
-_TIMER = "/run/systemd/units/invocation:reaper-once.timer"  # there while the unit is active
 _CRONTABS = ("/etc/crontab", "/etc/cron.d/*", "/etc/cron.hourly/*", "/var/spool/cron/*", "/var/spool/cron/crontabs/*")
 _NO_DAEMON = {*COMMANDS, "--once", "-n", "--dry-run"}
 
@@ -27,8 +27,11 @@ def _all() -> Iterator[str]:
             is_ours = "python" in os.path.basename(words[0]) and "reaper" in map(os.path.basename, words[1:3])
             if is_ours and not _NO_DAEMON.intersection(words):
                 yield f"a daemon (process {pid})"
-    if os.path.lexists(_TIMER):
-        yield "reaper-once.timer"
+    with suppress(OSError, subprocess.TimeoutExpired):
+        if not subprocess.run(
+            ["systemctl", "is-active", "reaper-once.timer"], capture_output=True, timeout=10
+        ).returncode:
+            yield "reaper-once.timer"
     for file in (file for pattern in _CRONTABS for file in glob(pattern) if os.path.isfile(file)):
         with suppress(OSError):
             if re.search(rb"(?m)^[^#\n]*\breaper\b[^#\n]* --once\b", machine.read(file)):

@@ -56,7 +56,7 @@ class Paths:
     def _look_at(self, watch: Watch, hangs: set[str]) -> None:
         path = watch.path
         parent, name = os.path.split(path)
-        names_a_lock = name.lower() != "lock" and (looks_like_a_lock(name) or bool(formats.named(parent, name)))
+        names_a_lock = ("." in name and looks_like_a_lock(name)) or bool(formats.named(parent, name))
         targets: list[Target] = [(path, "")]
         try:
             if has_wildcard(path) and not os.path.lexists(path):

@@ -6,7 +6,7 @@ import time
 
 from reaper.daemon.events import Events
 from reaper.daemon.inotify import ARRIVES, MOVED_AWAY
-from reaper.model import Action, Config, Outcome, State, Watch
+from reaper.model import Action, Config, Outcome, Reason, State, Watch
 from reaper.report import observing
 from reaper.report.holds import Holds
 from reaper.report.observing import Observer
@@ -51,7 +51,9 @@ class Observations:
                     self._moved.add(path)
 
     def see(self, outcome: Outcome) -> None:
-        path, action, _, judgement = outcome[:4]
+        path, action, reason, judgement = outcome[:4]
+        if reason is Reason.CHANGED:
+            return
         if action is Action.REAPED or (judgement and judgement.evidence.owner.state is State.GONE):
             self.holds.begin(path, None)
         elif judgement and judgement.evidence.owner.state is State.ALIVE:  # it may be older than the daemon

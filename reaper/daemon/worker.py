@@ -255,6 +255,8 @@ class Worker(threading.Thread):
                 self._events.mark(path)  # if it came from a slot, its successor may be here already
                 self._on_news()
                 continue
+            if reason is Reason.CLAIM_BUSY:
+                self._preparations.try_again(path)
             if judgement:
                 # A reap from a slot may just have dropped its history.
                 history = self.history.locks.get(path) or self.history.locks.setdefault(path, History())

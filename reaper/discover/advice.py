@@ -65,6 +65,7 @@ def suggestion(all_found: Iterable[Found]) -> Iterator[str]:
             )
     yield "# Made by `reaper scan --suggest`. These rules remove a lock only once its whole job is proven dead."
     yield "# Save it as /etc/reaper/reaper.d/scan.yaml, then: reaper check && systemctl reload-or-restart reaper"
+    yield "# It has only the locks that exist now and are not watched yet, so do not let it replace an earlier file."
     yield "watch:" if rules else "watch: []"
     for (directory, declared), patterns in rules.items():
         yield f"  - path: {_quoted(directory)}"

@@ -78,6 +78,9 @@ def blocks_by_existing(contents: Contents) -> bool:
 
 def recognise(name: str, snapshot: Snapshot, declared: str, program: Format | None = None) -> Contents | Unrecognised:
     entry = Entry.of(name, snapshot, declared != "auto")
+    for inner, _ in snapshot.entries:
+        if why := protection("", inner):
+            return Unrecognised(Reason.UNRECOGNISED, f"the directory holds {inner!r}, which is {why}")
     try:
         contents = _parse(entry, declared, program)
     except ValueError as fault:

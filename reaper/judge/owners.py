@@ -161,7 +161,9 @@ class Owners:
         if ours or namespace is None:
             process = self._look(pid)
             # On a host, the low PIDs of a container's jobs are those of kernel threads and of init.
-            is_no_job = process.is_the_kernels or (pid == 1 and sharing.declared_local and not machine.in_container())
+            is_no_job = process.is_the_kernels or (
+                pid == 1 and _is_bare_init(contents) and sharing.declared_local and not machine.in_container()
+            )
             if process.presence is Presence.RUNNING and not is_no_job:
                 if _may_have_written(pid, process, contents, snapshot, sharing, seen_ticks):
                     if _is_bare_init(contents) and not sharing.declared_local:

@@ -138,12 +138,13 @@ def _with(label: str, series: str) -> str:
 
 def _head_of(dir_fd: int, name: str) -> tuple[str, float]:
     """Its first line, and its age."""
-    try:
-        with open(os.open(name, snapshots.READ, dir_fd=dir_fd), "rb", buffering=0) as file:
-            head = (file.read(8192) or b"").partition(b"\n")[0].decode(errors="replace")
-            return head, time.time() - os.fstat(file.fileno()).st_mtime
-    except OSError:
-        return "", 0.0
+    with suppress(OSError):
+        fd = os.open(name, snapshots.READ, dir_fd=dir_fd)
+        try:
+            return os.read(fd, 8192).partition(b"\n")[0].decode(errors="replace"), time.time() - os.fstat(fd).st_mtime
+        finally:
+            os.close(fd)
+    return "", 0.0
 
 
 def _series_in(dir_fd: int, name: str) -> dict[str, float]:

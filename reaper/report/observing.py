@@ -49,6 +49,10 @@ class Observer:
         self.hosts: Sequence[Host] = ()
         self.moved_away: Container[str] = ()  # as a reaper removes a lock, and as few jobs do
 
+    @property
+    def _others_reap(self) -> bool:
+        return any(host.is_up and not host.only_observes for host in self.hosts)
+
     def see(self, outcome: Outcome) -> None:
         judgement, path = outcome.judgement, printable(outcome.path)
         if outcome.action is Action.REAPED:
@@ -59,7 +63,11 @@ class Observer:
         known = self.open.get(path)
         if known and known.id != now.id:
             is_the_same = (known.id.partition("-")[0], known.owner_pid) == (now.id.partition("-")[0], now.owner_pid)
-            self._close(path, RENEWED) if is_the_same else self.gone(outcome.path)
+            # A lock that names nobody may also be the next job's, with the inode of one that was reaped.
+            if is_the_same and (now.owner_pid or not self._others_reap):
+                self._close(path, RENEWED)
+            else:
+                self.gone(outcome.path)
             known = None
         if outcome.action is Action.WOULD_REAP and (not known or known.owner_state != now.owner_state):
             self.open[path] = now
@@ -77,8 +85,7 @@ class Observer:
     def gone(self, real_path: str) -> None:
         path = printable(real_path)
         if known := self.open.get(path):
-            others_reap = any(host.is_up and not host.only_observes for host in self.hosts)
-            by_another = known.owner_state == State.GONE or real_path in self.moved_away or others_reap
+            by_another = known.owner_state == State.GONE or real_path in self.moved_away or self._others_reap
             self._close(path, UNCLEAR if by_another else RELEASED)
 
     def _close(self, path: str, how: str) -> None:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import fcntl
 import os
+import stat
 import threading
 import time
 from collections.abc import Callable
@@ -32,7 +33,10 @@ class _Turn:
         self._name = record_of(PREFIX, judgement.name)
         there = directory.lstat(self._name)
         limit = judgement.rule.on_reap_timeout + _ABANDONED_AFTER
-        if there and (not directory.trusts(there, judgement.snapshot.uid) or now - there.st_mtime > limit):
+        is_genuine = there and stat.S_ISREG(there.st_mode) and there.st_nlink == 1
+        if there and not (
+            is_genuine and directory.trusts(there, judgement.snapshot.uid) and now - there.st_mtime < limit
+        ):
             os.unlink(self._name, dir_fd=directory.fd)
         self.fd = os.open(
             self._name, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK, 0o660, dir_fd=directory.fd
@@ -92,12 +96,13 @@ class Preparations:
         if earlier == lock and failure and time.monotonic() < when + self.retry_after:
             message = f"stale, but its before_reap command {judgement.rule.before_reap[0]} {failure}"
             return Outcome(path, Action.FAILED, Reason.ERROR, judgement, message)
-        is_prepared = earlier == lock and not failure
+        is_prepared = earlier == lock and not failure and path in self._turns  # or it may be the next job's by now
         if not is_prepared and len(self._running) >= hooks.MAX_RUNNING:
             self._waiting[path] = None
             return not_yet
         self._waiting.pop(path, None)
         if path not in self._turns:
+            self._results.pop(path, None)
             try:
                 self._turns[path] = _Turn(directory, judgement, now)
             except BlockingIOError:
@@ -138,6 +143,10 @@ class Preparations:
             del self._waiting[path]
             paths.append(path)
         return paths
+
+    def try_again(self, path: str) -> None:
+        """Keep the turn of a lock that only another reaper's claim has held up."""
+        self._ready += [path] * (path in self._turns and path not in self._ready)
 
     def end_turns(self) -> None:
         for path in [path for path in self._turns if path not in self._running and path not in self._ready]:

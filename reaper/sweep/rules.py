@@ -138,11 +138,11 @@ def locate(config: Config, directory: str, name: str, default: Rule) -> Located:
 def reaching(config: Config, directories: Sequence[str]) -> tuple[dict[str, list[str]], list[str]]:
     """The parts of each watch that lie in these directories, and those directories that no watch covers."""
     parts: dict[str, list[str]] = {}
-    unwatched = []
+    unwatched, table, roots = [], mounts.table().values(), origins(config)
     for directory in directories:
-        (device, inside), is_covered = mounts.origin(os.path.realpath(directory), mounts.table().values()), False
+        (device, inside), is_covered = mounts.origin(_real_path(directory, mounts.may_hang(table)), table), False
         for watch in config.watches:
-            root_device, root = origins(config)[watch.path]
+            root_device, root = roots[watch.path]
             below = [*filter(None, inside.removeprefix(root).split("/"))]
             if root_device == device and mounts.is_within(inside, root):
                 if any(rule.depth > len(below) for rule in watch.rules) or rule_for(watch.rules, below[0]):

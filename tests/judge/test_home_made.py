@@ -7,7 +7,22 @@ import sys
 import time
 
 import pytest
-from support import BOOT_ID, HOST, dead_pid, gone, later, names, put, reaper, run, stays, sweep, until, wait_until_older
+from support import (
+    BOOT_ID,
+    HOST,
+    dead_pid,
+    gone,
+    later,
+    names,
+    put,
+    reaper,
+    run,
+    start_ticks,
+    stays,
+    sweep,
+    until,
+    wait_until_older,
+)
 from support.inprocess import sweep_here
 from support.processes import children_of
 
@@ -79,6 +94,8 @@ def test_a_declared_marker_may_hold_anything_small(locks, content, name):
         ("a.lock/data", "x" * 5000),
         ("a.lock/sub/note", ""),
         ("lock/another.lock", ""),
+        ("a.lock/mysqld.pid", ""),
+        ("a.lock/PAUSE", ""),
     ],
 )
 def test_but_not_data_or_other_locks(locks, name, content):
@@ -179,6 +196,10 @@ def test_pid_1_goes_once_no_containers_init_can_have_written_it(locks, spawn, sc
     end(box)
     assert sweep(locks) == dict.fromkeys(["flag.lock", "server.pid"], "kept owner-unknown")
     assert sweep(locks, *LOCAL) == {"flag.lock": "kept ambiguous", "server.pid": DEAD}
+
+
+def test_the_hosts_own_init_keeps_a_lock_that_surely_names_it(locks):
+    assert verdict(locks, f"pid=1\nstart_ticks={start_ticks(1)}", *LOCAL) == ALIVE
 
 
 @pytest.mark.root

@@ -46,6 +46,7 @@ def test_a_burst_of_10000_reaps_loses_no_entry(strict_journald):
     match = [f"_SYSTEMD_INVOCATION_ID={show('InvocationID')}", "REAPER_EVENT=reaped"]
     logged = run("journalctl", "-o", "cat", "--output-fields=REAPER_LOCK", *match, check=True).stdout.split()
     assert (len(logged), len(set(logged))) == (LOCKS, LOCKS)
+    assert "rate limit" not in run("journalctl", match[0], "REAPER_EVENT=problem").stdout
 
 
 def test_under_another_units_limit_every_reap_is_somewhere(strict_journald, locks, scratch):

@@ -79,6 +79,7 @@ def test_the_timer_sweeps_and_a_hook_runs_under_the_hardening(locks, scratch, jo
     put(CONFIG, f"watch: [{{path: {locks}, on_reap: [touch, {scratch}/ran]}}]")
     lock = put(locks / "a.lock", dead_pid(), uid=JOBS)
     systemctl("start", "reaper-once.timer")
+    assert "reaper-once.timer looks after" in run("reaper", "check").stdout
     assert show("Unit", "reaper-once.timer") == "reaper-once.service"
     systemctl("start", "reaper-once.service")
     assert (lock.exists(), (scratch / "ran").exists(), len(journal.entries("reaped"))) == (False, True, 1)
