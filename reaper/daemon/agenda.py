@@ -32,7 +32,7 @@ class Agenda:
         self._pidfds: dict[int, int] = {}  # by PID
         self._waiters: dict[int, tuple[int, set[str]]] = {}  # by pidfd: the PID and its locks
         self._owners: dict[str, int] = {}
-        self._polled: dict[str, int] = {}  # the owners that have no pidfd
+        self._polled: dict[str, tuple[int, int | None]] = {}  # the owners that have no pidfd, with their start ticks
         self._next_poll = 0.0
         self._due: dict[str, float] = {}
         self._deadlines: list[tuple[float, str]] = []
@@ -72,11 +72,11 @@ class Agenda:
                 self.recheck_in(path, 0.01)
                 return
             except OSError:
-                self._polled[path] = pid
+                self._polled[path] = pid, processes.start_ticks(pid)
                 return
             if pidfd > self._highest_fd:
                 os.close(pidfd)
-                self._polled[path], self.overflowed = pid, True
+                self._polled[path], self.overflowed = (pid, processes.start_ticks(pid)), True
                 return
             self._poll.register(pidfd, select.EPOLLIN)
             self._pidfds[pid], self._waiters[pidfd] = pidfd, (pid, set())
@@ -135,10 +135,16 @@ class Agenda:
     def _take_polled_exits(self) -> list[str]:
         if not self._polled or time.monotonic() < self._next_poll:
             return []
-        pids = set(self._polled.values())
-        exited = {pid for pid in pids if processes.look(pid).presence is Presence.EXITED}
-        self._next_poll = time.monotonic() + max(_POLL_EVERY, len(pids) * _POLL_EACH)
-        paths = [path for path, pid in self._polled.items() if pid in exited]
+        owners = set(self._polled.values())
+        exited = {owner for owner in owners if _has_gone(*owner)}
+        self._next_poll = time.monotonic() + max(_POLL_EVERY, len(owners) * _POLL_EACH)
+        paths = [path for path, owner in self._polled.items() if owner in exited]
         for path in paths:
             del self._polled[path]
         return paths
+
+
+def _has_gone(pid: int, start_ticks: int | None) -> bool:
+    """Between two polls, another process may have taken its PID."""
+    process = processes.look(pid)
+    return process.presence is Presence.EXITED or process.start_ticks != start_ticks
