@@ -1,7 +1,7 @@
 """usage: python tests/bench [SECTION...]
 
 Runs the reaper beside its peers, on the same locks. Sections: sweeps startup scale scan recovery recovery-on-disk
-idle churn. CHURN=SECONDS shortens the last. As root, journal entries go to a real, private journald.
+storm idle churn. CHURN=SECONDS shortens the last. As root, journal entries go to a real, private journald.
 """
 
 import os
@@ -21,6 +21,7 @@ SECTIONS = {
     "scan": single_runs.scan,
     "recovery": daemon_runs.recovery,
     "recovery-on-disk": daemon_runs.recovery,
+    "storm": daemon_runs.storm,
     "idle": daemon_runs.idle,
     "churn": daemon_runs.churn,
 }
@@ -29,6 +30,6 @@ harness.isolate()
 print(f"{os.cpu_count()} cores, Linux {platform.release()}, Python {platform.python_version()}")
 for name in sys.argv[1:] or SECTIONS:
     # Locks are usually on a tmpfs. On a disk, write-back would also begin in the longer runs and not in the shorter.
-    base = "/dev/shm" if name in ("scale", "recovery") else "/var/tmp"
+    base = "/dev/shm" if name in ("scale", "recovery", "storm") else "/var/tmp"
     with tempfile.TemporaryDirectory(prefix="reaper-bench-", dir=base) as scratch:
         SECTIONS[name](Path(scratch))

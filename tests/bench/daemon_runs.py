@@ -74,6 +74,33 @@ def recovery(scratch):
     report("reaper, right after another reap", second)
 
 
+def storm(scratch):
+    locks, ratios = scratch / "locks", []
+    print("1000 owners die at once, beside 10000 live locks of 10000 processes")
+    with owners(10_000) as pids:
+        fill(locks, 10_000, pids)
+        with daemon(locks):
+            for _ in range(7):
+                doomed = {str(locks / f"doomed-{number}.lock"): start_owner() for number in range(1000)}
+                for lock, owner in doomed.items():
+                    Path(lock).write_text(f"{owner}\n")
+                time.sleep(2)
+                began = time.perf_counter()
+                for owner in doomed.values():
+                    os.kill(owner, signal.SIGKILL)
+                for owner in doomed.values():
+                    os.waitpid(owner, 0)
+                killed = time.perf_counter() - began
+                for lock in doomed:
+                    while os.access(lock, os.F_OK):
+                        assert time.perf_counter() - began < 30, "the daemon missed an exit"
+                        time.sleep(0.002)
+                freed = time.perf_counter() - began
+                ratios.append((freed / killed, freed))
+    ratio, freed = median(ratios)
+    row("all freed", f"{freed:.2f} s, {ratio:.1f} x the time to kill and collect them")
+
+
 def cpu_seconds(pid):
     return sum(int(stat.read_text().split()[0]) for stat in Path(f"/proc/{pid}/task").glob("*/schedstat")) / 1e9
 
