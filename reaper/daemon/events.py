@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import threading
 import time
 from collections import deque
@@ -33,7 +34,12 @@ class Events:
         self.lost = False  # only a sweep can tell what happened
 
     def follow(self, directory: Directory, rules: Rules) -> None:
-        self._followed.append(INOTIFY.subscribe(directory.fd, _Listener(self, directory, rules)))
+        watch, listener = INOTIFY.subscribe(directory.fd, _Listener(self, directory, rules))
+        self._followed.append((watch, listener))
+        # The top of a watch is listed before it is followed. The first time, no event tells what came in between.
+        is_new = not directory.parent and all(watch != earlier for earlier, _ in self._outdated)
+        if is_new and not directory.listing.keys() >= set(os.listdir(directory.fd)):
+            self.lose()
 
     def begin_sweep(self) -> None:
         self.lost = False

@@ -108,6 +108,19 @@ def test_it_copes_with_a_watch_that_is(change, daemon, scratch, locks):
         stays(put(scratch / "old/a.lock", dead_pid()).exists)
 
 
+def test_a_lock_that_comes_between_the_listing_and_the_first_event_is_found(daemon, locks):
+    script = f"""import reaper.cli
+from reaper.daemon.inotify import INOTIFY
+def late(*arguments):
+    del INOTIFY.subscribe
+    with open("{locks}/a.lock", "w") as lock: lock.write("{dead_pid()}")
+    return INOTIFY.subscribe(*arguments)
+INOTIFY.subscribe = late
+reaper.cli.main()"""
+    running = daemon("-w", locks, command=[sys.executable, "-c", script])
+    until(lambda: len(logged_reaps(running.log())) == 1)
+
+
 def test_a_symlink_that_is_pointed_elsewhere_is_followed_at_the_sweep(daemon, scratch, locks):
     (scratch / "watch").symlink_to(locks)
     daemon("-w", scratch / "watch", "--interval", "200ms")
