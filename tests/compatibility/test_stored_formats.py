@@ -2,6 +2,7 @@
 
 import json
 import os
+import time
 
 import pytest
 from support import HOST, dead_pid, later, names, put, reaper, sweep
@@ -86,3 +87,25 @@ def test_a_job_record(locks):
     job = json.loads(reaper("status", "--json", "-w", locks).stdout)
     expected = {"started": 1798200100.5, "host": "web2", "exit_status": 3, "duration": 1.25, "expect_every": 600}
     assert (expected | {"last_success": 1798200001.5}).items() <= job.items()
+
+
+def test_a_beacon_that_names_its_reaper(locks):
+    said = f'"boot_id": "{OTHER_BOOT}", "rules": "0badcafe", "skew": 0.0, "reaper": "0.2.0", "dry_run": true'
+    put(locks / ".reaper.host.web2", f'{{"version": 1, {said}}}\n')
+    host = json.loads(reaper("status", "--hosts", "--json", "-w", locks).stdout)
+    assert (host["host"], host["version"], host["state"]) == ("web2", "0.2.0", "observing")
+
+
+def test_a_count_of_reaps(locks):
+    put(locks / "a.lock", dead_pid())
+    put(locks / ".reaper.reaps.a.lock", f'{{"version": 1, "times": [{time.time():.3f}], "window": 3600.0}}\n')
+    assert sweep(locks, "--max-reaps", "1/1h") == {"a.lock": "kept crash-loop"}
+    assert sweep(locks, "--max-reaps", "1/1h", command=later(3700)) == {"a.lock": "reaped owner-exited"}
+
+
+@pytest.mark.parametrize("name", ["PAUSE", ".reaper.pause.a.lock"])
+def test_a_pause_with_an_end(locks, name):
+    put(locks / "a.lock", dead_pid())
+    put(locks / name, '{"version": 1, "for": 7200.0, "user": "root"}\n')
+    assert sweep(locks, command=later(7100)) == {"a.lock": "kept paused"}
+    assert sweep(locks, command=later(7300)) == {"a.lock": "reaped owner-exited"}
