@@ -48,12 +48,14 @@ def soak(scratch, recoveries):
     locks.mkdir()
     logging_to_stderr = os.environ | {"PYTHONPATH": str(ROOT / "tests/support/without_journal")}
     logs = []
+    # Daemons keep starting, and one that met a half-edited checkout would exit.
+    code = shutil.copytree(ROOT / "reaper", scratch / "code/reaper").parent
 
     def start(*flags):
         command = [*DIES_WITH_ITS_PARENT, *REAPER, "-w", locks, "--shared", "false", *flags]
         logs.append(scratch / f"daemon-{len(logs)}.log")
         with logs[-1].open("a") as log:
-            daemon = subprocess.Popen(command, stderr=log, stdout=log, env=logging_to_stderr)
+            daemon = subprocess.Popen(command, stderr=log, stdout=log, env=logging_to_stderr, cwd=code)
         daemon.log = logs[-1]
         return daemon
 
