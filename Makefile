@@ -15,6 +15,7 @@ NEWEST_PYTHON := 3.15
 OLDEST := $(shell sed -n 's/^    "\([A-Za-z]*\)>=\([0-9.]*\).*/\1==\2/p' pyproject.toml)
 OLDEST_WATCHDOG := $(patsubst watchdog==%,%,$(filter watchdog==%,$(OLDEST)))
 TEST_PYTHON ?= $(VENV)/bin/python
+AGAIN := SELECTED='-m "not long"'
 PIP := -m pip install --quiet --disable-pip-version-check
 
 .PHONY: help demo test lint generated test-oldest test-newest test-container test-producers test-programs test-vm zoo soak bench install uninstall deb rpm clean
@@ -61,11 +62,11 @@ demo: $(VENV)/ready
 
 test: $(VENV)/ready build/vendor/ready build/release/ready build/promtool/usr/bin/promtool
 	$(NEED) php-cli php-symfony-console systemd git procps python3-psutil python3-yaml python3-systemd groff-base lintian rpm $(ZOO_PACKAGES)
-	$(WITHIN) $(TEST_PYTHON) -m pytest $(TESTS)
+	$(WITHIN) $(TEST_PYTHON) -m pytest $(SELECTED) $(TESTS)
 
 # As a container runtime would start it: its own PIDs, and none of root's rights over the machine.
 test-container:
-	$(MAKE) test WITHIN='unshare --pid --fork --mount-proc --kill-child setpriv --bounding-set=-sys_admin,-sys_ptrace,-lease'
+	$(MAKE) test $(AGAIN) WITHIN='unshare --pid --fork --mount-proc --kill-child setpriv --bounding-set=-sys_admin,-sys_ptrace,-lease'
 
 # From conda-forge, whose Pythons have no pidfd. The oldest also goes without systemd-python.
 build/python-%/ready: pyproject.toml $(VENV)/ready
@@ -77,7 +78,7 @@ build/python-%/ready: pyproject.toml $(VENV)/ready
 test-oldest: build/python-$(OLDEST_PYTHON)/ready
 test-newest: build/python-$(NEWEST_PYTHON)/ready
 test-oldest test-newest:
-	$(MAKE) test TEST_PYTHON=$(CURDIR)/$(<D)/bin/python
+	$(MAKE) test $(AGAIN) TEST_PYTHON=$(CURDIR)/$(<D)/bin/python
 
 generated: $(VENV)/ready
 	$(VENV)/bin/python packaging/generate.py .

@@ -31,6 +31,7 @@ def pytest_configure(config):
     global _isolated
     config.addinivalue_line("markers", "root: needs root, with the right to make namespaces")
     config.addinivalue_line("markers", "host: judges PIDs as only a reaper outside any container can")
+    config.addinivalue_line("markers", "long: runs in `make test`, and not again under other Pythons or in a container")
     _forget_how_we_were_started()
     adopt_orphans()
     if IN_GUEST:

@@ -57,6 +57,7 @@ def test_the_units_run_nothing_but_the_reaper_and_a_shell():
 
 
 @pytest.mark.host
+@pytest.mark.long
 def test_the_deb_passes_lintian_and_the_rpm_has_the_same_files(scratch, locks):
     run("make", "-C", ROOT, "deb", "rpm", check=True)
     (deb,), (rpm,) = ROOT.glob("dist/*.deb"), ROOT.glob("dist/*.rpm")

@@ -25,7 +25,7 @@ from reaper.linux.processes import Presence, Process
 from reaper.removal import CLAIM
 from reaper.report import journal
 
-pytestmark = pytest.mark.host
+pytestmark = [pytest.mark.host, pytest.mark.long]
 LOCK, CRASHED = "a.lock", 101
 REAL = {name: getattr(os, name) for name in ("open", "lstat", "listdir", "rename", "rmdir", "unlink", "link")}
 

@@ -18,8 +18,6 @@ def strict_journald():
     """An emulated reaper is too slow to reach the default limit, so it would pass without the unit's own."""
     settings = put(Path("/run/systemd/journald.conf.d/strict.conf"), "[Journal]\nRateLimitBurst=10\n")
     systemctl("restart", "systemd-journald")
-    # A journald that falls behind fills its socket, as in a real burst.
-    os.sched_setscheduler(int(show("MainPID", "systemd-journald")), os.SCHED_IDLE, os.sched_param(0))
     yield
     systemctl("stop", "reaper")
     shutil.copy(ROOT / "config/reaper.yaml", CONFIG)
@@ -29,6 +27,8 @@ def strict_journald():
 
 
 def test_a_burst_of_10000_reaps_loses_no_entry(strict_journald):
+    # A journald that falls behind fills its socket, as in a real burst.
+    os.sched_setscheduler(int(show("MainPID", "systemd-journald")), os.SCHED_IDLE, os.sched_param(0))
     directory, pid = Path("/dev/shm/burst"), b"%d" % dead_pid()
     directory.mkdir()
     empty = directory.stat().st_size  # on tmpfs this counts entries, at far less cost than a listing
