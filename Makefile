@@ -48,12 +48,12 @@ build/producers/ready: $(VENV)/ready
 	npm install --silent --no-audit --no-fund --prefix build/producers proper-lockfile
 	touch $@
 
-# The tests run it beside this code.
+# The tests run it beside this code. It needs a newer watchdog than the guest has.
 build/release/ready: $(VENV)/ready
 	$(NEED) git
 	rm -rf build/release build/release-source && mkdir -p build/release-source
 	git archive $(LAST_RELEASE) | tar -x -C build/release-source
-	$(VENV)/bin/python $(PIP) --use-pep517 --no-deps --target build/release ./build/release-source
+	$(VENV)/bin/python $(PIP) --use-pep517 --no-deps --target build/release ./build/release-source watchdog==7.1.1
 	rm -rf build/release-source && touch $@
 
 demo: $(VENV)/ready

@@ -17,7 +17,8 @@ ROOT = Path(__file__).parents[2]
 IN_GUEST = "reaper.test-guest" in Path("/proc/cmdline").read_text().split()
 IN_CONTAINER = os.stat("/proc/self/ns/pid").st_ino != 0xEFFFFFFC
 REAPER = [shutil.which("reaper")] if IN_GUEST else [sys.executable, "-m", "reaper"]
-LAST_RELEASE = ["env", "--chdir=/", f"PYTHONPATH={ROOT}/build/release", ROOT / ".venv/bin/python"]  # one that has it
+_SYSTEM_PYTHON = sys.executable if IN_GUEST else ROOT / ".venv/bin/python"
+LAST_RELEASE = ["env", "--chdir=/", f"PYTHONPATH={ROOT}/build/release", _SYSTEM_PYTHON]
 HOST = os.uname().nodename
 BOOT_ID = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
 HAS_PIDFD = hasattr(os, "pidfd_open")
