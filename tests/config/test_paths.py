@@ -92,7 +92,7 @@ def test_single_files_by_wildcard(scratch):
 
 
 def test_a_directory_that_appears_under_a_files_name_is_watched_and_not_reaped(locks, daemon):
-    running = daemon("-w", locks / "app.lock", "--ttl", "1ms")
+    running = daemon("-w", locks / "app.lock", "--ttl", "1ms", "--interval", "200ms")
     (locks / "app.lock").mkdir()
     stays((locks / "app.lock").exists)
     put(locks / "app.lock/pid", "7")
