@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from math import inf
 
 from reaper.daemon.agenda import Agenda, descriptors_for_sweeps
@@ -13,7 +14,7 @@ from reaper.daemon.events import Events
 from reaper.daemon.observations import Observations
 from reaper.judge.history import OUTAGE, History, WatchHistory
 from reaper.judge.visit import Visit
-from reaper.linux import machine, mounts
+from reaper.linux import kernel_locks, machine, mounts
 from reaper.linux.directory import Directory
 from reaper.linux.process_table import TABLE
 from reaper.model import Action, Config, Judgement, Kind, Outcome, Reason, Watch
@@ -153,12 +154,38 @@ class Worker(threading.Thread):
             self._on_news()
 
     def _begin(self, hurried: bool) -> Sweep:
+        table = None if hurried else self._serve_exits_while_reading_kernel_locks()
         self._note_progress()
         sweep = Sweep(self._watch, self._config, Access.WATCH, self._on_reap, self.history, hurried, self._preparations)
+        if table:
+            sweep.visit.kernel_locks = table
         sweep.wait, sweep.on_enter = _CLAIM_WAIT, self._follow
         sweep.descriptors = self._descriptors
         self._remote, self._creations.followed.skew = sweep.visit.root.network, sweep.visit.skew
         return sweep
+
+    def _serve_exits_while_reading_kernel_locks(self) -> kernel_locks.Table | None:
+        """The kernel takes longer over its table than we take over a reap. With None, the visit reads it itself."""
+        if not self._agenda.awaits_exits:
+            return None
+        tables: list[kernel_locks.Table | None] = []
+
+        def read() -> None:
+            table = None
+            try:
+                with suppress(OSError):
+                    table = kernel_locks.Table()
+            finally:
+                tables.append(table)
+                self._agenda.wake()
+
+        try:
+            threading.Thread(target=read, name="kernel locks", daemon=True).start()
+        except RuntimeError:
+            return None
+        while not tables:
+            self._recheck(self._take_exits(OUTAGE / 2), hurried=True)
+        return tables[0]
 
     def _follow(self, directory: Directory, rules: Rules) -> None:
         try:

@@ -26,14 +26,17 @@ def daemon(locks):
 
 
 def kill_to_gone(owner, lock):
+    """How long the kernel takes to end the owner, and how long until its lock has gone."""
     began = time.perf_counter()
     os.kill(owner, signal.SIGKILL)
+    os.waitid(os.P_PID, owner, os.WEXITED | os.WNOWAIT)
+    ended = time.perf_counter() - began
     while os.access(lock, os.F_OK):
         assert time.perf_counter() - began < 10, "the daemon missed an exit"
         os.sched_yield()
     took = time.perf_counter() - began
     os.waitpid(owner, 0)
-    return took
+    return ended, took
 
 
 def flock_handover(path):
@@ -70,8 +73,10 @@ def recovery(scratch):
                 time.sleep(chance.uniform(0.02, 0.3))
                 for times, (lock, owner) in zip((first, second), pair.items()):
                     times.append(kill_to_gone(owner, lock))
-    report("reaper", first)
-    report("reaper, right after another reap", second)
+    report("the kernel ends the owner", [ended for ended, _ in first + second])
+    report("reaper", [gone for _, gone in first])
+    report("reaper, right after another reap", [gone for _, gone in second])
+    report("reaper, from the owner's end", [gone - ended for ended, gone in first + second])
 
 
 def storm(scratch):
