@@ -91,7 +91,8 @@ def send(named: dict[str, str]) -> str:
     try:
         transports.to_journal(named)
     except OSError as error:
-        transports.to_syslog(int(named["PRIORITY"]), _in_one_line(named))
+        if transports.is_there(transports.SYSLOG):
+            transports.to_syslog(int(named["PRIORITY"]), _in_one_line(named))
         return error.strerror or str(error)
     return ""
 

@@ -44,15 +44,10 @@ def to_journal(entry: dict[str, str]) -> None:
         _send(JOURNAL, "\n".join([*lines, ""]).encode())
 
 
-def to_syslog(priority: int, line: str) -> bool:
+def to_syslog(priority: int, line: str) -> None:
+    head = f"<{_DAEMON_FACILITY * 8 + priority}>reaper[{os.getpid()}]"
     with suppress(OSError):
-        if is_there(SYSLOG):
-            _send(
-                SYSLOG,
-                f"<{_DAEMON_FACILITY * 8 + priority}>reaper[{os.getpid()}]: {line}".encode()[:_LONGEST_SYSLOG_LINE],
-            )
-            return True
-    return False
+        _send(SYSLOG, f"{head}: {line}".encode()[:_LONGEST_SYSLOG_LINE])
 
 
 def _send(address: str, data: bytes) -> None:
