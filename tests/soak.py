@@ -20,7 +20,7 @@ from support import REAPER, ROOT, logged_reaps, put, until
 from support.processes import DIES_WITH_ITS_PARENT
 from zoo.ways import WAYS
 
-LAYOUTS, JOBS_PER_LOCK, DAEMONS = ("pid", "dir", "metadata"), 4, 3
+LAYOUTS, LOCKS_PER_LAYOUT, JOBS_PER_LOCK, DAEMONS = ("pid", "dir", "metadata"), 6, 2, 3
 LONG_FREEZE = 11  # long enough to be fenced
 
 
@@ -65,8 +65,9 @@ def soak(scratch, recoveries):
     contender = [*DIES_WITH_ITS_PARENT, sys.executable, "-S", ROOT / "tests/support/contender.py"]
     daemons = [start("--interval", "1s") for _ in range(DAEMONS)]
     jobs = [
-        subprocess.Popen([*contender, locks / f"{kind}.lock", kind, scratch, "0.002"])
+        subprocess.Popen([*contender, locks / f"{kind}-{number}.lock", kind, scratch, "0.01"])
         for kind in LAYOUTS * JOBS_PER_LOCK
+        for number in range(LOCKS_PER_LAYOUT)
     ]
     jobs += zoo_jobs(scratch, locks)
     done, thaw_at, began = Counter(), {}, time.monotonic()
