@@ -5,7 +5,6 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Callable, Collection
-from contextlib import suppress
 from math import inf
 
 from reaper.daemon.agenda import Agenda, descriptors_for_sweeps
@@ -171,13 +170,11 @@ class Worker(threading.Thread):
         tables: list[kernel_locks.Table | None] = []
 
         def read() -> None:
-            table = None
             try:
-                with suppress(OSError):
-                    table = kernel_locks.Table()
-            finally:
-                tables.append(table)
-                self._agenda.wake()
+                tables.append(kernel_locks.Table())
+            except Exception:  # the visit meets it again, where it is handled
+                tables.append(None)
+            self._agenda.wake()
 
         try:
             threading.Thread(target=read, name="kernel locks", daemon=True).start()

@@ -24,6 +24,23 @@ def test_an_exit_is_enough_and_nothing_is_left_open(daemon, spawn, locks):
     assert "STOPPING=1" in running.heard()
 
 
+@pytest.mark.host
+def test_an_exit_does_not_wait_for_the_table_of_kernel_locks(daemon, spawn, locks):
+    script = f"""import os, time, reaper.cli, reaper.linux.kernel_locks as kernel_locks
+def slow(real=kernel_locks.Table):
+    if os.path.exists("{locks}/a.lock"):
+        print("reading", flush=True)
+        time.sleep(600)
+    return real()
+kernel_locks.Table = slow
+reaper.cli.main()"""
+    running, job = daemon("-w", locks, command=[sys.executable, "-c", script]), spawn()
+    put(locks.with_name("a.lock"), job.pid).rename(locks / "a.lock")
+    assert running.process.stdout.readline() == "reading\n"
+    job.kill()
+    gone(locks / "a.lock")
+
+
 def test_a_released_lock_frees_its_pidfd(daemon, spawn, locks):
     running = daemon("-w", locks)
     idle = running.descriptors()
