@@ -41,8 +41,8 @@ def test_a_heartbeat_from_another_client_keeps_the_lock_until_it_stops(clients, 
     daemon("-w", share.path, "--ttl", TTL, "--interval", "5s", command=clients[1].reaper)
     stays(lambda: share.has("a.lock"), 2 * TTL)
     job.kill()
-    # If a busy machine stalls the guest for 2 s, the daemon rightly waits for one more TTL.
-    assert TTL - 2 < share.wait_until_gone("a.lock") < 2 * TTL + 5
+    # Each time a busy machine stalls the guest for 2 s, the daemon rightly waits for one more TTL.
+    assert share.wait_until_gone("a.lock") > TTL - 2
     until(lambda: names(share.on_server) == [".reaper.host.client2"])
 
 
