@@ -37,14 +37,14 @@ class Opener(NamedTuple):
         return cls(pid, int(fdinfo.partition(b"flags:")[2].split()[0], 8), fd)
 
 
-def is_open_elsewhere(directory: Directory, fd: int, snapshot: Snapshot) -> bool | None:
-    """The kernel refuses a write lease while another descriptor has the file open. None where it grants none at all."""
+def is_open_elsewhere(directory: Directory, fd: int, snapshot: Snapshot, for_writing: bool = False) -> bool | None:
+    """Any other descriptor rules out a write lease, and a writer's a read lease. None where the kernel grants none."""
     if directory.network:
         return None
     for name, entry in snapshot.entries:
         entry_fd = snapshots.open_patiently(fd, name)
         try:
-            if (answer := is_open_elsewhere(directory, entry_fd, entry)) is not False:
+            if (answer := is_open_elsewhere(directory, entry_fd, entry, for_writing)) is not False:
                 return answer
         finally:
             os.close(entry_fd)
@@ -52,7 +52,7 @@ def is_open_elsewhere(directory: Directory, fd: int, snapshot: Snapshot) -> bool
         return False
     try:
         fcntl.fcntl(fd, F_SETSIG, signal.SIGURG)  # an open during the lease signals us, by default fatally
-        fcntl.fcntl(fd, F_SETLEASE, fcntl.F_WRLCK)
+        fcntl.fcntl(fd, F_SETLEASE, fcntl.F_RDLCK if for_writing else fcntl.F_WRLCK)
     except OSError as error:
         return True if error.errno == errno.EAGAIN else None
     with suppress(BlockingIOError):  # the kernel has ended it, since we were frozen

@@ -74,17 +74,15 @@ def _remove_one(directory: Directory, slot: Slot, target: Target, open_files: Op
     companions = slot.receive_companions(target.companions, judged)
     entry = slot.receive(name, target.reason, judged)
     # A job that opened it just before the move would go on to flock a file that no longer has a name.
-    if (
-        readers is not None
-        and is_open_elsewhere(directory, pin.fd, pin.snapshot)
-        and _has_writer(directory, entry, pin)
-    ):
+    if readers is not None and _has_writer(directory, entry, pin):
         slot.undo(entry, companions)
         return Reason.CHANGED
     return None if slot.settle(entry, companions, pin.snapshot.kind) else Reason.CHANGED
 
 
 def _has_writer(directory: Directory, entry: Entry, pin: Pin) -> bool:
+    if not is_open_elsewhere(directory, pin.fd, pin.snapshot, for_writing=True):
+        return False
     name = entry.name if entry.boxed else entry.label
     return any(opener.pid and opener.writes for opener in OpenFiles(directory).openers(name, pin))
 
