@@ -9,6 +9,7 @@ from support import ALICE, REAPER, as_user, dead_pid, gone, later, names, put, r
 from support.inprocess import before, sweep_here
 
 from reaper import judge, removal
+from reaper.linux import snapshots
 from reaper.removal.slot import Slot
 
 pytestmark = pytest.mark.host
@@ -114,12 +115,24 @@ def test_the_removal_checks_again(locks, monkeypatch, mode):
     opened[0].close()
 
 
-def test_a_lock_that_is_opened_for_writing_as_it_is_moved_is_put_back(locks, monkeypatch):
-    lock, opened = put(locks / "a.lock", dead_pid()), []
-    before(monkeypatch, Slot, "receive", lambda: opened.append(lock.open("a")))
+@pytest.mark.parametrize("mode", ["a", "r+"])
+@pytest.mark.parametrize("name", ["a.lock", "a.lock/pid"])
+def test_a_lock_that_is_opened_for_writing_as_it_is_moved_is_put_back(locks, monkeypatch, name, mode):
+    lock, opened = put(locks / name, dead_pid()), []
+    before(monkeypatch, Slot, "receive", lambda: opened.append(lock.open(mode)))
     assert sweep_here(locks) == {"a.lock": "kept changed"}
     with opened[0] as file:
         assert (names(locks), os.path.samestat(lock.stat(), os.fstat(file.fileno()))) == (["a.lock"], True)
+
+
+def test_another_reapers_pins_cost_no_search_for_each_lock(locks, monkeypatch):
+    pins = [os.open(put(locks / f"{number}.lock", dead_pid()), snapshots.READ) for number in range(20)]
+    searches, listdir = [], os.listdir
+    monkeypatch.setattr(os, "listdir", lambda path: searches.append(path) or listdir(path))
+    assert set(sweep_here(locks).values()) == {"reaped owner-exited"}
+    assert searches.count(f"/proc/{os.getpid()}/fd") == 2  # one to judge them, and one under the claim
+    for pin in pins:
+        os.close(pin)
 
 
 def test_an_open_during_the_lease_neither_kills_the_reaper_nor_fails(locks, monkeypatch, spawn):
