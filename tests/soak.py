@@ -14,14 +14,16 @@ import sys
 import tempfile
 import time
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 
 from support import REAPER, ROOT, logged_reaps, put, until
 from support.processes import DIES_WITH_ITS_PARENT
 from zoo.ways import WAYS
 
-LAYOUTS, LOCKS_PER_LAYOUT, JOBS_PER_LOCK, DAEMONS = ("pid", "dir", "metadata"), 6, 2, 3
+LAYOUTS, LOCKS_PER_LAYOUT, JOBS_PER_LOCK, DAEMONS = ("pid", "dir", "metadata"), 16, 2, 3
 LONG_FREEZE = 11  # long enough to be fenced
+STUCK = 120  # seconds in which one of the locks is not recovered
 
 
 ZOO_WAYS = ("noclobber", "mkdir", "hard link", "symlink")  # those that let only one in when several try at once
@@ -43,6 +45,11 @@ def zoo_jobs(scratch, locks):
         )
 
 
+def status_of(locks):
+    status = subprocess.run([*REAPER, "status", "-w", locks, "--shared", "false"], capture_output=True, text=True)
+    return f"{status.stdout}{status.stderr}{sorted(os.listdir(locks))}"
+
+
 def soak(scratch, recoveries):
     locks, witness, chance = scratch / "locks", put(scratch / "witness.log"), random.Random(1)
     locks.mkdir()
@@ -62,24 +69,24 @@ def soak(scratch, recoveries):
     def check(daemon, expected):
         assert daemon.poll() == expected, f"a daemon exited {daemon.poll()}: {daemon.log.read_text()[-3000:]}"
 
-    contender = [*DIES_WITH_ITS_PARENT, sys.executable, "-S", ROOT / "tests/support/contender.py"]
+    subprocess.run(["gcc", "-O", "-o", scratch / "contender", ROOT / "tests/support/contender.c"], check=True)
+    contender = [*DIES_WITH_ITS_PARENT, scratch / "contender"]
     daemons = [start("--interval", "1s") for _ in range(DAEMONS)]
-    jobs = [
-        subprocess.Popen([*contender, locks / f"{kind}-{number}.lock", kind, scratch, "0.01"])
-        for kind in LAYOUTS * JOBS_PER_LOCK
-        for number in range(LOCKS_PER_LAYOUT)
-    ]
-    jobs += zoo_jobs(scratch, locks)
+    contests = [f"{kind}:{locks}/{kind}-{number}.lock" for kind in LAYOUTS for number in range(LOCKS_PER_LAYOUT)]
+    jobs = [subprocess.Popen([*contender, scratch, "0.02", *contests * JOBS_PER_LOCK]), *zoo_jobs(scratch, locks)]
     done, thaw_at, began = Counter(), {}, time.monotonic()
     try:
         with witness.open() as news:
-            last_news = began
+            last_crash, line = {}, ""
             while done["crashes"] < recoveries:
                 time.sleep(chance.uniform(0, 0.2))
                 now, index, roll = time.monotonic(), chance.randrange(DAEMONS), chance.random()
-                if crashes := news.read().count("crashed"):
-                    done["crashes"], last_news = done["crashes"] + crashes, now
-                assert now - last_news < 60, "no lock has been recovered for a minute"
+                *lines, line = (line + news.read()).split("\n")
+                for event, lock, pid in map(str.split, lines):
+                    assert event == "crashed", f"{event} {lock} {pid}"
+                    done["crashes"], last_crash[lock] = done["crashes"] + 1, now
+                stuck = min(last_crash, key=last_crash.get, default=locks)
+                assert now - last_crash.get(stuck, began) < STUCK, status_of(locks)
                 for daemon in daemons:
                     check(daemon, None)
                 for frozen in [frozen for frozen, when in thaw_at.items() if when < now]:
@@ -106,7 +113,8 @@ def soak(scratch, recoveries):
         for process in daemons + jobs:
             process.kill()
             process.wait()
-    until(lambda: start("--once", "--quiet").wait() == 0 and not os.listdir(locks))
+    with suppress(AssertionError):  # it is counted below
+        until(lambda: start("--once", "--quiet").wait() == 0 and not os.listdir(locks))
 
     events = [line.split() for line in witness.read_text().splitlines()]
     reaps, said = {}, Counter()
@@ -123,11 +131,14 @@ def soak(scratch, recoveries):
         "reaps without a crash": sum((reaped - crashed).values()),
         "locks put back": said["was being removed"],
         "tracebacks": said["Traceback"],
+        "files left behind": len(os.listdir(locks)),
     }
     print(f"{sum(crashed.values())} recoveries in {time.monotonic() - began:.0f} s")
     print(f"{done['kills']} daemons killed, {done['freezes']} frozen")
     print(f"{said['REAPER_RECOVERED']} reaps finished for another daemon")
     print(", ".join(f"{count} {fault}" for fault, count in faults.items()))
+    if os.listdir(locks):
+        print(status_of(locks))
     return any(faults.values())
 
 

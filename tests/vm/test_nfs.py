@@ -118,7 +118,7 @@ def test_a_lock_that_is_still_open_here_blocks_no_later_reap(clients, share, spa
 
 def test_three_reapers_and_crashing_jobs(clients, share, spawn, daemon, journal, scratch):
     daemons = [daemon("-w", share.path, "--ttl", "1m", "--interval", "1s", command=c.reaper) for c in clients]
-    contend = [sys.executable, ROOT / "tests/support/contender.py", share.path / "a.lock", "metadata", scratch, "0.05"]
+    contend = [ROOT / "contender", scratch, "0.05", f"metadata:{share.path}/a.lock"]
     jobs = [spawn(*client.enter, *contend) for client in clients * 2]
     witness = put(scratch / "witness.log")
     until(lambda: witness.read_text().count("crashed") >= 60, timeout=300)
