@@ -18,7 +18,7 @@ TEST_PYTHON ?= $(VENV)/bin/python
 AGAIN := SELECTED='-m "not long"'
 PIP := -m pip install --quiet --disable-pip-version-check
 
-.PHONY: help demo test lint generated test-oldest test-newest test-container test-producers test-programs test-vm zoo soak bench install uninstall deb rpm clean
+.PHONY: help demo test lint generated test-oldest test-newest test-container test-producers programs-root test-programs vm-tools test-vm zoo soak bench install uninstall deb rpm clean
 
 help:
 	@echo "make demo | test | lint | generated | test-oldest | test-newest | test-container | test-producers | test-programs | test-vm | zoo | soak | bench | install | uninstall | deb | rpm | clean"
@@ -92,13 +92,17 @@ test-producers: build/producers/ready
 	$(NEED) php-cli php-symfony-lock liblockfile-bin lockfile-progs procmail mercurial git borgbackup rsnapshot sshfs openssh-sftp-server libglib2.0-0
 	$(VENV)/bin/pytest tests/producers $(TESTS)
 
-test-programs: $(VENV)/ready build/vendor/ready
+programs-root:
 	$(NEED) mmdebstrap debian-archive-keyring iproute2
 	test -d $(PROGRAMS_ROOT) || tests/programs/build-root $(PROGRAMS_ROOT)
+
+test-programs: $(VENV)/ready build/vendor/ready programs-root
 	PROGRAMS_ROOT=$(PROGRAMS_ROOT) $(VENV)/bin/pytest tests/programs $(TESTS)
 
-test-vm: deb build/release/ready
-	$(NEED) mmdebstrap qemu-system-x86 gcc libc6-dev e2fsprogs debian-archive-keyring
+vm-tools: deb build/release/ready
+	$(NEED) mmdebstrap qemu-system-x86 gcc libc6-dev e2fsprogs debian-archive-keyring iproute2
+
+test-vm: vm-tools
 	tests/vm/run $(TESTS)
 
 zoo: $(VENV)/ready
