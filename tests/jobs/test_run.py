@@ -279,22 +279,27 @@ def test_another_users_claim_does_not_keep_a_job_from_releasing(lock, installed)
 @pytest.mark.long
 def test_50_contenders_and_random_kills_never_put_two_inside(lock, spawn, scratch):
     job = f"exec 9>{scratch}/witness; flock -n 9 || echo double >> {scratch}/log; echo in >> {scratch}/log; sleep 0.1"
-    log, chance = put(scratch / "log"), random.Random(1)
+    log, chance, kills = put(scratch / "log"), random.Random(1), 0
 
     def contend():
         return spawn(*REAPER, "run", "--lock", lock, "--wait", "5m", "--", "sh", "-c", job, stdin=None, stdout=None)
 
-    contenders, deadline = [contend() for _ in range(50)], time.monotonic() + 400
+    contenders, deadline, spared = [contend() for _ in range(50)], time.monotonic() + 400, {}
     while log.read_text().count("in") < 60:
         assert time.monotonic() < deadline
         time.sleep(chance.uniform(0, 0.15))
         contenders = [each if each.poll() is None else contend() for each in contenders]
         with contextlib.suppress(FileNotFoundError, ProcessLookupError):
             said = json.loads(lock.read_text())
-            wrapper = os.getsid(said["pid"])
+            # By the lock and not by the clock, or on a slow machine no job would ever get inside.
+            if spared.setdefault(said["pid"], chance.random() < 0.3):
+                continue
+            wrapper, spared[said["pid"]] = os.getsid(said["pid"]), True
             for pid in chance.sample([wrapper, said["pid"], said["keeper_pid"], chance.choice(contenders).pid], 2):
                 kill(pid)
+            kills += 1
     assert "double" not in log.read_text()
+    assert kills > 0
 
 
 def test_no_argument_ends_up_in_the_lock(lock):
