@@ -132,9 +132,9 @@ def thaw(frozen):
 
 
 def kernel_lock_of(frozen):
-    """What it holds if it is frozen in a test of who has the lock, or has it open."""
+    """What keeps other reapers out, if it is frozen in a test of who has the lock, or has it open."""
     with open("/proc/locks") as table:
-        return next((line.split()[1] for line in table if frozen is not True and f" {frozen} " in line), None)
+        return next((line.split()[1] for line in table if frozen is not True and f"WRITE {frozen} " in line), None)
 
 
 @pytest.mark.parametrize("fault", FAULTS)
