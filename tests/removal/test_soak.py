@@ -1,12 +1,14 @@
 import os
 import sys
 
+import pytest
 from support import ROOT, is_running, run, until
 from support.processes import children_of
 
 SOAK = [sys.executable, ROOT / "tests/soak.py"]
 
 
+@pytest.mark.long
 def test_a_short_soak():
     assert "0 live locks removed, 0 double runs" in run(*SOAK, 2000, check=True).stdout
 
