@@ -18,7 +18,7 @@ TEST_PYTHON ?= $(VENV)/bin/python
 AGAIN := SELECTED='-m "not long"'
 PIP := -m pip install --quiet --disable-pip-version-check
 
-.PHONY: help demo test lint generated test-oldest test-newest test-container test-producers root-tools programs-root guest-image test-programs test-vm zoo soak bench install uninstall deb rpm clean
+.PHONY: help demo test lint generated test-oldest test-newest test-container test-producers root-tools test-programs guest test-vm zoo soak bench install uninstall deb rpm clean
 
 help:
 	@echo "make demo | test | lint | generated | test-oldest | test-newest | test-container | test-producers | test-programs | test-vm | zoo | soak | bench | install | uninstall | deb | rpm | clean"
@@ -95,17 +95,15 @@ test-producers: build/producers/ready
 root-tools:
 	$(NEED) mmdebstrap debian-archive-keyring iproute2 e2fsprogs
 
-programs-root: root-tools
+test-programs: $(VENV)/ready build/vendor/ready root-tools
 	test -d $(PROGRAMS_ROOT) || tests/programs/build-root $(PROGRAMS_ROOT)
-
-guest-image: root-tools
-	tests/vm/run --build-only
-
-test-programs: $(VENV)/ready build/vendor/ready programs-root
 	PROGRAMS_ROOT=$(PROGRAMS_ROOT) $(VENV)/bin/pytest tests/programs $(TESTS)
 
-test-vm: deb build/release/ready root-tools
+guest: root-tools
 	$(NEED) qemu-system-x86 gcc libc6-dev
+	tests/vm/run --build-only
+
+test-vm: deb build/release/ready guest
 	tests/vm/run $(TESTS)
 
 zoo: $(VENV)/ready
