@@ -81,7 +81,7 @@ def _remove_one(directory: Directory, slot: Slot, target: Target, open_files: Op
 
 
 def _has_writer(directory: Directory, entry: Entry, pin: Pin) -> bool:
-    if not is_open_elsewhere(directory, pin.fd, pin.snapshot, for_writing=True):
+    if directory.network or is_open_elsewhere(directory, pin.fd, pin.snapshot, for_writing=True) is False:
         return False
     name = entry.name if entry.boxed else entry.label
     return any(opener.pid and opener.writes for opener in OpenFiles(directory).openers(name, pin))

@@ -1,5 +1,6 @@
 """A lock that a process has open is not reaped on its PID's death."""
 
+import errno
 import fcntl
 import os
 import sys
@@ -123,6 +124,23 @@ def test_a_lock_that_is_opened_for_writing_as_it_is_moved_is_put_back(locks, mon
     assert sweep_here(locks) == {"a.lock": "kept changed"}
     with opened[0] as file:
         assert (names(locks), os.path.samestat(lock.stat(), os.fstat(file.fileno()))) == (["a.lock"], True)
+
+
+@pytest.mark.parametrize("name", ["a.lock", "a.lock/pid"])
+@pytest.mark.parametrize("error", [errno.EACCES, errno.EINVAL, errno.ENOMEM])
+def test_it_is_put_back_also_where_no_lease_is_granted(locks, monkeypatch, name, error):
+    lock, opened, real = put(locks / name, dead_pid()), [], fcntl.fcntl
+
+    def without_leases(fd, command, argument):
+        if command == fcntl.F_SETLEASE:
+            raise OSError(error, os.strerror(error))
+        return real(fd, command, argument)
+
+    monkeypatch.setattr(fcntl, "fcntl", without_leases)
+    before(monkeypatch, Slot, "receive", lambda: opened.append(lock.open("a")))
+    assert sweep_here(locks) == {"a.lock": "kept changed"}
+    with opened[0] as file:
+        assert os.path.samestat(lock.stat(), os.fstat(file.fileno()))
 
 
 def test_another_reapers_pins_cost_no_search_for_each_lock(locks, monkeypatch):
