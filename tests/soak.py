@@ -14,10 +14,9 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from contextlib import suppress
 from pathlib import Path
 
-from support import REAPER, ROOT, logged_reaps, put, until
+from support import REAPER, ROOT, logged_reaps, put, reaper, until
 from support.processes import DIES_WITH_ITS_PARENT
 from zoo.ways import WAYS
 
@@ -46,7 +45,7 @@ def zoo_jobs(scratch, locks):
 
 
 def status_of(locks):
-    status = subprocess.run([*REAPER, "status", "-w", locks, "--shared", "false"], capture_output=True, text=True)
+    status = reaper("status", "-w", locks, "--shared", "false")
     return f"{status.stdout}{status.stderr}{sorted(os.listdir(locks))}"
 
 
@@ -85,8 +84,8 @@ def soak(scratch, recoveries):
                 for event, lock, pid in map(str.split, lines):
                     assert event == "crashed", f"{event} {lock} {pid}"
                     done["crashes"], last_crash[lock] = done["crashes"] + 1, now
-                stuck = min(last_crash, key=last_crash.get, default=locks)
-                assert now - last_crash.get(stuck, began) < STUCK, status_of(locks)
+                assert now - max(last_crash.values(), default=began) < 60, "no lock has been recovered for a minute"
+                assert now - min(last_crash.values(), default=began) < STUCK, status_of(locks)
                 for daemon in daemons:
                     check(daemon, None)
                 for frozen in [frozen for frozen, when in thaw_at.items() if when < now]:
@@ -113,8 +112,10 @@ def soak(scratch, recoveries):
         for process in daemons + jobs:
             process.kill()
             process.wait()
-    with suppress(AssertionError):  # it is counted below
+    try:
         until(lambda: start("--once", "--quiet").wait() == 0 and not os.listdir(locks))
+    except AssertionError:
+        raise AssertionError(f"--once fails, or leaves files behind:\n{status_of(locks)}") from None
 
     events = [line.split() for line in witness.read_text().splitlines()]
     reaps, said = {}, Counter()
@@ -131,14 +132,11 @@ def soak(scratch, recoveries):
         "reaps without a crash": sum((reaped - crashed).values()),
         "locks put back": said["was being removed"],
         "tracebacks": said["Traceback"],
-        "files left behind": len(os.listdir(locks)),
     }
     print(f"{sum(crashed.values())} recoveries in {time.monotonic() - began:.0f} s")
     print(f"{done['kills']} daemons killed, {done['freezes']} frozen")
     print(f"{said['REAPER_RECOVERED']} reaps finished for another daemon")
     print(", ".join(f"{count} {fault}" for fault, count in faults.items()))
-    if os.listdir(locks):
-        print(status_of(locks))
     return any(faults.values())
 
 
