@@ -159,6 +159,7 @@ def explore(monkeypatch):
             own_files, "new_token", lambda: f"{0:024}-{getcurrent().name}-{next(getcurrent().tokens):012}"
         )
         monkeypatch.setattr(journal, "send", lambda entry: world.events.add(entry["REAPER_EVENT"]))
+        monkeypatch.setattr(journal, "_may_be_dropped", bool)  # the search's thousands of reaps are no burst
         seen, schedules, events = set(), [[]], set()
         try:
             while schedules:
