@@ -59,5 +59,6 @@ def _is_a_jobs(directory: Directory, judgement: Judgement, fd: int) -> bool:
         users = processes.status_numbers(opener.pid, b"Uid")
         return not opener.is_a_reaper and (opener.writes or not users or bool({0, snapshot.uid} & set(users)))
     # The table may have shown a test that is over by now, or an earlier file with this inode number.
-    same = os.lstat(judgement.name, dir_fd=directory.fd).st_ino == snapshot.inode
-    return same and kernel_locks.Table().find(directory, snapshot) is not None and not directory.lstat(CLAIM)
+    # The order matters: a reaper tests under its claim, and has removed the lock by the time it gives that up.
+    still_held = kernel_locks.Table().find(directory, snapshot) is not None and not directory.lstat(CLAIM)
+    return still_held and os.lstat(judgement.name, dir_fd=directory.fd).st_ino == snapshot.inode

@@ -10,8 +10,10 @@ from support import ALICE, REAPER, as_user, dead_pid, gone, later, names, put, r
 from support.inprocess import before, sweep_here
 
 from reaper import judge, removal
-from reaper.linux import snapshots
+from reaper.linux import kernel_locks, snapshots
+from reaper.model import Config, Reason, Rule, Watch
 from reaper.removal.slot import Slot
+from reaper.sweep.walk import Access, Sweep
 
 pytestmark = pytest.mark.host
 WITHOUT_LEASES = ["setpriv", "--bounding-set=-lease", *REAPER]
@@ -105,6 +107,31 @@ def test_nor_is_the_flock_of_a_user_who_may_only_read(spawn, locks, daemon):
     assert sweep(locks) == {"a.lock": "kept held"}
     close(reader)
     until(lambda: names(locks) == [])
+
+
+def test_nor_are_the_tests_of_two_other_reapers(locks, monkeypatch):
+    """Each reading of the kernel's table meets one, and the second reaper is done before we look for its claim."""
+    lock, table = put(locks / "a.lock", dead_pid()), kernel_locks.Table
+    pin = os.open(lock, snapshots.READ)
+
+    def the_first_ends():
+        fcntl.flock(pin, fcntl.LOCK_UN)
+        before(monkeypatch, kernel_locks, "Table", the_second_begins)
+
+    def the_second_begins():
+        fcntl.flock(pin, fcntl.LOCK_EX)
+        before(monkeypatch, table, "find", it_reaps_and_the_next_job_crashes)
+
+    def it_reaps_and_the_next_job_crashes():
+        lock.unlink()
+        put(lock, dead_pid())
+
+    fcntl.flock(pin, fcntl.LOCK_EX)
+    before(monkeypatch, table, "_opener", the_first_ends)
+    with Sweep(Watch(str(locks), (Rule(),)), Config(), Access.WATCH) as unhurried:
+        assert [outcome.reason for batch in unhurried.run() for outcome in batch] == [Reason.HELD]
+    os.close(pin)
+    assert sweep_here(locks) == {"a.lock": "reaped owner-exited"}
 
 
 @pytest.mark.parametrize("mode", ["a", "r"])
