@@ -79,11 +79,11 @@ class Batch:
     @cached_property
     def owners(self) -> Owners:
         said = (each for _, contents in self.locks.values() for each in (contents, getattr(contents, "or_else", None)))
-        return Owners(
-            self.directory,
-            [each.pid for each in said if isinstance(each, Contents) and each.pid],
-            self.histories is not None,
-        )
+        pids = [each.pid for each in said if isinstance(each, Contents) and each.pid]
+        if self.histories is None:
+            return Owners(self.directory, pids, None)
+        histories = (self.histories.get(self.directory.prefix + name) for name in self.locks)
+        return Owners(self.directory, pids, [history.job for history in histories if history and history.job])
 
     @cached_property
     def pausers(self) -> set[int]:

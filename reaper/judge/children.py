@@ -14,6 +14,7 @@ only delays the reap.
 from __future__ import annotations
 
 import os
+from collections.abc import Collection
 
 from reaper.compat import cached_property
 from reaper.judge.sharing import CLOCK_SLACK
@@ -27,7 +28,9 @@ from reaper.model import Contents, Job, Snapshot
 class Children:
     """Answers for owners that had all exited before it was made."""
 
-    def __init__(self) -> None:
+    def __init__(self, ended: Collection[Job] = ()) -> None:
+        """Each question brings the table up to date, so the first one also asks about all of these jobs."""
+        self._expected = {session for job in ended for session in (job.session, job.pid)}
         self._by_session: dict[int, list[Status]] = {}
 
     @cached_property
@@ -36,7 +39,11 @@ class Children:
 
     def _orphans_in(self, session: int) -> list[Status]:
         if session not in self._by_session:
-            self._by_session[session] = TABLE.orphans([session])
+            found: dict[int, list[Status]] = {each: [] for each in (session, *self._expected)}
+            for orphan in TABLE.orphans(found):
+                found[orphan.sessions[0]].append(orphan)
+            self._by_session |= found
+            self._expected = set()
         return self._by_session[session]
 
     def of(self, pid: int, contents: Contents, pin: Pin, seen: Job | None, reused: bool) -> list[int]:

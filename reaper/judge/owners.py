@@ -48,10 +48,12 @@ _CONTAINED = _unknown(
 class Owners:
     """Answers for locks that were all read before it was made. What it learns says nothing about a later lock."""
 
-    def __init__(self, directory: Directory, pids: Collection[int], identify: bool) -> None:
+    def __init__(self, directory: Directory, pids: Collection[int], jobs: Collection[Job] | None) -> None:
+        """`jobs` are the owners that the daemon has seen alive. Any other command gives None."""
         self._directory = directory
         self._pids = pids  # that those locks name
-        self._identify = identify  # also find out how a live owner can be told from others after its exit
+        self._jobs = jobs or ()
+        self._identify = jobs is not None  # also find out how a live owner can be told from others after its exit
         self._processes: dict[int, Process] = {}
         self._proc_is_ours = machine.proc_is_ours()
 
@@ -64,7 +66,7 @@ class Owners:
         for pid in self._pids:  # an owner that exits after the search must still count as alive
             for each in (pid, *self._nested.get(pid, ())):
                 self._look(each)
-        return Children()
+        return Children([job for job in self._jobs if self._look(job.pid).presence is Presence.EXITED])
 
     @cached_property
     def _sees_all(self) -> bool:

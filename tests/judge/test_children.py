@@ -14,6 +14,7 @@ from support import (
     is_running,
     later,
     logged_reaps,
+    names,
     put,
     reaper,
     run,
@@ -24,7 +25,10 @@ from support import (
 from support.inprocess import sweep_here
 from support.processes import children_of, kill
 
+from reaper.judge.history import WatchHistory
 from reaper.linux import process_table, processes
+from reaper.model import Config, Rule, Watch
+from reaper.sweep.walk import Access, Sweep
 
 pytestmark = pytest.mark.host
 WORK = "sh -c 'echo $$; exec sleep 600'"
@@ -212,6 +216,25 @@ def test_an_owner_that_dies_during_a_batch_keeps_its_children(start, locks, monk
     orphans = process_table.TABLE.orphans
     monkeypatch.setattr(process_table.TABLE, "orphans", lambda *given: [orphans(*given), end(owner)][0])
     assert sweep_here(locks) == {"0.lock": "reaped owner-exited", "a.lock": "kept owner-alive"}
+
+
+def test_owners_that_die_together_cost_the_daemon_one_search(spawn, locks, monkeypatch):
+    def visit():
+        with Sweep(Watch(str(locks), (Rule(),)), Config(), Access.WATCH, history=history) as sweep:
+            return [f"{outcome.action} {outcome.reason}" for batch in sweep.run() for outcome in batch]
+
+    history, searches, orphans = WatchHistory(), [], process_table.TABLE.orphans
+    # Job control puts the work in a group of its own, so only the table can find it.
+    scripts = ["echo in; exec sleep 600", f"set -m; {WORK} & wait"] * 4
+    jobs = [spawn("bash", "-c", script, ready=True) for script in scripts]
+    for number, job in enumerate(jobs):
+        put(locks / f"{number}.lock", job.pid)
+    assert visit() == ["kept owner-alive"] * 8
+    end(*(job.pid for job in jobs))
+    monkeypatch.setattr(process_table.TABLE, "orphans", lambda sessions: searches.append(1) or orphans(sessions))
+    assert (visit(), len(searches)) == ([KEPT["a.lock"]] * 4 + [REAPED["a.lock"]] * 4, 1)
+    assert names(locks) == ["1.lock", "3.lock", "5.lock", "7.lock"]
+    end(*(int(job.said) for job in jobs[1::2]))
 
 
 def test_a_failed_search_keeps_the_lock(locks, monkeypatch):
