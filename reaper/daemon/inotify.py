@@ -12,6 +12,7 @@ import errno
 import os
 import struct
 import threading
+import time
 from collections.abc import Callable, Iterable
 from typing import Any, cast
 
@@ -23,6 +24,7 @@ ARRIVES, LEAVES = In.IN_CREATE | In.IN_MOVED_TO, In.IN_DELETE | In.IN_MOVED_FROM
 ITSELF_GOES = In.IN_DELETE_SELF | In.IN_MOVE_SELF | In.IN_UNMOUNT
 # No open or close events: our own reading would wake us again, for ever.
 _MASK = ARRIVES | LEAVES | In.IN_MODIFY | In.IN_ATTRIB | In.IN_DELETE_SELF | In.IN_MOVE_SELF
+_GATHERING = 0.002  # seconds
 _HEAD = struct.Struct("iIII")  # watch, mask, cookie, length of the name
 _LIMITS = {errno.ENOSPC: "raise fs.inotify.max_user_watches", errno.EMFILE: "raise fs.inotify.max_user_instances"}
 
@@ -89,6 +91,8 @@ class _Inotify:
                 for each in list(self._listeners) if mask & LOST else (watch,):
                     for listener in self._listeners.get(each, ()):
                         listener(name, mask)
+            if mask & MOVED_AWAY:  # as at a reap: in a row of them, waking for each would hold up the worker
+                time.sleep(_GATHERING)
 
 
 INOTIFY = _Inotify()
