@@ -7,8 +7,6 @@ import stat
 import time
 from typing import NamedTuple
 
-import psutil
-
 from reaper.linux import machine, processes, snapshots
 from reaper.linux.processes import Presence, Process
 
@@ -39,6 +37,8 @@ def nominate(pid: int, fd: int, skew: float, wrote: bool) -> Candidate:
 
 
 def has_passed(candidate: Candidate, real_path: str) -> bool:
+    import psutil  # a daemon that tracks no creators is spared its memory
+
     if candidate.start_ticks is None or processes.look(candidate.pid) != Process(
         Presence.RUNNING, candidate.start_ticks
     ):
