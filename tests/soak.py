@@ -22,6 +22,7 @@ from zoo.ways import WAYS
 
 LAYOUTS, LOCKS_PER_LAYOUT, JOBS_PER_LOCK, DAEMONS = ("pid", "dir", "metadata"), 16, 2, 3
 LONG_FREEZE = 11  # long enough to be fenced
+PUT_BACK, FLOCKED = "was being removed", "it will never be reaped"
 STUCK = 120  # seconds in which one of the locks is not recovered
 
 
@@ -112,17 +113,19 @@ def soak(scratch, recoveries):
         for process in daemons + jobs:
             process.kill()
             process.wait()
+    took, untidy = time.monotonic() - began, False
     try:
         until(lambda: start("--once", "--quiet").wait() == 0 and not os.listdir(locks))
     except AssertionError:
-        raise AssertionError(f"--once fails, or leaves files behind:\n{status_of(locks)}") from None
+        untidy = True
+        print(f"--once fails, or leaves files behind:\n{status_of(locks)}")
 
     events = [line.split() for line in witness.read_text().splitlines()]
     reaps, said = {}, Counter()
     for log in logs:
         text = log.read_text()
         reaps.update({reap["ID"]: (reap["LOCK"], reap.get("OWNER_PID")) for reap in logged_reaps(text)})
-        said.update({words: text.count(words) for words in ("was being removed", "Traceback", "REAPER_RECOVERED")})
+        said.update({words: text.count(words) for words in (PUT_BACK, FLOCKED, "Traceback", "REAPER_RECOVERED")})
     reaped = Counter(reaps.values())
     crashed = Counter((lock, pid) for event, lock, pid in events if event == "crashed")
     faults = {
@@ -130,14 +133,15 @@ def soak(scratch, recoveries):
         "double runs": sum(event == "double-run" for event, *_ in events),
         "reaps not logged": sum((crashed - reaped).values()),
         "reaps without a crash": sum((reaped - crashed).values()),
-        "locks put back": said["was being removed"],
+        "locks put back": said[PUT_BACK],
+        "locks taken for flock files": said[FLOCKED],
         "tracebacks": said["Traceback"],
     }
-    print(f"{sum(crashed.values())} recoveries in {time.monotonic() - began:.0f} s")
+    print(f"{sum(crashed.values())} recoveries in {took:.0f} s")
     print(f"{done['kills']} daemons killed, {done['freezes']} frozen")
     print(f"{said['REAPER_RECOVERED']} reaps finished for another daemon")
     print(", ".join(f"{count} {fault}" for fault, count in faults.items()))
-    return any(faults.values())
+    return untidy or any(faults.values())
 
 
 if __name__ == "__main__":
