@@ -27,10 +27,11 @@ STUCK = 120  # seconds in which one of the locks is not recovered
 
 
 ZOO_WAYS = ("noclobber", "mkdir", "hard link", "symlink")  # those that let only one in when several try at once
+# The script leads the group. A parent's PID would be a stranger's once the script had ended.
 ORPHANED_WORK = """use Fcntl ":flock"; my ($lock, $scratch) = @ARGV;
 open WITNESS, ">>$scratch/" . ($lock =~ s,.*/,,r) . ".witness"; open LOG, ">>$scratch/witness.log";
 syswrite LOG, "double-run $lock $$\\n" unless flock WITNESS, LOCK_EX | LOCK_NB;
-syswrite LOG, "crashed $lock " . getppid . "\\n"; kill KILL => getppid; select undef, undef, undef, 0.15;
+syswrite LOG, "crashed $lock " . getpgrp() . "\\n"; kill KILL => getpgrp; select undef, undef, undef, 0.15;
 """
 
 
