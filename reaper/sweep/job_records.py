@@ -30,7 +30,8 @@ def read(directory: Directory, lock: str, now: float, uid: int | None) -> JobRec
     if info is None or not directory.trusts(info, info.st_uid if uid is None else uid):
         return None
     try:
-        snapshot = snapshots.take(directory.fd, PREFIX + lock, snapshots.single_link, limit=snapshots.MAX_ENTRY_BYTES)
+        # A new record has its temporary name too, for a moment.
+        snapshot = snapshots.take(directory.fd, PREFIX + lock, directory.count_links, limit=snapshots.MAX_ENTRY_BYTES)
         said = json.loads(snapshot.content)
         values = {key: said[key] for key in _NUMBERS + _WORDS if said.get(key) is not None}
         fits = all(isinstance(v, str) if k in _WORDS else 0 <= v < 1e11 for k, v in values.items())

@@ -77,6 +77,13 @@ def test_a_damaged_record_is_reported_and_never_stops_the_job(lock, record, dama
     assert health(lock)[0] == 0
 
 
+@pytest.mark.parametrize(("second_name", "status"), [("locks/.reaper.new.x", 0), ("elsewhere", 2)])
+def test_a_new_record_is_whole_while_it_still_has_its_temporary_name(lock, record, scratch, second_name, status):
+    ran(lock, "--expect-every", "1h")
+    os.link(record, scratch / second_name)
+    assert health(lock)[0] == status
+
+
 @pytest.mark.parametrize("odd", ["future", "directory", "fifo", pytest.param("planted", marks=pytest.mark.root)])
 def test_nor_does_an_odd_one(lock, record, odd):
     if odd == "future":
