@@ -45,7 +45,9 @@ def test_a_released_lock_frees_its_pidfd(daemon, spawn, locks):
     running = daemon("-w", locks)
     idle = running.descriptors()
     lock = put(locks / "a.lock", spawn().pid)
-    until(lambda: "1 lock," in running.status() or running.descriptors() > idle)
+    running.reload()  # the status counts a new lock only after a sweep
+    until(lambda: "1 lock," in running.status())
+    assert running.descriptors() > idle or not HAS_PIDFD
     lock.unlink()
     until(lambda: running.descriptors() <= idle)
 
