@@ -7,7 +7,7 @@ LIB := $(PREFIX)/lib/reaper
 SHARE := $(PREFIX)/share
 UNITS := reaper.service reaper@.service reaper-once.service reaper-once.timer
 NEED := packaging/need-packages
-LAST_RELEASE := 6786e26
+RELEASES := $(patsubst %,build/releases/%/ready,6786e26 b874ff9)
 ZOO_PACKAGES := php-cli perl sudo cron
 PROGRAMS_ROOT ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/lock-reaper/programs-$(firstword $(shell cksum tests/programs/build-root))
 OLDEST_PYTHON := 3.9
@@ -15,13 +15,15 @@ NEWEST_PYTHON := 3.15
 OLDEST := $(shell sed -n 's/^    "\([A-Za-z]*\)>=\([0-9.]*\).*/\1==\2/p' pyproject.toml)
 OLDEST_WATCHDOG := $(patsubst watchdog==%,%,$(filter watchdog==%,$(OLDEST)))
 TEST_PYTHON ?= $(VENV)/bin/python
-AGAIN := SELECTED='-m "not long"'
+# pytest exits 5 if TESTS selects nothing of one kind.
+PYTEST = sh -c '"$$@" || test $$? = 5 -a -n "$(if $(TESTS),selected)"' sh $(TEST_PYTHON) -m pytest
+PARALLEL := --numprocesses auto --dist worksteal
 PIP := -m pip install --quiet --disable-pip-version-check
 
-.PHONY: help demo test lint generated test-oldest test-newest test-container test-producers root-tools test-programs guest test-vm zoo soak bench install uninstall deb rpm clean
+.PHONY: help demo test test-tools test-long test-all lint generated test-oldest test-newest test-container test-producers root-tools test-programs guest test-vm zoo soak bench install uninstall deb rpm clean
 
 help:
-	@echo "make demo | test | lint | generated | test-oldest | test-newest | test-container | test-producers | test-programs | test-vm | zoo | soak | bench | install | uninstall | deb | rpm | clean"
+	@echo "make demo | test | test-long | test-all | lint | generated | test-oldest | test-newest | test-container | test-producers | test-programs | test-vm | zoo | soak | bench | install | uninstall | deb | rpm | clean"
 
 $(VENV)/ready: pyproject.toml
 	$(NEED) python3-venv python3-dev gcc libc6-dev pkg-config libsystemd-dev
@@ -48,25 +50,40 @@ build/producers/ready: $(VENV)/ready
 	npm install --silent --no-audit --no-fund --prefix build/producers proper-lockfile
 	touch $@
 
-# The tests run it beside this code. It needs a newer watchdog than the guest has.
-build/release/ready: $(VENV)/ready
+# The tests run each release beside this code. The first needs a newer watchdog than the guest has.
+build/releases/%/ready: | $(VENV)/ready
 	$(NEED) git
-	rm -rf build/release build/release-source && mkdir -p build/release-source
-	git archive $(LAST_RELEASE) | tar -x -C build/release-source
-	$(VENV)/bin/python $(PIP) --use-pep517 --no-deps --target build/release ./build/release-source watchdog==7.1.1
-	rm -rf build/release-source && touch $@
+	rm -rf $(@D) && mkdir -p $(@D)
+	git archive $* reaper | tar -x -C $(@D)
+	$(VENV)/bin/python $(PIP) --no-deps --target $(@D) watchdog==7.1.1
+	$(VENV)/bin/python -m compileall -q $(@D)/reaper
+	touch $@
 
 demo: $(VENV)/ready
 	@$(NEED) php-cli
 	@PATH="$(CURDIR)/$(VENV)/bin:$$PATH" docs/examples/demo.sh
 
-test: $(VENV)/ready build/vendor/ready build/release/ready build/promtool/usr/bin/promtool
-	$(NEED) php-cli php-symfony-console systemd git procps python3-psutil python3-yaml python3-systemd groff-base lintian rpm $(ZOO_PACKAGES)
-	$(WITHIN) $(TEST_PYTHON) -m pytest $(SELECTED) $(TESTS)
+test-tools: $(VENV)/ready build/vendor/ready $(RELEASES) build/promtool/usr/bin/promtool
+	$(NEED) php-cli php-symfony-console systemd git procps python3-psutil python3-yaml python3-systemd groff-base $(ZOO_PACKAGES)
+
+# Seen from the machine, the workers' own hosts are containers, so the two kinds of test cannot run side by side.
+test: test-tools
+	$(PYTEST) --own-hosts $(PARALLEL) -m 'not long and not machine' $(TESTS)
+	$(PYTEST) -m 'machine and not long' $(TESTS)
+
+test-long: test-tools
+	$(NEED) lintian rpm
+	$(PYTEST) --own-hosts $(PARALLEL) -m long $(TESTS)
 
 # As a container runtime would start it: its own PIDs, and none of root's rights over the machine.
-test-container:
-	$(MAKE) test $(AGAIN) WITHIN='unshare --pid --fork --mount-proc --kill-child setpriv --bounding-set=-sys_admin,-sys_ptrace,-lease'
+test-container: test-tools
+	unshare --pid --fork --mount-proc --kill-child setpriv --bounding-set=-sys_admin,-sys_ptrace,-lease \
+	    $(TEST_PYTHON) -m pytest -m 'not long' $(TESTS)
+
+# One after the other, also under `make -j`: each needs the whole machine.
+test-all:
+	for target in lint test test-long test-producers test-oldest test-newest test-container test-programs test-vm; do \
+	    $(MAKE) $$target || exit; done
 
 # From conda-forge, whose Pythons have no pidfd. The oldest also goes without systemd-python.
 build/python-%/ready: pyproject.toml $(VENV)/ready
@@ -74,11 +91,11 @@ build/python-%/ready: pyproject.toml $(VENV)/ready
 	$(@D)/bin/python $(PIP) --editable $(if $(filter $(OLDEST_PYTHON),$*),'.[test]' $(OLDEST),'.[test,journal]')
 	touch $@
 
-# The last release needs Python 3.11 and a pidfd, so it always runs under the system's.
+# The first release needs Python 3.11 and a pidfd, so the releases always run under the system's.
 test-oldest: build/python-$(OLDEST_PYTHON)/ready
 test-newest: build/python-$(NEWEST_PYTHON)/ready
 test-oldest test-newest:
-	$(MAKE) test $(AGAIN) TEST_PYTHON=$(CURDIR)/$(<D)/bin/python
+	$(MAKE) test TEST_PYTHON=$(CURDIR)/$(<D)/bin/python
 
 generated: $(VENV)/ready
 	$(VENV)/bin/python packaging/generate.py .
@@ -90,7 +107,7 @@ lint: $(VENV)/ready
 
 test-producers: build/producers/ready
 	$(NEED) php-cli php-symfony-lock liblockfile-bin lockfile-progs procmail mercurial git borgbackup rsnapshot sshfs openssh-sftp-server libglib2.0-0
-	$(VENV)/bin/pytest tests/producers $(TESTS)
+	$(VENV)/bin/pytest --own-hosts $(PARALLEL) tests/producers $(TESTS)
 
 root-tools:
 	$(NEED) mmdebstrap debian-archive-keyring iproute2 e2fsprogs
@@ -103,7 +120,7 @@ guest: root-tools
 	$(NEED) qemu-system-x86 gcc libc6-dev
 	tests/vm/run --build-only
 
-test-vm: deb build/release/ready guest
+test-vm: deb $(RELEASES) guest
 	tests/vm/run $(TESTS)
 
 zoo: $(VENV)/ready

@@ -1,5 +1,6 @@
 import contextlib
 import ctypes
+import json
 import os
 import shutil
 import signal
@@ -7,13 +8,16 @@ import socket
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import pytest
-from support import IN_CONTAINER, IN_GUEST, REAPER, ROOT, Journal, run, skip_in_a_container, until
+from support import IN_CONTAINER, IN_GUEST, REAPER, ROOT, Journal, put, run, skip_in_a_container, stays, until
 from support.processes import adopt_orphans, children_of, end_descendants
 
 CLONE_NEWNS = 0x20000
+SPY = [sys.executable, ROOT / "tests/support/spy/reaper"]
+pytest_plugins = [] if IN_GUEST else ["support.own_hosts"]
 _isolated = False
 
 
@@ -31,7 +35,8 @@ def pytest_configure(config):
     global _isolated
     config.addinivalue_line("markers", "root: needs root, with the right to make namespaces")
     config.addinivalue_line("markers", "host: judges PIDs as only a reaper outside any container can")
-    config.addinivalue_line("markers", "long: runs in `make test`, and not again under other Pythons or in a container")
+    config.addinivalue_line("markers", "long: runs in `make test-long`, and not in `make test`")
+    config.addinivalue_line("markers", "machine: needs what only the machine's own PID namespace has")
     _forget_how_we_were_started()
     adopt_orphans()
     if IN_GUEST:
@@ -123,6 +128,11 @@ class Daemon:
         (directory / "notify").chmod(0o777)
         self._socket.setblocking(False)
         env = os.environ | {"NOTIFY_SOCKET": str(directory / "notify")} | env
+        self._outcomes = put(directory / "outcomes")
+        if command[-len(REAPER) :] == REAPER:
+            command = [*command[: -len(REAPER)], *SPY]
+            env["OUTCOMES"] = str(self._outcomes)
+            env |= {"PYTHONPATH": "/usr/local/lib/reaper"} if IN_GUEST else {}
         with self._log.open("w") as log:
             self.process = spawn(*command, *arguments, stderr=log, env=env)
         until(lambda: "READY=1" in self.heard() or self.process.poll() is not None)
@@ -130,6 +140,24 @@ class Daemon:
 
     def log(self):
         return self._log.read_text()
+
+    def outcomes(self, lock, since=0):
+        """Each "action reason" that it has come to, in visits that began after that monotonic time."""
+        told = map(json.loads, self._outcomes.read_text().split("\n")[:-1])
+        return [outcome for path, outcome, began in told if path == str(lock) and began > since]
+
+    def says(self, lock, outcome, since=0):
+        """The condition that this is its latest outcome."""
+        return lambda: self.outcomes(lock, since)[-1:] == [outcome]
+
+    def keeps(self, lock, reason, seconds=0.5):
+        stays(lambda: os.path.lexists(lock), self.says(lock, f"kept {reason}"), seconds)
+
+    def says_again(self, lock, outcome):
+        """For when nothing that has happened gives it cause to look, so that it must be made to sweep."""
+        condition = self.says(lock, outcome, since=time.monotonic())
+        self.reload()
+        return condition
 
     def heard(self):
         """All it has told systemd."""
@@ -151,7 +179,7 @@ class Daemon:
 
     def stop(self):
         self.process.terminate()
-        return self.process.wait(20)
+        return self.process.wait(60)
 
 
 @pytest.fixture

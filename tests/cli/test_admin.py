@@ -17,14 +17,15 @@ def config(scratch, locks):
 
 @pytest.fixture
 def holder(spawn, locks):
-    """The table of kernel locks names flock(1), which has exited."""
+    """The table of kernel locks names flock(1), which has exited. A PID namespace's own table leaves that lock out."""
     return spawn("sh", "-c", f"exec 9>{locks}/held.lock; flock 9; echo in; exec sleep 600", ready=True)
 
 
+@pytest.mark.machine
 def test_status_is_an_aligned_table_with_problems_first(config, locks, holder, scratch):
     put(locks / "a-live.lock", os.getpid())
     put(locks / "m\x1b[2J.lock")
-    put(locks / "z-dead.lock", dead_pid())
+    put(locks / "z-dead.lock", f"pid={dead_pid()}\nchildren=ignore")
     before = tree(scratch)
     head, *rows = reaper("status", "-c", config, command=later(120), check=True).stdout.split("\n\n")[0].splitlines()
     assert head.split() == ["LOCK", "FORMAT", "OWNER", "HELD", "SINCE", "AGE", "VERDICT", "EXPIRES"]
@@ -69,6 +70,7 @@ def test_health(config, locks):
 
 
 @pytest.mark.host
+@pytest.mark.machine
 def test_explain_shows_the_rule_the_holder_and_the_next_step(config, locks, holder):
     shown = reaper("explain", put(locks / "a.lock", f"{holder.pid}\n"), "-c", config, check=True).stdout
     for part in (
@@ -124,6 +126,7 @@ def test_a_live_or_unknown_owner_needs_force(locks, content):
 
 
 @pytest.mark.host
+@pytest.mark.machine
 def test_what_even_force_refuses(locks, holder):
     put(locks / "lock.roster")
     put(locks / "dir.lock/data")

@@ -11,6 +11,7 @@ pytestmark = pytest.mark.host
 
 
 def flock_job(spawn, lock):
+    """flock(1) exits, and only the machine's own table of kernel locks then shows the lock."""
     return spawn("sh", "-c", 'exec 9>>"$1"; flock 9; echo $$ > "$1"; echo in; exec sleep 600', "sh", lock, ready=True)
 
 
@@ -48,6 +49,7 @@ def test_on_each_reason(locks, content, flags, reason):
     assert sweep(locks, *flags)["a.lock"].split()[1] == reason
 
 
+@pytest.mark.machine
 @pytest.mark.parametrize("witness", ["daemon", "--once"])
 @pytest.mark.parametrize("name", ["a.lock", "я" * 125 + ".lock"], ids=["short", "long"])
 def test_a_path_that_one_reaper_saw_flocked_stays_for_all(daemon, spawn, locks, witness, name):
@@ -59,10 +61,10 @@ def test_a_path_that_one_reaper_saw_flocked_stays_for_all(daemon, spawn, locks, 
     assert sweep(locks, "--ttl", "1ms") == {name: "kept kernel-managed"}
     assert "0 stale" in reaper("check", "-w", locks).stdout
     assert reaper("run", "--lock", lock, "--", "echo", "ran").stdout == ""
-    daemon("-w", locks)
-    stays(lock.exists)
+    daemon("-w", locks).keeps(lock, "kernel-managed")
 
 
+@pytest.mark.machine
 def test_the_record_covers_a_file_that_is_made_anew_and_goes_once_the_path_is_unused(spawn, locks):
     lock = locks / "a.lock"
     flock_job(spawn, lock)
@@ -85,12 +87,13 @@ def test_clear_makes_a_running_daemon_forget_it_too(daemon, spawn, locks):
     gone(put(lock, dead_pid()))
 
 
+@pytest.mark.machine
 def test_a_dry_daemon_writes_no_record_but_remembers(daemon, spawn, locks):
     job = flock_job(spawn, locks / "a.lock")
     running = daemon("-w", locks, "-n")
-    running.reload()
+    until(running.says(locks / "a.lock", "kept held"))
     end(job)
-    stays(lambda: "would reap" not in running.log())
+    stays(lambda: "would reap" not in running.log(), running.says_again(locks / "a.lock", "kept kernel-managed"))
     assert names(locks) == ["a.lock"]
 
 

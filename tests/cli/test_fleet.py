@@ -5,12 +5,13 @@ import os
 import sys
 
 import pytest
-from support import HOST, LAST_RELEASE, REAPER, dead_pid, gone, later, names, put, reaper, run, stays, sweep, until
+from support import HOST, REAPER, RELEASES, dead_pid, gone, later, names, put, reaper, run, sweep, until
 
 from reaper import __version__
 
 pytestmark = pytest.mark.host
 DEAD, PAUSED = "reaped owner-exited", "kept paused"
+OLD = {version: [*python, "-m", "reaper"] for version, python in RELEASES.items()}
 
 
 def on_host(name, command=REAPER):
@@ -25,7 +26,7 @@ def health(locks, *flags, **options):
 @pytest.mark.root
 def test_hosts_and_retiring_one(locks, scratch):
     sweep(locks, "--shared", "true", command=on_host("web1"))
-    sweep(locks, command=on_host("web2", [*LAST_RELEASE, "-m", "reaper"]))
+    sweep(locks, command=on_host("web2", OLD["0.1.0"]))
     for name, content in (("a", "WEB2:7"), ("b", "web2:8"), ("c", "web1:7"), ("d", "web2.other:7")):
         put(locks / f"{name}.lock", content)
     assert health(locks)[0] == 0
@@ -61,7 +62,7 @@ def test_a_heartbeat_or_a_new_lock_is_not_retired(locks, spawn):
 
 
 @pytest.mark.root
-@pytest.mark.parametrize("web2", [REAPER, [*LAST_RELEASE, "-m", "reaper"]], ids=["new", "old"])
+@pytest.mark.parametrize("web2", [REAPER, *OLD.values()], ids=["new", *OLD])
 def test_a_host_that_only_observes_keeps_its_locks(locks, scratch, web2):
     rule = f"watch: [{{path: {locks}, shared: true, ttl: 1ms, if_alive: keep, dry_run: DRY}}]"
     dry, live = (put(scratch / f"{word}.yaml", rule.replace("DRY", word)) for word in ("true", "false"))
@@ -91,10 +92,11 @@ def test_pausing_one_lock(locks):
     assert (sweep(locks), names(locks)) == ({"dir.lock": DEAD}, [])
 
 
-def test_pausing_a_directory_holds_for_the_last_release_too(locks):
+@pytest.mark.parametrize("version", OLD)
+def test_pausing_a_directory_holds_for_each_release_too(locks, version):
     put(locks / "a.lock", dead_pid())
     reaper("pause", locks, "--for", "2h", check=True)
-    assert sweep(locks) == sweep(locks, command=[*LAST_RELEASE, "-m", "reaper"]) == {"a.lock": PAUSED}
+    assert sweep(locks) == sweep(locks, command=OLD[version]) == {"a.lock": PAUSED}
     assert (sweep(locks, command=later(7300)), names(locks)) == ({"a.lock": DEAD}, [])
     for content in ("", "until Monday", '{"version": 1, "for": "soon"}'):
         put(locks / "a.lock", dead_pid())
@@ -107,10 +109,10 @@ def test_pausing_a_directory_holds_for_the_last_release_too(locks):
 
 @pytest.mark.parametrize("target", ["", "a.lock"])
 def test_the_daemon_resumes_by_itself(locks, daemon, target):
-    daemon("-w", locks)
+    running = daemon("-w", locks)
     reaper("pause", locks / target, check=True)
     lock = put(locks / "a.lock", dead_pid())
-    stays(lock.exists)
+    running.keeps(lock, "paused")
     reaper("pause", locks / target, "--for", "1s", check=True)
     until(lambda: names(locks) == [])
 

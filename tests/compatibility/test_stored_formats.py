@@ -15,6 +15,7 @@ from reaper.model import Kind, Snapshot
 from reaper.removal.slot import digest
 
 OTHER_BOOT = "0123456789abcdef0123456789abcdef"
+TOKEN = "0123456789abcdefeffffffc-7-0123456789ab"
 
 
 def test_a_lock(locks):
@@ -109,3 +110,42 @@ def test_a_pause_with_an_end(locks, name):
     put(locks / name, '{"version": 1, "for": 7200.0, "user": "root"}\n')
     assert sweep(locks, command=later(7100)) == {"a.lock": "kept paused"}
     assert sweep(locks, command=later(7300)) == {"a.lock": "reaped owner-exited"}
+
+
+def test_a_creator_record_of_a_file_that_was_kernel_locked(locks):
+    with put(locks / "a.lock").open() as lock:
+        handle, inode = handle_of(lock.fileno()), os.fstat(lock.fileno()).st_ino
+    said = f'"handle": "{handle}", "inode": {inode}, "host": "{HOST}", "boot_id": "{OTHER_BOOT}", "kernel_locked": true'
+    put(locks / creator_record("a.lock", handle), f'{{"version": 1, "lock": "a.lock", {said}}}\n')
+    assert sweep(locks, "--format", "marker", "--owner", "creator", "--ttl", "1ms") == {"a.lock": "kept kernel-managed"}
+
+
+def test_a_claim_with_a_long_name_and_a_companion(locks):
+    lock, companion = put(locks / ("x" * 230 + ".lock"), "web2:7"), put(locks / "companion")
+    info = lock.stat()
+    judged = digest(lock.name, Snapshot(Kind.FILE, 0, info.st_ino, 0, 1, info.st_size, info.st_mtime, 0, b"web2:7"))
+    slot = locks / ".reaper.claim" / TOKEN
+    (slot / f"expired.{judged}.").mkdir(parents=True)
+    lock.rename(slot / f"expired.{judged}." / lock.name)
+    companion.rename(slot / f"with.{judged}.companion")
+    os.utime(slot, (1, 1))
+    assert (sweep(locks), names(locks)) == ({lock.name: "reaped expired"}, [])
+
+
+def test_the_file_of_a_before_reap_that_is_running(locks, spawn):
+    put(locks / "a.lock", "web2:7")
+    hook = spawn("flock", "-F", put(locks / ".reaper.hook.a.lock"), "sh", "-c", "echo in; read line", ready=True)
+    flags = ["--ttl", "1ms", "--before-reap", "true"]
+    assert sweep(locks, *flags) == {"a.lock": "kept preparing"}
+    hook.communicate("\n")
+    assert (sweep(locks, *flags), names(locks)) == ({"a.lock": "reaped expired"}, [])
+
+
+def test_what_a_crashed_reaper_leaves_goes_and_what_it_saved_stays(locks):
+    put(locks / f".reaper.new.{TOKEN}", age=60)
+    put(locks / f".reaper.gone.{TOKEN}/pid", 7)
+    (locks / f".reaper.{TOKEN}/{TOKEN}").mkdir(parents=True)
+    os.utime(locks / f".reaper.{TOKEN}", (1, 1))
+    put(locks / f".reaper.aside.{TOKEN}/junk")
+    put(locks / f".reaper.lost.{TOKEN}", 7)
+    assert (sweep(locks, "--match", "*"), names(locks)) == ({}, [f".reaper.aside.{TOKEN}", f".reaper.lost.{TOKEN}"])

@@ -78,7 +78,11 @@ def test_a_single_file(locks, daemon, name):
     neighbour, lock = put(locks / "other.lock", dead_pid()), put(locks / name, dead_pid())
     running = daemon("-w", lock)
     gone(lock)
-    stays(lambda: "BLIND" not in running.status(), 2.5 * (name == "busy"))
+    # It looks at its paths again every two seconds, and must not take the missing file for a missing directory.
+    fed = running.heard().count("WATCHDOG=1")
+    stays(
+        lambda: "BLIND" not in running.status(), lambda: running.heard().count("WATCHDOG=1") > fed + 1 or name != "busy"
+    )
     gone(put(lock, dead_pid()))
     assert neighbour.exists()
     assert reaper("--once", "-w", lock).returncode == (name == "busy")  # nothing says that it is no directory
@@ -94,7 +98,7 @@ def test_single_files_by_wildcard(scratch):
 def test_a_directory_that_appears_under_a_files_name_is_watched_and_not_reaped(locks, daemon):
     running = daemon("-w", locks / "app.lock", "--ttl", "1ms", "--interval", "200ms")
     (locks / "app.lock").mkdir()
-    stays((locks / "app.lock").exists)
+    stays((locks / "app.lock").exists, lambda: "directories came or went" in running.log())
     put(locks / "app.lock/pid", "7")
     gone(put(locks / "app.lock/a.lock", dead_pid()))
     until(lambda: "looks like a lock itself" in running.log())

@@ -2,12 +2,9 @@
 
 import os
 import signal
-import time
 
 import pytest
-from support import ALICE, BOB, REAPER, SINGLETON, gone, names, put, reaper, stays, sweep, until
-
-from reaper.daemon.creation.candidates import PROBATION
+from support import ALICE, BOB, REAPER, SINGLETON, gone, names, put, reaper, stays, sweep, until, wait_until_older
 
 pytestmark = pytest.mark.root
 CREATE = "fclose(fopen($argv[1], 'xb'));"
@@ -38,12 +35,13 @@ def after_probation(php, locks):
 )
 def test_the_lock_lives_and_dies_with_its_creator(daemon, php, locks, code, name, flags):
     (locks / "sub").mkdir()
-    daemon("-w", locks, "--depth", "2", *flags)
+    running = daemon("-w", locks, "--depth", "2", *flags)
     job = php(code, locks / name)
     toucher = php("touch($argv[1]); @file_get_contents($argv[1]);", locks / name)
     until(lambda: records(locks))
     toucher.kill()
-    stays((locks / name).exists)
+    toucher.wait()
+    stays((locks / name).exists, running.says_again(locks / name, "kept owner-alive"))
     assert f"creator {job.pid}" in reaper("explain", locks / name, "-w", locks, "--depth", "2", *flags).stdout
     job.kill()
     until(lambda: (names(locks), names(locks / "sub")) == (["sub"], []))
@@ -108,8 +106,14 @@ def test_an_overflow_attributes_nothing(daemon, php, locks):
     for number in range(17_000):
         put(locks / f"{number}.txt").unlink()
     running.process.send_signal(signal.SIGCONT)
-    time.sleep(PROBATION + 2)
-    assert after_probation(php, locks) == []
+    canaries = []
+
+    def attributes_again():
+        canaries.append(php(CREATE, locks / f"canary{len(canaries)}.lock"))
+        wait_until_older(locks / f"canary{len(canaries) - 1}.lock", 0.2)
+        return records(locks)
+
+    assert all("canary" in record.read_text() for record in until(attributes_again))
 
 
 def test_an_undeclared_empty_file_gets_no_owner(daemon, php, locks):
@@ -123,7 +127,8 @@ def test_a_file_once_seen_kernel_locked_stays_for_every_reaper(daemon, php, lock
     job = php("flock($file = fopen($argv[1], 'c'), LOCK_EX);", locks / "a.lock")
     until(lambda: records(locks))
     job.kill()
-    stays((locks / "a.lock").exists)
+    job.wait()
+    stays((locks / "a.lock").exists, running.says_again(locks / "a.lock", "kept kernel-managed"))
     running.stop()
     assert sweep(locks, *MARKERS, "--ttl", "1ms") == {"a.lock": "kept kernel-managed"}
 

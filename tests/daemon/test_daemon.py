@@ -16,7 +16,8 @@ def test_an_exit_is_enough_and_nothing_is_left_open(daemon, spawn, locks):
     job = spawn()
     for name in ("a.lock", "b.lock"):
         put(locks / name, job.pid)
-    stays(lambda: len(names(locks)) == 2)
+    for name in ("a.lock", "b.lock"):
+        running.keeps(locks / name, "owner-alive")
     job.kill()
     until(lambda: names(locks) == [] and running.descriptors() <= idle)
     until(lambda: running.status() == "STATUS=Watching 1 directory: 0 locks, 2 reaped")
@@ -88,22 +89,23 @@ def test_owners_get_time_to_catch_up_after_a_suspend(daemon, locks):
 def test_life_after_the_owners_exit_keeps_the_lock(daemon, spawn, locks):
     job = spawn()
     lock, pause = put(locks / "a.lock", job.pid, age=5), put(locks / "PAUSE")
-    daemon("-w", locks)
+    running = daemon("-w", locks)
+    running.keeps(lock, "owner-alive", 0)
     job.kill()
-    stays(lock.exists)
+    running.keeps(lock, "paused")
     os.utime(lock)  # as a surviving child would
     other = put(locks / "b.lock", dead_pid())
     pause.unlink()
     gone(other)
-    stays(lock.exists)
+    running.keeps(lock, "too-young")
 
 
 def test_new_subdirectories_are_followed(daemon, spawn, locks):
-    daemon("-w", locks, "--depth", "3")
+    running = daemon("-w", locks, "--depth", "3")
     gone(put(locks / "a/b/first.lock", dead_pid()))
     gone(put(locks / "a/b/second.lock", dead_pid()))
     job = spawn()
-    stays(put(locks / "a/live.lock", job.pid).exists)
+    running.keeps(put(locks / "a/live.lock", job.pid), "owner-alive")
     job.kill()
     gone(locks / "a/live.lock")
 
@@ -124,7 +126,9 @@ def test_it_copes_with_a_watch_that_is(change, daemon, scratch, locks):
     for name in ("first.lock", "second.lock"):
         gone(put(watch / name, dead_pid()))
     if change == "renamed":
-        stays(put(scratch / "old/a.lock", dead_pid()).exists)
+        left = put(scratch / "old/a.lock", dead_pid())
+        later = put(watch / "later.lock", dead_pid())
+        stays(left.exists, lambda: not later.exists())
 
 
 def test_a_lock_that_comes_between_the_listing_and_the_first_event_is_found(daemon, locks):
@@ -192,15 +196,21 @@ def test_a_reload_applies_a_good_config_and_survives_a_bad_one(daemon, scratch, 
     config.write_text(f"watch: [{other}]")
     running.reload()
     gone(other / "a.lock")
-    stays(put(locks / "b.lock", dead_pid()).exists)
+    dropped = put(locks / "b.lock", dead_pid())
+    later = put(other / "b.lock", dead_pid())
+    stays(dropped.exists, lambda: not later.exists())
 
 
 def test_a_dry_rule_and_a_long_held_lock_are_each_logged_once(daemon, spawn, locks):
     put(locks / "dead.lock", dead_pid())
     holder = spawn("flock", locks / "held.lock", "sh", "-c", "echo in; sleep 600", ready=True)
     running = daemon("-w", locks, "-n", "--warn-after", "1s", "--interval", "50ms")
-    until(lambda: "held.lock has blocked others" in running.log())
-    stays(lambda: running.log().count("held.lock") == running.log().count("would reap") == 1)
+    until(lambda: "held.lock has blocked others" in running.log() and "would reap" in running.log())
+    now = time.monotonic()
+    stays(
+        lambda: running.log().count("held.lock") == running.log().count("would reap") == 1,
+        lambda: all(len(running.outcomes(lock, since=now)) > 3 for lock in locks.iterdir()),
+    )
     assert f"process {holder.pid} holds" in running.log()
     assert logged_reaps(running.log()) == []
 

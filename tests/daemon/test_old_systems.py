@@ -6,7 +6,8 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import REAPER, dead_pid, gone, is_running, names, put, reaper, run, stays, sweep, under, until
+from support import REAPER, dead_pid, gone, is_running, names, put, reaper, run, sweep, under, until
+from support.processes import children_of
 
 pytestmark = pytest.mark.host
 # A real seccomp filter that fails pidfd_send_signal (424) and pidfd_open (434), as an old kernel or a sandbox would.
@@ -40,9 +41,10 @@ print(thread.native_id, flush=True); ctypes.CDLL(None).pthread_exit(0)"""
 
 def test_the_daemon_polls_for_exits(no_pidfd, locks, spawn, daemon):
     job = spawn("sh", "-c", f"echo $$ > {locks}/a.lock; echo in; cat; :", ready=True)
-    daemon("-w", locks, command=no_pidfd)
+    until(lambda: children_of(job.pid))
+    running = daemon("-w", locks, command=no_pidfd)
     job.kill()
-    stays((locks / "a.lock").exists)
+    running.keeps(locks / "a.lock", "children-running")
     job.stdin.close()
     gone(locks / "a.lock")
 

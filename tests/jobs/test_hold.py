@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from support import HOST, dead_pid, gone, is_running, names, put, stays, sweep, until, wait_for_heartbeats
 from support.inprocess import before, sweep_here
 from support.processes import children_of, kill
+from support.tries import refused
 
 import reaper
 
@@ -56,7 +57,7 @@ def test_re_entry_is_a_clear_error_but_another_thread_waits(lock, scratch):
                 with pytest.raises(reaper.LockBusy, match="not re-entrant"), reaper.hold(path, wait=None):
                     pass
             waiter = pool.submit(reaper.hold(lock, wait=None)(lock.exists))
-            stays(lambda: not waiter.done(), 0.3)
+            stays(lambda: not waiter.done(), refused(lock.parent), 0.3)
         assert waiter.result(20)
 
 
@@ -154,10 +155,10 @@ def test_its_children_keep_the_lock_and_its_heartbeat(lock, spawn, setup, child)
 
 
 def test_a_program_that_survives_its_interrupt_releases_after_its_children(lock, spawn):
-    with pytest.raises(KeyboardInterrupt), reaper.hold(lock):
+    with pytest.raises(KeyboardInterrupt), reaper.hold(lock, ttl=5):
         child = spawn()
         raise KeyboardInterrupt
-    stays(lock.exists)
+    wait_for_heartbeats(lock, 2)
     child.kill()
     gone(lock)
 
@@ -171,7 +172,7 @@ def test_a_forked_worker_learns_of_a_loss(lock, spawn):
     assert (holder.said, holder.stdout.readline()) == ("False", "False\n")
     lock.unlink()
     print(file=holder.stdin, flush=True)
-    assert holder.communicate(timeout=2)[0] == "lost\n"
+    assert holder.communicate(timeout=60)[0] == "lost\n"
 
 
 @pytest.mark.root

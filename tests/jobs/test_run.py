@@ -32,6 +32,7 @@ from support import (
     wait_until_older,
 )
 from support.processes import kill
+from support.tries import refused
 
 from reaper.linux.machine import readable
 
@@ -80,7 +81,7 @@ def test_busy_is_silent_and_journalled(journal, lock, start):
 def test_waiting_ends_with_the_lock_or_with_a_signal(lock, start, spawn):
     holder = start("echo in; read go")
     waiters = [spawn(*REAPER, "run", "--lock", lock, "--wait", "1m", "--", "echo", "ran") for _ in range(3)]
-    stays(lambda: all(waiter.poll() is None for waiter in waiters), 1)
+    stays(lambda: all(waiter.poll() is None for waiter in waiters), refused(lock.parent, waiters=3))
     waiters[0].terminate()
     waiters[1].kill()
     assert [waiter.stdout.read() for waiter in waiters[:2]] == ["", ""]
@@ -323,7 +324,7 @@ def test_slots(lock, start, spawn):
     assert set(sweep(lock.parent).values()) == {"kept owner-alive"}
     assert under(lock, "--slots", "3", "--busy-exit", "9", "--", "true").returncode == 9
     waiter = spawn(*REAPER, "run", "--lock", lock, "--slots", "3", "--wait", "Forever", "--", "printenv", "REAPER_LOCK")
-    stays(lambda: waiter.poll() is None)
+    stays(lambda: waiter.poll() is None, refused(lock.parent))
     holders[1].stdin.close()
     assert waiter.stdout.read() == holders[1].said + "\n"
 

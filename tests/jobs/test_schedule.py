@@ -5,6 +5,7 @@ import os
 
 import pytest
 from support import BOB, HOST, REAPER, later, names, put, reaper, stays, under, until, wait_until_older
+from support.tries import refused
 
 
 @pytest.fixture
@@ -52,7 +53,7 @@ def test_the_interval_is_checked_again_under_the_lock(lock, start, spawn):
     holder = start("echo in; read go")
     flags = ["--min-interval", "1h", "--wait", "1m", "--expect-every", "1d"]
     runs = [spawn(*REAPER, "run", "--lock", lock, *flags, "echo", "ran") for _ in range(3)]
-    stays(lambda: all(each.poll() is None for each in runs), 1)
+    stays(lambda: all(each.poll() is None for each in runs), refused(lock.parent, waiters=3))
     holder.stdin.close()
     assert "".join(each.stdout.read() for each in runs) == "ran\n"
 
@@ -156,6 +157,6 @@ def test_slots_take_turns_at_the_record(lock, spawn):
     guard = put(lock.with_name("job.slot0.lock"), os.getpid())
     waiter = spawn(*REAPER, "run", "--lock", lock, "--slots", "2", "--min-interval", "1h", "echo", "ran")
     until(lock.exists)
-    stays(lambda: waiter.poll() is None)
+    stays(lambda: waiter.poll() is None, refused(lock.parent))
     guard.unlink()
     assert waiter.stdout.read() == "ran\n"

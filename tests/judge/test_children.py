@@ -18,7 +18,6 @@ from support import (
     put,
     reaper,
     run,
-    stays,
     sweep,
     until,
 )
@@ -85,16 +84,17 @@ def test_the_daemon(start, locks, daemon, job, launcher):
     owner, work = start(JOBS[job], launcher)
     running = daemon("-w", locks)
     end(owner)
-    stays((locks / "a.lock").exists, 0.3)
+    running.keeps(locks / "a.lock", "children-running", 0.3)
     end(work)
     until(lambda: [reap["REASON"] for reap in logged_reaps(running.log())] == ["owner-exited"])
 
 
 def test_the_daemon_also_follows_a_child_whose_wrapper_was_killed(start, locks, daemon):
     owner, work = start(JOBS["under timeout"], "by a shell that stays")
-    daemon("-w", locks)
+    running = daemon("-w", locks)
+    running.keeps(locks / "a.lock", "owner-alive", 0)
     end(owner, *children_of(owner))
-    stays((locks / "a.lock").exists)
+    running.keeps(locks / "a.lock", "children-running")
     end(work)
     gone(locks / "a.lock")
 

@@ -18,7 +18,6 @@ from support import (
     reaper,
     run,
     start_ticks,
-    stays,
     sweep,
     until,
     wait_until_older,
@@ -180,11 +179,12 @@ def end(box):
 
 
 @pytest.mark.root
+@pytest.mark.machine
 def test_a_containers_pid_that_is_a_kernel_threads_here(locks, spawn, daemon):
     box = container(spawn, as_pid(KERNEL_THREAD, f"echo $$ > {locks}/a.pid"))
     assert sweep(locks, *KEEP) == {"a.pid": "kept overdue"}
-    daemon("-w", locks)
-    stays((locks / "a.pid").exists)
+    # Any orphan of the machine's may look like a child of so low a PID.
+    daemon("-w", locks, "--children", "ignore").keeps(locks / "a.pid", "owner-unknown")
     end(box)
     gone(locks / "a.pid")
 

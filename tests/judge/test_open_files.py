@@ -6,7 +6,7 @@ import os
 import sys
 
 import pytest
-from support import ALICE, REAPER, as_user, dead_pid, gone, later, names, put, reaper, stays, sweep, until
+from support import ALICE, REAPER, as_user, dead_pid, gone, later, names, put, reaper, sweep, until
 from support.inprocess import before, sweep_here
 
 from reaper import judge, removal
@@ -35,8 +35,7 @@ def test_it_stays_until_the_file_is_closed(spawn, locks, daemon, name, redirecti
     process = opener(spawn, put(locks / name, dead_pid()), redirection)
     assert sweep(locks) == {"a.lock": "kept in-use"}
     assert f"process {process.pid} (sh) has the lock open" in reaper("status", "-w", locks).stdout
-    daemon("-w", locks)
-    stays((locks / name).exists, 0.2)
+    daemon("-w", locks).keeps(locks / "a.lock", "in-use", 0.2)
     close(process)
     gone(locks / "a.lock")
 
@@ -61,9 +60,9 @@ file = open(sys.argv[1], "x"); print(os.getpid(), file=file, flush=True); go = o
 if os.fork(): os._exit(0)
 os.setsid(); print(os.getpid(), flush=True); os.read(go, 1)
 file.seek(0); file.truncate(); print(os.getpid(), file=file); file.close(); os.read(go, 1)"""
-    daemon("-w", locks)
+    running = daemon("-w", locks)
     forking = spawn(sys.executable, "-c", script, locks / "a.pid", ready=True)
-    stays((locks / "a.pid").exists)
+    running.keeps(locks / "a.pid", "in-use")
     close(forking)
     until(lambda: sweep(locks) == {"a.pid": "kept owner-alive"})
     close(forking)

@@ -19,7 +19,6 @@ from support import (
     later,
     put,
     start_ticks,
-    stays,
     sweep,
     until,
 )
@@ -195,11 +194,12 @@ def test_an_owner_in_a_container(locks, spawn, daemon):
 def test_the_exit_of_a_host_process_with_the_same_pid_is_not_the_owners(locks, spawn, daemon):
     other = spawn()
     contained_job(spawn, other.pid, f"echo $$ > {locks}/a.lock")
-    daemon("-w", locks)
+    running = daemon("-w", locks)
+    running.keeps(locks / "a.lock", "owner-alive", 0)
     canary = put(locks / "b.lock", f"pid={other.pid}\npid_namespace={machine.pid_namespace()}")
     other.kill()
     until(lambda: not canary.exists())
-    stays((locks / "a.lock").exists)
+    running.keeps(locks / "a.lock", "owner-unknown")
 
 
 @pytest.mark.root

@@ -5,7 +5,7 @@ import os
 import time
 
 import pytest
-from support import dead_pid, gone, later, put, reaper, stays, until
+from support import dead_pid, gone, later, put, reaper, until, wait_until_older
 
 from reaper.report.holds import MAX_NAMES, Holds, Times
 
@@ -73,13 +73,16 @@ def test_a_removal_by_a_reaper_is_no_release(journal, daemon, config, locks):
 
 def test_hold_times_come_in_one_entry(journal, daemon, locks):
     running = daemon("-w", locks)
-    for seconds in (0.02, 0.02, 0.02, 0.02, 1.0):
+    for seconds in (0, 0, 0, 0, 1):
+        taken = time.monotonic()
         lock = put(locks / "a.lock", os.getpid())
-        time.sleep(seconds)
+        until(running.says(lock, "kept owner-alive", since=taken))
+        os.utime(lock)  # so that the hold counts from when the daemon saw it
+        wait_until_older(lock, seconds)
         lock.unlink()
     for _ in range(2):
         gone(put(locks / "crashes.lock", dead_pid()))
-    stays(lambda: running.process.poll() is None, 0.2)
+    until(lambda: running.outcomes(locks / "crashes.lock").count("reaped owner-exited") == 2)
     running.stop()
     found = report(journal, locks)
     held = found["a.lock"]

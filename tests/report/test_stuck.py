@@ -40,6 +40,7 @@ def test_what_blocks_nobody_is_never_stuck(locks, name):
 
 
 @pytest.mark.host
+@pytest.mark.machine
 def test_nor_is_an_idle_file_that_was_seen_flocked(locks, spawn):
     holder = spawn("sh", "-c", f"exec 9>{locks}/a.lock; flock 9; echo in; exec sleep 600", ready=True)
     assert sweep(locks, "--warn-after", "1h") == {"a.lock": "kept held"}

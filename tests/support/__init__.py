@@ -18,7 +18,11 @@ IN_GUEST = "reaper.test-guest" in Path("/proc/cmdline").read_text().split()
 IN_CONTAINER = os.stat("/proc/self/ns/pid").st_ino != 0xEFFFFFFC
 REAPER = [shutil.which("reaper")] if IN_GUEST else [sys.executable, "-m", "reaper"]
 _SYSTEM_PYTHON = sys.executable if IN_GUEST else ROOT / ".venv/bin/python"
-LAST_RELEASE = ["env", "--chdir=/", f"PYTHONPATH={ROOT}/build/release", _SYSTEM_PYTHON]
+# The Python of each release, by its version.
+RELEASES = {
+    version: ["env", "--chdir=/", f"PYTHONPATH={ROOT}/build/releases/{commit}", _SYSTEM_PYTHON]
+    for version, commit in (("0.1.0", "6786e26"), ("0.2.0", "b874ff9"))
+}
 HOST = os.uname().nodename
 BOOT_ID = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
 HAS_PIDFD = hasattr(os, "pidfd_open")
@@ -57,7 +61,7 @@ def as_user(uid, *groups):
     return ["setpriv", f"--reuid={uid}", f"--regid={uid}", f"--groups={','.join(map(str, (uid, *groups)))}"]
 
 
-def until(condition, timeout=120 if IN_GUEST else 20):
+def until(condition, timeout=120 if IN_GUEST else 60):
     deadline = time.monotonic() + timeout
     while not (result := condition()):
         assert time.monotonic() < deadline, f"still not true: line {condition.__code__.co_firstlineno}"
@@ -65,7 +69,15 @@ def until(condition, timeout=120 if IN_GUEST else 20):
     return result
 
 
-def stays(condition, seconds=0.5):
+def stays(condition, looked, seconds=0.5):
+    """Until `looked` shows that whoever could end the condition has had its chance, and then for a while longer."""
+
+    def has_looked():
+        evidence = looked()
+        assert condition()
+        return evidence
+
+    until(has_looked)
     deadline = time.monotonic() + seconds
     while time.monotonic() < deadline:
         assert condition()

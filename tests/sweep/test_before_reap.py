@@ -54,7 +54,7 @@ def test_the_daemon_tries_again_at_the_next_sweep_and_no_sooner(locks, scratch, 
     log, lock = put(scratch / "log"), put(locks / "a.lock", dead_pid())
     running = daemon("-w", locks, *before(f"echo >> {log}; test -e {scratch}/go"))
     until(lambda: "before_reap command sh exited with status 1" in running.log())
-    stays(lambda: log.read_text() == "\n")
+    stays(lambda: log.read_text() == "\n", running.says_again(lock, "failed error"))
     running.stop()
     daemon("-w", locks, "--interval", "200ms", *before(f"echo >> {log}; test -e {scratch}/go"))
     until(lambda: len(log.read_text()) > 2)
@@ -72,16 +72,20 @@ def test_the_lock_is_judged_again_afterwards(locks):
 
 def test_one_reaper_runs_it_and_it_holds_up_no_other_lock(locks, scratch, daemon):
     flags = before(f"case $REAPER_LOCK in *slow*) {waiting(scratch)};; esac")
-    for _ in range(2):
-        daemon("-w", locks, *flags)
+    daemons = [daemon("-w", locks, *flags) for _ in range(2)]
     slow = put(locks / "slow.lock", dead_pid())
     until(lambda: begun(scratch))
     gone(put(locks / "quick.lock", dead_pid()))
     assert sweep(locks, *flags) == {"slow.lock": "kept preparing"}
     assert reaper("status", "--health", "-w", locks, *flags).returncode == 0
+    for running in daemons:
+        running.keeps(slow, "preparing", 0)
     put(scratch / "go")
     gone(slow)
-    stays(lambda: len(begun(scratch)) == 1, 1.5)
+    # The other daemon was due to look again within a second.
+    later_lock = put(locks / "later.lock", os.getpid())
+    for running in daemons:
+        stays(lambda: len(begun(scratch)) == 1, running.says_again(later_lock, "kept owner-alive"), 1)
 
 
 def test_it_stays_alone_if_its_reaper_dies(locks, scratch, spawn):

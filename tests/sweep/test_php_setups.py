@@ -2,7 +2,7 @@
 
 import time
 
-from support import SINGLETON, gone, stays, sweep
+from support import SINGLETON, gone, sweep
 
 MKDIR_JOB = """
 if (!@mkdir($argv[1])) exit(1);
@@ -19,9 +19,9 @@ echo "in\n"; sleep(600);
 def test_a_mkdir_lock_is_kept_while_its_job_lives_and_its_reap_is_journalled(journal, daemon, spawn, scratch):
     cron = scratch / "мой сайт/cron"
     cron.mkdir(parents=True)
-    daemon("-w", cron)
+    running = daemon("-w", cron)
     job = spawn("php", "-r", MKDIR_JOB, cron / ".lock", ready=True)
-    stays((cron / ".lock/pid").exists)
+    running.keeps(cron / ".lock", "owner-alive")
     job.kill()
     gone(cron / ".lock")
     (entry,) = journal.wait_for("reaped")

@@ -2,10 +2,10 @@
 
 import os
 import shlex
-import time
 
 import pytest
-from support import REAPER, dead_pid, gone, later, logged_reaps, names, put, reaper, run, sweep, until
+from support import REAPER, dead_pid, gone, is_running, later, logged_reaps, names, put, reaper, run, sweep, until
+from support.processes import children_of
 
 pytestmark = pytest.mark.host
 
@@ -90,7 +90,8 @@ def test_a_slow_regex_keeps_only_that_lock(locks, scratch, daemon):
     assert sweep(locks, *declared) == {"slow.lock": "kept unrecognised", "z.lock": "reaped owner-exited"}
     assert "regex takes too long" in reaper("status", "-w", locks, *declared).stdout
     running = daemon("-w", locks, *declared)
-    time.sleep(0.2)  # so that its matcher has left
+    running.keeps(locks / "slow.lock", "unrecognised", 0)
+    until(lambda: not any(map(is_running, children_of(running.process.pid))))  # its matcher leaves when idle
     gone(put(locks / "z.lock", f"job pid {dead_pid()}"))
     assert running.stop() == 0
 

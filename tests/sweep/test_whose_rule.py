@@ -53,7 +53,8 @@ def test_and_the_first_of_equals(scratch, locks, alias, daemon):
     watches = [f"{{path: {scratch}/alias, format: flock}}", str(locks)]
     assert judged(scratch, *watches) == ["alias/a.lock kept kernel-managed"]
     running = daemon("-c", scratch / "r.yaml")
-    stays(put(lock, dead_pid()).exists)
+    put(lock, dead_pid())
+    stays(lock.exists, running.says_again(scratch / "alias/a.lock", "kept kernel-managed"))
     running.stop()
     assert judged(scratch, *watches[::-1]) == ["locks/a.lock reaped owner-exited"]
 

@@ -9,8 +9,8 @@ from collections import Counter
 
 import pytest
 from support import (
-    LAST_RELEASE,
     REAPER,
+    RELEASES,
     ROOT,
     SINGLETON,
     dead_pid,
@@ -25,6 +25,7 @@ from support import (
     wait_until_older,
 )
 from support.processes import kill
+from support.tries import refused
 
 from vm.cluster import Share
 
@@ -36,10 +37,16 @@ def beating(spawn, prefix, lock):
     return spawn(*prefix, "sh", "-c", HEARTBEAT, "sh", lock, ready=True)
 
 
+def looked_at(running, shares, after=0):
+    """The condition that the daemon has judged each share's lock, no sooner than so many seconds from now."""
+    since = time.monotonic() + after
+    return lambda: all(running.outcomes(share.path / "a.lock", since) for share in shares)
+
+
 def test_a_heartbeat_from_another_client_keeps_the_lock_until_it_stops(clients, share, spawn, daemon):
     job = beating(spawn, clients[0].enter, share.path / "a.lock")
-    daemon("-w", share.path, "--ttl", TTL, "--interval", "5s", command=clients[1].reaper)
-    stays(lambda: share.has("a.lock"), 2 * TTL)
+    running = daemon("-w", share.path, "--ttl", TTL, "--interval", "5s", command=clients[1].reaper)
+    stays(lambda: share.has("a.lock"), looked_at(running, [share], after=2 * TTL))
     job.kill()
     # Each time a busy machine stalls the guest for 2 s, the daemon rightly waits for one more TTL.
     assert share.wait_until_gone("a.lock") > TTL - 2
@@ -175,19 +182,19 @@ def test_a_clock_step_of_a_day_removes_no_live_lock(clients, shares, spawn, daem
     """The guest has one clock, so this steps the server's, the clients' and that of a local directory."""
     jobs = [beating(spawn, clients[0].enter, share.path / "a.lock") for share in shares]
     put(locks / "quiet.pid", spawn().pid)
-    daemon(*watches(shares), "--ttl", TTL, "--interval", "1s", command=clients[1].reaper)
+    running = daemon(*watches(shares), "--ttl", TTL, "--interval", "1s", command=clients[1].reaper)
     for job in jobs:
         job.send_signal(signal.SIGSTOP)  # between two heartbeats
     time.clock_settime(time.CLOCK_REALTIME, time.time() + 86400)
     try:
-        stays(all_there(shares, "a.lock"), 3)
+        stays(all_there(shares, "a.lock"), looked_at(running, shares), 2)
         for job in jobs:
             job.send_signal(signal.SIGCONT)
         assert sweep(locks) == {"quiet.pid": "kept owner-alive"}
-        stays(all_there(shares, "a.lock"), TTL)
+        stays(all_there(shares, "a.lock"), looked_at(running, shares, after=TTL))
     finally:
         time.clock_settime(time.CLOCK_REALTIME, time.time() - 86400)
-    stays(all_there(shares, "a.lock"), 3)
+    stays(all_there(shares, "a.lock"), looked_at(running, shares), 3)
 
 
 def test_an_outage_longer_than_the_ttl_removes_no_live_lock(clients, shares, spawn, daemon, locks, journal):
@@ -208,7 +215,7 @@ def test_an_outage_longer_than_the_ttl_removes_no_live_lock(clients, shares, spa
             assert (done.returncode, done.stderr.count("no answer")) == (1, 2)
             time.sleep(max(began + 2 * TTL + 5 - time.monotonic(), 0))
         until(lambda: "BLIND" not in running.status())
-        stays(all_there(shares, "a.lock"), 3)
+        stays(all_there(shares, "a.lock"), looked_at(running, shares), 3)
     for share in shares:
         share.wait_until_gone("dead.lock")
     assert all_there(shares, "a.lock")()
@@ -299,8 +306,8 @@ def test_the_creator_owns_a_lock_on_nfs(clients, share, spawn, daemon):
     assert share.has("foreign.lock") and share.has("helper.lock")
 
 
-def last_release(client):
-    return [*client.enter, *LAST_RELEASE, "-m", "reaper"]
+def release(version, client):
+    return [*client.enter, *RELEASES[version], "-m", "reaper"]
 
 
 def test_a_job_that_left_its_group_keeps_the_lock_from_an_old_host(clients, share, spawn):
@@ -309,10 +316,13 @@ def test_a_job_that_left_its_group_keeps_the_lock_from_an_old_host(clients, shar
     wrapper = spawn(*command, "--", "sh", "-c", f"setsid {work}; :", ready=True)
     kill(json.loads((share.on_server / "a.lock").read_text())["pid"])
     assert wrapper.wait(60) == 137
-    waiter = spawn(*last_release(clients[1]), "run", "--lock", lock, "--wait", "5m", "--", "echo", "ran")
-    stays(lambda: waiter.poll() is None, TTL + 5)
+    waiters = [
+        spawn(*release(version, client), "run", "--lock", lock, "--wait", "5m", "--", "echo", "ran")
+        for version, client in zip(RELEASES, clients[1:])
+    ]
+    stays(lambda: all(each.poll() is None for each in waiters), refused(share.on_server, waiters=2), TTL + 5)
     kill(wrapper.said)
-    assert waiter.communicate(timeout=120)[0] == "ran\n"
+    assert [each.communicate(timeout=120)[0] for each in waiters] == ["ran\n"] * 2
 
 
 def test_one_run_per_tick_and_an_overdue_job_whatever_the_clocks(clients, share):
@@ -329,7 +339,8 @@ def test_one_run_per_tick_and_an_overdue_job_whatever_the_clocks(clients, share)
     flags = ["--min-interval", "30m", "--expect-every", "30m"]
     assert [ran(command, *flags) for command in (behind, ahead, behind)] == [True, False, False]
     stored = record.read_text()
-    assert ran(last_release(clients[2])) and sweep(share.path, command=last_release(clients[2])) == {}
+    assert ran(release("0.1.0", clients[2])) and sweep(share.path, command=release("0.1.0", clients[2])) == {}
+    assert not ran(release("0.2.0", clients[2]), *flags)
     assert (record.read_text(), health(ahead)) == (stored, 0)
     assert ran(behind, "--min-interval", "1ms", "--expect-every", "3s")
     wait_until_older(record, 6)

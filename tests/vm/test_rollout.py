@@ -1,15 +1,16 @@
-"""docs/rollout.md, followed on NFS with the guest's journal, and with one host on the last release."""
+"""docs/rollout.md, followed on NFS with the guest's journal, and with one host on the first release."""
 
 import json
 import shlex
+import time
 
 import pytest
-from support import LAST_RELEASE, REAPER, dead_pid, names, put, reaper, stays, sweep, until
+from support import REAPER, RELEASES, dead_pid, names, put, reaper, stays, sweep, until
 
 from vm.cluster import Share
 
 RULE = "watch: [{{path: {}, ttl: {}, if_alive: {}, dry_run: {}}}]"
-OLD = [*LAST_RELEASE, "-m", "reaper"]
+OLD = [*RELEASES["0.1.0"], "-m", "reaper"]
 
 
 def test_observe_report_switch_on_and_roll_back(clients, scratch, spawn, daemon, journal):
@@ -29,6 +30,16 @@ def test_observe_report_switch_on_and_roll_back(clients, scratch, spawn, daemon,
         )
         return {each["host"]: (each["version"] == "0.1.0", each["state"]) for each in found}
 
+    def has_judged(name):
+        """The condition that both reapers that remove locks have swept since now, and so have judged that lock."""
+        since, beacon, stamps = time.monotonic(), share.on_server / ".reaper.host.client3", set()
+
+        def is_true():
+            stamps.add(beacon.stat().st_mtime_ns)  # the old one touches it as it begins each sweep
+            return len(stamps) > 2 and second.outcomes(share.path / name, since)
+
+        return is_true
+
     # Observe, with a rule that is too eager.
     first = daemon("-c", config(one, "reap", True), "--interval", "2s", command=one.reaper)
     slow = job(one, "slow.lock")
@@ -47,12 +58,12 @@ def test_observe_report_switch_on_and_roll_back(clients, scratch, spawn, daemon,
     assert states() == {"client1": (False, "observing"), "client2": (False, "up"), "client3": (True, "up")}
     job(two, "crash.lock").kill()
     share.wait_until_gone("crash.lock")
-    stays(lambda: share.has("live.lock") and share.has("old.lock"), 8)
+    stays(lambda: share.has("live.lock") and share.has("old.lock"), has_judged("old.lock"), 6)
 
     # Roll back: a pause holds for every host, and then one host observes again.
     reaper("pause", share.path, command=one.reaper, check=True)
     job(three, "paused.lock").kill()
-    stays(lambda: share.has("paused.lock"), 6)
+    stays(lambda: share.has("paused.lock"), has_judged("paused.lock"), 4)
     config(two, "keep", True)
     second.reload()
     reaper("resume", share.path, command=one.reaper, check=True)

@@ -69,7 +69,8 @@ def test_the_watchdog_restarts_a_frozen_daemon_and_only_that(locks):
     put(CONFIG, f"watch: [{locks}]")
     drop_in("[Service]\nWatchdogSec=6s\nLimitCORE=0\n")
     systemctl("start", "reaper")
-    stays(lambda: show("NRestarts") == "0", 8)
+    first_fed = int(show("WatchdogTimestampMonotonic"))
+    stays(lambda: show("NRestarts") == "0", lambda: int(show("WatchdogTimestampMonotonic")) > first_fed + 8e6)
     systemctl("kill", "--kill-whom=main", "--signal=STOP", "reaper")
     gone(put(locks / "a.lock", dead_pid()))
     assert show("NRestarts") == "1"

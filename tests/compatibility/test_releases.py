@@ -1,19 +1,21 @@
-"""The last release and this code on one directory, as while hosts are upgraded one by one."""
+"""Each release and this code on one directory, as while hosts are upgraded one by one."""
 
 import json
 import os
 import re
 import signal
 import sys
+import time
 
 import pytest
 from support import (
-    LAST_RELEASE,
+    RELEASES,
     ROOT,
     SINGLETON,
     dead_pid,
     gone,
     is_running,
+    later,
     logged_reaps,
     names,
     put,
@@ -23,11 +25,20 @@ from support import (
     sweep,
     until,
 )
-from support.processes import kill
+from support.processes import kill, stat_of
 
-OLD, NEW = LAST_RELEASE, [sys.executable]
+NEW = [sys.executable]
 pytestmark = pytest.mark.host
-both_ways = pytest.mark.parametrize(("one", "other"), [(OLD, NEW), (NEW, OLD)], ids=["old first", "new first"])
+
+
+def both_ways_with(*versions):
+    pairs = {f"{version} first": (RELEASES[version], NEW) for version in versions}
+    pairs |= {f"{version} second": (NEW, RELEASES[version]) for version in versions}
+    return pytest.mark.parametrize(("one", "other"), pairs.values(), ids=list(pairs))
+
+
+both_ways, both_ways_since_0_2 = both_ways_with(*RELEASES), both_ways_with("0.2.0")
+each_release = pytest.mark.parametrize("old", RELEASES.values(), ids=list(RELEASES))
 
 
 def command(python):
@@ -47,10 +58,10 @@ Slot.{step} = faulty; reaper.cli.main()"""
     return [*python, "-c", script]
 
 
-def test_the_old_one_is_not_this_code():
-    assert run(*OLD, "-c", "import reaper.holding as h; print(h.__file__)", check=True).stdout.startswith(
-        f"{ROOT}/build/"
-    )
+@pytest.mark.parametrize("version", RELEASES)
+def test_the_old_one_is_not_this_code(version):
+    said = run(*RELEASES[version], "-c", "import reaper; print(reaper.__version__, reaper.__file__)", check=True).stdout
+    assert said.startswith(f"{version} {ROOT}/build/releases/")
 
 
 @both_ways
@@ -95,11 +106,18 @@ def test_beacons(one, other, locks):
 
 
 @both_ways
-def test_a_claim_is_waited_for(one, other, locks, spawn, daemon):
+def test_a_claim_is_waited_for(one, other, locks, spawn, daemon, scratch):
     lock = put(locks / "a.lock", dead_pid())
     frozen = spawn(*with_fault(one, "receive", signal.SIGSTOP), "--once", "-w", locks, ready=True)
-    daemon("-w", locks, command=command(other))
-    stays(lambda: lock.exists() and (locks / ".reaper.claim").exists())
+    until(lambda: stat_of(frozen.pid)[0] == "T")
+    (slot,) = (locks / ".reaper.claim").iterdir()
+    metrics = put(scratch / "m.prom")
+    os.utime(slot)  # it counts as abandoned once it has not changed for 10 s
+    daemon("-w", locks, "--metrics-file", metrics, command=command(other))
+    stays(
+        lambda: lock.exists() and os.utime(slot) is None,
+        lambda: f'reaper_locks{{watch="{locks}",state="stale"}} 1' in metrics.read_text(),
+    )
     frozen.kill()
     until(lambda: names(locks) == [])
 
@@ -128,27 +146,79 @@ def test_creator_records(one, other, locks, spawn, daemon):
     assert names(locks) == []
 
 
-def test_the_old_one_leaves_a_flock_record_alone(locks, spawn):
+@each_release
+def test_the_old_one_leaves_a_flock_record_alone(old, locks, spawn):
     spawn("flock", locks / "a.lock", "sh", "-c", f"echo $$ > {locks}/a.lock; echo in; sleep 600", ready=True)
-    assert sweep(locks) == sweep(locks, "--match", "*", command=command(OLD)) == {"a.lock": "kept held"}
+    assert sweep(locks) == sweep(locks, "--match", "*", command=command(old)) == {"a.lock": "kept held"}
     assert names(locks) == [".reaper.flock.a.lock", "a.lock"]
 
 
-def test_two_daemons_reap_each_lock_once(locks, daemon):
-    daemons = [daemon("-w", locks, command=command(python)) for python in (OLD, NEW)]
+@both_ways_since_0_2
+def test_flock_records(one, other, locks, spawn):
+    job = spawn(
+        "flock", "-F", locks / "a.lock", "sh", "-c", f"echo $$ > {locks}/a.lock; echo in; read line", ready=True
+    )
+    assert sweep(locks, command=command(one)) == {"a.lock": "kept held"}
+    job.communicate("\n")
+    assert sweep(locks, command=command(other)) == {"a.lock": "kept kernel-managed"}
+    reaper("clear", "-fy", locks / "a.lock", command=command(other), check=True)
+    assert names(locks) == []
+
+
+@both_ways_since_0_2
+def test_job_records(one, other, locks):
+    job = ["run", "--lock", locks / "a.lock", "--min-interval", "1h", "--expect-every", "1ms", "--", "echo", "ran"]
+    assert [reaper(*job, command=command(python), check=True).stdout for python in (one, other)] == ["ran\n", ""]
+    said = json.loads(reaper("status", "--json", "-w", locks, command=command(other)).stdout)
+    assert (said["reason"], said["exit_status"], said["last_success"] <= time.time()) == ("overdue", 0, True)
+
+
+@both_ways_since_0_2
+def test_counts_of_reaps(one, other, locks):
+    def crash_and_sweep(python):
+        put(locks / "a.lock", dead_pid())
+        return sweep(locks, "--max-reaps", "2/1h", command=command(python))["a.lock"]
+
+    assert list(map(crash_and_sweep, (one, other, one))) == ["reaped owner-exited"] * 2 + ["kept crash-loop"]
+
+
+@both_ways_since_0_2
+@pytest.mark.parametrize("target", ["", "a.lock"])
+def test_pauses(one, other, locks, target):
+    put(locks / "a.lock", dead_pid())
+    reaper("pause", locks / target, "--for", "2h", command=command(one), check=True)
+    assert sweep(locks, command=command(other)) == {"a.lock": "kept paused"}
+    afterwards = [*other, *later(7300)[1:]]
+    assert (sweep(locks, command=afterwards), names(locks)) == ({"a.lock": "reaped owner-exited"}, [])
+
+
+@both_ways_since_0_2
+def test_one_of_them_runs_before_reap(one, other, locks, scratch, spawn):
+    put(locks / "a.lock", dead_pid())
+    began = put(scratch / "began")
+    flags = ["--before-reap", f"sh -c 'echo >> {began}; until [ -e {scratch}/go ]; do sleep 0.02; done'"]
+    first = spawn(*command(one), "--once", "-w", locks, *flags)
+    until(began.read_text)
+    assert sweep(locks, *flags, command=command(other)) == {"a.lock": "kept preparing"}
+    put(scratch / "go")
+    assert (first.wait(60), began.read_text(), names(locks)) == (0, "\n", [])
+
+
+def test_three_daemons_reap_each_lock_once(locks, daemon):
+    daemons = [daemon("-w", locks, command=command(python)) for python in (*RELEASES.values(), NEW)]
     for lock in [put(locks / f"{number}.lock", dead_pid()) for number in range(200)]:
         gone(lock)
-    assert [each.stop() for each in daemons] == [0, 0]
+    assert [each.stop() for each in daemons] == [0, 0, 0]
     reaps = [reap for each in daemons for reap in logged_reaps(each.log())]
     assert (len({reap["ID"] for reap in reaps}), len(reaps), names(locks)) == (200, 200, [])
 
 
-def what_programs_rely_on(python, directory):
+def what_programs_rely_on(python, directory, commands):
     def said(*arguments):
         return reaper(*arguments, command=command(python))
 
     found = set(run(*python, "-c", "import reaper; print(*reaper.__all__)", check=True).stdout.split())
-    for name in ([], ["status"], ["explain"], ["clear"], ["check"], ["run"]):
+    for name in ([], *([each] for each in commands)):
         found |= {(*name, flag) for flag in re.findall(r"(?<![\w-])--?[a-z][a-z-]*", said(*name, "--help").stdout)}
     put(directory / "dead.lock", dead_pid())
     put(directory / "foreign.lock", "elsewhere:7")
@@ -161,7 +231,10 @@ def what_programs_rely_on(python, directory):
     return found | set(re.findall(r"(?m)^reaper_\S+", (directory / "m.prom").read_text().replace(str(directory), "")))
 
 
-def test_flags_fields_metrics_and_names_are_all_still_there(scratch):
-    old = what_programs_rely_on(OLD, scratch / "old")
-    assert len(old) > 150
-    assert old - what_programs_rely_on(NEW, scratch / "new") == set()
+@each_release
+def test_flags_fields_metrics_and_names_are_all_still_there(old, scratch):
+    commands = set(re.findall(r"(?m)^ +reaper ([a-z|]+) ", reaper("--help", command=command(old)).stdout))
+    commands = sorted(each for listed in commands for each in listed.split("|"))
+    released = what_programs_rely_on(old, scratch / "old", commands)
+    assert (len(commands) >= 5, len(released) > 150) == (True, True)
+    assert released - what_programs_rely_on(NEW, scratch / "new", commands) == set()
