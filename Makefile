@@ -64,7 +64,7 @@ demo: $(VENV)/ready
 	@PATH="$(CURDIR)/$(VENV)/bin:$$PATH" docs/examples/demo.sh
 
 test-tools: $(VENV)/ready build/vendor/ready $(RELEASES) build/promtool/usr/bin/promtool
-	$(NEED) php-cli php-symfony-console systemd git procps python3-psutil python3-yaml python3-systemd groff-base $(ZOO_PACKAGES)
+	$(NEED) php-cli php-symfony-console systemd git procps python3-psutil python3-yaml python3-systemd groff-base btrfs-progs $(ZOO_PACKAGES)
 
 # Seen from the machine, the workers' own hosts are containers, so the two kinds of test cannot run side by side.
 test: test-tools
@@ -131,7 +131,7 @@ soak: $(VENV)/ready
 	$(VENV)/bin/python tests/soak.py $(or $(RECOVERIES),100000)
 
 # In an environment of its own, with no start-up hooks that would flatter the ratios to a bare Python.
-bench: $(VENV)/ready
+bench: $(VENV)/ready $(RELEASES)
 	$(NEED) systemd
 	test -d build/bench || $(PYTHON) -m venv build/bench
 	build/bench/bin/python $(PIP) --use-pep517 '.[journal]'

@@ -26,6 +26,14 @@ pidfd_send_signal: Callable[[int, int], object] = getattr(signal, "pidfd_send_si
 OWN_PROCESS_GROUP: dict[str, Any] = {"process_group": 0} if sys.version_info >= (3, 11) else {"start_new_session": True}
 
 
+def digest(data: bytes) -> str:
+    """Names in shared directories hold it, so every release must compute it alike."""
+    # Under FIPS, hashlib has OpenSSL's function, which knows no digest_size, and Python's own must be told its use.
+    from _blake2 import blake2b
+
+    return blake2b(data, digest_size=16, usedforsecurity=False).hexdigest()
+
+
 class StrEnum(str, Enum):
     __str__ = str.__str__
     __format__ = str.__format__  # type: ignore[assignment]

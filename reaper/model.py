@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from math import inf
 from typing import NamedTuple, Protocol
 
 from reaper.compat import StrEnum
@@ -38,6 +37,8 @@ class Rule(NamedTuple):
     on_reap: tuple[str, ...] = ()
     on_reap_timeout: float = 30.0
     only_files: bool = False  # its `path` names one file, so a directory of that name is no lock
+    is_excluded: bool = False  # it only says how to read a name that the config excludes
+    is_anothers: bool = False  # it only marks the names that another watch decides on
     source: str = "the defaults"
 
     def excludes(self, name: str) -> bool:
@@ -46,10 +47,15 @@ class Rule(NamedTuple):
     def fits(self, name: str) -> bool:
         return matcher(self.match)(name) is not None and not (self.exclude and self.excludes(name))
 
+    def allows(self, name: str) -> bool:
+        return self.fits(name) and not (self.is_excluded or self.is_anothers)
+
     def ttl_for(self, contents: Contents) -> float | None:
         if contents.ttl is not None:
             return contents.ttl
-        return self.ownerless_ttl if contents.pid is None and self.ownerless_ttl is not None else self.ttl
+        if contents.pid is None and self.ownerless_ttl is not None:
+            return self.ownerless_ttl
+        return self.ttl
 
 
 class Watch(NamedTuple):
@@ -107,6 +113,7 @@ class Snapshot(NamedTuple):
 class Reason(StrEnum):
     PROTECTED = "protected"
     HELD = "held"
+    EXCLUDED = "excluded"
     KERNEL_MANAGED = "kernel-managed"
     UNRECOGNISED = "unrecognised"
     AMBIGUOUS = "ambiguous"
@@ -133,9 +140,6 @@ class Reason(StrEnum):
     ERROR = "error"
 
 
-_UNDECIDED = (Reason.PROTECTED, Reason.UNRECOGNISED, Reason.AMBIGUOUS, Reason.OWNER_UNKNOWN, Reason.FOREIGN_HOST)
-
-
 class Contents(NamedTuple):
     """What a lock says about itself. Times are epoch seconds; ticks count from boot, as in /proc/PID/stat."""
 
@@ -160,6 +164,9 @@ class Contents(NamedTuple):
     or_else: Contents | Unrecognised | None = None  # another likely meaning, by which it must be stale too
 
 
+NOTHING = Contents("")  # what a file that was not recognised says
+
+
 class Unrecognised(NamedTuple):
     """Why an entry is not read as a lock."""
 
@@ -176,7 +183,7 @@ class State(StrEnum):
 
 
 class Job(NamedTuple):
-    """A live owner, as the daemon saw it."""
+    """A live owner, as it can be told from others after its exit."""
 
     pid: int
     start_ticks: int
@@ -188,7 +195,6 @@ class Owner(NamedTuple):
     reason: Reason
     detail: str = ""
     live_pid: int | None = None  # the process whose exit is worth a recheck, as we number it
-    start_ticks: int | None = None  # set if only that very process can have written the lock
     host_up: bool = False  # a reaper that could judge it is running, here or on its host
     job: Job | None = None
     survivors: tuple[int, ...] = ()  # the processes that keep the lock in place of its owner
@@ -211,24 +217,25 @@ class KernelLock(Protocol):
 
 
 class Evidence(NamedTuple):
+    """What the gate found, for messages."""
+
     contents: Contents | Unrecognised
     owner: Owner = NOBODY
-    age: float | None = None  # since the last sign of life; negative if in the future, None without a clock
+    life: float | None = None  # its last sign of life
+    age: float | None = None  # since then; negative if that is in the future, None without a clock
     kernel_lock: KernelLock | None = None
-    paused: bool = False
-    predates_boot: bool = False  # on a disk that no other host writes to
     flock_file: bool = False  # this path has been seen with a kernel lock
-    watched: float = 0.0  # how long the daemon has seen it unchanged
     revived: bool = False  # it showed life after the daemon saw its owner exit
-    since_outage: float = inf
     in_use: str = ""  # what works in its git repository
-    owned_for: float = 0.0  # at least; a heartbeat does not reset it
-    loop_ends_in: float = 0.0  # until then it has been reaped as often as max_reaps allows
-    readers: frozenset[int] | None = None  # set if it is stale only while no other process than these has it open
+    watched: float = 0.0  # how long the daemon has seen it unchanged
+    owned_for: float = 0.0  # and with this owner
 
     @property
     def quiet(self) -> float:
         return max(self.age or 0.0, self.watched)
+
+    def later(self, age: float, watched: float, owned_for: float) -> Evidence:
+        return self._replace(age=age, watched=watched, owned_for=owned_for)
 
 
 class Verdict(NamedTuple):
@@ -241,9 +248,12 @@ class Verdict(NamedTuple):
         return self.reap or self.reason in (Reason.PAUSED, Reason.CRASH_LOOP)
 
 
-_NOTHING = Contents("")
-CHILDREN_WARNING = 3600.0
-READER_GRACE = 10.0  # flock(1) opens its file for reading, so a new reader may be about to take the lock
+def go(reason: Reason) -> Verdict:
+    return Verdict(True, reason)
+
+
+def keep(reason: Reason, due: float | None = None) -> Verdict:
+    return Verdict(False, reason, due)
 
 
 class Judgement(NamedTuple):
@@ -255,124 +265,12 @@ class Judgement(NamedTuple):
 
     @property
     def contents(self) -> Contents:
-        """Empty for a file that was not recognised."""
         contents = self.evidence.contents
-        return contents if isinstance(contents, Contents) else _NOTHING
+        return contents if isinstance(contents, Contents) else NOTHING
 
     @property
     def holder(self) -> int | None:
         return self.evidence.kernel_lock.holder if self.evidence.kernel_lock else None
-
-    @property
-    def blocks_nobody(self) -> bool:
-        contents = self.evidence.contents
-        return self.verdict.reason is Reason.KERNEL_MANAGED or (
-            isinstance(contents, Unrecognised) and not contents.blocks
-        )
-
-    @property
-    def never_goes(self) -> bool:
-        """Whether it may block a job, and neither time nor an exit that we can see will free it."""
-        evidence, reason = self.evidence, self.verdict.reason
-        if reason is Reason.HELD:  # anyone who may read a file can take a shared lock on it
-            shared = evidence.kernel_lock and not evidence.kernel_lock.exclusive
-            return bool(shared) and self.contents.format not in ("", "flock") and not evidence.flock_file
-        is_awaited = evidence.owner.live_pid or (reason is Reason.FOREIGN_HOST and evidence.owner.host_up)
-        undecided = reason in _UNDECIDED or bool(evidence.in_use)
-        return undecided and self.verdict.due is None and not (is_awaited or self.blocks_nobody)
-
-    @property
-    def blocking(self) -> float | None:
-        """For how long it has kept others out."""
-        evidence = self.evidence
-        if self.blocks_nobody or evidence.age is None:
-            return None
-        # The kernel keeps no time for a lock, and the file's means nothing.
-        if evidence.kernel_lock and not (self.is_outlived or self.never_goes):
-            return evidence.kernel_lock.holder_age
-        return max(evidence.quiet, evidence.owned_for)
-
-    @property
-    def is_outlived(self) -> bool:
-        """Whether only another process than its owner keeps it."""
-        evidence = self.evidence
-        if evidence.kernel_lock:
-            return evidence.owner.state is State.GONE and not evidence.flock_file
-        return (bool(evidence.owner.survivors) or evidence.owner.reason is Reason.IN_USE) and not self.verdict.reap
-
-    @property
-    def warn_after(self) -> float | None:
-        """An outlived lock gets a warning under any rule: what keeps it may have nothing to do with the job."""
-        limit, kernel_lock = self.rule.warn_after, self.evidence.kernel_lock
-        if not self.is_outlived:
-            # A lock that is past its ttl and stays is what the ttl was set to prevent.
-            stays = self.never_goes or (self.verdict.reason is Reason.OVERDUE and self.evidence.owner.live_pid)
-            ttl = self.rule.ttl_for(self.contents) if stays else None
-            return min(limit, ttl) if limit and ttl else limit or ttl
-        if not kernel_lock and self.evidence.owner.reason is not Reason.IN_USE:
-            return limit or CHILDREN_WARNING
-        return 0.0 if kernel_lock and not kernel_lock.exclusive else min(limit or inf, READER_GRACE)
-
-    @property
-    def is_long_held(self) -> bool:
-        if (
-            self.rule.warn_after is None
-            and self.verdict.reason is Reason.OWNER_ALIVE
-            and not self.evidence.owner.survivors
-        ):
-            return False  # the usual case, in short
-        limit = self.warn_after
-        return limit is not None and (blocking := self.blocking) is not None and blocking >= limit
-
-    @property
-    def is_stuck(self) -> bool:
-        return self.is_long_held and self.never_goes
-
-    @property
-    def spares_its_owner(self) -> bool:
-        """Whether it stays past its TTL."""
-        return self.evidence.owner.state is State.ALIVE and (self.rule.if_alive == "keep" or self.contents.outlives_ttl)
-
-
-class JobRecord(NamedTuple):
-    """What `reaper run` notes of a job, if asked to. Times are by the file server's clock."""
-
-    path: str  # of its lock
-    now: float  # when this was read
-    since: float = 0.0  # when the record began
-    expect_every: float | None = None
-    started: float | None = None
-    host: str | None = None
-    outcome: str | None = None  # none until that run has finished
-    exit_status: int | None = None
-    duration: float | None = None
-    last_success: float | None = None
-    damage: str = ""
-
-    @property
-    def due_in(self) -> float:
-        return (self.last_success or self.since) + (self.expect_every or inf) - self.now
-
-    @property
-    def is_overdue(self) -> bool:
-        """A damaged record could hide that it is."""
-        return bool(self.damage) or self.due_in < 0
-
-
-class Host(NamedTuple):
-    """One that has a beacon or a lock in a shared directory."""
-
-    watch: str
-    name: str
-    version: str | None = None  # of its reaper
-    silent_for: float | None = None  # None if it has no beacon
-    is_up: bool = False
-    only_observes: bool = False
-    locks: int = 0  # without those that expire by their own TTL
-
-    @property
-    def is_silent_with_locks(self) -> bool:
-        return self.silent_for is not None and not self.is_up and self.locks > 0
 
 
 class Action(StrEnum):

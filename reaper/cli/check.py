@@ -13,7 +13,7 @@ from reaper.config import paths
 from reaper.linux import machine, processes
 from reaper.linux.directory import Directory
 from reaper.model import Action, Config, Judgement, Outcome, Reason, Rule, State, Watch
-from reaper.report import journal, wording
+from reaper.report import attention, journal, wording
 from reaper.report.summary import Summary
 from reaper.sweep.once import Once
 from reaper.sweep.walk import Access, Sweep
@@ -76,7 +76,7 @@ def _host(config: Config) -> Iterator[Remark]:
     yield from ((ERROR, f"{path}: {wording.CROWDED}") for path in config.crowded)
     if not (config.watches or config.unmatched):
         yield WARNING, "nothing is watched; add a directory, like `watch: [/run/lock/myapp]`"
-    yield (OK if journal.is_reached() else WARNING), journal.describe()
+    yield (OK if journal.stores_reaps() else WARNING), journal.describe()
     if why := processes.why_no_pidfd():
         yield WARNING, f"there is no pidfd ({why}), so the daemon polls for exits; that is as safe, and slower"
     if not machine.sees_all_processes():
@@ -136,7 +136,7 @@ def _hidden(rule: Rule, earlier: tuple[Rule, ...]) -> Iterator[Remark]:
     is_a_fallback = rule.match == Rule().match and not all(any(e.fits(each) for e in earlier) for each in rule.match)
     for pattern in () if is_a_fallback else rule.match:
         if hider := next((each for each in earlier if each.fits(pattern)), None):
-            fate = ", which is no dry run" * (rule.dry_run and not hider.dry_run)
+            fate = ", which is no dry run" if rule.dry_run and not hider.dry_run else ""
             yield (
                 WARNING,
                 f"{rule.source}: {pattern} is decided by the earlier rule {hider.source}{fate}; put this rule first",
@@ -148,7 +148,7 @@ def _rule(rule: Rule, found: list[tuple[Outcome, Judgement]]) -> Iterator[Remark
     for key, command in (("before_reap", rule.before_reap), ("on_reap", rule.on_reap)):
         if command and not shutil.which(command[0]):
             yield ERROR, f"{rule.source}: {key}: {command[0]} is not an executable"
-    stuck = [outcome for outcome, judgement in found if judgement.never_goes]
+    stuck = [outcome for outcome, judgement in found if attention.never_goes(judgement)]
     for reason, count in Counter(outcome.reason for outcome in stuck).items():
         example = next(outcome for outcome in stuck if outcome.reason is reason)
         yield (

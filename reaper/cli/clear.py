@@ -1,19 +1,21 @@
-"""`reaper clear`: remove one lock by hand, through the same removal as a sweep, and log it."""
+"""`reaper clear`: remove one lock by hand, through the same gate as a sweep, and log it."""
 
 from __future__ import annotations
 
 import os
 import sys
-from argparse import Namespace
 
 from reaper.cli import explain, options, single
 from reaper.cli.parsing import Parser
+from reaper.gate.nomination import Forced, Ordered
 from reaper.linux.directory import Directory
-from reaper.model import Action, JobRecord, Judgement, Kind, Outcome, Reason, State, Verdict
+from reaper.model import Action, Judgement, Reason, State
 from reaper.report import journal, wording
 from reaper.report.hooks import Hooks
 from reaper.report.journal import Event
+from reaper.report.summary import JobRecord
 from reaper.sweep import job_records
+from reaper.sweep.nominating import Order
 from reaper.sweep.rules import Located
 from reaper.sweep.walk import Access, Sweep
 from reaper.text import printable
@@ -46,23 +48,66 @@ def main(arguments: list[str]) -> int:
         from reaper.cli.retire import retire
 
         return retire(options.load_or_exit(command, args), args.host, args.force, args.yes)
-    located, hooks = single.locate(command, args), Hooks(echo=True)
+    located = single.locate(command, args)
     try:
-        with _ByHand(located, args, hooks) as sweep:
+        with Sweep(located.watch, located.config, Access.READ) as sweep:
             outcomes, job = single.sweep_one(sweep, located), single.job_of(args.lock, sweep)
         if not outcomes:
             if not job:
                 raise FileNotFoundError
             return _forget(job, args.yes)
+        (outcome,) = outcomes
+        if outcome.judgement is None:
+            return _refuse(wording.why(outcome))
+        explain.show(explain.evidence(outcome, outcome.judgement, sweep.visit, located.uncovered))
+        sys.stdout.flush()
+        objection = _objection(located, outcome.path, outcome.judgement, args.force)
+        if not (objection or args.yes):
+            objection = single.ask(f"Remove {outcome.path}?")
+        if objection:
+            return _refuse(objection)
+        order = Order(Forced() if args.force else Ordered(), outcome.judgement.snapshot)
+        return _remove(located, outcome.path, order, has_a_job=job is not None)
     except OSError as error:
         return single.complain(args.lock, error)
+
+
+def _refuse(why: str) -> int:
+    journal.complain(f"not removed: {why}")
+    return 1
+
+
+def _objection(located: Located, path: str, judgement: Judgement, force: bool) -> str:
+    """What the gate would say to the order."""
+    for grounds in (Forced(),) if force else (Forced(), Ordered()):
+        orders = {path: Order(grounds, judgement.snapshot)}
+        for outcome in single.carry_out(located.watch, located.config, orders, Access.READ):
+            if outcome.action is Action.WOULD_REAP or outcome.reason is Reason.PREPARING:
+                continue
+            if outcome.reason in (Reason.PROTECTED, Reason.HELD, Reason.CHANGED, Reason.ERROR):
+                return wording.why(outcome)
+            if isinstance(grounds, Forced):
+                return f"{wording.why_kept(judgement)}; the reaper does not delete that"
+            if outcome.reason is Reason.EXCLUDED:
+                return "the config excludes it; if you are sure that it is a stale lock, use --force"
+            if judgement.evidence.owner.state is State.ALIVE:
+                return f"{wording.who_lives(judgement)}, so the job could run twice; end it, or use --force"
+            return "nothing proves that it is stale; if you are sure that no job uses it, use --force"
+    return ""
+
+
+def _remove(located: Located, path: str, order: Order, has_a_job: bool) -> int:
+    hooks = Hooks(echo=True)
+    outcomes = single.carry_out(located.watch, located.config, {path: order}, Access.REMOVE, hooks.submit)
+    if not outcomes:
+        raise FileNotFoundError
     for outcome in outcomes:
-        if outcome.action is Action.REAPED:
-            print(wording.line(outcome), flush=True)
-            if job:
-                print("The record of its job stays. If the job is retired, run this again to forget it.")
-        else:
-            journal.complain(f"not removed: {sweep.objection or wording.why(outcome)}")
+        if outcome.action is not Action.REAPED:
+            _refuse(wording.why(outcome))
+            continue
+        print(wording.line(outcome), flush=True)
+        if has_a_job:
+            print("The record of its job stays. If the job is retired, run this again to forget it.")
     hooks.wait()
     single.count_in_metrics(located.config, {} if located.uncovered else {located.watch.path: outcomes})
     return int(hooks.failures > 0 or any(outcome.action is not Action.REAPED for outcome in outcomes))
@@ -80,37 +125,3 @@ def _forget(job: JobRecord, yes: bool) -> int:
     )
     print(printable(f"forgot  {job.path}"))
     return 0
-
-
-class _ByHand(Sweep):
-    """The admin has the last word in place of the verdict."""
-
-    def __init__(self, located: Located, args: Namespace, hooks: Hooks) -> None:
-        super().__init__(located.watch, located.config, Access.REMOVE, hooks.submit)
-        self._located, self._args, self.user, self.objection = located, args, single.who(), ""
-
-    def choose(self, outcome: Outcome, judgement: Judgement) -> Judgement | None:
-        explain.show(explain.evidence(outcome, judgement, self.visit, self._located.uncovered))
-        sys.stdout.flush()
-        self.objection = _objection(outcome, judgement, self._args.force, self._located.excluded)
-        if not (self.objection or self._args.yes):
-            self.objection = single.ask(f"Remove {outcome.path}?")
-        evidence = judgement.evidence._replace(readers=None) if self._args.force else judgement.evidence
-        return None if self.objection else judgement._replace(evidence=evidence, verdict=Verdict(True, Reason.CLEARED))
-
-
-def _objection(outcome: Outcome, judgement: Judgement, force: bool, excluded: bool) -> str:
-    snapshot, state, known = judgement.snapshot, judgement.evidence.owner.state, judgement.contents.format
-    if outcome.reason in (Reason.PROTECTED, Reason.HELD):
-        return wording.why(outcome)
-    if (snapshot.unread and known != "git") or (snapshot.kind is Kind.DIRECTORY and not known):
-        return f"{wording.why(outcome)}; the reaper does not delete that"
-    if force:
-        return ""
-    if excluded:
-        return "the config excludes it; if you are sure that it is a stale lock, use --force"
-    if judgement.verdict.is_stale and state is not State.ALIVE:
-        return ""
-    if state is State.ALIVE:
-        return f"{wording.who_lives(judgement)}, so the job could run twice; end it, or use --force"
-    return "nothing proves that it is stale; if you are sure that no job uses it, use --force"

@@ -13,11 +13,11 @@ import psutil
 from reaper import formats
 from reaper.cli import single
 from reaper.cli.parsing import Parser
-from reaper.judge.visit import Visit
 from reaper.linux import machine
 from reaper.model import Judgement, Kind, Outcome, Reason, Rule, State
-from reaper.report import journal, past, wording
+from reaper.report import attention, journal, past, wording
 from reaper.sweep.rules import Located
+from reaper.sweep.visit import Visit
 from reaper.sweep.walk import Access, Sweep
 from reaper.text import duration, printable
 
@@ -69,9 +69,8 @@ def _history(located: Located, lock: str) -> list[tuple[str, str]]:
             else ()
         ):
             uid, when = int(entry.get("_UID", 0)), wording.moment(int(entry["__REALTIME_TIMESTAMP"]) / 1e6)
-            lines.append(
-                f"{when} {entry.get('MESSAGE', '')[:300]}" + f" [logged by {single.user_name(uid)}]" * bool(uid)
-            )
+            line = f"{when} {entry.get('MESSAGE', '')[:300]}"
+            lines.append(f"{line} [logged by {single.user_name(uid)}]" if uid else line)
     return [("" if number else "History", line) for number, line in enumerate(lines)]
 
 
@@ -85,7 +84,7 @@ def evidence(outcome: Outcome, judgement: Judgement, visit: Visit, uncovered: st
     yield "Lock", f"{outcome.path} ({snapshot.kind} of {single.user_name(snapshot.uid)})"
     if uncovered:
         yield "Rule", f"none, so the reaper never touches it: {uncovered}"
-        yield "", f"judged here by {_settings(rule._replace(match=Rule().match)) or 'the defaults'}"
+        yield "", f"judged here by {_settings(rule._replace(match=Rule().match, is_excluded=False)) or 'the defaults'}"
     else:
         yield "Rule", f"{rule.source} ({_settings(rule) or 'all defaults'})"
     if program := formats.named(*os.path.split(outcome.path)):
@@ -117,8 +116,8 @@ def evidence(outcome: Outcome, judgement: Judgement, visit: Visit, uncovered: st
             )
     if outcome.since:
         yield "Held since", wording.moment(outcome.since)
-    if judgement.is_long_held and judgement.blocking:
-        yield "Warning", f"it has blocked others for {duration(judgement.blocking)}"
+    if attention.is_long_held(judgement) and (blocked_for := attention.blocking(judgement)):
+        yield "Warning", f"it has blocked others for {duration(blocked_for)}"
     yield (
         "Directory",
         f"{visit.root.mount.type}, {'shared with other hosts' if visit.hosts.shared else 'this host only'}",
@@ -180,16 +179,17 @@ def _is_no_job(command: list[str]) -> bool:
 def _next_step(path: str, judgement: Judgement, located: Located, args: Namespace) -> str:
     reason, contents, owner = judgement.verdict.reason, judgement.contents, judgement.evidence.owner
     clear = shlex.join(["reaper", "clear", path, *(["-c", args.config] if args.config else [])])
-    if located.excluded and reason not in (Reason.HELD, Reason.PROTECTED):
+    if reason is Reason.EXCLUDED:
         return "leave it in place, since the config excludes it"
     if judgement.verdict.reap and owner.state is not State.ALIVE:
-        watched = not (located.uncovered or judgement.rule.dry_run)
-        return f"`{clear}` removes it now" + "; so would a sweep, so see `systemctl status reaper`" * watched
+        if located.uncovered or judgement.rule.dry_run:
+            return f"`{clear}` removes it now"
+        return f"`{clear}` removes it now; so would a sweep, so see `systemctl status reaper`"
     if reason is Reason.HELD:
         return _how_to_end([judgement.holder]) if judgement.holder else "find the holder as root, with `lslocks`"
     if owner.state is State.ALIVE and owner.live_pid:
         return _how_to_end(owner.survivors or [owner.live_pid])
-    if reason is Reason.PROTECTED and judgement.never_goes:
+    if reason is Reason.PROTECTED and attention.never_goes(judgement):
         return "if its program is not running, do as the verdict says"
     if reason in (Reason.PROTECTED, Reason.KERNEL_MANAGED):
         return "leave it in place"

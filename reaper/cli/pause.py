@@ -5,15 +5,17 @@ from __future__ import annotations
 import os
 from argparse import Namespace
 
+from reaper import formats
 from reaper.cli import options, single
 from reaper.cli.parsing import Parser, explained
 from reaper.config.keys import positive_duration
-from reaper.judge.records import PAUSED, record_of
+from reaper.formats.fields import looks_like_a_lock
 from reaper.linux.directory import Directory
 from reaper.model import PAUSE, Config, Rule
+from reaper.own_files import JOB, PAUSED, writing
 from reaper.report import journal, wording
 from reaper.report.journal import Event
-from reaper.sweep import records, rules
+from reaper.sweep import rules
 from reaper.sweep.walk import Access, Sweep
 from reaper.text import duration, printable
 
@@ -45,13 +47,16 @@ def target_of(command: Parser, args: Namespace) -> tuple[Config, str, str]:
     if not is_a_lock and not single.is_a_watch(config, args.path):
         uncovered = rules.locate(config, parent, name, Rule()).uncovered
         is_a_lock = not uncovered or (name != "lock" and Rule().fits(name))
-    return (config, parent, record_of(PAUSED, name)) if is_a_lock else (config, args.path, PAUSE)
+    return (config, parent, PAUSED.name_for(name)) if is_a_lock else (config, args.path, PAUSE)
 
 
 def main(arguments: list[str]) -> int:
     command = parser()
     args = command.parse_args(arguments)
     config, place, record = target_of(command, args)
+    if record != PAUSE and not _may_be_a_lock(config, args.path):
+        why = "there is no such directory or lock, and no watch would take that name for a lock"
+        command.exit(1, f"reaper: {printable(f'{args.path}: cannot pause: {why}')}\n")
     parts, unwatched = rules.reaching(config, [place])
     if record == PAUSE and unwatched and parts:
         command.exit(
@@ -60,7 +65,7 @@ def main(arguments: list[str]) -> int:
         )
     try:
         with Directory.open(place) as directory:
-            records.write_pause(directory, record, args.seconds, single.who())
+            writing.write(directory, record, {"for": args.seconds, "user": single.who()})
     except OSError as error:
         journal.complain(f"{place}: cannot pause: {wording.cause(error)}")
         return 1
@@ -72,6 +77,18 @@ def main(arguments: list[str]) -> int:
     if record != PAUSE:
         _warn_of_old_hosts(config, place, os.path.basename(args.path))
     return 0
+
+
+def _may_be_a_lock(config: Config, path: str) -> bool:
+    """One that is free just now can be paused too, but a misspelt directory must not pass for one."""
+    parent, name = os.path.split(path)
+    if os.path.lexists(path) or os.path.lexists(f"{parent}/{JOB.name_for(name)}"):
+        return True
+    if single.is_a_watch(config, path):
+        return False
+    if not rules.locate(config, parent, name, Rule()).uncovered:
+        return True
+    return ("." in name and looks_like_a_lock(name)) or formats.named(parent, name) is not None
 
 
 def _warn_of_old_hosts(config: Config, directory: str, name: str) -> None:

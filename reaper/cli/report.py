@@ -49,7 +49,8 @@ def main(arguments: list[str]) -> int:
     }
     rows = sorted((_as_json(*each) for each in found.items()), key=lambda row: (not row["wrong"], str(row["path"])))
     if args.json:
-        print(*map(json.dumps, rows), sep="\n", end="\n" * bool(rows))
+        for row in rows:
+            print(json.dumps(row))
     elif rows:
         table.show(_HEADINGS, [(Severity.CRITICAL if row["wrong"] else Severity.OK, _cells(row)) for row in rows])
         sums = {key: sum(len(total.ids[event]) for total in found.values()) for key, event in _COUNTS.items()}

@@ -8,6 +8,7 @@ from reaper.cli import pause, single
 from reaper.cli.parsing import Parser
 from reaper.linux.directory import Directory
 from reaper.model import PAUSE
+from reaper.own_files import writing
 from reaper.report import journal, wording
 from reaper.report.journal import Event
 from reaper.text import printable
@@ -26,8 +27,7 @@ def main(arguments: list[str]) -> int:
     config, place, record = pause.target_of(command, args)
     try:
         with Directory.open(place) as directory:
-            if was_paused := bool(directory.lstat(record)):
-                os.unlink(record, dir_fd=directory.fd)
+            was_paused = writing.delete(directory, record)
     except OSError as error:
         journal.complain(f"{place}: cannot resume: {wording.cause(error)}")
         return 1

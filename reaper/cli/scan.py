@@ -66,7 +66,7 @@ def main(arguments: list[str]) -> int:
     if scan.denied:
         journal.complain(f"{counted(scan.denied, 'directory', 'directories')} could not be read; root sees more")
     if scan.other_mounts:
-        more = f" and {len(scan.other_mounts) - 5} more" * (len(scan.other_mounts) > 5)
+        more = f" and {len(scan.other_mounts) - 5} more" if len(scan.other_mounts) > 5 else ""
         journal.complain(
             f"other file systems are scanned only if you name them: {' '.join(scan.other_mounts[:5])}{more}"
         )
@@ -130,5 +130,7 @@ def _table(found: list[Found], scan: Scan) -> None:
         table.show(_HEADINGS, [(table.severity_of(each.outcome), _row(each)) for each in found])
         print()
     stale = sum(bool(each.outcome.judgement and each.outcome.judgement.verdict.reap) for each in found)
-    suggest = " `reaper scan --suggest` prints a config that watches them." * any(not each.is_watched for each in found)
-    print(f"{counted(len(found), 'lock')} among {scan.entries:,} files, {stale} stale.{suggest}")
+    total = f"{counted(len(found), 'lock')} among {scan.entries:,} files, {stale} stale."
+    if not all(each.is_watched for each in found):
+        total += " `reaper scan --suggest` prints a config that watches them."
+    print(total)

@@ -13,13 +13,15 @@ from reaper.cli import options
 from reaper.cli.parsing import Parser
 from reaper.linux import machine, mounts
 from reaper.linux.directory import Directory
-from reaper.model import Config, JobRecord, Outcome, Rule
+from reaper.model import Config, Outcome, Rule, Watch
 from reaper.report import journal, wording
 from reaper.report.metrics import MetricsFile, measure
-from reaper.report.summary import Summary
+from reaper.report.summary import JobRecord, Summary
 from reaper.sweep import job_records, rules
+from reaper.sweep.nominating import Order
+from reaper.sweep.reaping import OnReap
 from reaper.sweep.rules import Located
-from reaper.sweep.walk import Sweep
+from reaper.sweep.walk import Access, Sweep
 from reaper.text import printable
 
 
@@ -54,6 +56,16 @@ def sweep_one(sweep: Sweep, located: Located) -> list[Outcome]:
     if not outcomes and sweep.visit.root.lstat(located.relative):
         raise OSError("it is on another mount than its watch; give it a watch of its own")
     return outcomes
+
+
+def carry_out(
+    watch: Watch, config: Config, orders: dict[str, Order], access: Access, on_reap: OnReap | None = None
+) -> list[Outcome]:
+    """With Access.READ, this only tells what would come of them."""
+    with Sweep(watch, config, access, on_reap) as sweep:
+        sweep.orders, sweep.user = orders, who()
+        relative_paths = [path.removeprefix(sweep.visit.root.prefix) for path in orders]
+        return [outcome for batch in sweep.run(relative_paths) for outcome in batch]
 
 
 def job_of(lock: str, sweep: Sweep) -> JobRecord | None:

@@ -9,9 +9,9 @@ from reaper.cli import options, table
 from reaper.cli.parsing import Parser, explained
 from reaper.cli.table import Severity, severity_of
 from reaper.linux import mounts
-from reaper.model import Action, Config, Host, JobRecord, Outcome, Reason
-from reaper.report import journal, wording
-from reaper.report.summary import Summary
+from reaper.model import Action, Config, Outcome, Reason
+from reaper.report import attention, journal, wording
+from reaper.report.summary import Host, JobRecord, Summary
 from reaper.sweep import rules
 from reaper.sweep.once import Once
 from reaper.sweep.walk import Access
@@ -68,9 +68,12 @@ def main(arguments: list[str]) -> int:
     elif args.json:
         for outcome in outcomes:
             judgement = outcome.judgement
-            extra = {"expires_in": _expires_in(outcome), "long_held": bool(judgement and judgement.is_long_held)}
+            extra = {
+                "expires_in": _expires_in(outcome),
+                "long_held": bool(judgement and attention.is_long_held(judgement)),
+            }
             extra |= {
-                "stuck": bool(judgement and judgement.is_stuck),
+                "stuck": bool(judgement and attention.is_stuck(judgement)),
                 "held_since": outcome.since and round(outcome.since, 3),
             }
             print(json.dumps(wording.as_json(outcome) | extra))
@@ -108,7 +111,7 @@ def _narrowed(command: Parser, args: Namespace) -> tuple[Config, dict[str, list[
 
 def _expires_in(outcome: Outcome) -> float | None:
     judgement = outcome.judgement
-    if judgement is None or judgement.verdict.due is None or judgement.spares_its_owner:
+    if judgement is None or judgement.verdict.due is None or attention.spares_its_owner(judgement):
         return None
     return round(judgement.verdict.due, 3)
 
@@ -119,7 +122,7 @@ def _row(outcome: Outcome) -> tuple[str, ...]:
         return outcome.path, "", "", "", "", table.verdict_of(outcome), ""
     age, expires = judgement.evidence.age, _expires_in(outcome)
     if outcome.reason in (Reason.HELD, Reason.KERNEL_MANAGED):  # the file's own time means nothing
-        age = judgement.blocking
+        age = attention.blocking(judgement)
     return (
         outcome.path,
         judgement.contents.format,
@@ -141,7 +144,9 @@ def _table(outcomes: list[Outcome], summaries: dict[str, Summary]) -> None:
         return
     table.show(_HEADINGS, [(severity_of(outcome), _row(outcome)) for outcome in outcomes])
     doubtful = [
-        outcome for outcome in outcomes if severity_of(outcome) or (outcome.judgement and outcome.judgement.is_outlived)
+        outcome
+        for outcome in outcomes
+        if severity_of(outcome) or (outcome.judgement and attention.is_outlived(outcome.judgement))
     ]
     if doubtful:
         print()
@@ -150,39 +155,30 @@ def _table(outcomes: list[Outcome], summaries: dict[str, Summary]) -> None:
         print("`reaper explain LOCK` shows the evidence and the next step.")
 
 
+def _state_of(host: Host) -> str:
+    if host.silent_for is None:
+        return "no reaper"
+    if not host.is_up:
+        return "silent"
+    return "observing" if host.only_observes else "up"
+
+
 def _hosts(hosts: list[Host], as_json: bool) -> None:
-    rows = []
-    for host in hosts:
-        state = (
-            "no reaper"
-            if host.silent_for is None
-            else "silent"
-            if not host.is_up
-            else "observing"
-            if host.only_observes
-            else "up"
-        )
-        if as_json:
-            seen = None if host.silent_for is None else round(host.silent_for, 3)
-            print(
-                json.dumps(
-                    {
-                        "watch": host.watch,
-                        "host": host.name,
-                        "version": host.version,
-                        "age": seen,
-                        "state": state,
-                        "locks": host.locks,
-                    }
-                )
-            )
-        ago = "" if host.silent_for is None else f"{duration(host.silent_for)} ago"
-        severity = Severity.WARNING if host.is_silent_with_locks else Severity.OK
-        rows.append((severity, (host.watch, host.name, host.version or "", ago, state, str(host.locks))))
-    if not as_json:
-        table.show(_HOST_HEADINGS, rows) if rows else print(
-            "no hosts, since no watched directory is shared or has a beacon"
-        )
+    if as_json:
+        for host in hosts:
+            age = None if host.silent_for is None else round(host.silent_for, 3)
+            said = {"watch": host.watch, "host": host.name, "version": host.version, "age": age}
+            print(json.dumps(said | {"state": _state_of(host), "locks": host.locks}))
+    elif hosts:
+        table.show(_HOST_HEADINGS, list(map(_host_row, hosts)))
+    else:
+        print("no hosts, since no watched directory is shared or has a beacon")
+
+
+def _host_row(host: Host) -> tuple[Severity, tuple[str, ...]]:
+    ago = "" if host.silent_for is None else f"{duration(host.silent_for)} ago"
+    severity = Severity.WARNING if host.is_silent_with_locks else Severity.OK
+    return severity, (host.watch, host.name, host.version or "", ago, _state_of(host), str(host.locks))
 
 
 def _job_row(job: JobRecord) -> tuple[str, ...]:
@@ -190,7 +186,9 @@ def _job_row(job: JobRecord) -> tuple[str, ...]:
         "-" if when is None else f"{duration(job.now - when)} ago" for when in (job.started, job.last_success)
     )
     took = "-" if job.duration is None else duration(job.duration)
-    expected = (f"every {duration(job.expect_every)}" if job.expect_every else "-") + ", OVERDUE" * job.is_overdue
+    expected = f"every {duration(job.expect_every)}" if job.expect_every else "-"
+    if job.is_overdue:
+        expected += ", OVERDUE"
     result = "damaged" if job.damage else wording.result_of(job)
     return job.path, start, job.host or "", result, took, success, expected
 
@@ -207,7 +205,11 @@ def _job_table(jobs: list[JobRecord]) -> None:
 
 def _health(outcomes: list[Outcome], jobs: list[JobRecord], summaries: dict[str, Summary]) -> int:
     unreadable = [f"{path}: {each.unreadable}" for path, each in summaries.items() if each.unreadable]
-    long_held = [(o.path, o.judgement.is_stuck) for o in outcomes if o.judgement and o.judgement.is_long_held]
+    long_held = [
+        (o.path, attention.is_stuck(o.judgement))
+        for o in outcomes
+        if o.judgement and attention.is_long_held(o.judgement)
+    ]
     silent = [host.name for each in summaries.values() for host in each.hosts if host.is_silent_with_locks]
     paused = {o.path for o in outcomes if o.reason is Reason.PAUSED}.union(
         *(each.paused_locks for each in summaries.values())

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from enum import IntEnum
 
 from reaper.model import Action, Judgement, Outcome, Reason
+from reaper.report import attention
 from reaper.text import printable
 
 _NEEDS_ATTENTION = (Reason.OVERDUE, Reason.PAUSED)
@@ -26,7 +27,9 @@ def severity_of(outcome: Outcome) -> Severity:
     judgement = outcome.judgement
     if outcome.action is not Action.KEPT or judgement is None or outcome.reason is Reason.CRASH_LOOP:
         return Severity.CRITICAL
-    doubtful = judgement.is_long_held or judgement.never_goes or outcome.reason in _NEEDS_ATTENTION
+    doubtful = (
+        attention.is_long_held(judgement) or attention.never_goes(judgement) or outcome.reason in _NEEDS_ATTENTION
+    )
     return Severity.WARNING if doubtful else Severity.OK
 
 
@@ -39,8 +42,10 @@ def verdict_of(outcome: Outcome) -> str:
     judgement = outcome.judgement
     if judgement is None:
         return "unreadable"
-    warning = ", STUCK" if judgement.is_stuck else ", LONG HELD" * judgement.is_long_held
-    return f"{'STALE' if outcome.action is Action.WOULD_REAP else 'keep'}: {outcome.reason}{warning}"
+    verdict = f"{'STALE' if outcome.action is Action.WOULD_REAP else 'keep'}: {outcome.reason}"
+    if attention.is_stuck(judgement):
+        return f"{verdict}, STUCK"
+    return f"{verdict}, LONG HELD" if attention.is_long_held(judgement) else verdict
 
 
 def show(headings: Sequence[str], rows: Sequence[tuple[Severity, Sequence[str]]]) -> None:

@@ -85,6 +85,7 @@ def _once(config: Config, args: Namespace) -> int:
     observer = (
         observing.Observer({} if args.dry_run else observing.from_the_journal(), echo=False) if observes else None
     )
+    once.only_counts_live_locks = not (talkative or args.json or observer)
     seen: set[str] = set()
     for _, outcomes in once.run():
         try:
@@ -142,5 +143,7 @@ def _conclude(path: str, summary: Summary, talkative: bool) -> None:
             problems.about_job(job).log(echo=talkative)
     if talkative and not summary.unreadable:
         locks = counted(sum(summary.states.values()) + summary.reaps, "lock")
-        unmatched = f"; {counted(summary.unmatched, 'other entry', 'other entries')} matched no pattern"
-        print(printable(f"{path}: {locks}, {summary.reaps} reaped{unmatched * bool(summary.unmatched)}"))
+        line = f"{path}: {locks}, {summary.reaps} reaped"
+        if summary.unmatched:
+            line += f"; {counted(summary.unmatched, 'other entry', 'other entries')} matched no pattern"
+        print(printable(line))

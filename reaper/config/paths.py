@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import os
 import stat
-import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from fnmatch import fnmatchcase
+from functools import partial
 
 from reaper import formats
+from reaper.background import Call
 from reaper.formats.fields import looks_like_a_lock
 from reaper.linux import mounts, symlinks
 from reaper.model import MAX_DIRECTORIES, Config, Rule, Watch
@@ -32,7 +33,7 @@ class Paths:
         self._config, self._on_change = config, on_change
         self._targets: dict[str, list[Target]] = {}
         self._settled: set[str] = set()
-        self._threads: dict[str, threading.Thread] = {}
+        self._looks: dict[str, Call[None]] = {}
 
     @property
     def may_change(self) -> bool:
@@ -42,16 +43,13 @@ class Paths:
         began = time.monotonic()
         hangs = mounts.may_hang(mounts.table().values())
         for watch in self._config.watches:
-            known = self._threads.get(watch.path)
-            if watch.path not in self._settled and not (known and known.is_alive()):
-                thread = threading.Thread(target=self._look_at, args=(watch, hangs), daemon=True)
-                with suppress(RuntimeError):  # short of threads, the path stays as it was
-                    thread.start()
-                    self._threads[watch.path] = thread
-        for path, thread in self._threads.items():
-            thread.join(
-                max(began + (patience if has_wildcard(path) else min(patience, PLAIN_PATIENCE)) - time.monotonic(), 0)
-            )
+            earlier = self._looks.get(watch.path)
+            if watch.path not in self._settled and (earlier is None or earlier.has_ended()):
+                with suppress(OSError):  # short of threads, the path stays as it was
+                    self._looks[watch.path] = Call(partial(self._look_at, watch, hangs), name="paths")
+        for path, look in self._looks.items():
+            limit = patience if has_wildcard(path) else min(patience, PLAIN_PATIENCE)
+            look.has_ended(within=began + limit - time.monotonic())
 
     def _look_at(self, watch: Watch, hangs: set[str]) -> None:
         path = watch.path
@@ -61,7 +59,7 @@ class Paths:
         try:
             if has_wildcard(path) and not os.path.lexists(path):
                 found = _directories(parent if names_a_lock else path, hangs)
-                targets = [(each, name * names_a_lock) for each in found]
+                targets = [(each, name if names_a_lock else "") for each in found]
             elif names_a_lock or not _may_hang(path, hangs):
                 if _is_a_file(path, if_missing=names_a_lock or self._targets.get(path, targets) != targets):
                     targets = [(parent, pattern_for(name))]
@@ -86,7 +84,8 @@ class Paths:
                     os.path.dirname(path),
                     pattern_for(os.path.basename(path)),
                 )
-                required |= {directory} if is_literal else set()
+                if is_literal:
+                    required.add(directory)
                 own = singles.setdefault(directory, [])
                 if pattern:
                     only_files = is_literal or not has_wildcard(pattern)

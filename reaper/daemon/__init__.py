@@ -11,7 +11,9 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
+from reaper.background import Call
 from reaper.config import ConfigError
 from reaper.config.paths import Paths
 from reaper.daemon import systemd
@@ -47,7 +49,7 @@ class Daemon:
         self._workers: dict[str, Worker] = {}
         self._problems = OpenProblems()
         self._metrics: MetricsFile | None = None
-        self._metrics_writer: threading.Thread | None = None
+        self._metrics_writer: Call[None] | None = None
         self._news = Wakeup()
         self._status = ""
         self._unwatched: dict[str, str] = {}  # and why
@@ -157,13 +159,13 @@ class Daemon:
         if status != self._status:
             self._status = status
             systemd.notify(f"STATUS={printable(status)[:1000]}")
-        if self._metrics and not (self._metrics_writer and self._metrics_writer.is_alive()):
+        if self._metrics and self._metrics_writer and not self._metrics_writer.has_ended():
+            self._news.ring()  # or these numbers would wait for the next sweep
+        elif self._metrics:
             # The writer gets only numbers, since a reload may change the workers while it waits for its disk.
-            task = self._metrics, measure(summaries, self._hooks.failures)
-            writer = threading.Thread(target=self._write_metrics, args=task, name="metrics", daemon=True)
-            with suppress(RuntimeError):  # short of threads; the next report tries again
-                writer.start()
-                self._metrics_writer = writer
+            write = partial(self._write_metrics, self._metrics, measure(summaries, self._hooks.failures))
+            with suppress(OSError):  # short of threads; the next report tries again
+                self._metrics_writer = Call(write, name="metrics")
 
     def _write_metrics(self, metrics: MetricsFile, values: dict[str, float]) -> None:
         try:
@@ -181,7 +183,7 @@ class Daemon:
         self._wait_for(lambda worker, seconds: worker.join(seconds), _STOPPING_TIME)
         self._hooks.wait(_STOPPING_TIME)
         if self._metrics_writer:
-            self._metrics_writer.join(_STOPPING_TIME)
+            self._metrics_writer.has_ended(within=_STOPPING_TIME)
         return 0
 
     def _wait_for(self, wait: Callable[[Worker, float], object], seconds: float) -> None:

@@ -9,11 +9,10 @@ from collections import deque
 from collections.abc import Callable
 
 from reaper.daemon.inotify import ARRIVES, CREATED, INOTIFY, IS_DIRECTORY, ITSELF_GOES, LEAVES, LOST, Subscription
-from reaper.judge.records import PAUSED
-from reaper.judge.sharing import BEACON, own_beacon_names
 from reaper.linux.directory import Directory
 from reaper.model import OWN_PREFIX, PAUSE, STOP
-from reaper.sweep import job_records
+from reaper.own_files import BEACON, JOB, PAUSED
+from reaper.proofs.sharing import own_beacon_names
 from reaper.sweep.rules import Rules, rule_for, rules_below
 
 MAX_DIRTY = 10_000
@@ -75,6 +74,7 @@ class Events:
 
     def close(self) -> None:
         INOTIFY.cancel([*self._followed, *self._outdated])
+        self._followed, self._outdated = [], []  # they refer to us, and we to the worker's descriptor
 
 
 class _Listener:
@@ -89,14 +89,14 @@ class _Listener:
         if not name:
             if mask & LOST or (self._depth == 1 and mask & ITSELF_GOES):
                 events.lose()
-        elif name in (PAUSE, STOP) or name.startswith(PAUSED):
+        elif name in (PAUSE, STOP) or name.startswith(PAUSED.prefix):
             events.lose()
-        elif name.startswith(job_records.PREFIX):
-            if self._prefix + name.removeprefix(job_records.PREFIX) not in events.jobs_on_time:
+        elif name.startswith(JOB.prefix):
+            if self._prefix + JOB.subject_of(name) not in events.jobs_on_time:
                 events.lose()
         elif name.startswith(OWN_PREFIX):
             # A host that has just joined may change every verdict.
-            joined = mask & ARRIVES and name.startswith(BEACON)
+            joined = mask & ARRIVES and name.startswith(BEACON.prefix)
             if joined and name.partition("@")[0] != own_beacon_names()[0]:
                 events.lose()
         elif rule_for(self._rules, name):

@@ -7,23 +7,24 @@ import time
 from collections.abc import Callable, Collection
 from math import inf
 
+from reaper.background import Call
 from reaper.daemon.agenda import Agenda, descriptors_for_sweeps
 from reaper.daemon.creation import Creations
 from reaper.daemon.events import Events
 from reaper.daemon.observations import Observations
-from reaper.judge.history import OUTAGE, History, WatchHistory
-from reaper.judge.visit import Visit
 from reaper.linux import kernel_locks, machine, mounts
 from reaper.linux.directory import Directory
 from reaper.linux.process_table import TABLE
 from reaper.model import Action, Config, Judgement, Kind, Outcome, Reason, Watch
-from reaper.report import problems, wording
+from reaper.report import attention, problems, wording
 from reaper.report.journal import Event
 from reaper.report.problems import OpenProblems
 from reaper.report.summary import Summary
+from reaper.sweep.history import OUTAGE, History, WatchHistory
 from reaper.sweep.preparing import Preparations
 from reaper.sweep.reaping import OnReap
 from reaper.sweep.rules import Rules
+from reaper.sweep.visit import Visit
 from reaper.sweep.walk import ABSENT, Access, Sweep
 
 _RETRY_UNREADABLE = 1.0
@@ -82,13 +83,14 @@ class Worker(threading.Thread):
     def run(self) -> None:
         try:
             while not self._stopping:
-                self._turn(self._sleep())
+                self._attend_to(self._sleep())
         except BaseException:
             self.crashed = True
             self._on_news()
             raise
         self._observations.take_events()
         self._observations.holds.log()
+        self._preparations.close()
         self._creations.close()
         self._events.close()
         self._agenda.close()
@@ -103,11 +105,9 @@ class Worker(threading.Thread):
         self._note_progress()
         self._busy_since = None
         now = time.monotonic()
-        until = (
-            now
-            if self._events.pending
-            else max(self._agenda.next_deadline(min(self._next_sweep, self._observations.holds.due)), now)
-        )
+        until = now
+        if not self._events.pending:
+            until = max(self._agenda.next_deadline(min(self._next_sweep, self._observations.holds.due)), now)
         exited = self._take_exits(until - now)
         self._busy_since = time.monotonic()
         if self._busy_since > until + OUTAGE:  # we were frozen, and so perhaps were the owners
@@ -121,7 +121,7 @@ class Worker(threading.Thread):
                 history.awaited = None
         return paths
 
-    def _turn(self, exited: list[str]) -> None:
+    def _attend_to(self, exited: list[str]) -> None:
         try:
             self._recheck(exited, hurried=True)
             if self._events.lost or time.monotonic() >= self._next_sweep:
@@ -130,7 +130,7 @@ class Worker(threading.Thread):
             self._recheck([*self._agenda.take_due(), *self._preparations.take_ready()], hurried=False)
         except OSError as error:
             self._give_up_for_now(error)
-        self._preparations.end_turns()
+        self._preparations.release_the_finished()
         self._observations.take_events()
         if time.monotonic() >= self._observations.holds.due:
             self._observations.holds.log()
@@ -160,29 +160,20 @@ class Worker(threading.Thread):
             sweep.visit.kernel_locks = table
         sweep.wait, sweep.on_enter = _CLAIM_WAIT, self._follow
         sweep.descriptors = self._descriptors
-        self._remote, self._creations.followed.skew = sweep.visit.root.network, sweep.visit.skew
+        self._remote, self._creations.followed.skew = sweep.visit.root.network, sweep.visit.site.skew
         return sweep
 
     def _serve_exits_while_reading_kernel_locks(self) -> kernel_locks.Table | None:
         """The kernel takes longer over its table than we take over a reap. With None, the visit reads it itself."""
         if not self._agenda.awaits_exits:
             return None
-        tables: list[kernel_locks.Table | None] = []
-
-        def read() -> None:
-            try:
-                tables.append(kernel_locks.Table())
-            except Exception:  # the visit meets it again, where it is handled
-                tables.append(None)
-            self._agenda.wake()
-
         try:
-            threading.Thread(target=read, name="kernel locks", daemon=True).start()
-        except RuntimeError:
+            reading = Call(kernel_locks.Table, on_end=self._agenda.wake, name="kernel locks")
+        except OSError:
             return None
-        while not tables:
+        while not reading.has_ended():
             self._recheck(self._take_exits(OUTAGE / 2), hurried=True)
-        return tables[0]
+        return reading.result()
 
     def _follow(self, directory: Directory, rules: Rules) -> None:
         try:
@@ -312,8 +303,10 @@ class Worker(threading.Thread):
             after = min(after, due - (time.monotonic() - visit.began) + 0.001)
             if self._remote and (ttl := rule.ttl_for(judgement.contents)):
                 after = min(after, ttl / 3)  # so that no outage long enough to stop a heartbeat goes unnoticed
-        if (limit := judgement.warn_after) and judgement.blocking is not None and not judgement.is_long_held:
-            after = min(after, limit - judgement.blocking + 0.01)
+        if limit := attention.warn_after(judgement):
+            blocked_for = attention.blocking(judgement)
+            if blocked_for is not None and blocked_for < limit:
+                after = min(after, limit - blocked_for + 0.01)
         if reason is Reason.CHANGED or _may_change_unnoticed(reason, judgement):
             history.polled_since = history.polled_since or visit.began
             after = min(after, max((visit.began - history.polled_since) / 2, 0.005))
@@ -335,8 +328,8 @@ def _may_change_unnoticed(reason: Reason, judgement: Judgement) -> bool:
     """No event will tell when a lock directory gets its `pid`, or when a process lets go of a lock or leaves a job."""
     contents, snapshot, evidence = judgement.contents, judgement.snapshot, judgement.evidence
     if reason is Reason.HELD:
-        return contents.format not in ("", "flock") and not evidence.flock_file
-    if judgement.is_outlived:
+        return attention.blocks_by_existing(judgement)
+    if attention.is_outlived(judgement):
         return True
     unfinished = contents.pid is None and (
         snapshot.kind is Kind.DIRECTORY or snapshot.links > 1 or bool(evidence.owner.detail)

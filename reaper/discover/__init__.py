@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import os
-import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 
+from reaper.background import Call
 from reaper.discover.findings import BY_KERNEL, Examiner, Found, RuleFor
 from reaper.discover.search import Candidates, Search
 from reaper.linux import mounts, symlinks
@@ -71,14 +71,8 @@ class Scan:
         return top if top in tops else None
 
     def _in_time(self, path: str, work: Callable[[], None], search: Search | None = None) -> None:
-        """In a thread that is left behind if it hangs."""
-        thread = threading.Thread(target=work, daemon=True)
-        thread.start()
-        progress, since = None, time.monotonic()
-        while True:
-            thread.join(_TICK)
-            if not thread.is_alive():
-                return
+        call, progress, since = Call(work), None, time.monotonic()
+        while not call.has_ended(within=_TICK):
             here, entries = (search.current, search.entries) if search else (path, 0)
             if progress != (progress := (here, entries, self._steps)):
                 since = time.monotonic()
@@ -86,6 +80,7 @@ class Scan:
                 self.failures.append((path, wording.why_hung(self._timeout)))
                 return
             self._on_progress(self.entries + entries, len(self._found), here)
+        call.result()
 
     def _walk(self, search: Search) -> None:
         for candidates in search.run():

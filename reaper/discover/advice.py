@@ -11,7 +11,7 @@ from reaper.formats.fields import Leftover
 from reaper.linux import processes
 from reaper.linux.processes import Presence
 from reaper.model import Judgement, Reason, State, Unrecognised
-from reaper.report import wording
+from reaper.report import attention, wording
 from reaper.text import pattern_for, printable
 
 MAX_RULES = 1000  # as in a config
@@ -41,7 +41,7 @@ def next_step(found: Found) -> str:
         return f"it is {why.why}"
     if outcome.reason is Reason.KERNEL_MANAGED:
         return "none: it blocks nobody"
-    if not (judgement.is_long_held or judgement.never_goes or judgement.verdict.is_stale):
+    if not (attention.is_long_held(judgement) or attention.never_goes(judgement) or judgement.verdict.is_stale):
         return f"none: {wording.why(outcome)}"
     if found.likely_pid:
         runs = "is not running" if processes.look(found.likely_pid).presence is Presence.EXITED else "is running"
@@ -71,7 +71,8 @@ def suggestion(all_found: Iterable[Found]) -> Iterator[str]:
         yield f"  - path: {_quoted(directory)}"
         yield "    match:"
         yield from (f"      - {_quoted(pattern)}  # {printable(what)}" for pattern, what in patterns.items())
-        yield from [f"    format: {declared}"] * (declared != "auto")
+        if declared != "auto":
+            yield f"    format: {declared}"
         yield "    if_alive: keep  # also past a time limit that the lock itself records"
     if left_out:
         yield from ("", "# Left out:")
@@ -88,7 +89,7 @@ def _why_left_out(found: Found, judgement: Judgement) -> str:
         return "it carries a kernel lock, which cannot go stale"
     if found.found_by == BY_CONTENT:
         return "only its content looks like a lock; if it is one, add it"
-    if judgement.rule.format not in ("auto", "git") and not judgement.never_goes:
+    if judgement.rule.format not in ("auto", "git") and not attention.never_goes(judgement):
         return ""
     if not contents.pid or contents.or_else or (owner.state is State.UNKNOWN and not owner.live_pid):
         return "nothing can prove that it is dead; it needs a ttl above its job's longest run, which only you know"

@@ -1,4 +1,4 @@
-"""Which candidates are locks, and whose. The verdict is the one judge's."""
+"""Which candidates are locks, and whose. The verdict is the gate's."""
 
 from __future__ import annotations
 
@@ -11,11 +11,15 @@ from typing import NamedTuple, Optional
 from reaper import formats
 from reaper.discover.search import Candidates
 from reaper.formats.fields import MAX_PID, Format, Leftover
-from reaper.judge import Batch, git, judge
-from reaper.judge.visit import Visit, last_known_time
+from reaper.gate import verdict
+from reaper.gate.nomination import Nomination
+from reaper.gate.verdict import Failure, Result
 from reaper.linux import kernel_locks, processes, snapshots
 from reaper.linux.directory import Directory
-from reaper.model import Action, Config, Contents, Judgement, Kind, Outcome, Reason, Rule, State, Watch
+from reaper.model import Action, Config, Contents, Judgement, Kind, Outcome, Reason, Rule, State
+from reaper.proofs import git
+from reaper.proofs.sharing import Hosts, beacon_names
+from reaper.proofs.site import Site
 from reaper.report import wording
 
 BY_NAME, BY_CONTENT, BY_KERNEL = "name", "content", "kernel"
@@ -49,24 +53,22 @@ class Examiner:
         if not wanted:
             return
         with Directory.open(path) as directory:
-            visit = Visit(directory, Watch(path, (Rule(),)), self._config, last_known_time, None, hurried=False)
-            visit.kernel_locks = self.kernel_locks
-            is_gits = git.repository_of(path) is not None
+            hosts = Hosts(directory, (Rule(),), self._config.host_aliases, beacon_names(directory))
+            site, is_gits = Site(hosts, hosts.last_known_time(), self._config.file), git.repository_of(path) is not None
             for start in range(0, len(wanted), _BATCH):
-                with closing(Batch(visit, directory)) as batch:
-                    rules = {name: self._rule(path, name, is_gits) for name in wanted[start : start + _BATCH]}
-                    for name, (rule, _) in rules.items():
-                        with suppress(OSError):  # the judge meets it again
-                            batch.add(name, rule)
-                    for name, (rule, is_watched) in rules.items():
-                        found = _judged(batch, name, rule, names[name])
-                        if found and _is_likely(found, candidates.is_for_locks):
-                            yield found._replace(is_watched=is_watched)
+                rules = {name: self._rule(path, name, is_gits) for name in wanted[start : start + _BATCH]}
+                find = self.kernel_locks.find
+                nominations = [Nomination(name, rule, find_kernel_lock=find) for name, (rule, _) in rules.items()]
+                for result in verdict.judge(site, directory, nominations):
+                    found = _found(directory, result, names[result.name])
+                    if found and _is_likely(found, candidates.is_for_locks):
+                        yield found._replace(is_watched=rules[result.name][1])
 
     def _rule(self, directory: str, name: str, is_gits: bool) -> tuple[Rule, bool]:
         if rule := self._rule_for(directory, name):
             return rule, True
-        return Rule(format="git" if is_gits and name.endswith(".lock") else formats.format_for(directory, name)), False
+        usual = "git" if is_gits and name.endswith(".lock") else formats.format_for(directory, name)
+        return Rule(match=("*",), format=usual), False
 
 
 def _is_no_lock(program: Format | None) -> bool:
@@ -86,16 +88,12 @@ def _names_an_owner(directory: str, name: str) -> bool:
     return isinstance(contents, Contents) and contents.pid is not None and not contents.or_else
 
 
-def _judged(batch: Batch, name: str, rule: Rule, found_by: str) -> Found | None:
-    directory = batch.directory
-    path, program = directory.prefix + name, formats.named(directory.real, name)
-    try:
-        judgement = judge(batch, name, rule)
-    except OSError as error:
-        if error.errno in snapshots.VANISHED:
+def _found(directory: Directory, judgement: Result, found_by: str) -> Found | None:
+    path, program = directory.prefix + judgement.name, formats.named(directory.real, judgement.name)
+    if isinstance(judgement, Failure):
+        if judgement.error.errno in snapshots.VANISHED:
             return None
-        message = f"cannot be read: {wording.cause(error, directory)}"
-        return Found(Outcome(path, Action.FAILED, Reason.ERROR, error=message), found_by, program=program)
+        return Found(wording.unreadable(directory, judgement.name, judgement.error), found_by, program=program)
     reap, reason, _ = judgement.verdict
     if judgement.contents.guard:
         program = formats.named(directory.real, judgement.contents.guard)

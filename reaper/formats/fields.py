@@ -66,7 +66,6 @@ class Format(NamedTuple):
     blocks_by_existing: bool = False  # although its owner also flocks it
     mtime_is_expiry: bool = False  # so the ctime is its sign of life
     links_go_with_it: bool = False  # its hard links are removed too
-    needs_idle_git: bool = False
     runs_as: str = ""  # it names no owner, so any process with this in its name may be the one
     query: str = ""  # it is always there, as an SQLite file in which this finds a row while it is locked
 

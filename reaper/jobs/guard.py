@@ -13,10 +13,10 @@ import time
 from contextlib import suppress
 
 from reaper.jobs.lease import BEAT, Lease
-from reaper.judge.children import Children
 from reaper.linux import processes, snapshots
 from reaper.linux.directory import Directory
 from reaper.model import Contents, Job
+from reaper.proofs.children import Children
 
 _SHELL = 'exec 3<&0; { read dismissed <&3 || exec "$@"; } &'  # in the background, so that it is not the program's child
 _PYTHON = "import sys; sys.path.insert(0, sys.argv[1]); from reaper.jobs.guard import stand_in; stand_in(*sys.argv[2:])"

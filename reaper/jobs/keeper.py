@@ -12,13 +12,13 @@ from enum import IntEnum
 from math import inf
 from typing import NamedTuple
 
+from reaper import own_files
 from reaper.jobs import tree
 from reaper.jobs.errors import Blocked, LockBusy, LockError
 from reaper.jobs.lease import Lease
 from reaper.jobs.log import Log
 from reaper.jobs.turn import Terms, Turn
-from reaper.linux import machine, processes
-from reaper.linux.directory import has_a_say
+from reaper.linux import machine, processes, snapshots
 from reaper.report import journal
 from reaper.report.journal import Event
 from reaper.text import duration
@@ -157,8 +157,7 @@ class Keeper:
         self._log.write_aside(Event.STARTED, f"started as PID {self._job}", {"JOB_PID": self._job})
         outcome, why = self._supervise(lease, began + (self._plan.timeout or inf))
         took = time.monotonic() - began
-        # Once the caller has the main process's status, that is the job's.
-        status = self._status or 0 if self._answered or not why else TIMED_OUT if outcome == "timeout" else FAILED
+        status = self._exit_status(outcome)
         ending = f"was stopped ({why})" if why else f"exited with status {status}"
         if why:
             journal.complain(f"{lease.path}: the job was stopped: {why}")
@@ -166,11 +165,19 @@ class Keeper:
             turn.end(outcome, status, took)
         except LockError as error:
             journal.log(Event.FAILED, str(error), {"LOCK": lease.path}, echo=True)
-            status = status if self._answered else status or FAILED
+            if status == 0 and not self._answered:
+                status = FAILED
             ending += ", but its lock was not released"
         fields = {"JOB_PID": self._job, "DURATION": round(took, 3), "EXIT_STATUS": status, "OUTCOME": outcome}
         self._log.finish(f"{ending} after {duration(took)}", fields, failed=bool(status or why))
         self._answer(status)
+
+    def _exit_status(self, outcome: str) -> int:
+        if outcome == "exited" or self._answered:  # once the caller has the main process's status, that is the job's
+            return self._status or 0
+        if outcome == "timeout":
+            return TIMED_OUT
+        return FAILED
 
     def _supervise(self, lease: Lease, deadline: float) -> tuple[str, str]:
         answer_at = inf
@@ -219,8 +226,8 @@ class Keeper:
 def _stops_us(stop_file: str) -> bool:
     """Like PAUSE, in a sticky directory it counts only for those whose files its owner could remove."""
     try:
-        info = os.lstat(stop_file)
-        return has_a_say(os.stat(os.path.dirname(stop_file) or "."), info, os.geteuid())
+        file = snapshots.describe(os.lstat(stop_file))
+        return own_files.counts(os.stat(os.path.dirname(stop_file) or "."), file, os.geteuid())
     except (FileNotFoundError, NotADirectoryError):
         return False
     except OSError as error:

@@ -11,11 +11,13 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 
-from reaper import removal
+from reaper.background import Call
 from reaper.formats import protection
+from reaper.gate import removing
 from reaper.jobs.errors import LockBusy, LockError
-from reaper.linux import machine, own_files, snapshots
+from reaper.linux import machine, snapshots
 from reaper.linux.directory import Directory
+from reaper.own_files import tokens, writing
 from reaper.report.wording import cause
 from reaper.sweep.reaping import Reaping
 from reaper.text import MAX_DURATION, duration
@@ -79,7 +81,7 @@ class Lease:
         }
         content, before = json.dumps(said).encode() + b"\n", machine.uptime()
         # A link appears whole or not at all, and is exclusive on NFS too.
-        with own_files.new_file(directory.fd, content) as (temporary, _):
+        with writing.new_file(directory.fd, content) as (temporary, _):
             with suppress(FileExistsError, FileNotFoundError):
                 os.link(temporary, self._name, src_dir_fd=directory.fd, dst_dir_fd=directory.fd)
             # NFS may repeat a link that worked and report the failure, so go by what is there.
@@ -139,29 +141,27 @@ class Lease:
 
     def release(self, last_words: Callable[[], None] = lambda: None) -> None:
         """Gives up after a while on a hung mount, where the lock is left to expire."""
-        errors: list[OSError] = []
-        thread = threading.Thread(target=self._release, args=(last_words, errors), daemon=True)
-        thread.start()
-        patience = max(own_files.PATIENCE + 5, min(self.time_left(), _LONGEST_RELEASE))
-        thread.join(2.0 if self._expired else patience)
-        self._ending.set()
-        if errors or thread.is_alive():
-            why = cause(errors[0]) if errors else "its file system does not answer"
-            raise LockError(f"cannot release {self.path}: {why}")
+        patience = max(tokens.PATIENCE + 5, min(self.time_left(), _LONGEST_RELEASE))
+        try:
+            releasing = Call(partial(self._release, last_words), name="release")
+            if not releasing.has_ended(within=2.0 if self._expired else patience):
+                raise OSError("its file system does not answer")
+            releasing.result()
+        except FileNotFoundError:  # it has gone, or its directory has
+            return
+        except OSError as error:
+            raise LockError(f"cannot release {self.path}: {cause(error)}") from error
+        finally:
+            self._ending.set()
 
-    def _release(self, last_words: Callable[[], None], errors: list[OSError]) -> None:
+    def _release(self, last_words: Callable[[], None]) -> None:
         if not self.why_lost():
             last_words()
         self._ending.set()
         if self._heart:
             self._heart.join()
         self._state[_ENDED] = self._state[_ENDED] or _RELEASED
-        try:
-            with Directory.open(self._directory) as directory:
-                # A release is no reap, but on its way it may finish one that a crashed reaper left.
-                clock = partial(own_files.server_time, directory.fd) if directory.network else time.time
-                removal.release(Reaping(directory, (), clock), self._name, self.content, lambda: not self.why_lost())
-        except FileNotFoundError:  # the directory went, and the lock with it
-            return
-        except OSError as error:
-            errors.append(error)
+        with Directory.open(self._directory) as directory:
+            # A release is no reap, but on its way it may finish one that a crashed reaper left.
+            clock = partial(writing.server_time, directory.fd) if directory.network else time.time
+            removing.release(Reaping(directory, (), clock), self._name, self.content, lambda: not self.why_lost())

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import os
 import re
-import threading
 from contextlib import suppress
+from functools import partial
 
+from reaper.background import Call
 from reaper.jobs.errors import LockError
 from reaper.linux import snapshots
 from reaper.report import journal
@@ -18,14 +19,13 @@ _RESERVED = "event time host lock command message job_pid duration exit_status o
 
 class Log:
     def __init__(self, lock: str, command: list[str], counts_file: str) -> None:
-        self._command = " ".join(word if re.fullmatch(r"[\w@%+=:,./-]+", word) else repr(word) for word in command)[
-            :500
-        ]
+        words = (word if re.fullmatch(r"[\w@%+=:,./-]+", word) else repr(word) for word in command)
+        self._command = " ".join(words)[:500]
         self._lock = lock
         self._counts_file = counts_file
         self._counts: int | None = None
         self._log: int | None = None
-        self._writer: threading.Thread | None = None
+        self._writer: Call[None] | None = None
 
     def open(self, path: str | None) -> None:
         try:
@@ -49,12 +49,11 @@ class Log:
 
     def write_aside(self, event: Event, message: str, fields: Fields) -> None:
         """For while the job runs: a log on a hung mount must not keep us from stopping it."""
-        self._writer = threading.Thread(target=self.write, args=(event, message, fields), daemon=True)
-        self._writer.start()
+        self._writer = Call(partial(self.write, event, message, fields), name="log")
 
     def finish(self, message: str, fields: Fields, failed: bool) -> None:
         if self._writer:
-            self._writer.join()
+            self._writer.result()
         counts = self._take_counts()
         message += "".join(f", {name.lower()} {count}" for name, count in counts.items())
         self.write(Event.FINISHED, message, {**fields, **counts}, journal.WARNING if failed else None)

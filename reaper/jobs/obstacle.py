@@ -12,7 +12,7 @@ from math import inf
 from reaper.config import DEFAULT_FILE, ConfigError
 from reaper.jobs.errors import Blocked, LockBusy, LockError
 from reaper.model import Action, Config, Judgement, Outcome, Reason, Rule, State
-from reaper.report import wording
+from reaper.report import attention, wording
 from reaper.sweep.preparing import Preparations
 from reaper.sweep.rules import locate
 from reaper.sweep.walk import Access, Sweep, to_the_end
@@ -25,8 +25,10 @@ def clear_if_stale(directory: str, name: str, config_file: str | None) -> LockBu
     """None if it is worth trying again at once."""
     config, rule, fault = _config(config_file)
     located = locate(config, directory, name, rule)
-    # A rule's dry run holds back the watch, not a job that recovers its own lock.
-    watch = located.watch._replace(rules=tuple(each._replace(dry_run=False) for each in located.watch.rules))
+    # A dry run or an `exclude` holds back the watch, not a job that recovers its own lock.
+    # A config that cannot be used may have a rule that would keep the lock, so then nothing is removed.
+    rules = tuple(each._replace(dry_run=bool(fault), is_excluded=False) for each in located.watch.rules)
+    watch = located.watch._replace(rules=rules)
     outcomes, preparations = [], Preparations(retry_after=inf)
     for hurried in (True, False):  # only the slow table of kernel locks shows that an empty file is in use
         begin = partial(Sweep, watch, located.config, Access.REMOVE, hurried=hurried, preparations=preparations)
@@ -43,6 +45,8 @@ def clear_if_stale(directory: str, name: str, config_file: str | None) -> LockBu
             continue
         if judgement is None or outcome.reason is Reason.ERROR:
             raise LockError(printable(f"{outcome.path}: {wording.why(outcome)}"))
+        if outcome.action is Action.WOULD_REAP:
+            raise LockError(printable(f"{outcome.path} is stale, but stays{fault}"))
         owner = judgement.contents.pid, judgement.contents.host
         if advice := _advice(outcome, judgement):
             explain = shlex.join(["reaper", "explain", outcome.path, *(["-c", config_file] if config_file else [])])
@@ -74,7 +78,7 @@ def _advice(outcome: Outcome, judgement: Judgement) -> str:
         return f"is kept: {why}"
     if owner.survivors and judgement.contents.keeper:
         return f"is kept by what an earlier run left behind: {why}; end that, or use `--children ignore`"
-    if judgement.is_outlived and judgement.is_long_held:
+    if attention.is_outlived(judgement) and attention.is_long_held(judgement):
         return f"is kept by another process than its owner: {why}"
     unknown = owner.state is State.UNKNOWN and outcome.reason is owner.reason and judgement.verdict.due is None
     may_be_alive = owner.live_pid or (owner.host_up and owner.reason is Reason.FOREIGN_HOST)

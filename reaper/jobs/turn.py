@@ -11,11 +11,12 @@ from typing import NamedTuple
 
 from reaper.jobs.errors import Blocked, LockBusy, LockError, TooSoon
 from reaper.jobs.lease import Lease
-from reaper.linux import machine, own_files
+from reaper.linux import machine
 from reaper.linux.directory import Directory
-from reaper.model import JobRecord
+from reaper.own_files import writing
 from reaper.report import journal, wording
 from reaper.report.journal import Event
+from reaper.report.summary import JobRecord
 from reaper.sweep import job_records
 from reaper.text import duration
 
@@ -105,7 +106,7 @@ class Turn:
             self._check_interval(record)
 
     def _read(self, directory: Directory) -> JobRecord:
-        now = own_files.server_time(directory.fd)
+        now = writing.server_time(directory.fd)
         directory.refresh()
         record = job_records.read(directory, self._name, now, os.geteuid())
         return record if record and not record.damage else JobRecord(self._terms.lock, now, since=now)

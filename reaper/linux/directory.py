@@ -130,12 +130,3 @@ class Directory:
     def could_remove(self, uid: int, lock_uid: int | None = None) -> bool:
         """Whether a user who could create a file here could also remove that user's lock, or with None, any lock."""
         return not self.sticky or uid in (0, self.info.st_uid, lock_uid)
-
-    def trusts(self, info: os.stat_result, lock_uid: int | None = None) -> bool:
-        return has_a_say(self.info, info, lock_uid)
-
-
-def has_a_say(directory: os.stat_result, file: os.stat_result, lock_uid: int | None) -> bool:
-    """Whether a file in that directory counts for that user's locks, or with None, for every lock."""
-    forged = file.st_nlink > 1 and not stat.S_ISDIR(file.st_mode)  # a link to a file of root's
-    return not directory.st_mode & stat.S_ISVTX or (file.st_uid in (0, directory.st_uid, lock_uid) and not forged)

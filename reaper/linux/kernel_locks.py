@@ -5,9 +5,10 @@ from __future__ import annotations
 import fcntl
 import os
 import struct
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
+from typing import NamedTuple
 
 from reaper.compat import F_OFD_GETLK, cached_property
 from reaper.linux import machine, processes
@@ -33,8 +34,22 @@ def _parse(line: bytes) -> tuple[FileId, int, bool] | None:
     return (os.makedev(int(major, 16), int(minor, 16)), int(inode)), int(fields[4]), fields[3] == b"WRITE"
 
 
+class _Listed(NamedTuple):
+    """A kernel lock, as the descriptor that holds it shows it."""
+
+    file: FileId
+    opener: Opener
+    exclusive: bool
+
+    def is_on(self, device: int) -> bool:
+        try:
+            return os.stat(f"/proc/{self.opener.pid}/fd/{self.opener.fd}").st_dev == device
+        except OSError:
+            return True  # we cannot tell, and doubt keeps the lock
+
+
 def _files_of(directory: Directory, snapshot: Snapshot) -> list[FileId]:
-    # btrfs and overlayfs give stat another device than the one in the table.
+    """On btrfs and overlayfs the table has the mount's device, on which two files can have the same inode number."""
     inodes = [snapshot.inode, *(entry.inode for _, entry in snapshot.entries)]
     return [(device, inode) for inode in inodes for device in (snapshot.device, directory.mount.device)]
 
@@ -42,6 +57,14 @@ def _files_of(directory: Directory, snapshot: Snapshot) -> list[FileId]:
 class Held:
     def __init__(self, exclusive: bool, listed_pid: int, find_opener: Callable[[], Opener | None]) -> None:
         self.exclusive, self._listed, self._find_opener = exclusive, listed_pid, find_opener
+        self.may_be_another_files = False
+
+    @classmethod
+    def among(cls, locks: Sequence[_Listed]) -> Held | None:
+        if not locks:
+            return None
+        strongest = max(locks, key=lambda each: each.exclusive)
+        return cls(strongest.exclusive, strongest.opener.pid, lambda: strongest.opener)
 
     @cached_property
     def opener(self) -> Opener | None:
@@ -52,7 +75,8 @@ class Held:
     def holder(self) -> int | None:
         if self.opener:
             return self.opener.pid
-        return self._listed if self._listed > 0 and processes.look(self._listed).presence is Presence.RUNNING else None
+        is_running = self._listed > 0 and processes.look(self._listed).presence is Presence.RUNNING
+        return self._listed if is_running else None
 
     @cached_property
     def holder_age(self) -> float | None:
@@ -66,16 +90,15 @@ class Table:
     """
 
     def __init__(self) -> None:
-        self._locks: dict[FileId, tuple[int, bool]] = {}
+        self._locks: dict[FileId, list[tuple[bool, int]]] = {}  # whether each is exclusive, and who took it
         with suppress(FileNotFoundError, PermissionError):
             for file, pid, exclusive in filter(None, map(_parse, machine.read("/proc/locks").splitlines())):
-                if exclusive or file not in self._locks:
-                    self._locks[file] = pid, exclusive
-        self._inodes = {inode for _, inode in self._locks}
+                self._locks.setdefault(file, []).append((exclusive, pid))
+        self.inodes = {inode for _, inode in self._locks}
 
     def paths(self) -> list[str]:
         """Of the locked files, as their holders opened them."""
-        holders = (self._opener(file, pid) for file, (pid, _) in self._locks.items())
+        holders = (self._opener(file, pid) for file, locks in self._locks.items() for _, pid in locks)
         found = []
         for holder in filter(None, holders):
             with suppress(OSError):
@@ -83,48 +106,55 @@ class Table:
         return found
 
     def find(self, directory: Directory, snapshot: Snapshot) -> Held | None:
-        for file in _files_of(directory, snapshot) if snapshot.inode in self._inodes or snapshot.entries else ():
-            if file in self._locks:
-                pid, exclusive = self._locks[file]
-                return Held(exclusive, pid, partial(self._opener, file, pid))
+        if snapshot.inode not in self.inodes and not snapshot.entries:
+            return None
+        for file in filter(self._locks.__contains__, _files_of(directory, snapshot)):
+            exclusive, pid = max(self._locks[file])
+            held = Held(exclusive, pid, partial(self._opener, file, pid))
+            if file[0] == snapshot.device:
+                return held
+            # Only the holders' descriptors tell which file with that inode number they have.
+            seen = [each for each in self._locked_by_anyone if each.file == file]
+            if confirmed := Held.among([each for each in seen if each.is_on(snapshot.device)]):
+                return confirmed
+            if len(seen) < len(self._locks[file]):
+                held.may_be_another_files = True
+                return held
         return None
 
     def _opener(self, file: FileId, listed_pid: int) -> Opener | None:
         """The table may name a helper that has exited, as after `exec 9>f; flock 9`, so ask who has it open."""
-        found = _locked_by(listed_pid).get(file) or self._locked_by_anyone.get(file)
-        return found[0] if found else None
+        for each in _locked_by(listed_pid):
+            if each.file == file:
+                return each.opener
+        return next((each.opener for each in self._locked_by_anyone if each.file == file), None)
 
     @cached_property
-    def _locked_by_anyone(self) -> dict[FileId, tuple[Opener, bool]]:
-        return {file: held for pid in reversed(processes.all_pids()) for file, held in _locked_by(pid).items()}
+    def _locked_by_anyone(self) -> list[_Listed]:
+        return [each for pid in processes.all_pids() for each in _locked_by(pid)]
 
 
 def held_by(pids: Iterable[int], directory: Directory, snapshot: Snapshot) -> Held | None:
     """Far quicker than the table, where it is clear whom to ask."""
     files = _files_of(directory, snapshot)
-    found = [
-        held for pid in pids for file, held in _locked_by(pid).items() if file in files and not held[0].is_a_reaper
-    ]
-    if not found:
-        return None
-    opener, exclusive = max(found, key=lambda held: held[1])
-    return Held(exclusive, opener.pid, lambda: opener)
+    alike = [each for pid in pids for each in _locked_by(pid) if each.file in files and not each.opener.is_a_reaper]
+    return Held.among([each for each in alike if each.file[0] == snapshot.device or each.is_on(snapshot.device)])
 
 
-def _locked_by(pid: int) -> dict[FileId, tuple[Opener, bool]]:
-    files: dict[FileId, tuple[Opener, bool]] = {}
+def _locked_by(pid: int) -> list[_Listed]:
+    found: list[_Listed] = []
     try:
         descriptors = os.listdir(f"/proc/{pid}/fdinfo")
     except OSError:
-        return files
+        return found
     for fd in descriptors:
         try:
             head, *lines = machine.read(f"/proc/{pid}/fdinfo/{fd}").split(b"\nlock:")
         except OSError:
             continue
         for file, _, exclusive in filter(None, (_parse(line.partition(b"\n")[0]) for line in lines)):
-            files[file] = Opener.of(pid, fd, head), exclusive
-    return files
+            found.append(_Listed(file, Opener.of(pid, fd, head), exclusive))
+    return found
 
 
 def posix_holder(directory: Directory, name: str) -> int | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import select
 import time
 from functools import cache
@@ -41,6 +42,11 @@ def spare_descriptors() -> int:
 
 def host_name() -> str:
     return os.uname().nodename
+
+
+@cache
+def kernel_version() -> tuple[int, ...]:
+    return tuple(map(int, re.findall("[0-9]+", os.uname().release)[:2]))
 
 
 @cache

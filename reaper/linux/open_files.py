@@ -6,6 +6,7 @@ import errno
 import fcntl
 import os
 import signal
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ from reaper.linux.snapshots import Pin
 from reaper.model import Kind, Snapshot
 
 _PIN_FLAGS = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
+_IN_MEMORY = ("tmpfs", "ramfs", "devtmpfs", "rootfs", "overlay")
 
 
 class Opener(NamedTuple):
@@ -39,7 +41,7 @@ class Opener(NamedTuple):
 
 def is_open_elsewhere(directory: Directory, fd: int, snapshot: Snapshot, for_writing: bool = False) -> bool | None:
     """Any other descriptor rules out a write lease, and a writer's a read lease. None where the kernel grants none."""
-    if directory.network:
+    if directory.network or not (for_writing or _grants_write_leases(directory)):
         return None
     for name, entry in snapshot.entries:
         entry_fd = snapshots.open_patiently(fd, name)
@@ -58,6 +60,11 @@ def is_open_elsewhere(directory: Directory, fd: int, snapshot: Snapshot, for_wri
     with suppress(BlockingIOError):  # the kernel has ended it, since we were frozen
         fcntl.fcntl(fd, F_SETLEASE, fcntl.F_UNLCK)
     return False
+
+
+def _grants_write_leases(directory: Directory) -> bool:
+    """Before Linux 5.3, the kernel took such a file system's own reference to a file for another process's."""
+    return machine.kernel_version() >= (5, 3) or directory.mount.type not in _IN_MEMORY
 
 
 class OpenFiles:
@@ -83,18 +90,29 @@ class OpenFiles:
         refused = is_open_elsewhere(directory, pin.fd, snapshot)
         if refused is False:
             return []
-        found = []
-        names = {name, *directory.names_of(snapshot.inode)} if snapshot.links > 1 else {name}
-        for each, wanted in snapshot.entries or [(each, snapshot) for each in names]:
-            for pid, fd in self._by_name.get(each, ()):
-                with suppress(FileNotFoundError, ProcessLookupError, PermissionError):
-                    info = os.stat(f"/proc/{pid}/fd/{fd}")
-                    if (info.st_dev, info.st_ino) == (wanted.device, wanted.inode) and (pid, fd) != (
-                        os.getpid(),
-                        str(pin.fd),
-                    ):
-                        found.append(Opener.of(pid, fd, machine.read(f"/proc/{pid}/fdinfo/{fd}")))
+        found = [each for name, file in self._files_of(name, snapshot) for each in self._in_proc(name, file, pin)]
+        if found:
+            return [opener for opener in found if not opener.is_a_reaper]
         # The NFS server keeps files open long after its clients have closed them.
-        if refused and not found and not mounts.is_exported(directory.real):
-            return [Opener(0, os.O_RDWR)] if is_open_elsewhere(directory, pin.fd, snapshot) else []
-        return [opener for opener in found if not opener.is_a_reaper]
+        if directory.network or mounts.is_exported(directory.real):
+            return []
+        # Ask again, since it may have been closed meanwhile. Without a write lease, a read lease still finds a writer.
+        is_hidden = is_open_elsewhere(directory, pin.fd, snapshot, for_writing=refused is None)
+        return [Opener(0, os.O_RDWR)] if is_hidden else []
+
+    def _files_of(self, name: str, lock: Snapshot) -> Sequence[tuple[str, Snapshot]]:
+        if lock.entries:
+            return lock.entries
+        other_names = self._directory.names_of(lock.inode) if lock.links > 1 else []
+        return [(each, lock) for each in {name, *other_names}]
+
+    def _in_proc(self, name: str, file: Snapshot, pin: Pin) -> list[Opener]:
+        found = []
+        for pid, fd in self._by_name.get(name, ()):
+            if (pid, fd) == (os.getpid(), str(pin.fd)):
+                continue
+            with suppress(FileNotFoundError, ProcessLookupError, PermissionError):
+                info = os.stat(f"/proc/{pid}/fd/{fd}")
+                if (info.st_dev, info.st_ino) == (file.device, file.inode):
+                    found.append(Opener.of(pid, fd, machine.read(f"/proc/{pid}/fdinfo/{fd}")))
+        return found

@@ -82,20 +82,35 @@ def _without_pidfd(pid: int) -> Process:
     return Process(Presence.RUNNING, ticks, None if leader == pid else leader, bool(flags & _PF_KTHREAD))
 
 
+def _stat(pid: int | Literal["self"]) -> list[bytes]:
+    """The fields of /proc/PID/stat from the third on."""
+    fd = os.open(f"/proc/{pid}/stat", os.O_RDONLY)
+    try:
+        return os.read(fd, 1024).rpartition(b") ")[2].split(b" ", 20)
+    finally:
+        os.close(fd)
+
+
 def _start_and_flags(pid: int | Literal["self"]) -> tuple[int | None, int]:
     try:
-        fd = os.open(f"/proc/{pid}/stat", os.O_RDONLY)
-        try:
-            fields = os.read(fd, 1024).rpartition(b") ")[2].split(b" ", 20)
-            return int(fields[19]), int(fields[6])
-        finally:
-            os.close(fd)
+        fields = _stat(pid)
+        return int(fields[19]), int(fields[6])
     except (OSError, IndexError):
         return None, 0
 
 
 def start_ticks(pid: int | Literal["self"]) -> int | None:
     return _start_and_flags(pid)[0]
+
+
+def start_ticks_if_at_work(pid: int) -> int | None:
+    """With one read. None for a zombie, a stopped process, a kernel thread, and one that we cannot see."""
+    try:
+        fields = _stat(pid)
+        is_at_work = fields[0] in (b"R", b"S", b"D") and not int(fields[6]) & _PF_KTHREAD
+        return int(fields[19]) if is_at_work else None
+    except (OSError, IndexError):
+        return None
 
 
 def running_as(word: str) -> list[int]:

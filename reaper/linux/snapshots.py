@@ -25,7 +25,7 @@ READ = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
 VANISHED = (errno.ENOENT, errno.ESTALE, errno.ELOOP, errno.ENOTDIR, errno.ENXIO)
 _KINDS = {stat.S_IFREG: Kind.FILE, stat.S_IFDIR: Kind.DIRECTORY, stat.S_IFLNK: Kind.SYMLINK}
 _FILE = Kind.FILE
-_AT_EMPTY_PATH, _STATX_BTIME, _MAX_HANDLE = 0x1000, 0x800, 128
+_AT_EMPTY_PATH, _AT_SYMLINK_NOFOLLOW, _STATX_BTIME, _MAX_HANDLE = 0x1000, 0x100, 0x800, 128
 
 LinkCounter = Callable[[int], int]  # how many names in the directory lead to this inode
 
@@ -121,12 +121,12 @@ def handle_of(fd: int) -> str | None:
     return bytes(handle)[8 : 8 + handle[0]].hex()
 
 
-def birth_of(fd: int) -> float | None:
-    """When the file was made, where its file system keeps that."""
+def birth_of(fd: int, name: str = "") -> float | None:
+    """When the file, or that name in it, was made, where its file system keeps that."""
     import ctypes
 
     answer, statx = (ctypes.c_int64 * 32)(), getattr(_libc(), "statx", None)
-    known = statx and statx(fd, b"", _AT_EMPTY_PATH, _STATX_BTIME, answer) == 0
+    known = statx and statx(fd, os.fsencode(name), _AT_EMPTY_PATH | _AT_SYMLINK_NOFOLLOW, _STATX_BTIME, answer) == 0
     return answer[10] if known and ctypes.c_uint32.from_buffer(answer).value & _STATX_BTIME else None
 
 

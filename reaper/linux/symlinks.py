@@ -33,7 +33,9 @@ def resolve(path: str, avoid: Container[str] = ()) -> tuple[str, set[int]]:
                     continue
                 target, links = os.readlink("", dir_fd=inner), links + 1
                 owners.add(info.st_uid)
-                parts += target.split("/")[::-1] + ["/"] * target.startswith("/")
+                parts += target.split("/")[::-1]
+                if target.startswith("/"):
+                    parts.append("/")
             finally:
                 os.close(inner)
     finally:

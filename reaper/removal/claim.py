@@ -1,4 +1,4 @@
-"""Steps 2 and 6: one reaper at a time removes locks in a directory, and the others can take over from it.
+"""Steps 1 and 5: one reaper at a time removes locks in a directory, and the others can take over from it.
 
 A claim is the directory `.reaper.claim` with its holder's slot inside. It is taken by renaming a prepared directory
 to that name, which fails unless the name is free or an empty directory. Nobody ever renames or force-removes a claim:
@@ -9,17 +9,16 @@ from __future__ import annotations
 
 import errno
 import os
-import re
 import time
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 
-from reaper.linux import own_files
-from reaper.model import OWN_PREFIX
+from reaper import own_files
+from reaper.own_files import GONE, STAGE, tokens
 from reaper.removal import slot as slots
 from reaper.removal.slot import Context, Slot
 
-CLAIM = OWN_PREFIX + "claim"
+CLAIM = own_files.CLAIM.prefix
 _TAKEN = (errno.ENOTEMPTY, errno.EEXIST, errno.ENOTDIR, errno.EPERM)  # the last from a sticky directory
 _GONE = (errno.ENOENT, errno.ESTALE)
 
@@ -30,12 +29,12 @@ class ClaimBusy(OSError):
 
 
 @contextmanager
-def held(context: Context, lock_uids: Collection[int], wait: float) -> Iterator[Slot]:
-    """Hold the directory's claim, in order to remove locks of these users."""
+def held(context: Context, locks: Collection[str], wait: float) -> Iterator[Slot]:
+    """Hold the directory's claim, in order to remove these locks."""
     directory = context.directory
     deadline, pause, recoveries = time.monotonic() + wait, 0.0005, 0
     while True:
-        with own_files.token_in_use() as token:
+        with tokens.in_use() as token:
             slot_fd = _try_to_take(context, token)
             if slot_fd is not None:
                 try:
@@ -44,6 +43,7 @@ def held(context: Context, lock_uids: Collection[int], wait: float) -> Iterator[
                     _give_up(context, token, slot_fd)
                 return
         directory.refresh()
+        lock_uids = {info.st_uid for info in map(directory.lstat, locks) if info}
         if recover(context, lock_uids) and recoveries < 10:
             recoveries += 1
             continue
@@ -54,7 +54,7 @@ def held(context: Context, lock_uids: Collection[int], wait: float) -> Iterator[
 
 
 def _try_to_take(context: Context, token: str) -> int | None:
-    directory, stage = context.directory, OWN_PREFIX + token
+    directory, stage = context.directory, STAGE.name_for(token)
     slot_fd = None
     try:
         with slots.made(directory, directory.fd, stage) as stage_fd, slots.made(directory, stage_fd, token) as fd:
@@ -68,17 +68,18 @@ def _try_to_take(context: Context, token: str) -> int | None:
         with suppress(OSError):
             _remove_stage(context, token)
         number = error.errno if isinstance(error, OSError) else None
-        # A stage goes missing if we were slow enough to look abandoned.
-        if (slot_fd is not None and number in _TAKEN) or (number in _GONE and os.fstat(directory.fd).st_nlink):
+        if slot_fd is not None and number in _TAKEN:
+            return None
+        if number in _GONE and os.fstat(directory.fd).st_nlink:  # we were so slow that our stage looked abandoned
             return None
         raise
     return slot_fd
 
 
 def _remove_stage(context: Context, token: str) -> None:
-    with slots.opened(context.directory.fd, OWN_PREFIX + token) as stage_fd, suppress(FileNotFoundError):
+    with slots.opened(context.directory.fd, STAGE.name_for(token)) as stage_fd, suppress(FileNotFoundError):
         os.rmdir(token, dir_fd=stage_fd)
-    os.rmdir(OWN_PREFIX + token, dir_fd=context.directory.fd)
+    os.rmdir(STAGE.name_for(token), dir_fd=context.directory.fd)
 
 
 def _give_up(context: Context, token: str, slot_fd: int) -> None:
@@ -105,9 +106,8 @@ def recover(context: Context, lock_uids: Collection[int] = ()) -> bool:
         with slots.opened(directory.fd, CLAIM) as claim_fd:
             claim = os.fstat(claim_fd)
             names = os.listdir(claim_fd)
-            tokens = [name for name in names if re.fullmatch(own_files.TOKEN, name)]
-            junk = [name for name in names if name not in tokens]
-            for token in tokens:
+            junk = [name for name in names if not tokens.is_token(name)]
+            for token in filter(tokens.is_token, names):
                 try:
                     if not _revoke(context, claim_fd, claim.st_uid, token, lock_uids):
                         return False
@@ -141,7 +141,7 @@ def _revoke(context: Context, claim_fd: int, claim_uid: int, token: str, lock_ui
         counts = all(context.directory.could_remove(uid, lock_uid) for uid in makers for lock_uid in lock_uids)
         # Only a privileged reaper can overrule a claim, so any other waits for it.
         overrule = not counts and context.directory.could_remove(os.geteuid())
-        if not overrule and not own_files.is_abandoned(token, context.now() - info.st_mtime):
+        if not overrule and not tokens.is_abandoned(token, context.now() - info.st_mtime):
             return False
         Slot(context, slot_fd).finish(makers)
     os.rmdir(token, dir_fd=claim_fd)  # the fence
@@ -154,13 +154,11 @@ def tidy(context: Context, names: Iterable[str]) -> None:
     for name in names:
         if name == CLAIM:
             recover(context)
-        elif found := re.fullmatch(rf"\.reaper\.(new\.|gone\.|)({own_files.TOKEN})", name):
-            kind, token = found[1], found[2]
-            with suppress(OSError):  # litter blocks nothing
-                if kind == "gone.":
-                    slots.delete_gone(directory, name)
-                elif own_files.is_abandoned(token, context.now() - os.lstat(name, dir_fd=directory.fd).st_mtime):
-                    if kind:
-                        os.unlink(name, dir_fd=directory.fd)
-                    else:
-                        _remove_stage(context, token)
+            continue
+        with suppress(OSError):  # litter blocks nothing
+            if tokens.is_token(GONE.subject_of(name)):
+                slots.delete_gone(directory, name)
+            elif tokens.is_token(token := STAGE.subject_of(name)):
+                age = context.now() - os.lstat(name, dir_fd=directory.fd).st_mtime
+                if tokens.is_abandoned(token, age):
+                    _remove_stage(context, token)

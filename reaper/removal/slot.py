@@ -1,4 +1,4 @@
-"""Steps 4 and 5: a lock in a slot is verified, then journalled and deleted, or put back.
+"""Steps 3 and 4: a lock in a slot is verified, then journalled and deleted, or put back.
 
 An entry is named `<reason>.<digest>.<name>`, so that any reaper can finish it without judging. If that is too long,
 the entry is a directory `<reason>.<digest>.` with the lock inside. Two reapers may settle one entry at once, and either
@@ -15,15 +15,15 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import NamedTuple, Protocol
 
-from reaper.linux import own_files, snapshots
+from reaper import compat
+from reaper.linux import snapshots
 from reaper.linux.directory import OPEN_DIRECTORY, Directory
-from reaper.model import METADATA_NAMES, OWN_PREFIX, Kind, Reason, Snapshot
+from reaper.model import METADATA_NAMES, Kind, Reason, Snapshot
+from reaper.own_files import ASIDE, GONE, LONGEST_NAME, LOST, tokens
 
-GONE = OWN_PREFIX + "gone."
 _COMPANION = "with"
 _REASONS = (Reason.OWNER_EXITED, Reason.PID_REUSED, Reason.REBOOTED, Reason.EXPIRED, Reason.CLEARED, Reason.RELEASED)
 _ENTRY = rf"(?s)({'|'.join([*_REASONS, _COMPANION])})\.([0-9a-f]{{32}})\.(.*)"
-_LONGEST_NAME = 255
 _PLACEHOLDER_MODE = stat.S_ISVTX  # no job makes a lock that nobody may read
 
 
@@ -56,9 +56,7 @@ class Entry(NamedTuple):
 
 def digest(name: str, snapshot: Snapshot) -> str:
     """Of all that a move leaves unchanged. Stored in slots, so every release must compute it alike."""
-    import hashlib
-
-    return hashlib.blake2b(_essence(name, snapshot), digest_size=16).hexdigest()
+    return compat.digest(_essence(name, snapshot))
 
 
 def _essence(name: str, snapshot: Snapshot) -> bytes:
@@ -71,21 +69,21 @@ def _essence(name: str, snapshot: Snapshot) -> bytes:
 class Slot:
     def __init__(self, context: Context, fd: int) -> None:
         self._context = context
-        self._directory = context.directory
+        self.directory = context.directory
         self.fd = fd
 
     def receive(self, name: str, reason: str, judged: str) -> Entry:
         entry = Entry(reason, judged, name)
         label = entry.label
-        if len(os.fsencode(label)) <= _LONGEST_NAME:
-            os.rename(name, label, src_dir_fd=self._directory.fd, dst_dir_fd=self.fd)
+        if len(os.fsencode(label)) <= LONGEST_NAME:
+            os.rename(name, label, src_dir_fd=self.directory.fd, dst_dir_fd=self.fd)
             return entry
         entry = entry._replace(boxed=True)
         with suppress(FileExistsError):
             os.mkdir(entry.label, 0o700, dir_fd=self.fd)
         with self._place_of(entry) as (box, _):
-            share(box, self._directory)
-            os.rename(name, name, src_dir_fd=self._directory.fd, dst_dir_fd=box)
+            share(box, self.directory)
+            os.rename(name, name, src_dir_fd=self.directory.fd, dst_dir_fd=box)
         return entry
 
     def receive_companions(self, names: Sequence[str], judged: str) -> list[Entry]:
@@ -114,9 +112,8 @@ class Slot:
         self._return_companions(companions)
 
     def _settle(self, fd: int, name: str, entry: Entry, companions: Sequence[Entry], judged: Kind | None) -> bool:
-        arrived = snapshots.take(
-            fd, name, snapshots.any_links, judged is Kind.FILE
-        )  # its other links were counted when judged
+        # Its other links were counted when it was judged.
+        arrived = snapshots.take(fd, name, snapshots.any_links, judged is Kind.FILE)
         inside = [inner for inner, _ in arrived.entries]
         # Anyone can forge an entry in a slot. So a directory that holds more than metadata goes back to be judged anew.
         unknown_files = judged is None and any(inner.lower() not in METADATA_NAMES for inner in inside)
@@ -124,31 +121,40 @@ class Slot:
             self._put_back(fd, name, entry.name)
             self._return_companions(companions)
             return False
+        along = self._files_among(companions)
         if entry.reason != Reason.RELEASED:
-            along = {}
-            for companion in companions:
-                with suppress(FileNotFoundError), self._place_of(companion) as place:
-                    along[companion.name] = snapshots.take(*place, snapshots.single_link)
-            self._context.log_reap(entry.name, Reason(entry.reason), entry.digest, arrived, along)
-        for companion in companions:
+            files = {companion.name: file for companion, file in along.items()}
+            self._context.log_reap(entry.name, Reason(entry.reason), entry.digest, arrived, files)
+        for companion in along:
             with suppress(FileNotFoundError), self._place_of(companion) as place:
                 self._delete(*place, Kind.FILE)
         self._delete(fd, name, arrived.kind, inside)
         return True
 
+    def _files_among(self, companions: Sequence[Entry]) -> dict[Entry, Snapshot]:
+        """Anything else goes back. It could not be deleted, and would block the claim for good."""
+        files = {}
+        for companion in companions:
+            with suppress(FileNotFoundError), self._place_of(companion) as place:
+                if snapshots.peek(*place).kind is Kind.FILE:
+                    files[companion] = snapshots.take(*place, snapshots.single_link)
+                else:
+                    self._put_back(*place, companion.name, quietly=True)
+        return files
+
     def _delete(self, fd: int, name: str, kind: Kind, verified: Sequence[str] = ()) -> None:
         try:
-            if kind is not Kind.DIRECTORY and not self._directory.network:
+            if kind is not Kind.DIRECTORY and not self.directory.network:
                 os.unlink(name, dir_fd=fd)
                 return
             # Out of the slot in one step first: a half-deleted directory would fail to verify and be put back, and an
             # NFS file that is still open somewhere would leave a .nfs entry that blocks the slot.
-            gone = GONE + own_files.new_token()
-            os.rename(name, gone, src_dir_fd=fd, dst_dir_fd=self._directory.fd)
+            gone = GONE.name_for(tokens.new())
+            os.rename(name, gone, src_dir_fd=fd, dst_dir_fd=self.directory.fd)
         except FileNotFoundError:
             return
         with suppress(OSError):  # the next sweep tries again
-            delete_gone(self._directory, gone, verified)
+            delete_gone(self.directory, gone, verified)
 
     def _return_companions(self, companions: Sequence[Entry]) -> None:
         for companion in companions:
@@ -156,11 +162,11 @@ class Slot:
                 self._put_back(*place, companion.name, quietly=True)
 
     def _put_back(self, fd: int, held_as: str, name: str, quietly: bool = False) -> None:
-        directory = self._directory
+        directory = self.directory
         info = os.lstat(held_as, dir_fd=fd)
         lost = None
         if not _restore(fd, held_as, info, directory, name):
-            lost = f"{OWN_PREFIX}lost.{own_files.new_token()}"
+            lost = LOST.name_for(tokens.new())
             os.rename(held_as, lost, src_dir_fd=fd, dst_dir_fd=directory.fd)
         if lost or not quietly:
             self._context.log_put_back(name, lost)
@@ -203,11 +209,11 @@ class Slot:
 
     def _could_have_moved(self, uid: int, entry: Entry) -> bool:
         """In a sticky directory a user's reaper can only have moved that user's lock, not one that is still there."""
-        if self._directory.could_remove(uid):
+        if self.directory.could_remove(uid):
             return True
         with self._place_of(entry) as (fd, name):
             owner = os.lstat(name, dir_fd=fd).st_uid
-        successor = self._directory.lstat(entry.name)
+        successor = self.directory.lstat(entry.name)
         return owner == uid and (successor is None or successor.st_uid == uid)
 
 
@@ -277,7 +283,7 @@ def set_aside(context: Context, fd: int, names: Sequence[str], where: str) -> No
 
 @contextmanager
 def aside(context: Context, what: str) -> Iterator[int]:
-    directory, name = context.directory, f"{OWN_PREFIX}aside.{own_files.new_token()}"
+    directory, name = context.directory, ASIDE.name_for(tokens.new())
     try:
         with made(directory, directory.fd, name) as fd:
             yield fd

@@ -9,6 +9,7 @@ from collections import deque
 from contextlib import suppress
 from typing import Any
 
+from reaper.background import Call
 from reaper.compat import OWN_PROCESS_GROUP
 from reaper.linux import machine
 from reaper.model import Rule
@@ -42,8 +43,8 @@ class Hooks:
                 return
             self._waiting.append((rule, entry))
             if self._running < MAX_RUNNING:
-                with suppress(RuntimeError):  # short of threads, it waits for the next
-                    threading.Thread(target=self._work, name="on_reap", daemon=True).start()
+                with suppress(OSError):  # short of threads, it waits for the next
+                    Call(self._work, name="on_reap")
                     self._running += 1
 
     def wait(self, timeout: float | None = None) -> None:
@@ -76,9 +77,16 @@ class Commands:
     """Those that are running, so that a reaper that stops can end them."""
 
     def __init__(self) -> None:
-        self._groups: set[int] = set()
+        self._groups: dict[int, object] = {}  # and for whom each runs
 
-    def run(self, command: tuple[str, ...], timeout: float, entry: dict[str, str], keeps: tuple[int, ...] = ()) -> str:
+    def run(
+        self,
+        command: tuple[str, ...],
+        timeout: float,
+        entry: dict[str, str],
+        keeps: tuple[int, ...] = (),
+        client: object = None,
+    ) -> str:
         """Returns how it failed, or "". It inherits the descriptors in `keeps`."""
         import shutil
         import subprocess
@@ -97,19 +105,23 @@ class Commands:
             return f"could not start: {getattr(error, 'strerror', error)}"
         with hook:
             assert hook.stdout
-            self._groups.add(hook.pid)
+            self._groups[hook.pid] = client
             has_ended = machine.readable([hook.stdout.fileno()], min(timeout, _LONGEST_POLL))
             if not has_ended:
                 _kill(hook.pid)
-            self._groups.discard(hook.pid)
+            del self._groups[hook.pid]
             status = hook.stdout.read().strip().decode()
         if not has_ended:
             return f"timed out after {duration(timeout)} and was killed"
-        return "" if status == "0" else f"exited with status {status}" if status else "was killed"
+        if not status:
+            return "was killed"
+        return "" if status == "0" else f"exited with status {status}"
 
-    def end_all(self) -> None:
-        for group in list(self._groups):
-            _kill(group)
+    def end_all(self, client: object = None) -> None:
+        """Those of one client, or everyone's."""
+        for group, runs_for in list(self._groups.items()):
+            if client is None or client is runs_for:
+                _kill(group)
 
 
 def _kill(group: int) -> None:

@@ -50,7 +50,7 @@ class Event(Enum):
 
 
 _muted = _echo = _as_json = _said_unreached = False
-_burst_began, _burst = -_RATE_WINDOW, 0
+_burst_began, _burst, _stores_reaps = -_RATE_WINDOW, 0, True
 _one_writer = threading.Lock()
 
 
@@ -64,10 +64,19 @@ def is_reached() -> bool:
     return transports.is_there(transports.JOURNAL)
 
 
+def stores_reaps() -> bool:
+    return is_reached() and not transports.why_not_stored(Event.REAPED.priority)
+
+
 def describe() -> str:
+    if is_reached() and not stores_reaps():
+        setting = transports.why_not_stored(Event.REAPED.priority)
+        return f"the journal is reached, but with {setting} it stores no reap, so reaps go to standard error too"
+    if is_reached() and transports.library():
+        return "the journal is reached"
     if is_reached():
-        without = "; systemd-python is not installed, so the standard library is used, and nothing is lost"
-        return "the journal is reached" + without * (not transports.library())
+        without = "systemd-python is not installed, so the standard library is used, and nothing is lost"
+        return f"the journal is reached; {without}"
     lost = "`journalctl`, `reaper report` and the history in `reaper explain` are lost"
     if transports.is_there(transports.SYSLOG):
         return f"the journal is not reached, so entries go to syslog, cut at 8,000 bytes, and to standard error; {lost}"
@@ -145,10 +154,13 @@ def log_reap(named: dict[str, str]) -> None:
 
 
 def _may_be_dropped() -> bool:
-    """journald drops in silence what is past its rate limit, and other jobs of cron use that up too."""
-    global _burst_began, _burst
+    """journald drops in silence what it is set not to store, and all past a rate limit that other jobs use up too."""
+    global _burst_began, _burst, _stores_reaps
     if time.monotonic() > _burst_began + _RATE_WINDOW:
         _burst_began, _burst = time.monotonic(), 0
+        _stores_reaps = not transports.why_not_stored(Event.REAPED.priority)
+    if not _stores_reaps:
+        return True
     _burst += 1
     safe = transports.journal_burst() / 2
     if _burst - 1 <= safe < _burst:  # a warning has a limit of its own

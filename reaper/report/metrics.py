@@ -10,8 +10,9 @@ import time
 from collections.abc import Mapping
 from contextlib import suppress
 
-from reaper.linux import own_files, snapshots
+from reaper.linux import snapshots
 from reaper.model import Reason
+from reaper.own_files import writing
 from reaper.report.summary import REAP_REASONS, Summary
 from reaper.text import printable
 
@@ -111,7 +112,7 @@ class MetricsFile:
                 lines += [
                     f"{_with(label, series)} {new[series]}" for series in new if series.partition("{")[0] == metric
                 ]
-            own_files.replace_file(fd, name, "\n".join([*lines, ""]).encode())
+            writing.replace_file(fd, name, "\n".join([*lines, ""]).encode())
             self._counted = counters
         finally:
             os.close(fd)

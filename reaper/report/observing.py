@@ -7,9 +7,10 @@ from collections.abc import Container, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from reaper.model import Action, Host, Outcome, Reason, State
+from reaper.model import Action, Outcome, Reason, State
 from reaper.report import journal, past, problems
 from reaper.report.journal import Event
+from reaper.report.summary import Host
 from reaper.text import printable
 
 RELEASED, RENEWED, UNCLEAR = "released", "renewed", "unclear"

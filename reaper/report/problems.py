@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from reaper.model import Action, JobRecord, Judgement, Outcome, Reason
-from reaper.report import journal, wording
+from reaper.model import Action, Judgement, Outcome, Reason
+from reaper.report import attention, journal, wording
 from reaper.report.journal import Event, Fields
+from reaper.report.summary import JobRecord
 from reaper.text import duration
 
 
@@ -30,7 +31,7 @@ def event_for(outcome: Outcome) -> Event | None:
     if outcome.action is Action.KEPT and judgement and outcome.reason is not Reason.CHANGED:
         # Of an overdue lock, only the owner's host warns.
         overdue = outcome.reason is Reason.OVERDUE and judgement.evidence.owner.reason is not Reason.FOREIGN_HOST
-        if overdue or judgement.is_long_held:
+        if overdue or attention.is_long_held(judgement):
             return Event.LONG_HELD
     return None
 
@@ -44,11 +45,11 @@ def about_lock(event: Event, outcome: Outcome) -> Problem:
     judgement, subject = outcome.judgement, outcome.path
     if event is Event.WOULD_REAP:
         subject = f"dry run: would reap {subject}"
-    elif event is Event.LONG_HELD and judgement and judgement.blocking:
-        subject += f" {'is stuck, and may have' if judgement.never_goes else 'has'} blocked others for "
-        subject += duration(judgement.blocking)
+    elif event is Event.LONG_HELD and judgement and (blocked_for := attention.blocking(judgement)):
+        subject += f" {'is stuck, and may have' if attention.never_goes(judgement) else 'has'} blocked others for "
+        subject += duration(blocked_for)
     fields = wording.fields(outcome.path, judgement, outcome.reason)
-    if judgement and (judgement.is_stuck or event is Event.WOULD_REAP):
+    if judgement and (attention.is_stuck(judgement) or event is Event.WOULD_REAP):
         fields["ID"] = id_of(judgement)
     return Problem(event, f"{subject}: {wording.why(outcome)}", fields)
 

@@ -1,13 +1,57 @@
-"""The counts of one watch."""
+"""What a sweep found in one watch: its counts, its jobs and its hosts."""
 
 from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable
+from math import inf
+from typing import NamedTuple
 
-from reaper.model import Action, Host, JobRecord, Outcome, Reason
+from reaper.model import Action, Judgement, Outcome, Reason
+from reaper.report import attention
 
 REAP_REASONS = (Reason.OWNER_EXITED, Reason.PID_REUSED, Reason.REBOOTED, Reason.EXPIRED, Reason.CLEARED)
+
+
+class JobRecord(NamedTuple):
+    """What `reaper run` notes of a job, if asked to. Times are by the file server's clock."""
+
+    path: str  # of its lock
+    now: float  # when this was read
+    since: float = 0.0  # when the record began
+    expect_every: float | None = None
+    started: float | None = None
+    host: str | None = None
+    outcome: str | None = None  # none until that run has finished
+    exit_status: int | None = None
+    duration: float | None = None
+    last_success: float | None = None
+    damage: str = ""
+
+    @property
+    def due_in(self) -> float:
+        return (self.last_success or self.since) + (self.expect_every or inf) - self.now
+
+    @property
+    def is_overdue(self) -> bool:
+        """A damaged record could hide that it is."""
+        return bool(self.damage) or self.due_in < 0
+
+
+class Host(NamedTuple):
+    """One that has a beacon or a lock in a shared directory."""
+
+    watch: str
+    name: str
+    version: str | None = None  # of its reaper
+    silent_for: float | None = None  # None if it has no beacon
+    is_up: bool = False
+    only_observes: bool = False
+    locks: int = 0  # without those that expire by their own TTL
+
+    @property
+    def is_silent_with_locks(self) -> bool:
+        return self.silent_for is not None and not self.is_up and self.locks > 0
 
 
 class Summary:
@@ -43,20 +87,21 @@ class Summary:
             _, action, reason, judgement = outcome[:4]
             if action is Action.REAPED or reason is Reason.CHANGED:
                 continue
-            kept = action is Action.KEPT and reason is not Reason.CLAIM_BUSY
-            self.states[reason if kept else "stale" if judgement else "failed"] += 1
-            if judgement and not judgement.blocks_nobody:
-                if judgement.is_long_held:
-                    self.long_held += 1
-                    self.stuck += judgement.never_goes
-                # The search for a holder is made only where warn_after asks for it.
-                age = (
-                    judgement.rule.warn_after and judgement.blocking
-                    if reason is Reason.HELD
-                    else judgement.evidence.age
-                )
-                if age and age > self.oldest:
-                    self.oldest = age
+            if action is Action.KEPT and reason is not Reason.CLAIM_BUSY:
+                self.states[reason] += 1
+            else:
+                self.states["stale" if judgement else "failed"] += 1
+            if judgement and not attention.blocks_nobody(judgement):
+                self._count_blocker(judgement, is_held=reason is Reason.HELD)
+
+    def _count_blocker(self, judgement: Judgement, is_held: bool) -> None:
+        if attention.is_long_held(judgement):
+            self.long_held += 1
+            self.stuck += attention.never_goes(judgement)
+        if not is_held:
+            self.oldest = max(self.oldest, judgement.evidence.age or 0.0)
+        elif judgement.rule.warn_after:  # the search for a holder is slow
+            self.oldest = max(self.oldest, attention.blocking(judgement) or 0.0)
 
     def as_unreadable(self, why: str) -> Summary:
         summary = Summary(self)

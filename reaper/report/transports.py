@@ -16,6 +16,7 @@ JOURNAL, SYSLOG = "/run/systemd/journal/socket", "/dev/log"
 _DAEMON_FACILITY = 3
 _LONGEST_SYSLOG_LINE = 8000
 _DEFAULT_BURST = 10_000
+_LEVELS = ("emerg", "alert", "crit", "err", "warning", "notice", "info", "debug")
 _SETTINGS = ("/usr/lib/systemd", "/usr/local/lib/systemd", "/run/systemd", "/etc/systemd")  # the later ones win
 
 
@@ -71,9 +72,36 @@ def _send(address: str, data: bytes) -> None:
 @cache
 def journal_burst() -> float:
     """How many entries in a row journald takes from our unit, which under cron is cron's own, before it drops any."""
-    with suppress(OSError, ValueError, IndexError):
+    for burst in (_of_our_unit("log-rate-limit-burst"), _of_journald("RateLimitBurst")):
+        if burst.isdecimal():
+            return int(burst) or inf
+    return _DEFAULT_BURST
+
+
+def why_not_stored(priority: int) -> str:
+    """The setting with which journald takes such an entry and stores it nowhere, or ""."""
+    if _of_journald("Storage") == "none":
+        return "Storage=none"
+    level = _of_journald("MaxLevelStore")
+    with suppress(OSError):  # the kernel's command line wins
+        given = re.findall(
+            r"\bsystemd\.journald\.max[_-]level[_-]store=(\w+)", os.fsdecode(machine.read("/proc/cmdline"))
+        )
+        level = given[-1] if given else level
+    for key, limit in (("MaxLevelStore", level), ("LogLevelMax", _of_our_unit("log-level-max"))):
+        if limit in _LEVELS[:priority] or limit in map(str, range(priority)):
+            return f"{key}={limit}"
+    return ""
+
+
+def _of_our_unit(setting: str) -> str:
+    with suppress(OSError, IndexError):
         unit = re.findall(r"[^/\n]+\.service", os.fsdecode(machine.read("/proc/self/cgroup")))[0]
-        return int(os.readlink(f"/run/systemd/units/log-rate-limit-burst:{unit}")) or inf
+        return os.readlink(f"/run/systemd/units/{setting}:{unit}")
+    return ""
+
+
+def _of_journald(key: str) -> str:
     files = {}  # by the name that orders them
     for top in _SETTINGS:
         if os.path.exists(f"{top}/journald.conf"):
@@ -81,8 +109,8 @@ def journal_burst() -> float:
         with suppress(OSError):
             names = os.listdir(f"{top}/journald.conf.d")
             files.update({name: f"{top}/journald.conf.d/{name}" for name in names if name.endswith(".conf")})
-    bursts = [_DEFAULT_BURST]
+    values = [""]
     for _, file in sorted(files.items()):
         with suppress(OSError):
-            bursts += map(int, re.findall(rb"(?m)^\s*RateLimitBurst\s*=\s*([0-9]+)", machine.read(file)))
-    return bursts[-1] or inf
+            values += re.findall(rf"(?m)^[ \t]*{key}[ \t]*=[ \t]*(\w*)", os.fsdecode(machine.read(file)))
+    return values[-1]

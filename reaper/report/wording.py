@@ -13,7 +13,6 @@ from reaper.model import (
     COMMAND_LINE,
     MAX_DIRECTORIES,
     Action,
-    JobRecord,
     Judgement,
     Kind,
     Outcome,
@@ -23,7 +22,8 @@ from reaper.model import (
     State,
     Unrecognised,
 )
-from reaper.report.summary import Summary
+from reaper.report import attention
+from reaper.report.summary import JobRecord, Summary
 from reaper.text import canonical_host, counted, duration, excerpt, pattern_for, printable
 
 PAUSED = "a PAUSE file stops reaping"
@@ -52,7 +52,9 @@ def problems_of(summary: Summary) -> list[str]:
     claims = [
         f"{path} holds a removal that no reaper has finished; can it write its log?" for path in summary.unfinished
     ]
-    return [*summary.problems, *claims, *stops, *paused, *silent, *[PAUSED] * summary.paused]
+    if summary.paused:
+        paused.append(PAUSED)
+    return [*summary.problems, *claims, *stops, *paused, *silent]
 
 
 def cause(error: OSError, directory: Directory | None = None) -> str:
@@ -71,6 +73,11 @@ def why_unreadable(error: OSError) -> str:
     if isinstance(error, NotADirectoryError):
         return "not a directory; for a single lock, name its directory and put its name in `match`"
     return f"cannot be read: {cause(error)}"
+
+
+def unreadable(directory: Directory, name: str, error: OSError) -> Outcome:
+    message = f"cannot be read: {cause(error, directory)}"
+    return Outcome(directory.prefix + name, Action.FAILED, Reason.ERROR, error=message)
 
 
 def why_hung(seconds: float) -> str:
@@ -136,7 +143,7 @@ def why(outcome: Outcome) -> str:
     if outcome.error or judgement is None or reason in _REMOVAL:
         return outcome.error or _REMOVAL.get(reason, reason)
     if outcome.action is Action.KEPT:
-        return _why_kept(judgement, reason)
+        return why_kept(judgement)
     return why_reaped(judgement, reason)
 
 
@@ -157,14 +164,16 @@ def why_reaped(judgement: Judgement, reason: Reason) -> str:
     return f"{expired}; it was held by {owner_name(judgement)}" if contents.pid or contents.host else expired
 
 
-def _why_kept(judgement: Judgement, reason: Reason) -> str:
-    evidence, rule = judgement.evidence, judgement.rule
+def why_kept(judgement: Judgement) -> str:
+    evidence, rule, reason = judgement.evidence, judgement.rule, judgement.verdict.reason
     wait = duration(judgement.verdict.due or 0)
     if reason is Reason.HELD:
         holder = f"process {judgement.holder}" if judgement.holder else "a process"
-        if judgement.is_outlived:
+        if attention.is_outlived(judgement):
             return f"{owner_name(judgement)} has exited, but {holder} holds a kernel lock on it"
         return f"{holder} holds a kernel lock on it, which ends when that process does"
+    if reason is Reason.EXCLUDED:
+        return "the config excludes it"
     if reason is Reason.KERNEL_MANAGED:
         return "jobs flock this file, so it blocks nobody once its holder ends, and removing it is unsafe"
     if reason is Reason.AMBIGUOUS and isinstance(evidence.contents, Unrecognised):
@@ -200,7 +209,7 @@ def _owner_state(judgement: Judgement) -> str:
         hint = f" ({owner.detail})" if owner.detail else ""
         return f"{owner_name(judgement)} is on another host, where only that host can check it{hint}"
     if contents.pid is None:
-        return "it names no owner" + f", and {owner.detail}" * bool(owner.detail)
+        return f"it names no owner, and {owner.detail}" if owner.detail else "it names no owner"
     return f"cannot tell if {owner_name(judgement)} is alive: {owner.detail}"
 
 
@@ -211,7 +220,7 @@ def _outlook(judgement: Judgement) -> str:
     if judgement.verdict.due is not None:
         if evidence.age is not None and evidence.age < -2:
             return f"; its last sign of life lies {duration(-evidence.age)} in the future, so check the clocks"
-        if judgement.spares_its_owner:
+        if attention.spares_its_owner(judgement):
             return ""
         return f"; expires in {duration(judgement.verdict.due)} unless it is touched"
     if evidence.owner.state is State.ALIVE or evidence.owner.live_pid:

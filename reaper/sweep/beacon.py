@@ -8,14 +8,16 @@ import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 
-from reaper import removal
-from reaper.judge.sharing import Beacon, own_beacon_names, resembles
-from reaper.judge.visit import Visit
-from reaper.linux import machine, own_files, snapshots
-from reaper.model import Host, Rule
+from reaper.gate import removing
+from reaper.linux import machine, snapshots
+from reaper.model import Rule
+from reaper.own_files import writing
+from reaper.proofs.sharing import Beacon, own_beacon_names, resembles
 from reaper.report import journal
 from reaper.report.journal import Event
+from reaper.report.summary import Host
 from reaper.sweep.reaping import Reaping
+from reaper.sweep.visit import Visit
 from reaper.text import duration
 from reaper.version import VERSION
 
@@ -47,20 +49,15 @@ def touch(visit: Visit) -> float:
     for beacon in by_name.values():
         if beacon.name.startswith(name + "@") and (beacon.name == spare or not beacon.is_live(now)):
             with suppress(OSError):
-                os.unlink(beacon.name, dir_fd=visit.root.fd)
+                writing.delete(visit.root, beacon.name)
     return now
 
 
 def _touch(visit: Visit, name: str, known: Beacon | None) -> float:
-    import json
-
     root, rules = visit.root, digest_of(visit.watch.rules)
     dry_run = all(rule.dry_run for rule in visit.watch.rules)
-    if (
-        known
-        and (known.rules, known.version, known.only_observes) == (rules, VERSION, dry_run)
-        and known.skew is not None
-    ):
+    is_current = known and (known.rules, known.version, known.only_observes) == (rules, VERSION, dry_run)
+    if known and is_current and known.skew is not None:
         with suppress(FileNotFoundError, PermissionError), snapshots.pin(root.fd, name, snapshots.single_link) as pin:
             if pin.snapshot.content == known.snapshot.content:
                 os.utime(pin.fd)
@@ -68,17 +65,10 @@ def _touch(visit: Visit, name: str, known: Beacon | None) -> float:
                 if abs(now - time.time() - known.skew) <= _SKEW_TOLERANCE:
                     return now
     if (info := root.lstat(name)) and stat.S_ISDIR(info.st_mode):
-        removal.set_aside(Reaping(root, (), time.time), root.fd, [name], "in place of our beacon")
-    skew = round(own_files.server_time(root.fd) - time.time(), 1)
-    said = {
-        "version": 1,
-        "boot_id": machine.boot_id(),
-        "rules": rules,
-        "skew": skew,
-        "reaper": VERSION,
-        "dry_run": dry_run,
-    }
-    return own_files.replace_file(root.fd, name, json.dumps(said).encode() + b"\n")
+        removing.set_aside(Reaping(root, (), time.time), root.fd, [name], "in place of our beacon")
+    skew = round(writing.server_time(root.fd) - time.time(), 1)
+    said = {"boot_id": machine.boot_id(), "rules": rules, "skew": skew, "reaper": VERSION, "dry_run": dry_run}
+    return writing.write(root, name, said)
 
 
 def retire(visit: Visit, named: Collection[str]) -> None:
@@ -90,7 +80,7 @@ def retire(visit: Visit, named: Collection[str]) -> None:
         silent = 0.0 if now is None else now - each.snapshot.mtime
         if silent > RETIRED_AFTER and not resembles(each.host, named):
             with suppress(OSError):
-                os.unlink(each.name, dir_fd=visit.root.fd)
+                writing.delete(visit.root, each.name)
                 message = (
                     f"{visit.root.path}: forgot the host {each.host}, which has been silent for {duration(silent)}"
                 )
@@ -115,8 +105,7 @@ def delete(visit: Visit, host: str) -> bool:
     """Returns whether that host had one."""
     names = [each.name for each in visit.hosts.beacons if each.host == host]
     for name in names:
-        with suppress(FileNotFoundError):
-            os.unlink(name, dir_fd=visit.root.fd)
+        writing.delete(visit.root, name)
     return bool(names)
 
 

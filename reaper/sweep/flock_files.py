@@ -5,46 +5,56 @@ from __future__ import annotations
 import os
 
 from reaper import formats
-from reaper.judge import Batch
-from reaper.judge.records import wants_creator
-from reaper.linux import kernel_locks, processes, snapshots
+from reaper.linux import kernel_locks, machine, processes, snapshots
 from reaper.linux.directory import Directory
 from reaper.linux.kernel_locks import Held
 from reaper.model import Judgement
-from reaper.removal import CLAIM
+from reaper.own_files import CLAIM, FLOCK, writing
+from reaper.proofs.creators import wants_creator
 from reaper.report import journal, wording
 from reaper.report.journal import Event
-from reaper.sweep import records
+from reaper.sweep.visit import Visit
 
 
-def remember(batch: Batch, judgement: Judgement, may_write: bool) -> None:
-    directory, name, rule, contents = batch.directory, judgement.name, judgement.rule, judgement.contents
-    if contents.format == "flock" or (contents.format and formats.blocks_by_existing(contents)):
+def remember(visit: Visit, directory: Directory, judgement: Judgement, may_write: bool) -> None:
+    name, path = judgement.name, directory.prefix + judgement.name
+    history = visit.history.locks.get(path) if visit.history else None
+    if not (may_write or history) or not _is_worth_it(judgement):
         return
-    if not (contents.format or rule.ttl or rule.warn_after):  # it could be taken neither for stale nor for stuck
-        return
-    path, fd = directory.prefix + name, batch.locks[name][0].fd
-    history = batch.histories[path] if batch.histories else None
     try:
-        if judgement.evidence.flock_file or not (may_write or history) or not _is_a_jobs(directory, judgement, fd):
-            return
-        if history:
-            history.flock_file = True  # until the record is written
-        if may_write:
-            if fd >= 0 and contents.format and (contents.by_creator or wants_creator(contents, rule)):
-                records.write_creator(directory, name, fd, None)
-            records.write_flock(directory, name)
+        with snapshots.pin(directory.fd, name, directory.count_links) as pin:
+            if pin.snapshot.inode != judgement.snapshot.inode or not _is_a_jobs(directory, judgement, pin.fd):
+                return
             if history:
+                history.flock_file = True
+            if may_write:
+                _record(visit, directory, judgement, pin.fd)
+            if history and may_write:  # from now on the record tells
                 history.flock_file = False
-        if may_write and contents.format:
-            journal.log(
-                Event.PROBLEM,
-                f"{path}: {wording.now_a_flock_file(rule)}",
-                {"LOCK": path, "WATCH": batch.visit.root.path},
-            )
     except OSError as error:
         if error.errno not in snapshots.VANISHED:
-            batch.visit.problems.append(f"cannot record that jobs flock {name}: {wording.cause(error, directory)}")
+            visit.problems.append(f"cannot record that jobs flock {name}: {wording.cause(error, directory)}")
+
+
+def _is_worth_it(judgement: Judgement) -> bool:
+    contents, rule = judgement.contents, judgement.rule
+    if judgement.evidence.flock_file or contents.format == "flock":
+        return False
+    if contents.format:
+        return not formats.blocks_by_existing(contents)
+    return bool(rule.ttl or rule.warn_after)  # or it could be taken neither for stale nor for stuck
+
+
+def _record(visit: Visit, directory: Directory, judgement: Judgement, fd: int) -> None:
+    name, contents, rule = judgement.name, judgement.contents, judgement.rule
+    if contents.format and (contents.by_creator or wants_creator(contents, rule)):
+        writing.write_creator(directory, name, fd, {"kernel_locked": True})
+    writing.write(directory, FLOCK.name_for(name), {"lock": name, "host": machine.host_name()})
+    if contents.format:
+        path = directory.prefix + name
+        journal.log(
+            Event.PROBLEM, f"{path}: {wording.now_a_flock_file(rule)}", {"LOCK": path, "WATCH": visit.root.path}
+        )
 
 
 def _is_a_jobs(directory: Directory, judgement: Judgement, fd: int) -> bool:
@@ -53,12 +63,14 @@ def _is_a_jobs(directory: Directory, judgement: Judgement, fd: int) -> bool:
     held = seen if isinstance(seen, Held) else kernel_locks.Table().find(directory, snapshot)
     if held is None:  # the removal found it, so it may be held on another host
         return kernel_locks.is_held_exclusively(fd)
-    if not held.exclusive:
+    if not held.exclusive or held.may_be_another_files:
         return False
     if opener := held.opener:
+        if opener.is_a_reaper:
+            return False
         users = processes.status_numbers(opener.pid, b"Uid")
-        return not opener.is_a_reaper and (opener.writes or not users or bool({0, snapshot.uid} & set(users)))
+        return opener.writes or not users or 0 in users or snapshot.uid in users
     # The table may have shown a test that is over by now, or an earlier file with this inode number.
     # The order matters: a reaper tests under its claim, and has removed the lock by the time it gives that up.
-    still_held = kernel_locks.Table().find(directory, snapshot) is not None and not directory.lstat(CLAIM)
+    still_held = kernel_locks.Table().find(directory, snapshot) is not None and not directory.lstat(CLAIM.prefix)
     return still_held and os.lstat(judgement.name, dir_fd=directory.fd).st_ino == snapshot.inode

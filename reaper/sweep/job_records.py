@@ -3,67 +3,59 @@
 from __future__ import annotations
 
 import os
-from contextlib import suppress
 
-from reaper.linux import own_files, snapshots
+from reaper import own_files
 from reaper.linux.directory import Directory
-from reaper.model import OWN_PREFIX, JobRecord
+from reaper.own_files import JOB, writing
+from reaper.own_files.records import is_seconds
+from reaper.report.summary import JobRecord
 
-PREFIX = OWN_PREFIX + "job."
 _NUMBERS = ("since", "expect_every", "started", "exit_status", "duration", "last_success")
 _WORDS = ("host", "outcome")
-_LONGEST_NAME = 255 - len(PREFIX)
+_LONGEST_NAME = own_files.LONGEST_NAME - len(JOB.prefix)
 
 
 def _name_for(lock: str) -> str:
+    """Two jobs must not share a record."""
     if len(os.fsencode(lock)) > _LONGEST_NAME:
         raise OSError(f"the lock's name is longer than {_LONGEST_NAME} bytes")
-    return PREFIX + lock
+    return JOB.name_for(lock)
 
 
 def read(directory: Directory, lock: str, now: float, uid: int | None) -> JobRecord | None:
     """In a sticky directory, another user's record has no say over the job of `uid`."""
-    import json
-
-    path = directory.prefix + lock
-    info = directory.lstat(PREFIX + lock) if len(os.fsencode(lock)) <= _LONGEST_NAME else None
-    if info is None or not directory.trusts(info, info.st_uid if uid is None else uid):
+    if len(os.fsencode(lock)) > _LONGEST_NAME:
         return None
+    path = directory.prefix + lock
     try:
-        # A new record has its temporary name too, for a moment.
-        snapshot = snapshots.take(directory.fd, PREFIX + lock, directory.count_links, limit=snapshots.MAX_ENTRY_BYTES)
-        said = json.loads(snapshot.content)
-        values = {key: said[key] for key in _NUMBERS + _WORDS if said.get(key) is not None}
-        fits = all(isinstance(v, str) if k in _WORDS else 0 <= v < 1e11 for k, v in values.items())
-        if said["version"] == 1 and "since" in values and fits:
-            return JobRecord(path, now, **values)
-    except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
-        pass
+        stored = own_files.read(directory, _name_for(lock), uid)
     except OSError as error:
-        if not directory.lstat(PREFIX + lock):
-            return None
         return JobRecord(path, now, damage=f"its record cannot be read: {error.strerror}")
+    if stored is None:
+        return None
+    values = {key: stored.said[key] for key in _NUMBERS + _WORDS if stored.said.get(key) is not None}
+    if "since" in values and all(map(_fits, values, values.values())):
+        return JobRecord(path, now, **values)
     return JobRecord(path, now, damage="its record is damaged")
 
 
-def _content(record: JobRecord) -> bytes:
-    import json
+def _fits(key: str, value: object) -> bool:
+    return isinstance(value, str) if key in _WORDS else is_seconds(value)
 
-    return json.dumps({"version": 1} | {key: getattr(record, key) for key in _NUMBERS + _WORDS}).encode() + b"\n"
+
+def _said(record: JobRecord) -> dict[str, object]:
+    return {key: getattr(record, key) for key in _NUMBERS + _WORDS}
 
 
 def write(directory: Directory, record: JobRecord) -> None:
     """Only for the holder of the job's lock."""
-    own_files.replace_file(directory.fd, _name_for(os.path.basename(record.path)), _content(record))
+    writing.write(directory, _name_for(os.path.basename(record.path)), _said(record))
 
 
 def create(directory: Directory, record: JobRecord) -> None:
     """Needs no lock, since it never replaces a record."""
-    name = _name_for(os.path.basename(record.path))
-    if not directory.lstat(name):
-        with own_files.new_file(directory.fd, _content(record)) as (temporary, _), suppress(FileExistsError):
-            os.link(temporary, name, src_dir_fd=directory.fd, dst_dir_fd=directory.fd)
+    writing.create(directory, _name_for(os.path.basename(record.path)), _said(record))
 
 
 def forget(directory: Directory, lock: str) -> None:
-    os.unlink(_name_for(lock), dir_fd=directory.fd)
+    writing.delete(directory, _name_for(lock))

@@ -5,12 +5,13 @@ Short of descriptors or threads, the watches take turns.
 
 from __future__ import annotations
 
-import threading
 import time
 from collections.abc import Callable, Container, Iterator
+from functools import partial
 from math import inf
 from queue import Empty, SimpleQueue
 
+from reaper.background import Call
 from reaper.linux import machine
 from reaper.model import Config, Outcome, Watch
 from reaper.report import wording
@@ -39,6 +40,7 @@ class Once:
         self._descriptors = 0  # for each sweep
         self._watches = {watch.path: watch for watch in config.watches if only is None or watch.path in only}
         self.summaries = {path: Summary() for path in self._watches}
+        self.only_counts_live_locks = False  # which is far quicker than an outcome for each
         self.on_swept: Callable[[Sweep], None] = lambda sweep: None  # runs in the watch's thread
 
     def run(self) -> Iterator[tuple[str, list[Outcome]]]:
@@ -51,12 +53,12 @@ class Once:
                 watch = waiting.pop()
                 self._progress[watch.path] = time.monotonic()
                 try:
-                    threading.Thread(target=self._sweep, args=(watch,), daemon=True).start()
-                except RuntimeError as error:
+                    Call(partial(self._sweep, watch), name=watch.path)
+                except OSError as error:
                     if pending:
                         at_once, waiting = len(pending), [*waiting, watch]
                         break
-                    self._news.put((watch.path, OSError(str(error))))
+                    self._news.put((watch.path, error))
                 pending.add(watch.path)
             path = min(pending, key=self._progress.__getitem__)
             try:
@@ -88,6 +90,7 @@ class Once:
         def begin() -> Sweep:
             sweep = Sweep(watch, self._config, self._access, self._on_reap, preparations=preparations)
             sweep.descriptors = self._descriptors
+            sweep.glance.counts_live_locks = self.only_counts_live_locks
             return sweep
 
         try:

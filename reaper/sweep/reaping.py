@@ -1,13 +1,14 @@
-"""Have the stale locks of one directory removed, and journal what the removal does."""
+"""Journal what the gate does in one directory."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from reaper import formats, removal
+from reaper import formats
+from reaper.gate import removing
 from reaper.linux.directory import Directory
-from reaper.linux.snapshots import Pin
-from reaper.model import OWN_PREFIX, Action, Evidence, Judgement, Outcome, Reason, Rule, Snapshot, State, Verdict
+from reaper.model import Action, Evidence, Judgement, Outcome, Reason, Rule, Snapshot, State, go
+from reaper.own_files import CLAIM, REAPS, records, writing
 from reaper.report import journal, wording
 from reaper.report.journal import Event
 
@@ -24,56 +25,33 @@ class Reaping:
         user: str | None = None,
     ) -> None:
         """`user` is who asked for a removal by hand."""
-        self.directory, self.now = directory, now
-        self._rules, self._on_reap, self._user = rules, on_reap, user
+        self.directory, self.rules, self.now = directory, rules, now
+        self._on_reap, self._user = on_reap, user
         self._judged: dict[str, Judgement] = {}
         self._reaps: dict[str, Outcome] = {}
 
-    def tidy(self, own_names: Sequence[str]) -> list[Outcome]:
-        """Finish what crashed reapers left. Returns their reaps, and any failure."""
-        try:
-            removal.tidy(self, own_names)
-        except OSError as error:
-            return [*self._reaps.values(), self._failure(removal.CLAIM, None, error)]
-        from reaper.sweep import records  # a job's release of its own lock does not need the judge
-
-        records.tidy(self.directory, own_names, self.now())
+    @property
+    def reaps(self) -> list[Outcome]:
+        """With those that were finished for other reapers."""
         return list(self._reaps.values())
 
-    def remove(self, stale: Sequence[tuple[Judgement, Pin]], wait: float) -> list[Outcome]:
-        self._judged = {judgement.name: judgement for judgement, _ in stale}
-        targets = [
-            removal.Target(j.name, pin, j.verdict.reason, self._companions(j), j.evidence.readers) for j, pin in stale
-        ]
-        results = removal.remove(self, targets, wait)
-        outcomes = list(self._reaps.values())
-        reaped = {id(outcome.judgement) for outcome in outcomes}
-        for (judgement, _), result in zip(stale, results):
-            if id(judgement) in reaped:
-                continue
-            if isinstance(result, OSError):
-                outcomes.append(self._failure(judgement.name, judgement, result))
-            else:
-                path = self.directory.prefix + judgement.name
-                outcomes.append(Outcome(path, Action.KEPT, result or Reason.CHANGED, judgement))
-        return outcomes
+    def has_logged(self, judgement: Judgement) -> bool:
+        return any(outcome.judgement is judgement for outcome in self._reaps.values())
 
-    def _companions(self, judgement: Judgement) -> list[str]:
-        directory, contents, snapshot = self.directory, judgement.contents, judgement.snapshot
-        wanted = contents.companions
-        if judgement.evidence.flock_file:  # only by hand
-            from reaper.judge.records import flock_record
+    def finish_for_others(self, own_names: Sequence[str]) -> list[Outcome]:
+        """Returns the reaps that crashed reapers had begun, and any failure."""
+        try:
+            removing.tidy(self, own_names)
+        except OSError as error:
+            return [*self.reaps, self.failure(CLAIM.prefix, None, error)]
+        return self.reaps
 
-            wanted += (flock_record(judgement.name),)
-        names = [name for name in wanted if directory.lstat(name)]
-        if snapshot.links > 1 and contents.format and formats.TABLE[contents.format].links_go_with_it:
-            linked = directory.names_of(snapshot.inode)
-            names += [name for name in linked if name != judgement.name and not name.startswith(OWN_PREFIX)]
-        return [name for name in names if name.startswith(OWN_PREFIX) or not formats.protection(directory.real, name)]
-
-    def _failure(self, name: str, judgement: Judgement | None, error: OSError) -> Outcome:
+    def failure(self, name: str, judgement: Judgement | None, error: OSError) -> Outcome:
         message = f"{'stale, but ' if judgement else ''}cannot be removed: {wording.cause(error, self.directory)}"
         return Outcome(self.directory.prefix + name, Action.FAILED, Reason.ERROR, judgement, message)
+
+    def expect(self, judgement: Judgement) -> None:
+        self._judged[judgement.name] = judgement
 
     def log_reap(
         self, name: str, reason: Reason, reap_id: str, snapshot: Snapshot, companions: dict[str, Snapshot]
@@ -105,14 +83,14 @@ class Reaping:
 
     def _count(self, judgement: Judgement, reason: Reason) -> None:
         """The claim keeps other reapers from writing that record meanwhile."""
-        from reaper.sweep import records
-
         name, limit = judgement.name, judgement.rule.max_reaps
         try:
             if limit and reason is not Reason.CLEARED:
-                records.note_reap(self.directory, name, judgement.snapshot.uid, limit, self.now())
+                most, window = limit
+                times = [*records.reaps_of(self.directory, name, judgement.snapshot.uid).times, round(self.now(), 3)]
+                writing.write(self.directory, REAPS.name_for(name), {"times": times[-most:], "window": window})
             else:
-                records.forget_reaps(self.directory, name)
+                writing.delete(self.directory, REAPS.name_for(name))
         except OSError as error:
             path, why = self.directory.prefix + name, wording.cause(error, self.directory)
             journal.log(
@@ -121,19 +99,22 @@ class Reaping:
 
     def _describe(self, name: str, reason: Reason, snapshot: Snapshot) -> Judgement:
         """Only for the journal: another reaper judged this lock."""
-        rule = next((rule for rule in self._rules if rule.fits(name)), Rule())
+        rule = next((rule for rule in self.rules if rule.fits(name)), Rule())
         evidence = Evidence(
             formats.recognise(name, snapshot, rule.format, formats.named(self.directory.real, name)),
+            life=snapshot.modified,
             age=self.now() - snapshot.modified,
         )
-        return Judgement(name, rule, snapshot, evidence, Verdict(True, reason))
+        return Judgement(name, rule, snapshot, evidence, go(reason))
 
     def log_put_back(self, name: str, lost_as: str | None) -> None:
         path = self.directory.prefix + name
         message = f"{path} changed while it was being removed, and "
         if lost_as:
             message += f"its name is taken again, so its job may run twice. It is now {self.directory.prefix}{lost_as}"
-        journal.log(Event.LOST if lost_as else Event.PUT_BACK, message + "was put back" * (not lost_as), {"LOCK": path})
+            journal.log(Event.LOST, message, {"LOCK": path})
+        else:
+            journal.log(Event.PUT_BACK, f"{message}was put back", {"LOCK": path})
 
     def log_set_aside(self, what: str, where: str) -> None:
         path = self.directory.path

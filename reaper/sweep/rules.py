@@ -26,24 +26,23 @@ _one_at_a_time = threading.Lock()
 os.register_at_fork(
     before=_one_at_a_time.acquire, after_in_parent=_one_at_a_time.release, after_in_child=_one_at_a_time.release
 )
-_ELSEWHERE = "another watch"  # as the source of a rule that only marks names as not ours
 
 
 def rule_for(rules: Sequence[Rule], name: str) -> Rule | None:
     for rule in rules:
         if rule.fits(name):
-            return None if rule.source is _ELSEWHERE else rule
+            return None if rule.is_anothers else rule
     return None
 
 
 def is_anothers(rules: Sequence[Rule], name: str) -> bool:
-    return any(rule.source is _ELSEWHERE and rule.fits(name) for rule in rules)
+    return any(rule.is_anothers and rule.fits(name) for rule in rules)
 
 
 def rules_below(rules: Sequence[Rule], depth: int, name: str) -> Rules:
     """The rules that reach into a subdirectory. None reach into a lock."""
     below = tuple(rule for rule in rules if rule.depth > depth and not rule.excludes(name))
-    ours = any(rule.source is not _ELSEWHERE for rule in below)
+    ours = any(not rule.is_anothers for rule in below)
     return below if ours and not any(rule.fits(name) for rule in rules) else ()
 
 
@@ -98,12 +97,14 @@ class Overlaps:
         for other in map(self._watches.__getitem__, self._layout.rooted.get(directory.origin, ())):
             if other.path != self._watch.path:
                 above = directory.depth - 1
-                taken += [Rule(r.match + r.exclude, depth=r.depth + above, source=_ELSEWHERE) for r in other.rules]
+                taken += [Rule(r.match + r.exclude, depth=r.depth + above, is_anothers=True) for r in other.rules]
             elif directory is self._root:
                 break  # the rest are its equals, and come later
         # A watched directory is never a lock, whatever its name.
         roots = [pattern_for(name) for name in self._layout.roots_in.get(directory.origin, ()) if rule_for(rules, name)]
-        return (*taken, *[Rule(tuple(roots), source=_ELSEWHERE)] * bool(roots), *rules)
+        if roots:
+            taken.append(Rule(tuple(roots), is_anothers=True))
+        return (*taken, *rules)
 
 
 class Located(NamedTuple):
@@ -113,7 +114,6 @@ class Located(NamedTuple):
     watch: Watch
     relative: str
     uncovered: str = ""  # why no rule applies, if none does
-    excluded: bool = False
 
 
 def locate(config: Config, directory: str, name: str, default: Rule) -> Located:
@@ -131,8 +131,8 @@ def locate(config: Config, directory: str, name: str, default: Rule) -> Located:
             if excluded:
                 break
     uncovered = uncovered or ("no watch covers its directory" if config.file or roots else "there is no config")
-    rule = default._replace(match=(pattern_for(name),), exclude=())
-    return Located(config._replace(watches=()), Watch(directory, (rule,)), name, uncovered, excluded)
+    rule = default._replace(match=(pattern_for(name),), exclude=(), is_excluded=excluded)
+    return Located(config._replace(watches=()), Watch(directory, (rule,)), name, uncovered)
 
 
 def reaching(config: Config, directories: Sequence[str]) -> tuple[dict[str, list[str]], list[str]]:
@@ -150,7 +150,8 @@ def reaching(config: Config, directories: Sequence[str]) -> tuple[dict[str, list
                     is_covered = True
             elif mounts.is_within(watch.path, directory) or (root_device == device and mounts.is_within(root, inside)):
                 parts.setdefault(watch.path, []).append(watch.path)
-        unwatched += [directory] * (not is_covered)
+        if not is_covered:
+            unwatched.append(directory)
     return parts, unwatched
 
 

@@ -1,30 +1,32 @@
-"""The one walk of a watch: find the locks, judge them in batches, and hand the stale ones to the removal."""
+"""The one walk of a watch: find the locks, and take them to the gate in batches."""
 
 from __future__ import annotations
 
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing
 from enum import Enum
 from typing import TypeVar
 
 from reaper import formats
 from reaper.formats.fields import is_named_as_a_lock
-from reaper.judge import Batch, judge
-from reaper.judge.history import WatchHistory
-from reaper.judge.records import PAUSED
-from reaper.judge.visit import Visit, last_known_time
-from reaper.linux import own_files, snapshots
+from reaper.gate.nomination import Nomination
+from reaper.linux import processes, snapshots
 from reaper.linux.directory import Directory
-from reaper.model import OWN_PREFIX, PAUSE, STOP, Action, Config, JobRecord, Judgement, Outcome, Reason, Rule, Watch
-from reaper.removal import CLAIM
-from reaper.report import wording
-from reaper.report.summary import Summary
-from reaper.sweep import beacon, job_records, kept
-from reaper.sweep.flock_files import remember
+from reaper.model import OWN_PREFIX, PAUSE, STOP, Action, Config, Judgement, Outcome, Reason, Watch
+from reaper.own_files import CLAIM, JOB, PAUSED, tidying, tokens, writing
+from reaper.report import attention, wording
+from reaper.report.summary import JobRecord, Summary
+from reaper.sweep import beacon, flock_files, job_records
+from reaper.sweep.batch import Batch
+from reaper.sweep.glance import Glance, Locks
+from reaper.sweep.history import WatchHistory
+from reaper.sweep.nominating import Nominees, Order
 from reaper.sweep.preparing import Preparations
 from reaper.sweep.reaping import OnReap, Reaping
 from reaper.sweep.rules import Overlaps, Rules, is_anothers, rule_for, rules_below
+from reaper.sweep.visit import Visit
 
 BATCH = 128  # locks pinned at once, and so removed under one claim
 NETWORK_BATCH = 16  # each call is a round trip there, and other hosts wait for the claim
@@ -43,8 +45,9 @@ class Access(Enum):
 
 
 class Sweep:
-    user: str | None = None  # who asked for a removal by hand
-    wait = own_files.PATIENCE + 2  # for another reaper's claim: until it counts as abandoned
+    orders: dict[str, Order] | None = None  # by path; with these, no other lock is looked at
+    user: str | None = None  # who gave them
+    wait = tokens.PATIENCE + 2  # for another reaper's claim: until it counts as abandoned
     descriptors = 2**20  # that it may have open at once
     on_enter: Callable[[Directory, Rules], None] | None = None
 
@@ -58,8 +61,8 @@ class Sweep:
         hurried: bool = False,
         preparations: Preparations | None = None,
     ) -> None:
-        """Without `preparations`, `before_reap` is left out."""
-        self.preparations = preparations
+        """Without `preparations`, no `before_reap` is run."""
+        self._preparations = preparations
         self._access = Access.READ if config.dry_run else access
         # A watch that is all dry runs writes its beacon, and nothing else.
         self._only_reads = self._access is Access.READ or all(rule.dry_run for rule in watch.rules)
@@ -74,6 +77,7 @@ class Sweep:
         root = Directory.open(watch.path)
         try:
             self.visit = Visit(root, watch, config, self._server_time, history, hurried)
+            self.glance = Glance(self.visit)
             self._overlaps = Overlaps(watch, config, root)
         except BaseException:
             root.close()
@@ -87,7 +91,7 @@ class Sweep:
 
     def _server_time(self, visit: Visit) -> float | None:
         if self._access is Access.READ:
-            return last_known_time(visit)
+            return visit.hosts.last_known_time()
         if self._access is Access.WATCH and visit.hosts.shared:
             try:
                 return beacon.touch(visit)
@@ -95,7 +99,7 @@ class Sweep:
                 visit.problems.append(f"cannot write this host's beacon: {wording.cause(error, visit.root)}")
                 self.failed = True
         try:
-            return own_files.server_time(visit.root.fd) if visit.root.network else time.time()
+            return writing.server_time(visit.root.fd) if visit.root.network else time.time()
         except OSError as error:
             visit.problems.append(f"cannot read the file server's clock, so nothing expires: {error.strerror}")
             self.failed = True
@@ -114,25 +118,29 @@ class Sweep:
         summary.stops, summary.paused_locks, summary.unfinished = self.stops, self.paused_locks, self.unfinished
         summary.hosts = beacon.hosts_of(self.visit, self._named_hosts)
         summary.unmatched, summary.failed, summary.finished = self.unmatched, self.failed, time.time()
+        if self.glance.live_locks:
+            summary.states[Reason.OWNER_ALIVE] += self.glance.live_locks
+            summary.oldest = max(summary.oldest, self.glance.oldest)
         return summary
 
-    def choose(self, outcome: Outcome, judgement: Judgement) -> Judgement | None:
-        """The judgement on which to remove a lock, if it is to go."""
-        go = judgement.verdict.reap and self._access is not Access.READ and not judgement.rule.dry_run
-        return judgement if go else None
-
     def tidy(self, directory: Directory, rules: Rules) -> list[Outcome]:
-        if self._only_reads or not (own := [n for n in directory.listing if n.startswith(OWN_PREFIX) or n == PAUSE]):
+        if self._only_reads:
             return []
-        return Reaping(directory, rules, self.visit.clock, self._on_reap).tidy(own)
+        own = (
+            [name for name in directory.listing if name.startswith(OWN_PREFIX)] if directory.may_have_own_files else []
+        )
+        finished = Reaping(directory, rules, self.visit.clock, self._on_reap).finish_for_others(own)
+        tidying.tidy(directory, [*own, PAUSE], self.visit.clock())
+        return finished
 
     def _walk(self, directory: Directory, rules: Rules, paths: Iterable[str] | None) -> Batches:
         below: dict[str, list[str]] = {}
         rules = self._overlaps.rules_in(directory, rules)
+        if paths is None and self.on_enter:
+            self.on_enter(directory, rules)
+        if paths is None or not self.visit.history:
+            self.visit.note_pauses(directory)
         if paths is None:
-            if self.on_enter:
-                self.on_enter(directory, rules)
-            self.visit.pausers(directory)  # a pause counts as a problem even where there are no locks
             yield self.tidy(directory, rules)
             self._note_other_files(directory, rules)
             names = sorted(
@@ -163,19 +171,20 @@ class Sweep:
         listing = directory.listing
         if not directory.parent and "pid" in listing and is_named_as_a_lock(directory.path.rpartition("/")[2]):
             self.visit.problems.append("it looks like a lock itself; watch its parent, with its name in `match`")
-        self.stops += [directory.prefix + STOP] * (STOP in listing and not is_anothers(rules, STOP))
-        claim = directory.lstat(CLAIM) if CLAIM in listing else None
-        if claim and self.visit.clock() - claim.st_mtime > own_files.PATIENCE:
-            self.unfinished.append(directory.prefix + CLAIM)
-        kinds = job_records.PREFIX, PAUSED
-        for name in sorted(n for n in directory.listing if n.startswith(kinds)) if directory.may_have_own_files else ():
-            lock = name.split(".", 3)[3]
-            if is_anothers(rules, lock):
-                continue
-            if name.startswith(PAUSED):
-                self.paused_locks += [directory.prefix + lock] * self.visit.is_pause(directory, name, None)
-            elif job := job_records.read(directory, lock, self.visit.clock(), None):
-                self.jobs.append(job)
+        if STOP in listing and not is_anothers(rules, STOP):
+            self.stops.append(directory.prefix + STOP)
+        if not directory.may_have_own_files:
+            return
+        claim = directory.lstat(CLAIM.prefix) if CLAIM.prefix in listing else None
+        if claim and self.visit.clock() - claim.st_mtime > tokens.PATIENCE:
+            self.unfinished.append(directory.prefix + CLAIM.prefix)
+        for name in sorted(name for name in listing if name.startswith((JOB.prefix, PAUSED.prefix))):
+            if name.startswith(PAUSED.prefix):
+                lock = PAUSED.subject_of(name)
+                if not is_anothers(rules, lock) and self.visit.note_pause(directory, name):
+                    self.paused_locks.append(directory.prefix + lock)
+            elif not is_anothers(rules, lock := JOB.subject_of(name)):
+                self.jobs += filter(None, [job_records.read(directory, lock, self.visit.clock(), None)])
 
     def _descend(self, directory: Directory, rules: Rules, name: str, paths: list[str] | None) -> Batches:
         rules = rules_below(rules, directory.depth, name)
@@ -187,77 +196,69 @@ class Sweep:
                 with child:
                     yield from self._walk(child, rules, paths)
         except OSError as error:
-            yield _unreadable(directory, name, error)
+            if error.errno not in snapshots.VANISHED:
+                yield [wording.unreadable(directory, name, error)]
 
-    def _batch(self, directory: Directory, rules: Rules, locks: list[tuple[str, Rule]]) -> list[Outcome]:
-        batch, outcomes, stale = Batch(self.visit, directory), [], []
-        try:
-            for name, rule in locks:  # all are read first, so that each process is looked up only once
-                try:
-                    batch.add(name, rule)
-                except OSError as error:
-                    outcomes += _unreadable(directory, name, error)
-            for name, rule in locks:
-                try:
-                    decided = self._decide(batch, name, rule) if name in batch.locks else None
-                except OSError as error:
-                    outcomes += _unreadable(directory, name, error)
-                    continue
-                if isinstance(decided, Outcome):
-                    outcomes.append(decided)
-                elif decided:
-                    stale.append((decided, batch.locks[name][0]))
-            if stale:
-                outcomes += Reaping(directory, rules, self.visit.clock, self._on_reap, self.user).remove(
-                    stale, self.wait
-                )
-            for _, _, reason, held, _, _ in outcomes:
-                if reason is Reason.CLAIM_BUSY:
-                    self.wait = 0  # once is enough
-                elif reason is Reason.HELD and held:
-                    remember(batch, held, may_write=self._access is not Access.READ and not held.rule.dry_run)
-        finally:
-            batch.close()
+    def _batch(self, directory: Directory, rules: Rules, locks: Locks) -> list[Outcome]:
+        nominees = Nominees(self.visit, directory)
+        if self.orders is not None:
+            nominees.add_ordered(locks, self.orders)
+        elif self.visit.history:
+            nominees.add_with_their_histories(locks)
+        else:
+            nominees.add_at_a_glance(locks, self.glance)
+        reaping = Reaping(directory, rules, self.visit.clock, self._on_reap, self.user)
+        outcomes = Batch(self.visit, nominees, reaping, self._preparations).run(self._may_remove, self.wait)
+        for outcome in outcomes:
+            if outcome.judgement and outcome.action is not Action.REAPED:
+                self._note(directory, outcome.reason, outcome.judgement)
+        if self._access is Access.READ and not self.visit.history:
+            return [outcome._replace(since=_taken_at(directory, outcome.judgement)) for outcome in outcomes]
         return outcomes
 
-    def _decide(self, batch: Batch, name: str, rule: Rule) -> Judgement | Outcome | None:
-        """The judgement on which to remove it, or why it stays, or None if it has gone."""
-        judgement = judge(batch, name, rule)
-        reap, reason, _ = judgement.verdict
-        outcome = Outcome(batch.directory.prefix + name, Action.WOULD_REAP if reap else Action.KEPT, reason, judgement)
-        if chosen := self.choose(outcome, judgement):
-            preparations = self.preparations if rule.before_reap else None
-            return (preparations and preparations.objection(batch.directory, chosen, self.visit.clock())) or chosen
+    def _may_remove(self, nomination: Nomination) -> bool:
+        if self._access is Access.READ:
+            return False
+        return self.orders is not None or not nomination.rule.dry_run
+
+    def _note(self, directory: Directory, reason: Reason, judgement: Judgement) -> None:
+        if reason is Reason.CLAIM_BUSY:
+            self.wait = 0  # once is enough
+        elif reason is Reason.HELD:
+            may_write = self._access is not Access.READ and not judgement.rule.dry_run
+            flock_files.remember(self.visit, directory, judgement, may_write)
         if (contents := judgement.contents).host:
             self._named_hosts[contents.host.lower()] += contents.ttl is None
-        if self._access is Access.READ and not self.visit.history:
-            outcome = outcome._replace(since=kept.taken_at(judgement, batch))
-        is_plain = reason is Reason.OWNER_ALIVE or not (judgement.verdict.is_stale or judgement.is_outlived)
-        return outcome if is_plain else kept.confirmed(outcome, judgement, batch)
+
+
+def _taken_at(directory: Directory, judgement: Judgement | None) -> float | None:
+    """A heartbeat moves a lock's other times. Its birth stays, but may be that of an earlier owner's lock."""
+    held_for = attention.blocking(judgement) if judgement else None
+    if judgement is None or held_for is None:
+        return None
+    evidence = judgement.evidence
+    now, pid = (evidence.life or 0) + (evidence.age or 0), evidence.owner.live_pid
+    if pid and pid == judgement.contents.pid and (born := snapshots.birth_of(directory.fd, judgement.name)):
+        held_for = max(held_for, min(now - born, processes.age_of(pid) or 0))
+    return now - held_for
 
 
 def to_the_end(begin: Callable[[], Sweep], preparations: Preparations, first: Batches) -> Batches:
     """For a command that must wait for its `before_reap` commands. Empty batches show that it is still at work."""
     batches = first
-    while True:
-        for outcomes in batches:
-            yield [outcome for outcome in outcomes if not preparations.is_ours(outcome.path)]
-        preparations.end_turns()
-        if not preparations.is_busy:
-            return
-        while not (paths := preparations.take_ready()):
-            preparations.changed.wait(0.1)
-            yield []
-        batches = _again(begin, paths)
+    with closing(preparations):
+        while True:
+            for outcomes in batches:
+                yield [outcome for outcome in outcomes if not preparations.is_ours(outcome.path)]
+            preparations.release_the_finished()
+            if not preparations.is_busy:
+                return
+            while not (paths := preparations.take_ready()):
+                preparations.changed.wait(0.1)
+                yield []
+            batches = _again(begin, paths)
 
 
 def _again(begin: Callable[[], Sweep], paths: list[str]) -> Batches:
     with begin() as sweep:
         yield from sweep.run([path.removeprefix(sweep.visit.root.prefix) for path in paths])
-
-
-def _unreadable(directory: Directory, name: str, error: OSError) -> list[Outcome]:
-    if error.errno in snapshots.VANISHED:
-        return []
-    message = f"cannot be read: {wording.cause(error, directory)}"
-    return [Outcome(directory.prefix + name, Action.FAILED, Reason.ERROR, error=message)]

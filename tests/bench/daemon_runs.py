@@ -10,13 +10,13 @@ import time
 from pathlib import Path
 from statistics import median, quantiles
 
-from harness import REAPER, dead_pids, fill, journald, owners, row, start_owner, status_of
+from harness import FIRST_RELEASE, REAPER, dead_pids, fill, journald, owners, row, start_owner, status_of
 
 
 @contextlib.contextmanager
-def daemon(locks):
+def daemon(locks, reaper=(REAPER,)):
     with journald():
-        process = subprocess.Popen([REAPER, "--watch", locks], stderr=subprocess.DEVNULL)
+        process = subprocess.Popen([*reaper, "--watch", locks], stderr=subprocess.DEVNULL)
         try:
             time.sleep(5)
             yield process.pid
@@ -79,31 +79,35 @@ def recovery(scratch):
     report("reaper, from the owner's end", [gone - ended for ended, gone in first + second])
 
 
+def one_storm(locks):
+    """How long until all were freed, and that as a multiple of the time to kill them."""
+    doomed = {str(locks / f"doomed-{number}.lock"): start_owner() for number in range(1000)}
+    for lock, owner in doomed.items():
+        Path(lock).write_text(f"{owner}\n")
+    time.sleep(2)
+    began = time.perf_counter()
+    for owner in doomed.values():
+        os.kill(owner, signal.SIGKILL)
+    for owner in doomed.values():
+        os.waitpid(owner, 0)
+    killed = time.perf_counter() - began
+    for lock in doomed:
+        while os.access(lock, os.F_OK):
+            assert time.perf_counter() - began < 30, "the daemon missed an exit"
+            time.sleep(0.002)
+    freed = time.perf_counter() - began
+    return freed, freed / killed
+
+
 def storm(scratch):
-    locks, ratios = scratch / "locks", []
+    locks = scratch / "locks"
     print("1000 owners die at once, beside 10000 live locks of 10000 processes")
     with owners(10_000) as pids:
         fill(locks, 10_000, pids)
-        with daemon(locks):
-            for _ in range(7):
-                doomed = {str(locks / f"doomed-{number}.lock"): start_owner() for number in range(1000)}
-                for lock, owner in doomed.items():
-                    Path(lock).write_text(f"{owner}\n")
-                time.sleep(2)
-                began = time.perf_counter()
-                for owner in doomed.values():
-                    os.kill(owner, signal.SIGKILL)
-                for owner in doomed.values():
-                    os.waitpid(owner, 0)
-                killed = time.perf_counter() - began
-                for lock in doomed:
-                    while os.access(lock, os.F_OK):
-                        assert time.perf_counter() - began < 30, "the daemon missed an exit"
-                        time.sleep(0.002)
-                freed = time.perf_counter() - began
-                ratios.append((freed / killed, freed))
-    ratio, freed = median(ratios)
-    row("all freed", f"{freed:.2f} s, {ratio:.1f} x the time to kill and collect them")
+        for name, reaper in (("reaper", [REAPER]), ("release 0.1.0", FIRST_RELEASE)):
+            with daemon(locks, reaper):
+                freed, ratio = median(one_storm(locks) for _ in range(7))
+            row(name, f"all freed in {freed:.2f} s, {ratio:.1f} x the time to kill and collect them")
 
 
 def cpu_seconds(pid):

@@ -12,6 +12,8 @@ import time
 from pathlib import Path
 
 REAPER = str(Path(sys.executable).with_name("reaper"))
+_RELEASE = Path(__file__).parents[2] / "build/releases/6786e26"
+FIRST_RELEASE = [sys.executable, "-c", f"import sys; sys.path.insert(0, '{_RELEASE}'); import reaper.__main__"]
 IS_ROOT = os.geteuid() == 0
 _LIFELINE = os.pipe()
 

@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 from statistics import median
 
-from harness import IS_ROOT, REAPER, dead_pids, fill, journald, owners, row, status_of, timed
+from harness import FIRST_RELEASE, IS_ROOT, REAPER, dead_pids, fill, journald, owners, row, status_of, timed
 
 BASH_LOOP = 'for f in "$1"/*.lock; do read -r pid < "$f"; kill -0 "$pid" 2>/dev/null || rm "$f"; done'
 BARE_LOOP = """
@@ -38,8 +38,8 @@ os.rmdir("slot")
 """
 
 
-def once(locks):
-    return [REAPER, "--once", "--quiet", "--watch", locks]
+def once(locks, reaper=(REAPER,)):
+    return [*reaper, "--once", "--quiet", "--watch", locks]
 
 
 def contestants(scratch, locks):
@@ -51,6 +51,7 @@ def contestants(scratch, locks):
         "bare Python loop": [sys.executable, "-c", BARE_LOOP, locks],
         "bare Python loop of the safe calls": [sys.executable, "-c", SAFE_LOOP, locks],
         "reaper --once": once(locks),
+        "release 0.1.0": once(locks, FIRST_RELEASE),
     }
 
 
@@ -75,14 +76,14 @@ def sweeps(scratch):
     commands = contestants(scratch, locks)
     print(f"{count} stale locks, each with a PID of its own; entries go to standard error")
     compare(commands, locks, count, None, "find -mmin -delete", slow=["bash loop"])
-    pair = {name: commands[name] for name in ("find -mmin -delete", "reaper --once")}
+    pair = {name: commands[name] for name in ("find -mmin -delete", "reaper --once", "release 0.1.0")}
     for flushed in (False, True) if IS_ROOT else ():
         print(f"the same{', flushed to the disk' * flushed}, with a real journald")
         with journald():
             compare(pair, locks, count, None, "find -mmin -delete", flushed=flushed)
     print("the same, flushed to the disk; entries go to standard error")
     compare(pair, locks, count, None, "find -mmin -delete", flushed=True)
-    for distinct in (1, 10_000):
+    for distinct in (1, 1000, 10_000):
         print(f"{count} live locks of {distinct} processes")
         with owners(distinct) as pids:
             fill(locks, count, pids)

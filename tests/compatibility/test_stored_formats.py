@@ -7,11 +7,11 @@ import time
 import pytest
 from support import HOST, dead_pid, later, names, put, reaper, sweep
 
-from reaper.judge.records import creator_record
-from reaper.judge.sharing import read_beacons
 from reaper.linux.directory import Directory
 from reaper.linux.snapshots import handle_of
 from reaper.model import Kind, Snapshot
+from reaper.own_files.records import creator_record
+from reaper.proofs.sharing import read_beacons
 from reaper.removal.slot import digest
 
 OTHER_BOOT = "0123456789abcdef0123456789abcdef"

@@ -228,12 +228,12 @@ def test_a_hung_mount_stalls_only_its_watch(daemon, locks, hung_mount):
 
 def with_fault(body):
     """A daemon that does this before its first removal."""
-    script = f"""import time, reaper.cli, reaper.removal as removal
-def faulty(*arguments, real=removal.remove):
-    removal.remove = real
+    script = f"""import time, reaper.cli, reaper.gate.removing as removing
+def faulty(*arguments, real=removing.remove):
+    removing.remove = real
     {body}
     return real(*arguments)
-removal.remove = faulty
+removing.remove = faulty
 reaper.cli.main()"""
     return [sys.executable, "-c", script]
 
@@ -294,9 +294,12 @@ reaper.cli.main()"""
 
 @pytest.mark.host
 def test_a_lock_that_was_only_remembered_is_opened_again_before_it_expires(daemon, spawn, locks):
-    put(locks / "a.lock", spawn().pid)
-    running = daemon("-w", locks, "--ttl", "2s", command=with_fault("print(arguments[1][0].pin.fd, flush=True)"))
-    assert int(running.process.stdout.readline()) >= 0
+    lock = put(locks / "a.lock", spawn().pid)
+    rewrite = f"open('{lock}', 'w').write('elsewhere:7'); print('nominated', flush=True)"
+    running = daemon("-w", locks, "--ttl", "2s", "--interval", "200ms", command=with_fault(rewrite))
+    assert running.process.stdout.readline() == "nominated\n"
+    gone(lock)
+    assert [reap["OWNER_PID"] for reap in until(lambda: logged_reaps(running.log()))] == ["7"]
 
 
 def test_finishing_a_crashed_reap_of_the_same_name_does_not_upset_it(daemon, locks, scratch):

@@ -74,5 +74,6 @@ def test_the_default_config_is_found_and_a_bad_one_is_doubt(lock, scratch, file)
     put(etc / "reaper" / file, "wacth: []")
     assert "the config could not be used" in skip(lock, command=command)
     put(lock, f"{HOST}:{dead_pid()}")
-    assert under(lock, "--", "echo", "ran", command=command).stdout == "ran\n"
+    done = under(lock, "--", "echo", "ran", command=command)
+    assert (done.returncode, done.stdout, "wacth: unknown key" in done.stderr, lock.exists()) == (125, "", True, True)
     assert under(lock, "-c", etc / "reaper" / file, "--", "true").returncode == 2

@@ -10,11 +10,12 @@ import signal
 import time
 
 import pytest
+from reaper.own_files import tokens
 from support import ALICE, BOB, names, put, sweep
 from support.inprocess import before, check_that_all_faults_fired, sweep_here
 
-from reaper import removal
-from reaper.linux import own_files
+from reaper.gate import removing
+from reaper.proofs import reading
 from reaper.removal.slot import Slot
 from reaper.report import journal
 
@@ -113,7 +114,7 @@ def faulty_sweep(locks, step, fault, just_before_the_move=None, uid=None):
 
         for owner, name in CALLS:
             patch.setattr(owner, name, sabotage(getattr(owner, name)))
-        before(patch, removal, "remove", lambda: state.update(counting=not just_before_the_move))
+        before(patch, removing, "remove", lambda: state.update(counting=not just_before_the_move))
         if just_before_the_move:
             before(patch, Slot, "receive_companions", interfere)
         sweep_here(locks)
@@ -141,7 +142,7 @@ def kernel_lock_of(frozen):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_stale_lock_is_reaped_and_logged_and_its_successor_stays(locks, reaps, monkeypatch, layout, fault):
     if fault == "freeze":
-        monkeypatch.setattr(own_files, "PATIENCE", -1)
+        monkeypatch.setattr(tokens, "PATIENCE", -1)
     for step in itertools.count():
         lock = make(locks, layout, DEAD)
         reaper = faulty_sweep(locks, step, fault)
@@ -171,7 +172,7 @@ def test_a_stale_lock_is_reaped_and_logged_and_its_successor_stays(locks, reaps,
 @pytest.mark.parametrize("layout", ["file", "directory", "long name"])
 def test_a_lock_replaced_at_the_last_moment_comes_back(locks, reaps, monkeypatch, layout, fault):
     if fault == "freeze":
-        monkeypatch.setattr(own_files, "PATIENCE", -1)
+        monkeypatch.setattr(tokens, "PATIENCE", -1)
     for step in itertools.count():
         lock = make(locks, layout, DEAD)
         reaper = faulty_sweep(locks, step, fault, lambda lock=lock: replace(lock, layout))
@@ -199,7 +200,7 @@ def test_an_interrupt_while_claiming_leaves_nothing_open_or_lying_around(locks, 
 @pytest.mark.parametrize("layout", ["file", "directory"])
 def test_a_lock_replaced_after_the_verdict_is_never_moved(locks, reaps, monkeypatch, layout):
     lock = make(locks, layout, DEAD)
-    before(monkeypatch, removal, "remove", lambda: replace(lock, layout))
+    before(monkeypatch, reading, "is_unchanged", lambda: replace(lock, layout))
     assert sweep_here(locks) == {"a.lock": "kept changed"}
     assert (owner_of(lock), reaps()) == (str(LIVE), [])
 
@@ -252,7 +253,7 @@ def test_a_sweep_waits_for_a_frozen_reaper_and_then_takes_over(locks):
     os.waitpid(frozen, os.WUNTRACED)
     try:
         assert sweep(locks) == {"a.lock": "reaped owner-exited"}
-        assert time.monotonic() - began > own_files.PATIENCE - 0.1
+        assert time.monotonic() - began > tokens.PATIENCE - 0.1
         lock = make(locks, "file", LIVE)
     finally:
         thaw(frozen)
@@ -270,7 +271,7 @@ def test_a_frozen_reapers_test_for_a_flock_is_not_remembered_as_a_jobs(locks, mo
     make(locks, "file", DEAD)
     frozen = in_child(freeze_while_testing)
     os.waitpid(frozen, os.WUNTRACED)
-    monkeypatch.setattr(own_files, "PATIENCE", -1)
+    monkeypatch.setattr(tokens, "PATIENCE", -1)
     assert sweep_here(locks) == sweep(locks) == {"a.lock": "kept held"}
     thaw(frozen)
     assert sweep(locks) == {"a.lock": "reaped owner-exited"}

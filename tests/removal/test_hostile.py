@@ -10,8 +10,9 @@ import pytest
 from support import ALICE, BOB, as_user, dead_pid, logged_reaps, names, put, reaper, run, sweep, tree
 from support.inprocess import before, sweep_here
 
-from reaper import removal
+from reaper.gate import removing
 from reaper.linux import snapshots
+from reaper.linux.directory import Directory
 from reaper.removal.slot import digest
 
 TOKEN = "0123456789abcdefeffffffc-7-0123456789ab"
@@ -65,7 +66,7 @@ def test_a_subdirectory_swapped_for_a_symlink_mid_sweep(locks, outside, monkeypa
         (locks / "sub").rename(locks / "moved")
         (locks / "sub").symlink_to(outside)
 
-    owner = {"child": removal.Directory, "pin": snapshots, "remove": removal}[moment]
+    owner = {"child": Directory, "pin": snapshots, "remove": removing}[moment]
     before(monkeypatch, owner, moment, swap)
     assert sweep_here(locks, depth=2) == ({} if moment == "child" else {"sub/a.lock": "reaped owner-exited"})
 

@@ -17,12 +17,13 @@ import pytest
 from greenlet import getcurrent, greenlet
 from support.inprocess import sweep_here
 
-from reaper.judge.children import Children
-from reaper.linux import mounts, own_files, processes
+from reaper.linux import mounts, processes
 from reaper.linux.open_files import OpenFiles
 from reaper.linux.process_table import TABLE
 from reaper.linux.processes import Presence, Process
-from reaper.removal import CLAIM
+from reaper.own_files import tokens
+from reaper.proofs.children import Children
+from reaper.removal.claim import CLAIM
 from reaper.report import journal
 
 pytestmark = [pytest.mark.host, pytest.mark.long]
@@ -97,14 +98,14 @@ class World:
     def is_private(self, name, target, options):
         """Nobody else can see a stage, and nobody changes what lies outside the directory."""
         descriptor = target if isinstance(target, int) else options.get("dir_fd", options.get("src_dir_fd"))
-        if descriptor is None or target == "PAUSE":
+        if descriptor is None or target in ("PAUSE", f".reaper.pause.{LOCK}", f".reaper.flock.{LOCK}"):
             return True
         where = f"{os.readlink(f'/proc/self/fd/{descriptor}')}/{target}"
         return name != "rename" and "/.reaper.000" in where
 
     def perform(self, actor, name, arguments, options):
         revoking = (
-            name == "rmdir" and re.fullmatch(own_files.TOKEN, arguments[0]) and f"-{actor.name}-" not in arguments[0]
+            name == "rmdir" and re.fullmatch(tokens.TOKEN, arguments[0]) and f"-{actor.name}-" not in arguments[0]
         )
         if revoking and self.switched_off == "fence":  # the claim is broken, but its holder can still use the slot
             away = self.directory / f"revoked-{arguments[0]}"
@@ -154,10 +155,8 @@ def explore(monkeypatch):
         monkeypatch.setattr(TABLE, "nested", dict)
         monkeypatch.setattr(Children, "of", lambda *arguments, **options: [])
         monkeypatch.setattr(OpenFiles, "openers", lambda *arguments: [])  # these jobs keep nothing open
-        monkeypatch.setattr(own_files, "is_abandoned", world.is_abandoned)
-        monkeypatch.setattr(
-            own_files, "new_token", lambda: f"{0:024}-{getcurrent().name}-{next(getcurrent().tokens):012}"
-        )
+        monkeypatch.setattr(tokens, "is_abandoned", world.is_abandoned)
+        monkeypatch.setattr(tokens, "new", lambda: f"{0:024}-{getcurrent().name}-{next(getcurrent().tokens):012}")
         monkeypatch.setattr(journal, "send", lambda entry: world.events.add(entry["REAPER_EVENT"]))
         monkeypatch.setattr(journal, "_may_be_dropped", bool)  # the search's thousands of reaps are no burst
         seen, schedules, events = set(), [[]], set()

@@ -104,10 +104,10 @@ def test_it_never_runs_beside_the_next_job(locks, scratch, spawn):
     """Another reaper has had its turn between our judgement and ours."""
     lock = put(locks / "a.lock", dead_pid())
     script = f"""import os, reaper.cli, reaper.sweep.preparing as p
-def late(*arguments, real=p._Turn):
+def late(*arguments, real=p.HookLock):
     os.unlink("{lock}"); open("{lock}", "w").write("{os.getpid()}")
     return real(*arguments)
-p._Turn = late; reaper.cli.main()"""
+p.HookLock = late; reaper.cli.main()"""
     assert sweep(locks, *before(f"touch {scratch}/ran"), command=[REAPER[0], "-c", script]) == {
         "a.lock": "kept changed"
     }

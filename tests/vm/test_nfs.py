@@ -98,13 +98,13 @@ def test_a_successor_is_seen_through_the_clients_caches(clients, share):
     put(share.on_server / "a.lock", f"client1:{dead_pid()}")
     script = f"""
 import os, pytest
-from reaper import removal
+from reaper.proofs import reading
 from reaper.removal.slot import Slot
 from support.inprocess import before, check_that_all_faults_fired, sweep_here
 def replace():
     os.rename("{share.on_server}/a.lock", "{share.on_server}/old")
     open("{share.on_server}/a.lock", "x").write("client2:7")
-before(pytest.MonkeyPatch(), removal, "_read_again", replace)
+before(pytest.MonkeyPatch(), reading, "is_unchanged", replace)
 Slot.receive = lambda *arguments: print("moved")
 print(sweep_here("{share.path}"))
 check_that_all_faults_fired()"""

@@ -14,13 +14,14 @@ from typing import TypeVar
 from reaper.daemon.creation import candidates, fanotify
 from reaper.daemon.creation.candidates import PROBATION, Candidate
 from reaper.daemon.creation.fanotify import Group, Notice
-from reaper.judge import read_lock
-from reaper.judge.records import creator_record, wants_creator
-from reaper.linux import kernel_locks, snapshots
+from reaper.linux import kernel_locks, machine, snapshots
 from reaper.linux.directory import Directory
 from reaper.linux.wakeup import Wakeup
 from reaper.model import Contents, Rule
-from reaper.sweep import records
+from reaper.own_files import tidying, writing
+from reaper.own_files.records import creator_record
+from reaper.proofs import reading
+from reaper.proofs.creators import wants_creator
 from reaper.sweep.rules import rule_for
 
 MAX_TRACKED = 10_000
@@ -94,7 +95,7 @@ class Tracker(threading.Thread):
                 while self._removed:
                     path, record = self._removed.pop()
                     with suppress(OSError), self._followed.directory_of(path) as (directory, _):
-                        records.tidy(directory, [record])
+                        tidying.tidy(directory, [record], time.time())
         finally:
             os.close(self.group.fd)
 
@@ -164,15 +165,16 @@ class Tracker(threading.Thread):
 
     def _record(self, path: str, rule: Rule, candidate: Candidate, table: kernel_locks.Table) -> None:
         with self._followed.directory_of(path) as (directory, name):
-            pin, contents = read_lock(directory, name, rule)
+            pin, contents = reading.read(directory, name, rule)
             with pin:
                 ownerless = isinstance(contents, Contents) and wants_creator(contents, rule)
                 if not ownerless or not candidate.handle or snapshots.handle_of(pin.fd) != candidate.handle:
                     return
                 if table.find(directory, pin.snapshot):
-                    records.write_creator(directory, name, pin.fd, None)
+                    writing.write_creator(directory, name, pin.fd, {"kernel_locked": True})
                 elif candidate.start_ticks is not None and candidates.has_passed(candidate, f"{directory.real}/{name}"):
-                    records.write_creator(directory, name, pin.fd, (candidate.pid, candidate.start_ticks))
+                    creator = {"pid": candidate.pid, "start_ticks": candidate.start_ticks}
+                    writing.write_creator(directory, name, pin.fd, creator | {"pid_namespace": machine.pid_namespace()})
                 else:
                     return
             _remember(self._records, path, creator_record(name, candidate.handle))

@@ -45,7 +45,8 @@ def _filelock(entry: Entry) -> Contents | Unrecognised | None:
         if not host:
             return None
         fields |= host.groupdict()
-        companions += ["intent" + entry.name.removeprefix("held")] * entry.name.startswith("held-")
+        if entry.name.startswith("held-"):
+            companions.append("intent" + entry.name.removeprefix("held"))
     boot, ticks = divmod(int(fields["start"] or 0), 2**64)
     return Contents(
         "filelock",
@@ -93,5 +94,5 @@ ROWS = (
     Format("filelock", _filelock, names=("*.filelock/claims/*.claim",)),
     Format("flufl", _flufl, mtime_is_expiry=True, links_go_with_it=True),
     Format("qt", _qt, may_be_blank=True, blocks_by_existing=True),
-    Format("git", _git, needs_idle_git=True),
+    Format("git", _git),
 )

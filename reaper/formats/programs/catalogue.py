@@ -24,7 +24,8 @@ def _row(program: str, leftover: Leftover, names: str, **traits: Any) -> Format:
 
 
 def _protected(program: str, leftover: Leftover, names: str, advice: str, unlock: str = "", query: str = "") -> Format:
-    advice += f"; use `{unlock}`" * bool(unlock)
+    if unlock:
+        advice += f"; use `{unlock}`"
     return _row(program, leftover, names, protected=True, advice=advice, unlock=unlock, query=query)
 
 

@@ -17,12 +17,12 @@ import os
 from collections.abc import Collection
 
 from reaper.compat import cached_property
-from reaper.judge.sharing import CLOCK_SLACK
 from reaper.linux import boot, machine, processes, snapshots
 from reaper.linux.process_table import TABLE, Status
 from reaper.linux.processes import Presence
 from reaper.linux.snapshots import Pin
 from reaper.model import Contents, Job, Snapshot
+from reaper.proofs.sharing import CLOCK_SLACK
 
 
 class Children:

@@ -8,8 +8,7 @@ import pytest
 from support import BOOT_ID, HOST, REAPER, backdate, dead_pid, names, put, sweep, wait_until_older
 from support.inprocess import before, sweep_here
 
-from reaper.judge import visit
-from reaper.sweep import beacon
+from reaper.sweep import beacon, visit
 
 OURS = f".reaper.host.{HOST.lower()}"
 OTHER_BOOT = json.dumps({"version": 1, "boot_id": "1" * 32, "rules": None, "skew": 0})

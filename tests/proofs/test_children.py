@@ -24,9 +24,9 @@ from support import (
 from support.inprocess import sweep_here
 from support.processes import children_of, kill
 
-from reaper.judge.history import WatchHistory
 from reaper.linux import process_table, processes
 from reaper.model import Config, Rule, Watch
+from reaper.sweep.history import WatchHistory
 from reaper.sweep.walk import Access, Sweep
 
 pytestmark = pytest.mark.host
@@ -206,7 +206,7 @@ def test_an_orphan_from_an_earlier_round_of_pids_is_not_the_owners(start, locks,
     end(owner)
     monkeypatch.setattr("reaper.linux.machine.forks", lambda: 2**40)
     assert sweep_here(locks) == KEPT
-    monkeypatch.setattr("reaper.judge.children.CLOCK_SLACK", -3600)
+    monkeypatch.setattr("reaper.proofs.children.CLOCK_SLACK", -3600)
     assert sweep_here(locks) == REAPED
 
 
@@ -232,7 +232,7 @@ def test_owners_that_die_together_cost_the_daemon_one_search(spawn, locks, monke
     assert visit() == ["kept owner-alive"] * 8
     end(*(job.pid for job in jobs))
     monkeypatch.setattr(process_table.TABLE, "orphans", lambda sessions: searches.append(1) or orphans(sessions))
-    assert (visit(), len(searches)) == ([KEPT["a.lock"]] * 4 + [REAPED["a.lock"]] * 4, 1)
+    assert (sorted(visit()), len(searches)) == ([KEPT["a.lock"]] * 4 + [REAPED["a.lock"]] * 4, 1)
     assert names(locks) == ["1.lock", "3.lock", "5.lock", "7.lock"]
     end(*(int(job.said) for job in jobs[1::2]))
 

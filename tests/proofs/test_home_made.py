@@ -113,7 +113,7 @@ def test_a_marker_from_before_this_boot(locks, monkeypatch):
     put(locks / "touched.lock")
     (locks / "made.lock").mkdir()
     assert set(sweep_here(locks, format="marker").values()) == {"kept owner-unknown"}
-    monkeypatch.setattr("reaper.judge.sharing.Sharing.before_boot", lambda *arguments: True)
+    monkeypatch.setattr("reaper.proofs.sharing.Sharing.before_boot", lambda *arguments: True)
     assert set(sweep_here(locks, format="marker", shared=True).values()) == {"kept owner-unknown"}
     (next(locks.glob(".reaper.host.*"))).unlink()
     assert sweep_here(locks) == {"made.lock": "reaped rebooted", "touched.lock": "kept ambiguous"}

@@ -6,11 +6,11 @@ import sys
 import time
 
 import pytest
-from support import put, sweep, wait_until_older
+from support import names, put, reaper, sweep, wait_until_older
 from support.inprocess import sweep_here
 
-from reaper.judge.sharing import CLOCK_SLACK
 from reaper.linux import boot, machine
+from reaper.proofs.sharing import CLOCK_SLACK
 
 PAST_THE_SLACK = CLOCK_SLACK + 1.5
 START_PID_500 = "echo 499 > /proc/sys/kernel/ns_last_pid; sleep 60 &"
@@ -87,3 +87,10 @@ def test_init_and_kernel_threads_are_older_than_the_first_mount(locks):
 def test_reuse_is_still_proven_after_a_slow_boot_and_a_step(locks):
     init = f"sleep 60 & echo 500 > {locks}/a.lock; sleep {PAST_THE_SLACK}; {START_PID_500}"
     assert sweep(locks, *FLAGS, command=booted(init, uptime=20, step=86400)) == {"a.lock": "reaped pid-reused"}
+
+
+@pytest.mark.root
+def test_a_quick_sweep_notices_reuse_too(locks):
+    init = f"sleep 60 & echo 500 > {locks}/a.lock; sleep {PAST_THE_SLACK}; {START_PID_500} echo 500 > {locks}/b.lock"
+    reaper("--once", "--quiet", "-w", locks, *FLAGS, command=booted(init, uptime=20), check=True)
+    assert names(locks) == ["b.lock"]

@@ -1,12 +1,13 @@
-"""What the daemon remembers from one visit to the next. Times are monotonic."""
+"""What the daemon remembers from one visit to the next, and tells the gate with its grounds. Times are monotonic."""
 
 from __future__ import annotations
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from math import inf
 
-from reaper.model import Job, Judgement, Owner, Reason, Snapshot, State
+from reaper.gate.nomination import Grounds, JobIsDead, PredatesBoot, TtlIsOver
+from reaper.model import Contents, Job, Judgement, Reason, Snapshot, State
 
 OUTAGE = 2.0  # a stall or a clock step longer than this may have kept owners from showing life
 
@@ -15,8 +16,8 @@ class History:
     """Of one lock."""
 
     __slots__ = (
-        "awaited", "flock_file", "job", "life_at_exit", "owner", "owner_since", "polled_since", "seen_alive", "since",
-        "state", "ticks",
+        "awaited", "flock_file", "job", "life_at_exit", "outlives_its_owner", "owner", "owner_since", "polled_since",
+        "seen_alive", "since", "state", "ticks",
     )  # fmt: skip
 
     def __init__(self, flock_file: bool = False) -> None:
@@ -30,28 +31,39 @@ class History:
         self.polled_since: float | None = None
         self.seen_alive = False
         self.life_at_exit: float | None = None
+        self.outlives_its_owner = False  # it was kept although the process that it names has gone
         self.flock_file = flock_file  # only where no record of that could be written
 
     def note_lock(self, snapshot: Snapshot, pid: int | None) -> None:
-        state = self.state if self.awaited and self.awaited.snapshot is snapshot else hash((snapshot, pid))
+        self.awaited, state = None, hash((snapshot, pid))
         if state == self.state:
             return
         self.state, self.since = state, time.monotonic()
-        self.ticks = self.awaited = self.polled_since = None
+        self.ticks = self.polled_since = None
         if (snapshot.inode, pid) != self.owner:
             self.owner, self.owner_since = (snapshot.inode, pid), self.since
-            self.seen_alive, self.life_at_exit, self.job = False, None, None
+            self.seen_alive = self.outlives_its_owner = False
+            self.life_at_exit = self.job = None
 
-    def note_owner(self, owner: Owner, life: float) -> bool:
-        """Returns whether the lock has shown life since its owner was seen to exit."""
-        if owner.state is State.ALIVE:
+    def grounds(self, now: float, since_outage: float) -> tuple[Grounds, ...]:
+        return (
+            JobIsDead(job=self.job, start_ticks=self.ticks, life_at_exit=self.life_at_exit),
+            PredatesBoot(),
+            TtlIsOver(unchanged_for=max(now - self.since, 0.0), since_outage=since_outage),
+        )
+
+    def note_kept(self, judgement: Judgement, is_sole: Callable[[Contents], bool]) -> None:
+        """`is_sole` tells whether no other process that we can imagine has the owner's PID."""
+        owner = judgement.evidence.owner
+        if owner.state is State.GONE or owner.reason is Reason.IN_USE:
+            if self.seen_alive and self.life_at_exit is None:
+                self.life_at_exit = judgement.evidence.life
+        elif owner.state is State.ALIVE:
             self.seen_alive, self.life_at_exit = True, None
-            if owner.reason is Reason.OWNER_ALIVE:
-                self.ticks, self.job = owner.start_ticks, self.job or owner.job
-        elif owner.state is State.GONE and self.seen_alive:
-            self.life_at_exit = self.life_at_exit or life
-            return life > self.life_at_exit
-        return False
+        if owner.job:
+            self.job = self.job or owner.job
+            if self.ticks is None and owner.job.pid == judgement.contents.pid and is_sole(judgement.contents):
+                self.ticks = owner.job.start_ticks
 
 
 class WatchHistory:

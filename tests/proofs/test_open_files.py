@@ -9,9 +9,10 @@ import pytest
 from support import ALICE, REAPER, as_user, dead_pid, gone, later, names, put, reaper, sweep, until
 from support.inprocess import before, sweep_here
 
-from reaper import judge, removal
+from reaper.gate import removing
 from reaper.linux import kernel_locks, snapshots
 from reaper.model import Config, Reason, Rule, Watch
+from reaper.proofs import users
 from reaper.removal.slot import Slot
 from reaper.sweep.walk import Access, Sweep
 
@@ -83,7 +84,7 @@ def test_a_reader_counts_only_for_a_while_and_a_writer_is_reported(spawn, locks,
     done = reaper("--once", "-w", locks, command=later(11))
     assert "written.lock has blocked others" in done.stderr
     assert reaper("status", "--health", "-w", locks, command=later(11)).returncode == 1
-    monkeypatch.setattr(judge, "READER_GRACE", 0)
+    monkeypatch.setattr(users, "READER_GRACE", 0)
     assert sweep_here(locks) == {"read.lock": "reaped owner-exited", "written.lock": "kept in-use"}
     assert reader.poll() is None
 
@@ -136,9 +137,9 @@ def test_nor_are_the_tests_of_two_other_reapers(locks, monkeypatch):
 @pytest.mark.parametrize("mode", ["a", "r"])
 def test_the_removal_checks_again(locks, monkeypatch, mode):
     lock, opened = put(locks / "a.lock", dead_pid()), []
-    before(monkeypatch, removal, "remove", lambda: opened.append(lock.open(mode)))
+    before(monkeypatch, removing, "remove", lambda: opened.append(lock.open(mode)))
     monkeypatch.delattr(Slot, "receive")
-    assert sweep_here(locks) == {"a.lock": "kept changed"}
+    assert sweep_here(locks) == {"a.lock": "kept in-use"}
     opened[0].close()
 
 
@@ -174,7 +175,7 @@ def test_another_reapers_pins_cost_no_search_for_each_lock(locks, monkeypatch):
     searches, listdir = [], os.listdir
     monkeypatch.setattr(os, "listdir", lambda path: searches.append(path) or listdir(path))
     assert set(sweep_here(locks).values()) == {"reaped owner-exited"}
-    assert searches.count(f"/proc/{os.getpid()}/fd") == 2  # one to judge them, and one under the claim
+    assert searches.count(f"/proc/{os.getpid()}/fd") == 1
     for pin in pins:
         os.close(pin)
 

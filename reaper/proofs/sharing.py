@@ -7,18 +7,19 @@ lock. Host names are compared without DNS: a look-up can hang, and can be wrong.
 from __future__ import annotations
 
 import os
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from reaper.linux import boot, machine, mounts, snapshots
+from reaper import own_files
+from reaper.linux import boot, machine, mounts
 from reaper.linux.directory import Directory
-from reaper.model import OWN_PREFIX, Kind, Rule, Snapshot
+from reaper.model import Kind, Rule, Snapshot
+from reaper.own_files import BEACON, EVERY_LOCK, Stored
 from reaper.text import canonical_host
 
-BEACON = OWN_PREFIX + "host."
 BEACON_LIFETIME = 600.0
 CLOCK_SLACK = 5.0  # for coarse file times and drift
-_MAX_BYTES = 1024
 
 
 class Beacon(NamedTuple):
@@ -32,7 +33,7 @@ class Beacon(NamedTuple):
 
     @property
     def host(self) -> str:
-        return self.name.removeprefix(BEACON).partition("@")[0].lower()
+        return BEACON.subject_of(self.name).partition("@")[0].lower()
 
     @property
     def is_another_boot(self) -> bool:
@@ -67,37 +68,40 @@ def resembles(host: str, names: Iterable[str]) -> bool:
 
 def own_beacon_names() -> tuple[str, str]:
     """The second is for as long as another boot has the first, so that each of us sees the other."""
-    name = BEACON + machine.host_name().lower().rstrip(".").replace("/", "_")
+    name = BEACON.name_for(machine.host_name().lower().rstrip(".").replace("/", "_"))
     return name, f"{name}@{machine.boot_id()}"
 
 
-def read_beacons(directory: Directory, names: Iterable[str]) -> Iterator[Beacon]:
-    import json
+def beacon_names(directory: Directory) -> list[str]:
+    listing = directory.listing
+    return [name for name in listing if name.startswith(BEACON.prefix)] if directory.may_have_own_files else []
 
+
+def read_beacons(directory: Directory, names: Iterable[str]) -> Iterator[Beacon]:
     for name in names:
         try:
-            snapshot = snapshots.take(directory.fd, name, snapshots.single_link, limit=_MAX_BYTES)
-        except OSError:
-            # Unreadable, but it still tells that its host is there.
-            if not (info := directory.lstat(name)):
-                continue
-            snapshot = snapshots.describe(info)
-        if snapshot.kind is not Kind.FILE or snapshot.links > 1:
-            continue
-        try:
-            said = json.loads(snapshot.content)
-            version = str(said.get("reaper", "0.1.0"))[:20]  # the one release that did not say
-            yield Beacon(
-                name,
-                snapshot,
-                said["boot_id"],
-                said["rules"],
-                float(said["skew"]),
-                version,
-                said.get("dry_run") is True,
-            )
-        except (ValueError, TypeError, KeyError, AttributeError, RecursionError, OverflowError):
-            yield Beacon(name, snapshot)
+            stored = own_files.read(directory, name, None)
+        except OSError:  # it still tells that its host is there
+            file = own_files.find(directory, name, None)
+            stored = Stored(file, {}) if file else None
+        if stored and stored.file.kind is Kind.FILE and stored.file.links == 1:
+            yield _beacon(name, stored)
+
+
+def _beacon(name: str, stored: Stored) -> Beacon:
+    said = stored.said
+    try:
+        return Beacon(
+            name,
+            stored.file,
+            boot_id=said["boot_id"],
+            rules=said["rules"],
+            skew=float(said["skew"]),
+            version=str(said.get("reaper", "0.1.0"))[:20],  # the one release that did not say
+            only_observes=said.get("dry_run") is True,
+        )
+    except (ValueError, TypeError, KeyError, OverflowError):
+        return Beacon(name, stored.file)
 
 
 class Hosts:
@@ -110,16 +114,22 @@ class Hosts:
         expected = beacons or self._exposed or any(rule.shared for rule in rules)
         self._beacons = list(read_beacons(root, sorted({*beacons, *own_beacon_names()}))) if expected else []
         self.beacons = self._trusted_for(os.geteuid())
-        self.shared = any(self._is_shared(rule, None) for rule in rules)
+        self.shared = any(self._is_shared(rule, EVERY_LOCK) for rule in rules)
+        self.is_alone = not (self.shared or self._beacons)
         self.shared_without_beacons = self._exposed or all(rule.shared is not None for rule in rules)
 
-    def _trusted_for(self, lock_uid: int | None) -> list[Beacon]:
-        return [beacon for beacon in self._beacons if self._root.could_remove(beacon.snapshot.uid, lock_uid)]
+    def _trusted_for(self, lock_uid: int) -> list[Beacon]:
+        return [beacon for beacon in self._beacons if own_files.counts(self._root.info, beacon.snapshot, lock_uid)]
+
+    def last_known_time(self) -> float:
+        """For commands that write nothing: our clock, and the offset that our beacon last stored."""
+        skews = (beacon.skew for beacon in self.beacons if self.is_ours(beacon) and not beacon.is_another_boot)
+        return time.time() + (next(skews, 0.0) or 0.0)
 
     def is_ours(self, beacon: Beacon) -> bool:
-        return beacon.host in self._names or BEACON + beacon.host == own_beacon_names()[0]
+        return beacon.host in self._names or BEACON.name_for(beacon.host) == own_beacon_names()[0]
 
-    def _is_shared(self, rule: Rule, lock_uid: int | None) -> bool:
+    def _is_shared(self, rule: Rule, lock_uid: int) -> bool:
         if rule.shared is not None:
             return rule.shared
         return self._exposed or not all(map(self.is_ours, self._trusted_for(lock_uid)))

@@ -10,15 +10,14 @@ from contextlib import suppress
 
 from reaper import formats
 from reaper.compat import cached_property
-from reaper.judge.children import Children
-from reaper.judge.history import History
-from reaper.judge.sharing import CLOCK_SLACK, Sharing, resembles
 from reaper.linux import kernel_locks, machine, mounts, processes
 from reaper.linux.directory import Directory
 from reaper.linux.process_table import TABLE
 from reaper.linux.processes import Presence, Process
 from reaper.linux.snapshots import Pin
 from reaper.model import NOBODY, Contents, Job, Owner, Reason, Rule, Snapshot, State
+from reaper.proofs.children import Children
+from reaper.proofs.sharing import CLOCK_SLACK, Sharing, resembles
 from reaper.text import canonical_host
 
 
@@ -48,12 +47,11 @@ _CONTAINED = _unknown(
 class Owners:
     """Answers for locks that were all read before it was made. What it learns says nothing about a later lock."""
 
-    def __init__(self, directory: Directory, pids: Collection[int], jobs: Collection[Job] | None) -> None:
-        """`jobs` are the owners that the daemon has seen alive. Any other command gives None."""
+    def __init__(self, directory: Directory, pids: Collection[int], jobs: Collection[Job]) -> None:
+        """`jobs` are those of their owners that have been seen alive."""
         self._directory = directory
         self._pids = pids  # that those locks name
-        self._jobs = jobs or ()
-        self._identify = jobs is not None  # also find out how a live owner can be told from others after its exit
+        self._jobs = jobs
         self._processes: dict[int, Process] = {}
         self._proc_is_ours = machine.proc_is_ours()
 
@@ -79,43 +77,55 @@ class Owners:
             process = self._processes[pid] = process if self._proc_is_ours else Process(process.presence)
         return process
 
-    def _alive(self, pid: int, detail: str = "", sole: bool = False) -> Owner:
+    def _alive(self, pid: int, detail: str = "") -> Owner:
         _, ticks, leader, _ = self._look(pid)
         if leader:
             return Owner(State.ALIVE, Reason.OWNER_ALIVE, f"it is a thread of process {leader}", leader)
-        session = processes.session_of(pid) if self._identify else None
+        session = processes.session_of(pid)
         job = None if ticks is None or session is None else Job(pid, ticks, session)
-        return Owner(State.ALIVE, Reason.OWNER_ALIVE, detail, pid, ticks if sole else None, job=job)
+        return Owner(State.ALIVE, Reason.OWNER_ALIVE, detail, pid, job=job)
 
-    def of(self, contents: Contents, pin: Pin, rule: Rule, sharing: Sharing, history: History | None) -> Owner:
+    def of(
+        self, contents: Contents, pin: Pin, rule: Rule, sharing: Sharing, seen: Job | None, seen_ticks: int | None
+    ) -> Owner:
         host = canonical_host(contents.host) if contents.host else None
         foreign = _foreign(host, sharing) if host and not sharing.is_this_host(host) else None
         if contents.pid is None:
-            program = formats.TABLE[contents.format].runs_as
-            return self._of_program(program, pin.snapshot, rule, sharing) if program else foreign or NOBODY
+            if program := formats.TABLE[contents.format].runs_as:
+                return self._of_program(program, pin.snapshot, rule, sharing)
+            return foreign or NOBODY
         if contents.guard and not sharing.shared:
             with suppress(FileNotFoundError):
-                holder = kernel_locks.posix_holder(self._directory, contents.guard)
-                detail = f"it holds the kernel lock on {contents.guard}"
-                return _EXITED if holder is None else Owner(State.ALIVE, Reason.OWNER_ALIVE, detail, holder or None)
+                return self._of_guard(contents.guard)
         this_boot = contents.boot_id is not None and contents.boot_id == machine.boot_id()
         if sharing.shared and not this_boot:
-            if foreign or not host:
-                return foreign or NOBODY._replace(detail="it names no host, and other hosts write to this directory")
+            if foreign:
+                return foreign
+            if not host:
+                return NOBODY._replace(detail="it names no host, and other hosts write to this directory")
             if sharing.name_cloned:
                 return _unknown("another machine, or this one before its reboot, used this host name here lately")
+
         if contents.boot_id and machine.boot_id() and not this_boot:
             owner = self._of_another_boot(contents.pid, contents, pin.snapshot, sharing)
         else:
-            owner = self._of_pid(contents.pid, contents, pin.snapshot, sharing, history.ticks if history else None)
-        if (owner is _EXITED or owner is _REUSED) and rule.children == "wait" and not contents.ignores_children:
-            owner = self._of_children(contents.pid, contents, pin, owner, history.job if history else None)
+            owner = self._of_pid(contents.pid, contents, pin.snapshot, sharing, seen_ticks)
+        may_have_children = owner.reason in (Reason.OWNER_EXITED, Reason.PID_REUSED)
+        if may_have_children and rule.children == "wait" and not contents.ignores_children:
+            owner = self._of_children(contents.pid, contents, pin, owner, seen)
+
         if not foreign or (this_boot and owner.state is State.ALIVE):
             return owner
         if not (foreign.host_up or self._directory.network) and _was_made_here(contents, this_boot, sharing):
             return owner
         # The name may be a container's, or no host's at all. That is enough to keep the lock, but not to reap it.
         return foreign if owner.state is State.GONE else foreign._replace(host_up=True, live_pid=owner.live_pid)
+
+    def _of_guard(self, guard: str) -> Owner:
+        holder = kernel_locks.posix_holder(self._directory, guard)
+        if holder is None:
+            return _EXITED
+        return Owner(State.ALIVE, Reason.OWNER_ALIVE, f"it holds the kernel lock on {guard}", holder or None)
 
     def _of_program(self, program: str, snapshot: Snapshot, rule: Rule, sharing: Sharing) -> Owner:
         if sharing.shared:
@@ -136,7 +146,7 @@ class Owners:
     def _of_children(self, pid: int, contents: Contents, pin: Pin, gone: Owner, seen: Job | None) -> Owner:
         if not self._proc_is_ours:
             return _unknown("it has exited, but /proc is another PID namespace's, so its children cannot be looked for")
-        found = self._children.of(pid, contents, pin, seen, reused=gone is _REUSED)
+        found = self._children.of(pid, contents, pin, seen, reused=gone.reason is Reason.PID_REUSED)
         if not found:
             return gone
         if found == [0]:
@@ -162,20 +172,15 @@ class Owners:
         gone = _EXITED
         if ours or namespace is None:
             process = self._look(pid)
-            # On a host, the low PIDs of a container's jobs are those of kernel threads and of init.
-            is_no_job = process.is_the_kernels or (
-                pid == 1 and _is_bare_init(contents) and sharing.declared_local and not machine.in_container()
-            )
-            if process.presence is Presence.RUNNING and not is_no_job:
+            if process.presence is Presence.RUNNING and not _is_no_job(process, contents, sharing):
                 if _may_have_written(pid, process, contents, snapshot, sharing, seen_ticks):
                     if _is_bare_init(contents) and not sharing.declared_local:
                         return _ANY_INIT
-                    sole = seen_ticks is not None or (self._identify and self._is_sole(pid, ours))
-                    return self._alive(pid, "", sole)
+                    return self._alive(pid)
                 gone = _REUSED
             elif process.presence is Presence.UNKNOWN:
                 return _unknown("the kernel would not say whether that PID exists")
-            if (contents.keeper or contents.group) and (survivor := self._survivor(contents, gone is _EXITED)):
+            if survivor := self._survivor(contents, group_is_its_own=gone.reason is Reason.OWNER_EXITED):
                 return survivor
         if ours or (seen_ticks is not None and not machine.in_container()):
             return gone
@@ -188,9 +193,6 @@ class Owners:
         if _is_bare_init(contents) and not sharing.declared_local:
             return _ANY_INIT
         return self._in_container(pid, contents, snapshot, sharing) or gone
-
-    def _is_sole(self, pid: int, ours: bool) -> bool:
-        return ours or (self._sees_all and pid not in self._nested)
 
     def _survivor(self, contents: Contents, group_is_its_own: bool) -> Owner | None:
         """`reaper run` locks belong to the job's whole process group, and to the process that will release them."""
@@ -254,6 +256,13 @@ def _was_made_here(contents: Contents, this_boot: bool, sharing: Sharing) -> boo
     # A full name is more likely a machine's, and a reaper in a container cannot see into the others.
     declared = sharing.declared_local and "." not in (contents.host or "") and not machine.in_container()
     return not sharing.shared and bool(this_boot or declared or named_by_a_runtime)
+
+
+def _is_no_job(process: Process, contents: Contents, sharing: Sharing) -> bool:
+    """On a host, the low PIDs of a container's jobs are those of kernel threads and of init."""
+    if process.is_the_kernels:
+        return True
+    return _is_bare_init(contents) and sharing.declared_local and not machine.in_container()
 
 
 def _is_bare_init(contents: Contents) -> bool:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 import re
 
-from reaper.judge.sharing import Sharing
 from reaper.linux import machine, mounts, snapshots
+from reaper.proofs.sharing import Sharing
 
 
 def repository_of(directory: str) -> str | None:

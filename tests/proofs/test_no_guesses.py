@@ -72,7 +72,7 @@ def test_a_number_above_the_highest_pid(locks, monkeypatch):
 def test_an_installed_flag_stays_whatever_its_age(locks, monkeypatch):
     assert verdict(locks, "1", "--ttl", "1ms", name="install.lock") == "kept ambiguous"
     assert "may be a flag" in reaper("status", "-w", locks).stdout
-    monkeypatch.setattr("reaper.judge.sharing.Sharing.before_boot", lambda *arguments: True)
+    monkeypatch.setattr("reaper.proofs.sharing.Sharing.before_boot", lambda *arguments: True)
     monkeypatch.setattr("reaper.linux.boot.Boot.started_after", lambda *arguments: True)
     assert sweep_here(locks) == {"install.lock": "kept ambiguous"}
     assert sweep_here(locks, format="pid") == {"install.lock": "reaped rebooted"}

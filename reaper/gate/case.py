@@ -1,0 +1,194 @@
+"""A lock as it has just been read, and each fact about it. A fact is looked up when it is first asked for."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from reaper import formats
+from reaper.compat import cached_property
+from reaper.gate.nomination import JobIsDead, Nomination, Released, TtlIsOver
+from reaper.linux import machine
+from reaper.linux.directory import Directory
+from reaper.linux.open_files import OpenFiles
+from reaper.linux.snapshots import Pin
+from reaper.model import NOBODY, NOTHING, Contents, Evidence, KernelLock, Owner, Reason, Rule, State, Unrecognised
+from reaper.own_files import records
+from reaper.proofs import git, reading
+from reaper.proofs.owners import Owners
+from reaper.proofs.sharing import Sharing
+from reaper.proofs.site import Site
+from reaper.proofs.users import NO_USERS, Users, users_of
+
+_NEVER_SEEN, _NEVER_WATCHED = JobIsDead(), TtlIsOver()
+
+
+class Batch:
+    """Locks of one directory. All are read before any process is looked at: an earlier look could miss an owner."""
+
+    def __init__(self, site: Site, directory: Directory, nominations: Sequence[Nomination]) -> None:
+        self.site, self.directory = site, directory
+        self.open_files = OpenFiles(directory)
+        self.cases: list[Case] = []
+        self.unreadable: dict[str, OSError] = {}
+        directory.refresh()
+        try:
+            for nomination in nominations:
+                try:
+                    self.cases.append(Case(self, nomination, *self._read(nomination)))
+                except OSError as error:
+                    self.unreadable[nomination.name] = error
+        except BaseException:
+            self.close()
+            raise
+
+    def _read(self, nomination: Nomination) -> reading.Lock:
+        grounds, *others = nomination.grounds
+        if isinstance(grounds, Released) and not others:
+            return reading.read_bytes(self.directory, nomination.name)
+        return reading.read(self.directory, nomination.name, nomination.rule)
+
+    def close(self) -> None:
+        while self.cases:
+            self.cases.pop().pin.close()
+
+    @cached_property
+    def owners(self) -> Owners:
+        meanings = (each for case in self.cases for each in (case.contents, case.contents.or_else))
+        pids = [each.pid for each in meanings if isinstance(each, Contents) and each.pid]
+        return Owners(self.directory, pids, [case.seen.job for case in self.cases if case.seen.job])
+
+    @cached_property
+    def is_gits(self) -> bool:
+        return git.repository_of(self.directory.real) is not None
+
+    @cached_property
+    def pid_max(self) -> int:
+        return machine.pid_max()
+
+
+class Case:
+    users: Users | None = None  # until someone has asked who has it open
+    other_meaning: Case | None = None  # set if that is what keeps the lock
+
+    def __init__(self, batch: Batch, nomination: Nomination, pin: Pin, said: Contents | Unrecognised) -> None:
+        self.batch, self.site, self.directory = batch, batch.site, batch.directory
+        self.nomination, self.name, self.rule = nomination, nomination.name, nomination.rule
+        self.pin, self.snapshot = pin, pin.snapshot
+        if said is formats.EMPTY and batch.is_gits:
+            said = Unrecognised(Reason.AMBIGUOUS, "it is empty, and inside a git directory", "git")
+        self.said = said
+        self.contents = said if isinstance(said, Contents) else NOTHING
+        self.seen, self.watched = _NEVER_SEEN, _NEVER_WATCHED
+        for grounds in nomination.grounds:
+            if isinstance(grounds, JobIsDead):
+                self.seen = grounds
+            elif isinstance(grounds, TtlIsOver):
+                self.watched = grounds
+        self.life = reading.last_sign_of_life(said, self.snapshot)
+        self.age = None if self.site.now is None or self.life is None else self.site.now - self.life
+        self.quiet = max(self.age or 0.0, self.watched.unchanged_for)
+        self.ttl = self.rule.ttl_for(self.contents)
+
+    @property
+    def sharing(self) -> Sharing:
+        return self.site.sharing(self.rule, self.snapshot.uid)
+
+    @cached_property
+    def owner(self) -> Owner:
+        if self.contents is NOTHING:
+            return NOBODY
+        seen = self.seen
+        return self.batch.owners.of(self.contents, self.pin, self.rule, self.sharing, seen.job, seen.start_ticks)
+
+    @cached_property
+    def kernel_lock(self) -> KernelLock | None:
+        find = self.nomination.find_kernel_lock
+        return find(self.directory, self.snapshot) if find else None
+
+    @cached_property
+    def is_flock_file(self) -> bool:
+        if not (
+            self.nomination.was_seen_flocked or records.is_flock_file(self.directory, self.name, self.snapshot.uid)
+        ):
+            return False
+        return self.contents is NOTHING or not formats.blocks_by_existing(self.contents)
+
+    @cached_property
+    def git_at_work(self) -> str:
+        return git.work_in(self.directory.real, self.sharing) if self.contents.format == "git" else ""
+
+    @property
+    def is_revived(self) -> bool:
+        """Whether something has touched it since its owner was seen to exit."""
+        if self.seen.life_at_exit is None or self.life is None:
+            return False
+        return self.owner.state is State.GONE and self.life > self.seen.life_at_exit
+
+    @property
+    def spares_a_live_owner(self) -> bool:
+        """Also past its TTL."""
+        return self.rule.if_alive == "keep" or self.contents.outlives_ttl
+
+    def look_for_users(self) -> Users:
+        if self.users is None:
+            self.users = users_of(self.batch.open_files, self.directory, self.name, self.pin, self.quiet)
+        return self.users
+
+    def is_paused(self) -> bool:
+        """Asked anew each time, since a pause may come at any moment."""
+        return self.site.is_paused(self.directory, self.name, self.snapshot.uid)
+
+    def crash_loop_ends_in(self) -> float:
+        """Until then it has been reaped as often as `max_reaps` allows."""
+        if not self.rule.max_reaps:
+            return 0.0
+        most, window = self.rule.max_reaps
+        latest = sorted(records.reaps_of(self.directory, self.name, self.snapshot.uid).times)[-most:]
+        if len(latest) < most:
+            return 0.0
+        return window - max(self.site.clock() - latest[0], 0)
+
+    def part(self, name: str, rule: Rule, pin: Pin) -> Case:
+        """Another name that is part of this lock. It has the lock's owner and age, and meets each veto for itself."""
+        part = Case(self.batch, self.nomination._replace(name=name, rule=rule, lock=None), pin, self.said)
+        part.owner, part.life, part.age, part.quiet, part.ttl = self.owner, self.life, self.age, self.quiet, self.ttl
+        return part
+
+    def other_meanings(self) -> Iterator[Case]:
+        """The same file, as it can also be read. What was seen of the owner does not hold for those."""
+        for meaning in self._other_meanings():
+            unseen = tuple(_NEVER_SEEN if each is self.seen else each for each in self.nomination.grounds)
+            yield Case(self.batch, self.nomination._replace(grounds=unseen), self.pin, meaning)
+
+    def _other_meanings(self) -> Iterator[Contents | Unrecognised]:
+        contents, other = self.contents, self.contents.or_else
+        if isinstance(other, Contents):
+            longer_ttl = max(other.ttl or 0, self.ttl or 0)
+            yield other._replace(ttl=longer_ttl or None)
+        elif other:
+            yield other
+        if contents.pid is None:
+            if contents.format != "git" and self.name.endswith(".lock") and self.batch.is_gits:
+                yield Contents("git")
+            return
+        is_only_a_number = self.rule.format == "auto" and contents.format in ("pid", "host-pid")
+        if is_only_a_number and self.owner.state is State.GONE and contents.pid >= self.batch.pid_max:
+            why = f"{contents.pid} is above this host's highest PID, so it may be a date or a counter"
+            yield Unrecognised(Reason.UNRECOGNISED, why)
+
+    def evidence(self) -> Evidence:
+        """For messages. No verdict rests on it."""
+        if self.other_meaning:
+            return self.other_meaning.evidence()
+        users = self.users or NO_USERS
+        return Evidence(
+            contents=self.said,
+            owner=users.owner or self.owner,
+            age=self.age,
+            kernel_lock=users.kernel_lock or self.kernel_lock,
+            flock_file=self.is_flock_file,
+            watched=self.watched.unchanged_for,
+            revived=self.is_revived,
+            in_use=self.git_at_work,
+            life=self.life,
+        )

@@ -1,0 +1,100 @@
+"""Whether the grounds for a removal hold. A lock goes only on proof, after a limit that someone set, or on an order."""
+
+from __future__ import annotations
+
+import os
+
+from reaper.gate.case import Case
+from reaper.gate.nomination import (
+    ANY_STALENESS,
+    Forced,
+    Grounds,
+    HostIsGone,
+    JobIsDead,
+    Ordered,
+    PredatesBoot,
+    Released,
+    TtlIsOver,
+)
+from reaper.linux import machine
+from reaper.model import Reason, State, Verdict, go, keep
+from reaper.proofs.sharing import BEACON_LIFETIME
+from reaper.text import canonical_host
+
+_MAY_OUTLAST_A_BOOT = ("git", "metadata", "regex")  # git's holds pending data, and the others may be another host's
+
+
+def prove(grounds: Grounds, case: Case) -> Verdict:
+    if isinstance(grounds, JobIsDead):
+        return _job_is_dead(case)
+    if isinstance(grounds, PredatesBoot):
+        return _predates_boot(case)
+    if isinstance(grounds, TtlIsOver):
+        return _ttl_is_over(case, grounds)
+    if isinstance(grounds, Ordered):
+        return _is_stale(case)
+    if isinstance(grounds, HostIsGone):
+        return _host_shows_no_life(case, grounds.host)
+    if isinstance(grounds, Released):
+        return _is_our_own(case, grounds.content)
+    assert isinstance(grounds, Forced)
+    return go(Reason.CLEARED)
+
+
+def _job_is_dead(case: Case) -> Verdict:
+    return Verdict(case.owner.state is State.GONE, case.owner.reason)
+
+
+def _predates_boot(case: Case) -> Verdict:
+    contents, unproven = case.contents, keep(case.owner.reason)
+    if contents.pid is not None or contents.host is not None or case.owner.state is State.ALIVE:
+        return unproven
+    if contents.format in _MAY_OUTLAST_A_BOOT or case.sharing.shared:
+        return unproven
+    if machine.in_container() and not case.sharing.declared_local:
+        return unproven
+    return go(Reason.REBOOTED) if case.sharing.before_boot(case.snapshot.changed) else unproven
+
+
+def _ttl_is_over(case: Case, grounds: TtlIsOver) -> Verdict:
+    owner, ttl = case.owner, case.ttl
+    if ttl is None or case.age is None:
+        return keep(owner.reason)
+    if case.quiet <= ttl:
+        return keep(owner.reason, due=ttl - case.quiet)
+    if grounds.since_outage < ttl:
+        return keep(Reason.SETTLING, due=ttl - grounds.since_outage)
+    if owner.state is State.ALIVE and case.spares_a_live_owner:
+        return keep(Reason.OVERDUE)
+    if owner.host_up and case.rule.if_alive == "keep":  # that host's reaper can tell if the owner lives
+        return keep(Reason.OVERDUE)
+    return go(Reason.EXPIRED)
+
+
+def _is_stale(case: Case) -> Verdict:
+    if case.owner.state is not State.ALIVE and any(prove(grounds, case).reap for grounds in ANY_STALENESS):
+        return go(Reason.CLEARED)
+    return keep(case.owner.reason)
+
+
+def _host_shows_no_life(case: Case, host: str) -> Verdict:
+    if canonical_host(case.contents.host) != host or case.owner.state is State.ALIVE:
+        return keep(case.owner.reason)
+    beats_within = case.ttl or (BEACON_LIFETIME if case.contents.heartbeat else None)
+    if beats_within and case.quiet <= beats_within:
+        return keep(case.owner.reason, due=beats_within - case.quiet)
+    return go(Reason.CLEARED)
+
+
+def _is_our_own(case: Case, content: bytes) -> Verdict:
+    import json
+
+    if case.snapshot.content != content:
+        return keep(Reason.CHANGED)
+    try:
+        said = json.loads(content)
+        is_here = (said["boot_id"], said["pid_namespace"]) == (machine.boot_id(), machine.pid_namespace())
+        is_ours = is_here and os.getpid() == said.get("keeper_pid", said["pid"])
+    except (ValueError, TypeError, KeyError, RecursionError):
+        is_ours = False
+    return go(Reason.RELEASED) if is_ours else keep(Reason.OWNER_UNKNOWN)

@@ -1,0 +1,77 @@
+"""Pin a lock by holding it open, and read what it says."""
+
+from __future__ import annotations
+
+from typing import Union
+
+from reaper import formats
+from reaper.formats.fields import Leftover
+from reaper.linux import snapshots
+from reaper.linux.directory import Directory
+from reaper.linux.snapshots import Pin
+from reaper.model import NOTHING, Contents, Kind, Reason, Rule, Snapshot, Unrecognised
+from reaper.proofs import creators, git
+
+_MOUNTED = Snapshot(Kind.SPECIAL, 0, 0, 0, 1, 0, 0.0, 0, unread="something is mounted on it or inside it")
+
+Lock = tuple[Pin, Union[Contents, Unrecognised]]
+
+
+def read(directory: Directory, name: str, rule: Rule) -> Lock:
+    if name in directory.mounted:
+        return Pin(-1, _MOUNTED), Unrecognised(Reason.UNRECOGNISED, _MOUNTED.unread)
+    program = formats.named(directory.real, name)
+    if program and program.protected:
+        pin = _unopened(directory, name)
+        return pin, Unrecognised(Reason.PROTECTED, program.advice, blocks=formats.may_block(program, pin.snapshot))
+    if rule.format == "flock" or (program and program.leftover is Leftover.KERNEL_LOCK):
+        return _unopened(directory, name), Contents("flock")
+    pin = snapshots.pin(directory.fd, name, directory.count_links, directory.lists_as_file(name))
+    try:
+        return pin, _in_its_place(
+            directory, name, rule, pin, formats.recognise(name, pin.snapshot, rule.format, program)
+        )
+    except BaseException:
+        pin.close()
+        raise
+
+
+def read_bytes(directory: Directory, name: str) -> Lock:
+    """For its owner, who knows it by its content, whatever its name looks like and whoever has linked to it."""
+    return snapshots.pin(directory.fd, name, snapshots.any_links), NOTHING
+
+
+def _unopened(directory: Directory, name: str) -> Pin:
+    """Its content changes nothing, so it need not be readable."""
+    return Pin(-1, snapshots.peek(directory.fd, name)._replace(unread="it is never opened"))
+
+
+def _in_its_place(
+    directory: Directory, name: str, rule: Rule, pin: Pin, said: Contents | Unrecognised
+) -> Contents | Unrecognised:
+    if rule.only_files and pin.snapshot.kind is Kind.DIRECTORY:
+        return Unrecognised(Reason.UNRECOGNISED, "it is a directory, and the rule's path names a file")
+    if isinstance(said, Unrecognised) or said.pid is not None:
+        return said
+    if said.format == "git" and not git.repository_of(directory.real):
+        return Unrecognised(Reason.UNRECOGNISED, "it is not inside a git directory")
+    return creators.with_creator(directory, name, pin, said) if creators.wants_creator(said, rule) else said
+
+
+def is_unchanged(directory: Directory, name: str, pin: Pin) -> bool:
+    """Whether the name still leads to that very lock, past all caches."""
+    directory.refresh()
+    is_file = pin.snapshot.kind is Kind.FILE
+    links = snapshots.any_links if pin.snapshot.links > 1 and not pin.snapshot.unread else directory.count_links
+    return snapshots.take(directory.fd, name, links, is_file) == pin.snapshot
+
+
+def last_sign_of_life(said: Contents | Unrecognised, snapshot: Snapshot) -> float | None:
+    """A lock that was linked, moved or copied into place brings an old mtime along, but its ctime tells."""
+    if snapshot is _MOUNTED:
+        return None
+    if isinstance(said, Unrecognised) or said is NOTHING:
+        return max(snapshot.changed, snapshot.modified)
+    if formats.TABLE[said.format].mtime_is_expiry:
+        return snapshot.changed
+    return max(snapshot.changed, snapshot.modified, said.heartbeat or 0.0)

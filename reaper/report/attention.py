@@ -1,0 +1,104 @@
+"""When a lock that stays is worth a warning. No removal depends on any of this."""
+
+from __future__ import annotations
+
+from math import inf
+
+from reaper.model import Judgement, Reason, State, Unrecognised
+from reaper.proofs.users import READER_GRACE
+
+CHILDREN_WARNING = 3600.0
+_UNDECIDED = (Reason.PROTECTED, Reason.UNRECOGNISED, Reason.AMBIGUOUS, Reason.OWNER_UNKNOWN, Reason.FOREIGN_HOST)
+
+
+def blocks_nobody(judgement: Judgement) -> bool:
+    said = judgement.evidence.contents
+    if isinstance(said, Unrecognised) and not said.blocks:
+        return True
+    return judgement.verdict.reason is Reason.KERNEL_MANAGED
+
+
+def never_goes(judgement: Judgement) -> bool:
+    """Whether it may block a job, and neither time nor an exit that we can see will free it."""
+    evidence, reason = judgement.evidence, judgement.verdict.reason
+    if reason is Reason.HELD:  # anyone who may read a file can take a shared lock on it
+        is_shared = evidence.kernel_lock is not None and not evidence.kernel_lock.exclusive
+        return is_shared and blocks_by_existing(judgement)
+    if reason not in _UNDECIDED and not evidence.in_use:
+        return False
+    if judgement.verdict.due is not None or evidence.owner.live_pid or blocks_nobody(judgement):
+        return False
+    return not (reason is Reason.FOREIGN_HOST and evidence.owner.host_up)
+
+
+def blocks_by_existing(judgement: Judgement) -> bool:
+    """Of a file with a kernel lock on it: whether it still reads as a lock once that has ended."""
+    return judgement.contents.format not in ("", "flock") and not judgement.evidence.flock_file
+
+
+def is_outlived(judgement: Judgement) -> bool:
+    """Whether only another process than its owner keeps it."""
+    evidence = judgement.evidence
+    if evidence.kernel_lock:
+        return evidence.owner.state is State.GONE and not evidence.flock_file
+    if judgement.verdict.reap:
+        return False
+    return bool(evidence.owner.survivors) or evidence.owner.reason is Reason.IN_USE
+
+
+def blocking(judgement: Judgement) -> float | None:
+    """For how long it has kept others out, at the least."""
+    evidence = judgement.evidence
+    if blocks_nobody(judgement) or evidence.age is None or evidence.life is None:
+        return None
+    # The kernel keeps no time for a lock, and the file's means nothing.
+    if evidence.kernel_lock and not (is_outlived(judgement) or never_goes(judgement)):
+        return evidence.kernel_lock.holder_age
+    longest = max(evidence.quiet, evidence.owned_for)
+    if judgement.contents.format:  # a heartbeat moves none of these
+        beginnings = [judgement.contents.started, *(entry.changed for _, entry in judgement.snapshot.entries)]
+        now = evidence.life + evidence.age
+        longest = max([longest, *(now - began for began in beginnings if began)])
+    return longest
+
+
+def warn_after(judgement: Judgement) -> float | None:
+    if is_outlived(judgement):
+        return _warn_of_outlived_after(judgement)
+    limits = [judgement.rule.warn_after]
+    is_spared = judgement.verdict.reason is Reason.OVERDUE and judgement.evidence.owner.live_pid
+    if is_spared or never_goes(judgement):  # a lock that is past its ttl and stays is what the ttl was set to prevent
+        limits.append(judgement.rule.ttl_for(judgement.contents))
+    return min(filter(None, limits), default=None)
+
+
+def _warn_of_outlived_after(judgement: Judgement) -> float:
+    """Under any rule, since what keeps the lock may have nothing to do with its job."""
+    limit, kernel_lock = judgement.rule.warn_after, judgement.evidence.kernel_lock
+    if kernel_lock and not kernel_lock.exclusive:
+        return 0.0
+    if kernel_lock or judgement.evidence.owner.reason is Reason.IN_USE:
+        return min(limit or inf, READER_GRACE)
+    return limit or CHILDREN_WARNING
+
+
+def is_long_held(judgement: Judgement) -> bool:
+    is_the_usual_case = judgement.verdict.reason is Reason.OWNER_ALIVE and not judgement.evidence.owner.survivors
+    if is_the_usual_case and judgement.rule.warn_after is None:
+        return False
+    limit = warn_after(judgement)
+    if limit is None:
+        return False
+    blocked_for = blocking(judgement)
+    return blocked_for is not None and blocked_for >= limit
+
+
+def is_stuck(judgement: Judgement) -> bool:
+    return never_goes(judgement) and is_long_held(judgement)
+
+
+def spares_its_owner(judgement: Judgement) -> bool:
+    """Whether it stays past its TTL."""
+    if judgement.evidence.owner.state is not State.ALIVE:
+        return False
+    return judgement.rule.if_alive == "keep" or judgement.contents.outlives_ttl

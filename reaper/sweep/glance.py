@@ -1,0 +1,97 @@
+"""A quick look at plain pid files, for a sweep that has no history.
+
+It can say "its owner lives", which keeps a lock, and "its owner seems dead", which only spares the gate a first look
+without the claim. So it may remember what it has learned of a process for a whole sweep.
+"""
+
+from __future__ import annotations
+
+import os
+import stat
+from collections.abc import Sequence
+from math import inf
+
+from reaper import formats
+from reaper.formats.fields import MAX_PID
+from reaper.linux import processes, snapshots
+from reaper.linux.directory import Directory
+from reaper.model import Rule
+from reaper.own_files import FLOCK
+from reaper.proofs.sharing import CLOCK_SLACK
+from reaper.sweep.visit import Visit
+
+_LONGEST = 16  # bytes of a plain pid file
+_DEAD, _DOUBTFUL = -inf, inf
+
+Locks = Sequence[tuple[str, Rule]]
+
+
+class Glance:
+    def __init__(self, visit: Visit) -> None:
+        self._visit = visit
+        self.counts_live_locks = False  # or they are left for the gate, which can describe each
+        self._began: dict[bytes, float] = {}  # when the process that this content names began
+        self.live_locks = 0
+        self.oldest = 0.0
+
+    def sort(self, directory: Directory, locks: Locks) -> tuple[Locks, Locks]:
+        """Returns those whose owner seems dead, and those of which it cannot say. It counts the rest."""
+        now = self._visit.now
+        if now is None or directory.network or directory.mounted or not self._visit.hosts.is_alone:
+            return [], locks
+        dead, doubtful = [], []
+        last_rule, youngest, oldest = None, 0.0, 0.0
+        for lock in locks:
+            name, rule = lock
+            if rule is not last_rule:
+                last_rule, youngest, oldest = rule, rule.min_age, min(rule.ttl or inf, rule.warn_after or inf)
+            info, began = self._look(directory, name) if rule.format in ("auto", "pid") else (None, _DOUBTFUL)
+            if began == _DEAD:
+                dead.append(lock)
+            # A process that began after the lock's last change may only have got its owner's PID.
+            elif info and began <= info.st_ctime + CLOCK_SLACK and self._is_plain(directory, name, info):
+                age = now - max(info.st_ctime, info.st_mtime)
+                if youngest <= max(age, 0) < oldest:
+                    self.live_locks += 1
+                    self.oldest = max(self.oldest, age)
+                else:
+                    doubtful.append(lock)
+            else:
+                doubtful.append(lock)
+        return dead, doubtful
+
+    def _look(self, directory: Directory, name: str) -> tuple[os.stat_result | None, float]:
+        if not directory.lists_as_file(name) or formats.named(directory.real, name):
+            return None, _DOUBTFUL
+        try:
+            fd = os.open(name, snapshots.READ, dir_fd=directory.fd)
+            try:
+                info = os.fstat(fd)
+                if info.st_nlink != 1 or info.st_size > _LONGEST or not stat.S_ISREG(info.st_mode):
+                    return None, _DOUBTFUL
+                content = os.read(fd, _LONGEST)
+            finally:
+                os.close(fd)
+        except OSError:  # the gate meets it again, and says so
+            return None, _DOUBTFUL
+        began = self._began.get(content)
+        if began is None:
+            began = self._began[content] = self._when_it_began(content.strip())
+        return info, began
+
+    def _when_it_began(self, digits: bytes) -> float:
+        if not (digits.isdigit() and 1 < int(digits) <= MAX_PID):
+            return _DOUBTFUL
+        try:
+            if processes.group_of(int(digits)) is None:
+                return _DEAD
+        except OSError:
+            return _DOUBTFUL
+        ticks = processes.start_ticks_if_at_work(int(digits)) if self.counts_live_locks else None
+        boot = self._visit.site.sharing(Rule(), 0).boot
+        return _DOUBTFUL if ticks is None or boot is None else boot.began + ticks / processes.TICKS_PER_SECOND
+
+    def _is_plain(self, directory: Directory, name: str, info: os.stat_result) -> bool:
+        if directory.may_have_own_files and FLOCK.name_for(name) in directory.listing:
+            return False
+        return info.st_ino not in self._visit.kernel_locks.inodes
