@@ -46,6 +46,7 @@ class Agenda:
         for pidfd in self._waiters:
             os.close(pidfd)
         self._poll.close()
+        self._wake.close()
 
     @property
     def awaits_exits(self) -> bool:

@@ -74,7 +74,6 @@ class Events:
 
     def close(self) -> None:
         INOTIFY.cancel([*self._followed, *self._outdated])
-        self._followed, self._outdated = [], []  # they refer to us, and we to the worker's descriptor
 
 
 class _Listener:

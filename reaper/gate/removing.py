@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import os
 import stat
 from collections.abc import Callable, Sequence
 from contextlib import closing
@@ -64,6 +65,8 @@ def _companions_of(case: Case) -> list[str]:
         names.append(FLOCK.name_for(case.name))
     if snapshot.links > 1 and contents.format and formats.TABLE[contents.format].links_go_with_it:
         linked = case.directory.names_of(snapshot.inode)
+        if len(linked) < snapshot.links:
+            raise FileNotFoundError(errno.ENOENT, "one of its names has just gone")
         names += [name for name in linked if name != case.name and not name.startswith(OWN_PREFIX)]
     return names
 
@@ -71,8 +74,11 @@ def _companions_of(case: Case) -> list[str]:
 def _may_go_along(lock: Case, name: str, rules: Sequence[Rule]) -> bool:
     """A companion passes the gate like any lock, under its own name. If it stays, the lock goes without it."""
     directory = lock.directory
-    there = directory.lstat(name)
-    if there is None or not stat.S_ISREG(there.st_mode):
+    try:
+        there = os.lstat(name, dir_fd=directory.fd)
+    except FileNotFoundError:
+        return False
+    if not stat.S_ISREG(there.st_mode):
         return False
     if name.startswith(OWN_PREFIX):  # a record of ours, which says nothing once its lock has gone
         return True

@@ -10,6 +10,8 @@ import signal
 import time
 
 import pytest
+from reaper.linux import boot
+from reaper.linux.process_table import TABLE
 from reaper.own_files import tokens
 from support import ALICE, BOB, names, put, sweep
 from support.inprocess import before, check_that_all_faults_fired, sweep_here
@@ -112,8 +114,21 @@ def faulty_sweep(locks, step, fault, just_before_the_move=None, uid=None):
             just_before_the_move()
             state["counting"] = True
 
+        def uncounted(call):
+            """The search of /proc takes as many calls as there are processes. Other tests make it fail."""
+
+            def search(*arguments):
+                counting, state["counting"] = state["counting"], False
+                found = call(*arguments)
+                state["counting"] = counting
+                return found
+
+            return search
+
         for owner, name in CALLS:
             patch.setattr(owner, name, sabotage(getattr(owner, name)))
+        for owner, name in ((TABLE, "nested"), (TABLE, "orphans"), (boot, "earliest")):
+            patch.setattr(owner, name, uncounted(getattr(owner, name)))
         before(patch, removing, "remove", lambda: state.update(counting=not just_before_the_move))
         if just_before_the_move:
             before(patch, Slot, "receive_companions", interfere)

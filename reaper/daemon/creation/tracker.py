@@ -98,6 +98,7 @@ class Tracker(threading.Thread):
                         tidying.tidy(directory, [record], time.time())
         finally:
             os.close(self.group.fd)
+            self._wake.close()
 
     def _lose(self) -> None:
         self._pending.clear()
