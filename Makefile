@@ -65,6 +65,7 @@ demo: $(VENV)/ready
 
 test-tools: $(VENV)/ready build/vendor/ready $(RELEASES) build/promtool/usr/bin/promtool
 	$(NEED) php-cli php-symfony-console systemd git procps python3-psutil python3-yaml python3-systemd groff-base btrfs-progs $(ZOO_PACKAGES)
+	$(TEST_PYTHON) -m compileall -q reaper # or under PYTHONDONTWRITEBYTECODE, each run of the reaper would compile it
 
 # Seen from the machine, the workers' own hosts are containers, so the two kinds of test cannot run side by side.
 test: test-tools

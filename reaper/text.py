@@ -23,6 +23,8 @@ def printable(text: str) -> str:
     """Escape what a terminal or a log reader could take for anything but text."""
     if text.isprintable():
         return text
+    if (without_newlines := text.replace("\n", "\\n")).isprintable():  # as most locks are
+        return without_newlines
     return "".join(char if char.isprintable() else _escape(char) for char in text)
 
 

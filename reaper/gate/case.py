@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 
 from reaper import formats
 from reaper.compat import cached_property
@@ -50,6 +51,12 @@ class Batch:
     def close(self) -> None:
         while self.cases:
             self.cases.pop().pin.close()
+
+    def look_up_the_owners(self) -> None:
+        """In one go, which is quicker than between two removals. An error comes again when its lock is judged."""
+        for case in self.cases:
+            with suppress(OSError):
+                _ = case.owner
 
     @cached_property
     def owners(self) -> Owners:

@@ -37,6 +37,7 @@ def remove(site: Site, log: Log, nominations: Sequence[Nomination], wait: float)
     """A lock has gone if its verdict is to reap it. Raises OSError if the claim cannot be had within `wait` seconds."""
     names = [nomination.name for nomination in nominations]
     with claim.held(log, names, wait) as slot, closing(Batch(site, log.directory, nominations)) as batch:
+        batch.look_up_the_owners()
         unreadable = [Failure(name, error) for name, error in batch.unreadable.items()]
         return [*unreadable, *(_judge_and_move(case, slot, log) for case in batch.cases)]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from typing import Union
 
 from reaper import formats
@@ -60,10 +61,16 @@ def _in_its_place(
 
 def is_unchanged(directory: Directory, name: str, pin: Pin) -> bool:
     """Whether the name still leads to that very lock, past all caches."""
+    judged = pin.snapshot
+    is_file = judged.kind is Kind.FILE
+    if is_file and not directory.network and not judged.unread:
+        # The pin keeps its inode number from any other file. Two writes can share a ctime, so the content counts too.
+        info = os.lstat(name, dir_fd=directory.fd)
+        is_the_same = (info.st_ino, info.st_ctime_ns) == (judged.inode, judged.ctime_ns)
+        return is_the_same and os.pread(pin.fd, judged.size + 1, 0) == judged.content
     directory.refresh()
-    is_file = pin.snapshot.kind is Kind.FILE
-    links = snapshots.any_links if pin.snapshot.links > 1 and not pin.snapshot.unread else directory.count_links
-    return snapshots.take(directory.fd, name, links, is_file) == pin.snapshot
+    links = snapshots.any_links if judged.links > 1 and not judged.unread else directory.count_links
+    return snapshots.take(directory.fd, name, links, is_file) == judged
 
 
 def last_sign_of_life(said: Contents | Unrecognised, snapshot: Snapshot) -> float | None:

@@ -84,7 +84,7 @@ def describe() -> str:
 
 
 def entry(event: Event, message: str, fields: Fields, priority: int | None = None) -> dict[str, str]:
-    named = {f"REAPER_{name}": printable(str(value)) for name, value in fields.items() if value is not None}
+    named = {"REAPER_" + name: printable(str(value)) for name, value in fields.items() if value is not None}
     named["MESSAGE"] = printable(message)
     named["MESSAGE_ID"] = event.message_id
     named["PRIORITY"] = str(priority or event.priority)
@@ -107,7 +107,7 @@ def send(named: dict[str, str]) -> str:
 
 
 def _in_one_line(named: dict[str, str]) -> str:
-    shown = " ".join(f"{name}={value!r}" for name, value in named.items() if name.startswith("REAPER_"))
+    shown = " ".join([f"{name}={value!r}" for name, value in named.items() if name.startswith("REAPER_")])
     return f"{named['MESSAGE']} [{shown}]"
 
 

@@ -21,6 +21,7 @@ from reaper.proofs.sharing import CLOCK_SLACK
 from reaper.sweep.visit import Visit
 
 _LONGEST = 16  # bytes of a plain pid file
+_A_STREAK = 100
 _DEAD, _DOUBTFUL = -inf, inf
 
 Locks = Sequence[tuple[str, Rule]]
@@ -33,12 +34,18 @@ class Glance:
         self._began: dict[bytes, float] = {}  # when the process that this content names began
         self.live_locks = 0
         self.oldest = 0.0
+        self._all_were_stale = False
+
+    def note_reaps(self, reaped: int, locks: int) -> None:
+        self._all_were_stale = reaped == locks >= _A_STREAK
 
     def sort(self, directory: Directory, locks: Locks) -> tuple[Locks, Locks]:
         """Returns those whose owner seems dead, and those of which it cannot say. It counts the rest."""
         now = self._visit.now
         if now is None or directory.network or directory.mounted or not self._visit.hosts.is_alone:
             return [], locks
+        if self._all_were_stale:  # as after a crash, when reading these too would only double the work
+            return locks, []
         dead, doubtful = [], []
         last_rule, youngest, oldest = None, 0.0, 0.0
         for lock in locks:

@@ -209,6 +209,7 @@ class Sweep:
             nominees.add_at_a_glance(locks, self.glance)
         reaping = Reaping(directory, rules, self.visit.clock, self._on_reap, self.user)
         outcomes = Batch(self.visit, nominees, reaping, self._preparations).run(self._may_remove, self.wait)
+        self.glance.note_reaps(len(reaping.reaps), len(locks))
         for outcome in outcomes:
             if outcome.judgement and outcome.action is not Action.REAPED:
                 self._note(directory, outcome.reason, outcome.judgement)
