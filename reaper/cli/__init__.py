@@ -40,5 +40,9 @@ def _dispatch(arguments: list[str]) -> int:
     command = "watch"
     if arguments[at : at + 1] and arguments[at] in COMMANDS:
         command = arguments.pop(at)
+    if command == "watch" and "--once" in arguments:
+        from reaper.linux import kernel_locks
+
+        kernel_locks.read_the_table_ahead()
     status: int = import_module(f"reaper.cli.{command}").main(arguments)
     return status

@@ -10,6 +10,7 @@ from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
+from reaper.background import Call
 from reaper.compat import F_OFD_GETLK, cached_property
 from reaper.linux import machine, processes
 from reaper.linux.directory import Directory
@@ -21,6 +22,8 @@ from reaper.model import Kind, Snapshot
 _WHOLE_FILE_WRITE = struct.pack("hhqqi4x", fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0)
 _WHOLE_FILE_READ = struct.pack("hhqqi4x", fcntl.F_RDLCK, os.SEEK_SET, 0, 0, 0)
 _UNLOCKED = struct.pack("h", fcntl.F_UNLCK)
+
+_TABLE = "/proc/locks"
 
 FileId = tuple[int, int]  # device and inode
 
@@ -83,6 +86,22 @@ class Held:
         return processes.age_of(self.holder) if self.holder else None
 
 
+_read_ahead: list[Call[bytes]] = []
+
+
+def read_the_table_ahead() -> None:
+    """For the next Table. The kernel's wait then passes while the rest of the reaper loads."""
+    with suppress(OSError):
+        _read_ahead.append(Call(partial(machine.read, _TABLE), name="kernel locks"))
+
+
+def _read_the_table() -> bytes:
+    try:
+        return _read_ahead.pop().result()
+    except IndexError:
+        return machine.read(_TABLE)
+
+
 class Table:
     """/proc/locks, read once: the kernel takes milliseconds to produce it.
 
@@ -92,7 +111,7 @@ class Table:
     def __init__(self) -> None:
         self._locks: dict[FileId, list[tuple[bool, int]]] = {}  # whether each is exclusive, and who took it
         with suppress(FileNotFoundError, PermissionError):
-            for file, pid, exclusive in filter(None, map(_parse, machine.read("/proc/locks").splitlines())):
+            for file, pid, exclusive in filter(None, map(_parse, _read_the_table().splitlines())):
                 self._locks.setdefault(file, []).append((exclusive, pid))
         self.inodes = {inode for _, inode in self._locks}
 
