@@ -1,6 +1,7 @@
 """usage: python packaging/generate.py DIR
 
-Writes the man pages, the completion and the config's JSON Schema below DIR, from the parsers and the table of keys.
+Writes the man pages, the completion and the config's JSON Schema below DIR, from the parsers and the table of keys, and
+the list of files to audit, from the gate's imports.
 """
 
 from __future__ import annotations
@@ -12,6 +13,8 @@ import sys
 from collections.abc import Iterator
 from importlib import import_module
 from pathlib import Path
+
+import grimp
 
 from reaper import formats
 from reaper.cli.parsing import COMMANDS
@@ -128,7 +131,29 @@ def schema() -> Iterator[str]:
     yield json.dumps({**head, **mapping(top), "definitions": definitions}, indent=1)
 
 
+def audit() -> Iterator[str]:
+    entrance = "reaper.gate.removing"
+    names = {entrance, *grimp.build_graph("reaper", cache_dir=None).find_upstream_modules(entrance)}
+    modules = {name: import_module(name) for name in sorted(names)}
+    paths = {name: Path(module.__file__ or "") for name, module in modules.items()}
+    top = paths[entrance].parents[1]
+
+    def lines_in(package: str) -> int:
+        return sum(path.read_text().count("\n") for name, path in paths.items() if f"{name}.".startswith(package))
+
+    yield f"<!-- {NOTICE} -->"
+    yield "# The files to audit\n"
+    parsers = lines_in("reaper.formats.")
+    rest = lines_in("reaper.") - parsers
+    yield "These are all that [the gate](architecture.md#the-gate) imports. With blank lines and comments, they come to"
+    yield f"about {round(rest, -2):,} lines, and {round(parsers, -2):,} more in the parsers of `formats/`.\n"
+    yield "| File in `reaper/` | Its job |\n|---|---|"
+    for name in sorted(paths, key=lambda name: not name.startswith("reaper.gate")):
+        yield f"| `{paths[name].relative_to(top)}` | {(modules[name].__doc__ or '').splitlines()[0]} |"
+
+
 FILES = {
+    "docs/audit.md": audit,
     "docs/man/reaper.1": command_page,
     "docs/man/reaper.yaml.5": config_page,
     "packaging/completion.bash": completion,

@@ -6,15 +6,16 @@ import sys
 from importlib import import_module
 from pathlib import Path
 
-import grimp
 import pytest
 from support import HOST, ROOT, run
 
+from reaper import own_files
 from reaper.cli.parsing import COMMANDS
 from reaper.config.keys import GLOBAL_KEYS, RULE_KEYS
 from reaper.formats import PARSERS
 from reaper.formats.fields import Leftover
 from reaper.formats.programs import catalogue
+from reaper.gate.verdict import VETOES, WAIVED
 from reaper.model import METADATA_NAMES, Reason
 from reaper.report.journal import Event
 from reaper.report.metrics import METRICS
@@ -75,17 +76,20 @@ def test_links_lead_somewhere():
             assert (page.parent / target).exists(), (page, target)
 
 
-def test_the_list_of_files_that_can_decide_a_removal():
-    graph = grimp.build_graph("reaper", cache_dir=None)
-    used = {"reaper.sweep.walk", *graph.find_upstream_modules("reaper.sweep.walk")}
-    paths = {Path(import_module(name).__file__) for name in used if not name.startswith("reaper.report")}
-    files = {str(path.relative_to(ROOT / "reaper")) for path in paths if path.read_text().count("\n") > 1}
-    deciding, supplying = (
-        set(re.findall(r"`([\w/]+\.py)`", part))
-        for part in text("docs/architecture.md").partition("| The verdict |")[2].split("Other files")
-    )
-    assert deciding == files
-    assert all((ROOT / "reaper" / name).exists() for name in supplying)
+def test_the_gate():
+    page = text("docs/architecture.md")
+    rows = re.findall(r"(?m)^\| `(\w+)` \| [^|]* \|([^|]*)\|$", page)
+    assert [name for name, _ in rows] == [each.__name__ for each in (*WAIVED, *(veto for veto, _ in VETOES))]
+    words = {"force": ["Forced"], "any order": ["Ordered", "HostIsGone", "Forced"], "a release": ["Released"]}
+    for name, said in rows[len(WAIVED) :]:
+        waivers = {grounds.__name__ for grounds, waived in WAIVED.items() if name in (v.__name__ for v in waived)}
+        assert waivers == {each for word in words if word in said for each in words[word]}, name
+    assert all((ROOT / "reaper" / name).exists() for name in re.findall(r"`(\w+/[\w.]*)`", page))
+
+
+def test_own_files():
+    documented = re.findall(r"(?m)^\| `(\.reaper\.[^`<]*)<?(\w*)", text("docs/own-files.md"))
+    assert documented == [(kind.prefix, kind.named_after) for kind in own_files.TABLE]
 
 
 @pytest.mark.host

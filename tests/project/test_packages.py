@@ -17,7 +17,7 @@ SCHEMA = json.loads((ROOT / "config/reaper.schema.json").read_text())
 def test_the_generated_files_are_current(scratch):
     run(sys.executable, ROOT / "packaging/generate.py", scratch, check=True)
     made = [path.relative_to(scratch) for path in scratch.rglob("*") if path.is_file()]
-    assert len(made) == 4
+    assert len(made) == 5
     assert [name for name in made if (ROOT / name).read_text() != (scratch / name).read_text()] == [], "make generated"
 
 

@@ -10,13 +10,13 @@ import signal
 import time
 
 import pytest
-from reaper.linux import boot
-from reaper.linux.process_table import TABLE
-from reaper.own_files import tokens
 from support import ALICE, BOB, names, put, sweep
 from support.inprocess import before, check_that_all_faults_fired, sweep_here
 
 from reaper.gate import removing
+from reaper.linux import boot
+from reaper.linux.process_table import TABLE
+from reaper.own_files import tokens
 from reaper.proofs import reading
 from reaper.removal.slot import Slot
 from reaper.report import journal
