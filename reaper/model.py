@@ -53,7 +53,8 @@ class Rule(NamedTuple):
     def ttl_for(self, contents: Contents) -> float | None:
         if contents.ttl is not None:
             return contents.ttl
-        if contents.pid is None and self.ownerless_ttl is not None:
+        names_nobody = contents.pid is None or contents.job_state is not None
+        if names_nobody and self.ownerless_ttl is not None:
             return self.ownerless_ttl
         return self.ttl
 
@@ -140,6 +141,14 @@ class Reason(StrEnum):
     ERROR = "error"
 
 
+class JobState(StrEnum):
+    """Of a script that made a lock without a PID, as the daemon last saw it."""
+
+    RUNNING = "running"
+    CRASHED = "crashed"
+    FINISHED = "finished"
+
+
 class Contents(NamedTuple):
     """What a lock says about itself. Times are epoch seconds; ticks count from boot, as in /proc/PID/stat."""
 
@@ -161,6 +170,7 @@ class Contents(NamedTuple):
     companions: tuple[str, ...] = ()  # names beside the lock that go with it
     guard: str = ""  # a file beside it whose POSIX lock is the real lock
     by_creator: bool = False  # the owner comes from a creator record, not from the lock
+    job_state: JobState | None = None  # with that, if the owner is only the first process of the creator's job
     or_else: Contents | Unrecognised | None = None  # another likely meaning, by which it must be stale too
 
 
@@ -188,6 +198,11 @@ class Job(NamedTuple):
     pid: int
     start_ticks: int
     session: int
+    group: int
+    audit_session: int  # cron gives each job its own, and it survives `su` and `setsid`
+
+
+PROBABLY, POSSIBLY = "probably", "possibly"  # the owner was seen alive, or never
 
 
 class Owner(NamedTuple):
@@ -198,6 +213,8 @@ class Owner(NamedTuple):
     host_up: bool = False  # a reaper that could judge it is running, here or on its host
     job: Job | None = None
     survivors: tuple[int, ...] = ()  # the processes that keep the lock in place of its owner
+    doubt: str = ""  # if it is a guess that they are of its job
+    outlived: Job | None = None  # the owner that they have outlived, if it was seen alive
 
 
 NOBODY = Owner(State.UNKNOWN, Reason.OWNER_UNKNOWN)

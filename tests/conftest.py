@@ -55,6 +55,8 @@ def pytest_configure(config):
     run("mount", "--make-rprivate", "/", check=True)
     for directory in filter(os.path.isdir, ["/run", "/var/log/journal"]):
         run("mount", "-n", "-t", "tmpfs", "-o", "mode=755", "tmpfs", directory, check=True)
+    if not ROOT.is_relative_to("/dev/shm") and not tempfile.gettempdir().startswith("/dev/shm"):
+        run("mount", "-n", "-t", "tmpfs", "tmpfs", "/dev/shm", check=True)
     if Path("/dev/log").is_socket():
         run("mount", "-n", "--bind", "/dev/null", "/dev/log", check=True)
     if nameservers:

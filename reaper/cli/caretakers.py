@@ -20,13 +20,18 @@ def find() -> str | None:
     return next(_all(), None)
 
 
+def is_a_daemon(pid: int) -> bool:
+    try:
+        words = os.fsdecode(machine.read(f"/proc/{pid}/cmdline")).split("\0")
+    except OSError:
+        return False
+    is_ours = "python" in os.path.basename(words[0]) and "reaper" in map(os.path.basename, words[1:3])
+    return is_ours and not _NO_DAEMON.intersection(words)
+
+
 def _all() -> Iterator[str]:
-    for pid in processes.all_pids():
-        with suppress(OSError):
-            words = os.fsdecode(machine.read(f"/proc/{pid}/cmdline")).split("\0")
-            is_ours = "python" in os.path.basename(words[0]) and "reaper" in map(os.path.basename, words[1:3])
-            if is_ours and not _NO_DAEMON.intersection(words):
-                yield f"a daemon (process {pid})"
+    for pid in filter(is_a_daemon, processes.all_pids()):
+        yield f"a daemon (process {pid})"
     with suppress(OSError, subprocess.TimeoutExpired):
         if not subprocess.run(
             ["systemctl", "is-active", "reaper-once.timer"], capture_output=True, timeout=10

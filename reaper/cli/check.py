@@ -10,9 +10,10 @@ from collections.abc import Iterator
 from reaper.cli import caretakers, options
 from reaper.cli.parsing import Parser
 from reaper.config import paths
-from reaper.linux import machine, processes
+from reaper.linux import machine, process_events, processes
 from reaper.linux.directory import Directory
 from reaper.model import Action, Config, Judgement, Outcome, Reason, Rule, State, Watch
+from reaper.proofs import sightings
 from reaper.report import attention, journal, wording
 from reaper.report.summary import Summary
 from reaper.sweep.once import Once
@@ -85,12 +86,29 @@ def _host(config: Config) -> Iterator[Remark]:
         yield WARNING, "this container hides the host's processes, so a missing PID counts only with `shared: false`"
     else:
         yield OK, "all processes are visible"
+    yield from _knowledge_of_jobs()
     if caretaker := caretakers.find():
         yield OK, f"{caretaker} looks after this host"
     else:
         yield WARNING, "no daemon, timer or cron job looks after this host; use `systemctl enable --now reaper`"
     if config.metrics_file and not os.access(os.path.dirname(config.metrics_file), os.W_OK | os.X_OK):
         yield ERROR, f"cannot write {config.metrics_file}: its directory is missing or not writable"
+
+
+def _knowledge_of_jobs() -> Iterator[Remark]:
+    if daemon := next(filter(caretakers.is_a_daemon, process_events.listeners()), None):
+        yield OK, f"the daemon (process {daemon}) follows the kernel's process events, so it knows each job's children"
+        return
+    try:
+        process_events.Subscription().close()
+        cure = "a daemon that is started like this process would, as does reaper.service"
+    except OSError as error:
+        cure = f"that needs CAP_NET_ADMIN and the host's namespaces, as under reaper.service (here: {error.strerror})"
+    guess = "a process is probably a job's child if its owner was seen alive, and otherwise only possibly"
+    yield OK, f"no daemon follows the kernel's process events, so {guess}; {cure}"
+    home = sightings.home_of(os.geteuid())
+    if not os.access(home if os.path.lexists(home) else os.path.dirname(home), os.W_OK, effective_ids=True):
+        yield WARNING, f"cannot write to {home}, so each command forgets the owners that it has seen"
 
 
 def _directory(sweep: Sweep) -> Iterator[Remark]:

@@ -39,7 +39,7 @@ def main(arguments: list[str]) -> int:
     args = command.parse_args(arguments)
     located = single.locate(command, args)
     try:
-        with Sweep(located.watch, located.config, Access.READ) as sweep:
+        with Sweep(located.watch, located.config, Access.LEARN) as sweep:
             outcomes, job = single.sweep_one(sweep, located), single.job_of(args.lock, sweep)
         if not (outcomes or job):
             raise FileNotFoundError
@@ -187,6 +187,9 @@ def _next_step(path: str, judgement: Judgement, located: Located, args: Namespac
         return f"`{clear}` removes it now; so would a sweep, so see `systemctl status reaper`"
     if reason is Reason.HELD:
         return _how_to_end([judgement.holder]) if judgement.holder else "find the holder as root, with `lslocks`"
+    if attention.is_kept_by_a_guess(judgement):
+        look = f"ps -f {' '.join(map(str, owner.survivors[:20] or [owner.live_pid]))}"
+        return f"look at `{look}`; if that is this job's work, wait for it; if not, `{clear} --force`"
     if owner.state is State.ALIVE and owner.live_pid:
         return _how_to_end(owner.survivors or [owner.live_pid])
     if reason is Reason.PROTECTED and attention.never_goes(judgement):

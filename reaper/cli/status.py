@@ -51,7 +51,7 @@ def main(arguments: list[str]) -> int:
         command.on_refusal = lambda why: _say(Severity.CRITICAL, why)
     args = command.parse_intermixed_args(arguments)
     config, wanted = _narrowed(command, args) if args.directories else (options.load_or_exit(command, args), None)
-    once = Once(config, Access.READ, args.timeout, only=wanted)
+    once = Once(config, Access.LEARN, args.timeout, only=wanted)
 
     def is_shown(watch: str, path: str) -> bool:
         return wanted is None or any(mounts.is_within(path, part) for part in wanted[watch])

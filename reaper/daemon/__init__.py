@@ -16,8 +16,9 @@ from functools import partial
 from reaper.background import Call
 from reaper.config import ConfigError
 from reaper.config.paths import Paths
-from reaper.daemon import systemd
+from reaper.daemon import following, systemd
 from reaper.daemon.worker import Worker
+from reaper.linux.family_tree import Tree
 from reaper.linux.machine import readable
 from reaper.linux.wakeup import Wakeup
 from reaper.model import Config, Watch
@@ -55,12 +56,15 @@ class Daemon:
         self._unwatched: dict[str, str] = {}  # and why
         self._paths = Paths(config)
         self._next_look = 0.0
+        self._tree: Tree | None = None
+        self._gaps = 0
 
     def run(self) -> int:
         signals = _catch_signals()
         # By default each thread takes up to 72 MB of address space.
         threading.stack_size(2 * 2**20)
         getattr(ctypes.CDLL(None), "mallopt", lambda *_: 0)(_M_ARENA_MAX, 2)
+        self._tree = following.begin()
         self._configure(self._config, "started")
         self._wait_for(lambda worker, seconds: worker.swept.wait(seconds), _STARTING_TIME)
         self._report()
@@ -137,7 +141,7 @@ class Daemon:
     def _start(self, watch: Watch, running: int) -> Worker:
         if resource.getrlimit(resource.RLIMIT_NOFILE)[0] < 2 * OVERHEAD + _DESCRIPTORS_EACH * (running + 1):
             raise OSError(errno.EMFILE, "too few file descriptors are allowed")
-        worker = Worker(watch, self._config, self._hooks.submit, self._news.ring)
+        worker = Worker(watch, self._config, self._hooks.submit, self._news.ring, self._tree)
         worker.start()
         return worker
 
@@ -150,6 +154,7 @@ class Daemon:
                 self._problems.begin(path, about_watch(Event.BLIND, path, why_hung(HUNG_AFTER)))
             else:
                 self._problems.end(path, f"{path} answers again")
+        self._report_gaps()
         locks = sum(len(worker.history.locks) for worker in self._workers.values())
         status = f"Watching {counted(len(summaries), 'directory', 'directories')}: {counted(locks, 'lock')}"
         status += f", {sum(summary.reaps for summary in summaries.values())} reaped"
@@ -166,6 +171,11 @@ class Daemon:
             write = partial(self._write_metrics, self._metrics, measure(summaries, self._hooks.failures))
             with suppress(OSError):  # short of threads; the next report tries again
                 self._metrics_writer = Call(write, name="metrics")
+
+    def _report_gaps(self) -> None:
+        if self._tree and self._tree.gaps > self._gaps:
+            self._gaps = self._tree.gaps
+            journal.log(Event.PROBLEM, "process events were lost, so the children of jobs that ran then are a guess")
 
     def _write_metrics(self, metrics: MetricsFile, values: dict[str, float]) -> None:
         try:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Callable, Collection
+from functools import partial
 from math import inf
 
 from reaper.background import Call
@@ -14,8 +15,10 @@ from reaper.daemon.events import Events
 from reaper.daemon.observations import Observations
 from reaper.linux import kernel_locks, machine, mounts
 from reaper.linux.directory import Directory
+from reaper.linux.family_tree import Tree
 from reaper.linux.process_table import TABLE
 from reaper.model import Action, Config, Judgement, Kind, Outcome, Reason, Watch
+from reaper.proofs.family import Family
 from reaper.report import attention, problems, wording
 from reaper.report.journal import Event
 from reaper.report.problems import OpenProblems
@@ -35,17 +38,19 @@ _BEING_WRITTEN = 60.0  # a lock this young may be incomplete
 
 
 class Worker(threading.Thread):
-    def __init__(self, watch: Watch, config: Config, on_reap: OnReap, on_news: Callable[[], None]) -> None:
+    def __init__(
+        self, watch: Watch, config: Config, on_reap: OnReap, on_news: Callable[[], None], tree: Tree | None
+    ) -> None:
         super().__init__(name=watch.path, daemon=True)
         self.summary = Summary()
-        self.history = WatchHistory()
+        self.history = WatchHistory(partial(Family, tree) if tree else None)
         self.swept = threading.Event()
         self.crashed = False
         self._watch, self._config = watch, config
         self._on_reap, self._on_news = on_reap, on_news
         self._agenda = Agenda()
         self._events = Events(self._agenda.wake)
-        self._creations = Creations(watch.path, self._events)
+        self._creations = Creations(watch.path, self._events, tree)
         self._observations = Observations(watch.path, self._events)
         self._preparations = Preparations(config.interval, self._agenda.wake)
         self._lock_problems, self._watch_problems, self._job_problems = OpenProblems(), OpenProblems(), OpenProblems()

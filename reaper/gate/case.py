@@ -15,7 +15,7 @@ from reaper.linux.snapshots import Pin
 from reaper.model import NOBODY, NOTHING, Contents, Evidence, KernelLock, Owner, Reason, Rule, State, Unrecognised
 from reaper.own_files import records
 from reaper.proofs import git, reading
-from reaper.proofs.owners import Owners
+from reaper.proofs.owners import Known, Owners
 from reaper.proofs.sharing import Sharing
 from reaper.proofs.site import Site
 from reaper.proofs.users import NO_USERS, Users, users_of
@@ -105,7 +105,8 @@ class Case:
         if self.contents is NOTHING:
             return NOBODY
         seen = self.seen
-        return self.batch.owners.of(self.contents, self.pin, self.rule, self.sharing, seen.job, seen.start_ticks)
+        known = Known(self.name, seen.job, seen.start_ticks, seen.family)
+        return self.batch.owners.of(self.contents, self.pin, self.rule, self.sharing, known)
 
     @cached_property
     def kernel_lock(self) -> KernelLock | None:

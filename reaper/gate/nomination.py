@@ -8,10 +8,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from math import inf
-from typing import NamedTuple, Optional, Union
+from typing import TYPE_CHECKING, NamedTuple, Optional, Union
 
 from reaper.linux.directory import Directory
 from reaper.model import Job, KernelLock, Rule, Snapshot
+
+if TYPE_CHECKING:
+    from reaper.proofs.family import Family
 
 
 class JobIsDead(NamedTuple):
@@ -20,6 +23,7 @@ class JobIsDead(NamedTuple):
     job: Job | None = None  # the owner, as it was seen alive
     start_ticks: int | None = None  # set if no other process can have written the lock as it is now
     life_at_exit: float | None = None  # the lock's last sign of life when its owner was seen to exit
+    family: Family | None = None  # the owner's place in the kernel's process events
 
 
 class PredatesBoot(NamedTuple):

@@ -16,7 +16,7 @@ from reaper.jobs.lease import BEAT, Lease
 from reaper.linux import processes, snapshots
 from reaper.linux.directory import Directory
 from reaper.model import Contents, Job
-from reaper.proofs.children import Children
+from reaper.proofs.children import Children, DeadOwner
 
 _SHELL = 'exec 3<&0; { read dismissed <&3 || exec "$@"; } &'  # in the background, so that it is not the program's child
 _PYTHON = "import sys; sys.path.insert(0, sys.argv[1]); from reaper.jobs.guard import stand_in; stand_in(*sys.argv[2:])"
@@ -28,9 +28,10 @@ class Guard:
         self._pipe: int | None = None
         self.session: int | None = None  # by which a program that adopts orphans can tell it from its children
         ticks, library = processes.start_ticks("self"), os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
-        if os.getpid() == 1 or ticks is None or not sys.executable or getattr(sys, "frozen", False):
+        job = None if ticks is None else processes.job_of(os.getpid(), ticks)
+        if os.getpid() == 1 or job is None or not sys.executable or getattr(sys, "frozen", False):
             return  # init's children die with it, and a frozen program's executable is no Python
-        owner = lease.path, lease.ttl, lease.content.decode(), os.getpid(), ticks, os.getsid(0)
+        owner = lease.path, lease.ttl, lease.content.decode(), *job
         command = ["/bin/sh", "-c", _SHELL, "sh", sys.executable, "-I", "-c", _PYTHON, library, *map(str, owner)]
         with suppress(OSError):  # the job matters more than its guard
             reader, self._pipe = os.pipe()
@@ -68,7 +69,8 @@ def stand_in(path: str, ttl: str, content: str, *owner: str) -> None:
                 return
             with snapshots.pin(directory.fd, name, snapshots.any_links) as pin:
                 exiting = processes.look(job.pid).start_ticks == job.start_ticks  # its pipe closes before it is gone
-                if not exiting and not Children().of(job.pid, Contents("metadata"), pin, job, reused=False):
+                dead = DeadOwner(job.pid, Contents("metadata"), pin, is_reused=False, job=job)
+                if not exiting and not Children().of(dead).pids:
                     return
             if not exiting:
                 lease.beat(directory, touch=True)

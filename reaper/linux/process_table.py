@@ -26,6 +26,7 @@ class Status(NamedTuple):
     groups: tuple[int, ...]
     sessions: tuple[int, ...]
     parent: int
+    is_in_parents_session: bool = False  # set for an orphan that a process such as `tini -s` may have adopted
 
 
 def _status(pid: int) -> Status | None:
@@ -54,6 +55,8 @@ class _Table:
         self._rows: dict[int, tuple[int, int, int]] = {}  # by PID: its inode in /proc, its session, its parent
         self._families: dict[int, dict[int, set[int]]] = {}  # by session, then by parent; session leaders are left out
         self._inner: dict[int, tuple[int, ...]] = {}  # a process's PIDs in containers
+        self._strays: set[int] = set()  # they are neither in their parent's group, nor lead one
+        self._audit_sessions: dict[int, int] = {}  # read when first asked for
         self._counters: tuple[int, int] | None = None
         self._missing: list[int] = []
         self._listed_at = -_LISTING_LIFETIME
@@ -83,7 +86,7 @@ class _Table:
             return [pid for _, _, family in self._families_of([session] if session else None) for pid in family]
 
     def orphans(self, sessions: Iterable[int] | None) -> list[Status]:
-        """The processes that lead no session and whose parent is outside theirs."""
+        """The processes that lead no session, and whose parent is outside it. Also those that are strays in it."""
         found: dict[int, Status] = {}
         with self._guard:
             # One that exits during a round may leave a child that the round has passed, so go on until none does.
@@ -95,6 +98,15 @@ class _Table:
                 if not self._unsettled:
                     break
         return list(found.values())
+
+    def adopted_from(self, audit_session: int) -> list[int]:
+        """The processes of that audit session whose parent is outside it."""
+        with self._guard:
+            self._refresh()
+            for pid in self._rows.keys() - self._audit_sessions.keys():
+                self._audit_sessions[pid] = processes.audit_session_of(pid)
+            members = {pid for pid, each in self._audit_sessions.items() if each == audit_session}
+            return [pid for pid in members if (status := self._learn(pid)) and status.parent not in members]
 
     def _families_of(self, sessions: Iterable[int] | None) -> list[tuple[int, int, set[int]]]:
         wanted = self._families if sessions is None else sessions
@@ -109,23 +121,24 @@ class _Table:
                 break
         if not family or not parent:
             return []
-        inside = processes.session_of(parent) == session
-        if inside and self._inner.get(parent, (parent,))[-1] != 1:
-            return []
-        members = [each for pid in list(family) if (each := self._learn(pid)) and pid in family]
-        # A container's init may be in the session. Its own children are in its group, or lead one.
-        return [
-            each for each in members if not inside or each.groups[0] not in (each.pids[0], processes.group_of(parent))
-        ]
+        if processes.session_of(parent) != session:
+            return [each for pid in list(family) if (each := self._learn(pid)) and pid in family]
+        strays = [each for pid in family & self._strays if (each := self._learn(pid)) and pid in self._strays]
+        is_init = self._inner.get(parent, (parent,))[-1] == 1  # which has no pipelines of its own
+        return [each._replace(is_in_parents_session=not is_init) for each in strays]
 
     def _learn(self, pid: int, inode: int = 0) -> Status | None:
         status, old = _status(pid), self._rows.get(pid)
+        self._audit_sessions.pop(pid, None)  # it may be another process by now
         if old and not (status and old[1:] == (status.sessions[0], status.parent)):
             self._forget(pid)
         if status:
             self._rows[pid] = inode or (old[0] if old else 0), status.sessions[0], status.parent
             if status.sessions[0] != pid:
                 self._families.setdefault(status.sessions[0], {}).setdefault(status.parent, set()).add(pid)
+            self._strays.discard(pid)
+            if status.parent and status.groups[0] not in (pid, processes.group_of(status.parent)):
+                self._strays.add(pid)
             self._inner.pop(pid, None)
             if status.pids[1:]:
                 self._inner[pid] = status.pids[1:]
@@ -134,6 +147,8 @@ class _Table:
     def _forget(self, pid: int) -> None:
         _, session, parent = self._rows.pop(pid)
         self._inner.pop(pid, None)
+        self._audit_sessions.pop(pid, None)
+        self._strays.discard(pid)
         self._unsettled = True
         if session != pid:
             families = self._families[session]

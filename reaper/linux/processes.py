@@ -16,8 +16,10 @@ from typing import Literal, NamedTuple
 from reaper import compat
 from reaper.linux import machine
 from reaper.linux.machine import readable
+from reaper.model import Job
 
 TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
+NO_AUDIT_SESSION = 2**32 - 1
 _PF_KTHREAD = 0x200000
 
 
@@ -111,6 +113,34 @@ def start_ticks_if_at_work(pid: int) -> int | None:
         return int(fields[19]) if is_at_work else None
     except (OSError, IndexError):
         return None
+
+
+def job_of(pid: int, ticks: int) -> Job | None:
+    audit_session = audit_session_of(pid)
+    session, group = session_of(pid), group_of(pid)
+    return None if session is None or group is None else Job(pid, ticks, session, group, audit_session)
+
+
+def audit_session_of(pid: int) -> int:
+    try:
+        return int(machine.read(f"/proc/{pid}/sessionid"))
+    except (FileNotFoundError, ProcessLookupError, PermissionError):
+        return NO_AUDIT_SESSION
+
+
+def has_a_terminal(pid: int) -> bool:
+    try:
+        return int(_stat(pid)[4]) != 0
+    except (FileNotFoundError, ProcessLookupError, IndexError):
+        return False
+
+
+def is_detached(pid: int) -> bool:
+    """Whether its standard input, output and error are all /dev/null, as daemon(3) leaves them."""
+    try:
+        return all(os.readlink(f"/proc/{pid}/fd/{fd}") == os.devnull for fd in range(3))
+    except OSError:
+        return False
 
 
 def running_as(word: str) -> list[int]:

@@ -7,6 +7,7 @@ import re
 import time
 from collections.abc import Collection, Sequence
 from contextlib import suppress
+from typing import TYPE_CHECKING, NamedTuple
 
 from reaper import formats
 from reaper.compat import cached_property
@@ -15,10 +16,23 @@ from reaper.linux.directory import Directory
 from reaper.linux.process_table import TABLE
 from reaper.linux.processes import Presence, Process
 from reaper.linux.snapshots import Pin
-from reaper.model import NOBODY, Contents, Job, Owner, Reason, Rule, Snapshot, State
-from reaper.proofs.children import Children
+from reaper.model import NOBODY, POSSIBLY, Contents, Job, JobState, Owner, Reason, Rule, Snapshot, State
+from reaper.proofs.children import Children, DeadOwner
 from reaper.proofs.sharing import CLOCK_SLACK, Sharing, resembles
+from reaper.proofs.sightings import Sightings
 from reaper.text import canonical_host
+
+if TYPE_CHECKING:
+    from reaper.proofs.family import Family
+
+
+class Known(NamedTuple):
+    """What the daemon knows of the lock of this name."""
+
+    name: str
+    job: Job | None
+    start_ticks: int | None
+    family: Family | None
 
 
 def _unknown(detail: str, live_pid: int | None = None) -> Owner:
@@ -29,8 +43,12 @@ def _stand_in(pid: int, detail: str, survivors: Sequence[int] = ()) -> Owner:
     return Owner(State.ALIVE, Reason.OWNER_ALIVE, detail, pid, survivors=tuple(survivors))
 
 
-def _left_running(pids: Sequence[int]) -> str:
+def _left_running(pids: Sequence[int], doubt: str = "") -> str:
     names = processes.describe(pids)
+    if doubt and pids[1:]:
+        return f"{names} are still running, and are {doubt} its children"
+    if doubt:
+        return f"{names} is still running, and is {doubt} its child"
     return f"its children {names} are still running" if pids[1:] else f"its child {names} is still running"
 
 
@@ -38,6 +56,9 @@ _EXITED = Owner(State.GONE, Reason.OWNER_EXITED)
 _REUSED = Owner(State.GONE, Reason.PID_REUSED)
 _REBOOTED = Owner(State.GONE, Reason.REBOOTED)
 _ANY_INIT = _unknown("PID 1 is the first process of every container; if all jobs run on this host, say `shared: false`")
+_ENDED = (Reason.OWNER_EXITED, Reason.PID_REUSED)
+_LEFT_BEHIND = NOBODY._replace(detail="its job finished, and left it behind")
+_ENDED_UNSEEN = NOBODY._replace(detail="its job has ended, and no daemon saw whether it crashed")
 _JUST_MADE = 1.0
 _CONTAINED = _unknown(
     "this reaper runs in a container and cannot see the host's processes; if all jobs run in it, say `shared: false`"
@@ -53,6 +74,8 @@ class Owners:
         self._pids = pids  # that those locks name
         self._jobs = jobs
         self._processes: dict[int, Process] = {}
+        self._live_jobs: dict[int, Job | None] = {}
+        self._sightings = Sightings(directory)
         self._proc_is_ours = machine.proc_is_ours()
 
     @cached_property
@@ -81,13 +104,11 @@ class Owners:
         _, ticks, leader, _ = self._look(pid)
         if leader:
             return Owner(State.ALIVE, Reason.OWNER_ALIVE, f"it is a thread of process {leader}", leader)
-        session = processes.session_of(pid)
-        job = None if ticks is None or session is None else Job(pid, ticks, session)
-        return Owner(State.ALIVE, Reason.OWNER_ALIVE, detail, pid, job=job)
+        if pid not in self._live_jobs:
+            self._live_jobs[pid] = None if ticks is None else processes.job_of(pid, ticks)
+        return Owner(State.ALIVE, Reason.OWNER_ALIVE, detail, pid, job=self._live_jobs[pid])
 
-    def of(
-        self, contents: Contents, pin: Pin, rule: Rule, sharing: Sharing, seen: Job | None, seen_ticks: int | None
-    ) -> Owner:
+    def of(self, contents: Contents, pin: Pin, rule: Rule, sharing: Sharing, known: Known) -> Owner:
         host = canonical_host(contents.host) if contents.host else None
         foreign = _foreign(host, sharing) if host and not sharing.is_this_host(host) else None
         if contents.pid is None:
@@ -109,10 +130,11 @@ class Owners:
         if contents.boot_id and machine.boot_id() and not this_boot:
             owner = self._of_another_boot(contents.pid, contents, pin.snapshot, sharing)
         else:
-            owner = self._of_pid(contents.pid, contents, pin.snapshot, sharing, seen_ticks)
-        may_have_children = owner.reason in (Reason.OWNER_EXITED, Reason.PID_REUSED)
-        if may_have_children and rule.children == "wait" and not contents.ignores_children:
-            owner = self._of_children(contents.pid, contents, pin, owner, seen)
+            owner = self._of_pid(contents.pid, contents, pin.snapshot, sharing, known.start_ticks)
+        if owner.reason in _ENDED and rule.children == "wait" and not contents.ignores_children:
+            owner = self._of_children(contents.pid, contents, pin, owner, known)
+        if contents.job_state in (JobState.RUNNING, JobState.FINISHED) and owner.reason in _ENDED:
+            owner = _LEFT_BEHIND if contents.job_state is JobState.FINISHED else _ENDED_UNSEEN
 
         if not foreign or (this_boot and owner.state is State.ALIVE):
             return owner
@@ -140,18 +162,22 @@ class Owners:
             return _unknown("it has only just been made")
         if rule.children == "wait" and (left := self._children.since(snapshot)):
             detail = f"no {program} is running, but it may have started {processes.describe(left)}"
-            return _unknown(detail, left[0])._replace(survivors=tuple(left))
+            return _unknown(detail, left[0])._replace(survivors=tuple(left), doubt=POSSIBLY)
         return _EXITED
 
-    def _of_children(self, pid: int, contents: Contents, pin: Pin, gone: Owner, seen: Job | None) -> Owner:
+    def _of_children(self, pid: int, contents: Contents, pin: Pin, gone: Owner, known: Known) -> Owner:
         if not self._proc_is_ours:
             return _unknown("it has exited, but /proc is another PID namespace's, so its children cannot be looked for")
-        found = self._children.of(pid, contents, pin, seen, reused=gone.reason is Reason.PID_REUSED)
+        is_reused = gone.reason is Reason.PID_REUSED
+        sightings = self._sightings.of(known.name, pin.snapshot, contents)
+        dead = DeadOwner(pid, contents, pin, is_reused, known.job, known.family, sightings)
+        found, doubt, job = self._children.of(dead)
         if not found:
             return gone
         if found == [0]:
             return _unknown("it has exited, but its process group has members that the reaper cannot see")
-        return Owner(State.ALIVE, Reason.CHILDREN_RUNNING, _left_running(found), found[0], survivors=tuple(found))
+        running = Owner(State.ALIVE, Reason.CHILDREN_RUNNING, _left_running(found, doubt), found[0])
+        return running._replace(survivors=tuple(found), doubt=doubt, outlived=job)
 
     def _of_another_boot(self, pid: int, contents: Contents, snapshot: Snapshot, sharing: Sharing) -> Owner:
         if sharing.before_boot(max(snapshot.modified, contents.heartbeat or 0)):

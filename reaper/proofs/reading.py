@@ -56,7 +56,9 @@ def _in_its_place(
         return said
     if said.format == "git" and not git.repository_of(directory.real):
         return Unrecognised(Reason.UNRECOGNISED, "it is not inside a git directory")
-    return creators.with_creator(directory, name, pin, said) if creators.wants_creator(said, rule) else said
+    if creators.wants_creator(said, rule):
+        return creators.with_creator(directory, name, pin, said, rule)
+    return said
 
 
 def is_unchanged(directory: Directory, name: str, pin: Pin) -> bool:

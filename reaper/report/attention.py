@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from math import inf
 
-from reaper.model import Judgement, Reason, State, Unrecognised
+from reaper.model import JobState, Judgement, Reason, State, Unrecognised
 from reaper.proofs.users import READER_GRACE
 
 CHILDREN_WARNING = 3600.0
+DOUBT_WARNING = 600.0
 _UNDECIDED = (Reason.PROTECTED, Reason.UNRECOGNISED, Reason.AMBIGUOUS, Reason.OWNER_UNKNOWN, Reason.FOREIGN_HOST)
 
 
@@ -43,7 +44,22 @@ def is_outlived(judgement: Judgement) -> bool:
         return evidence.owner.state is State.GONE and not evidence.flock_file
     if judgement.verdict.reap:
         return False
-    return bool(evidence.owner.survivors) or evidence.owner.reason is Reason.IN_USE
+    return bool(evidence.owner.survivors) or evidence.owner.reason is Reason.IN_USE or is_kept_by_a_launcher(judgement)
+
+
+def is_kept_by_a_launcher(judgement: Judgement) -> bool:
+    """Whether a script that made it has crashed, while a process that started the script runs on."""
+    owner = judgement.evidence.owner
+    return judgement.contents.job_state is JobState.CRASHED and owner.reason is Reason.OWNER_ALIVE
+
+
+def is_kept_by_a_guess(judgement: Judgement) -> bool:
+    return bool(judgement.evidence.owner.doubt) or is_kept_by_a_launcher(judgement)
+
+
+def has_lost_its_job(judgement: Judgement) -> bool:
+    """Whether the script that made it has ended, and is not known to have crashed."""
+    return judgement.contents.job_state is not None and judgement.verdict.reason is Reason.OWNER_UNKNOWN
 
 
 def blocking(judgement: Judgement) -> float | None:
@@ -65,6 +81,9 @@ def blocking(judgement: Judgement) -> float | None:
 def warn_after(judgement: Judgement) -> float | None:
     if is_outlived(judgement):
         return _warn_of_outlived_after(judgement)
+    if has_lost_its_job(judgement):
+        is_known = judgement.contents.job_state is JobState.FINISHED
+        return 0.0 if is_known else min(judgement.rule.warn_after or inf, DOUBT_WARNING)
     limits = [judgement.rule.warn_after]
     is_spared = judgement.verdict.reason is Reason.OVERDUE and judgement.evidence.owner.live_pid
     if is_spared or never_goes(judgement):  # a lock that is past its ttl and stays is what the ttl was set to prevent
@@ -79,12 +98,14 @@ def _warn_of_outlived_after(judgement: Judgement) -> float:
         return 0.0
     if kernel_lock or judgement.evidence.owner.reason is Reason.IN_USE:
         return min(limit or inf, READER_GRACE)
+    if is_kept_by_a_guess(judgement):
+        return min(limit or inf, DOUBT_WARNING)
     return limit or CHILDREN_WARNING
 
 
 def is_long_held(judgement: Judgement) -> bool:
     is_the_usual_case = judgement.verdict.reason is Reason.OWNER_ALIVE and not judgement.evidence.owner.survivors
-    if is_the_usual_case and judgement.rule.warn_after is None:
+    if is_the_usual_case and judgement.rule.warn_after is None and not is_kept_by_a_launcher(judgement):
         return False
     limit = warn_after(judgement)
     if limit is None:

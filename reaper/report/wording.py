@@ -105,6 +105,8 @@ def who_lives(judgement: Judgement) -> str:
     owner, pid = judgement.evidence.owner, judgement.contents.pid
     if owner.reason is Reason.IN_USE:
         return owner.detail
+    if attention.is_kept_by_a_launcher(judgement):
+        return f"its job has crashed, but process {pid}, which started that job, is still running"
     if owner.survivors and pid:
         return f"process {pid} has exited, but {owner.detail}"
     return f"{owner_name(judgement)}: {owner.detail}" if owner.detail else f"{owner_name(judgement)} is alive"
@@ -208,6 +210,8 @@ def _owner_state(judgement: Judgement) -> str:
     if owner.reason is Reason.FOREIGN_HOST:
         hint = f" ({owner.detail})" if owner.detail else ""
         return f"{owner_name(judgement)} is on another host, where only that host can check it{hint}"
+    if attention.has_lost_its_job(judgement):
+        return owner.detail
     if contents.pid is None:
         return f"it names no owner, and {owner.detail}" if owner.detail else "it names no owner"
     return f"cannot tell if {owner_name(judgement)} is alive: {owner.detail}"
@@ -225,6 +229,8 @@ def _outlook(judgement: Judgement) -> str:
         return f"; expires in {duration(judgement.verdict.due)} unless it is touched"
     if evidence.owner.state is State.ALIVE or evidence.owner.live_pid:
         return ""
+    if attention.has_lost_its_job(judgement):
+        return "; if that was not meant, mend the job and use `reaper clear --force`"
     if evidence.age is None:
         return "; the file server's clock cannot be read, so it cannot expire"
     ttl, keep = setting(judgement.rule, "ttl", "1h"), setting(judgement.rule, "if_alive", "keep")

@@ -10,6 +10,7 @@ import os
 import stat
 from collections.abc import Sequence
 from math import inf
+from typing import NamedTuple
 
 from reaper import formats
 from reaper.formats.fields import MAX_PID
@@ -17,21 +18,32 @@ from reaper.linux import processes, snapshots
 from reaper.linux.directory import Directory
 from reaper.model import Rule
 from reaper.own_files import FLOCK
+from reaper.proofs import sightings
 from reaper.proofs.sharing import CLOCK_SLACK
+from reaper.sweep import remembering
+from reaper.sweep.remembering import Shelf
 from reaper.sweep.visit import Visit
 
 _LONGEST = 16  # bytes of a plain pid file
 _A_STREAK = 100
-_DEAD, _DOUBTFUL = -inf, inf
 
 Locks = Sequence[tuple[str, Rule]]
+
+
+class _Owner(NamedTuple):
+    began: float
+    pid: int = 0
+    sighting: str = ""
+
+
+_DEAD, _DOUBTFUL = _Owner(-inf), _Owner(inf)
 
 
 class Glance:
     def __init__(self, visit: Visit) -> None:
         self._visit = visit
         self.counts_live_locks = False  # or they are left for the gate, which can describe each
-        self._began: dict[bytes, float] = {}  # when the process that this content names began
+        self._owners: dict[bytes, _Owner] = {}  # by the content that names them
         self.live_locks = 0
         self.oldest = 0.0
         self._all_were_stale = False
@@ -39,7 +51,7 @@ class Glance:
     def note_reaps(self, reaped: int, locks: int) -> None:
         self._all_were_stale = reaped == locks >= _A_STREAK
 
-    def sort(self, directory: Directory, locks: Locks) -> tuple[Locks, Locks]:
+    def sort(self, directory: Directory, locks: Locks, shelf: Shelf | None) -> tuple[Locks, Locks]:
         """Returns those whose owner seems dead, and those of which it cannot say. It counts the rest."""
         now = self._visit.now
         if now is None or directory.network or directory.mounted or not self._visit.hosts.is_alone:
@@ -52,22 +64,26 @@ class Glance:
             name, rule = lock
             if rule is not last_rule:
                 last_rule, youngest, oldest = rule, rule.min_age, min(rule.ttl or inf, rule.warn_after or inf)
-            info, began = self._look(directory, name) if rule.format in ("auto", "pid") else (None, _DOUBTFUL)
-            if began == _DEAD:
+            info, owner = self._look(directory, name) if rule.format in ("auto", "pid") else (None, _DOUBTFUL)
+            if owner is _DEAD:
                 dead.append(lock)
             # A process that began after the lock's last change may only have got its owner's PID.
-            elif info and began <= info.st_ctime + CLOCK_SLACK and self._is_plain(directory, name, info):
+            elif info and owner.began <= info.st_ctime + CLOCK_SLACK and self._is_plain(directory, name, info):
                 age = now - max(info.st_ctime, info.st_mtime)
                 if youngest <= max(age, 0) < oldest:
                     self.live_locks += 1
                     self.oldest = max(self.oldest, age)
+                    if shelf:
+                        shelf.put(
+                            name, sightings.subject(info.st_ino, info.st_ctime_ns / 1e9, owner.pid) + owner.sighting
+                        )
                 else:
                     doubtful.append(lock)
             else:
                 doubtful.append(lock)
         return dead, doubtful
 
-    def _look(self, directory: Directory, name: str) -> tuple[os.stat_result | None, float]:
+    def _look(self, directory: Directory, name: str) -> tuple[os.stat_result | None, _Owner]:
         if not directory.lists_as_file(name) or formats.named(directory.real, name):
             return None, _DOUBTFUL
         try:
@@ -81,22 +97,23 @@ class Glance:
                 os.close(fd)
         except OSError:  # the gate meets it again, and says so
             return None, _DOUBTFUL
-        began = self._began.get(content)
-        if began is None:
-            began = self._began[content] = self._when_it_began(content.strip())
-        return info, began
+        return info, self._owners.get(content) or self._owners.setdefault(content, self._owner_of(content.strip()))
 
-    def _when_it_began(self, digits: bytes) -> float:
+    def _owner_of(self, digits: bytes) -> _Owner:
         if not (digits.isdigit() and 1 < int(digits) <= MAX_PID):
             return _DOUBTFUL
+        pid = int(digits)
         try:
-            if processes.group_of(int(digits)) is None:
+            if processes.group_of(pid) is None:
                 return _DEAD
+            ticks = processes.start_ticks_if_at_work(pid) if self.counts_live_locks else None
+            boot = self._visit.site.sharing(Rule(), 0).boot
+            job = None if ticks is None else processes.job_of(pid, ticks)
+            if job is None or boot is None:
+                return _DOUBTFUL
+            return _Owner(boot.began + job.start_ticks / processes.TICKS_PER_SECOND, pid, remembering.seen_alive(job))
         except OSError:
             return _DOUBTFUL
-        ticks = processes.start_ticks_if_at_work(int(digits)) if self.counts_live_locks else None
-        boot = self._visit.site.sharing(Rule(), 0).boot
-        return _DOUBTFUL if ticks is None or boot is None else boot.began + ticks / processes.TICKS_PER_SECOND
 
     def _is_plain(self, directory: Directory, name: str, info: os.stat_result) -> bool:
         if directory.may_have_own_files and FLOCK.name_for(name) in directory.listing:

@@ -5,9 +5,13 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Sequence
 from math import inf
+from typing import TYPE_CHECKING
 
 from reaper.gate.nomination import Grounds, JobIsDead, PredatesBoot, TtlIsOver
 from reaper.model import Contents, Job, Judgement, Reason, Snapshot, State
+
+if TYPE_CHECKING:
+    from reaper.proofs.family import Family
 
 OUTAGE = 2.0  # a stall or a clock step longer than this may have kept owners from showing life
 
@@ -16,8 +20,8 @@ class History:
     """Of one lock."""
 
     __slots__ = (
-        "awaited", "flock_file", "job", "life_at_exit", "outlives_its_owner", "owner", "owner_since", "polled_since",
-        "seen_alive", "since", "state", "ticks",
+        "awaited", "family", "flock_file", "job", "life_at_exit", "outlives_its_owner", "owner", "owner_since",
+        "polled_since", "seen_alive", "since", "state", "ticks",
     )  # fmt: skip
 
     def __init__(self, flock_file: bool = False) -> None:
@@ -28,26 +32,29 @@ class History:
         self.owner: tuple[int, int | None] | None = None
         self.owner_since = 0.0
         self.job: Job | None = None
+        self.family: Family | None = None
         self.polled_since: float | None = None
         self.seen_alive = False
         self.life_at_exit: float | None = None
         self.outlives_its_owner = False  # it was kept although the process that it names has gone
         self.flock_file = flock_file  # only where no record of that could be written
 
-    def note_lock(self, snapshot: Snapshot, pid: int | None) -> None:
+    def note_lock(self, snapshot: Snapshot, pid: int | None) -> bool:
+        """Returns whether it is new or has changed."""
         self.awaited, state = None, hash((snapshot, pid))
         if state == self.state:
-            return
+            return False
         self.state, self.since = state, time.monotonic()
         self.ticks = self.polled_since = None
         if (snapshot.inode, pid) != self.owner:
             self.owner, self.owner_since = (snapshot.inode, pid), self.since
             self.seen_alive = self.outlives_its_owner = False
-            self.life_at_exit = self.job = None
+            self.life_at_exit = self.job = self.family = None
+        return True
 
     def grounds(self, now: float, since_outage: float) -> tuple[Grounds, ...]:
         return (
-            JobIsDead(job=self.job, start_ticks=self.ticks, life_at_exit=self.life_at_exit),
+            JobIsDead(job=self.job, start_ticks=self.ticks, life_at_exit=self.life_at_exit, family=self.family),
             PredatesBoot(),
             TtlIsOver(unchanged_for=max(now - self.since, 0.0), since_outage=since_outage),
         )
@@ -67,7 +74,8 @@ class History:
 
 
 class WatchHistory:
-    def __init__(self) -> None:
+    def __init__(self, new_family: Callable[[], Family] | None = None) -> None:
+        self.new_family = new_family  # where the daemon has the kernel's process events
         self.locks: dict[str, History] = {}
         self.beacon_names: Sequence[str] | None = None  # spares a recheck the listing
         self._outage_ended = -inf

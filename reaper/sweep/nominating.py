@@ -17,6 +17,7 @@ from reaper.model import NOTHING, Contents, Judgement, Kind, Reason, Rule, Snaps
 from reaper.proofs import reading
 from reaper.sweep.glance import Glance, Locks
 from reaper.sweep.history import History
+from reaper.sweep.remembering import Shelf
 from reaper.sweep.visit import Visit
 
 
@@ -34,14 +35,15 @@ class Nominees:
         self.likely: list[Nomination] = []  # worth the claim as they are
         self.doubtful: list[Nomination] = []  # to be judged without it first
         self.settled: list[Result] = []  # they stay, and the gate need not hear of them
+        self.remembered: set[str] = set()  # those of them of which there is nothing new to tell
 
     def add_ordered(self, locks: Locks, orders: dict[str, Order]) -> None:
         for name, rule in locks:
             if order := orders.get(self._directory.prefix + name):
                 self.likely.append(Nomination(name, rule, (order.grounds,), order.lock, self._visit.kernel_locks.find))
 
-    def add_at_a_glance(self, locks: Locks, glance: Glance) -> None:
-        dead, doubtful = glance.sort(self._directory, locks)
+    def add_at_a_glance(self, locks: Locks, glance: Glance, shelf: Shelf | None) -> None:
+        dead, doubtful = glance.sort(self._directory, locks, shelf)
         grounds = JobIsDead(), PredatesBoot(), TtlIsOver(since_outage=self._visit.since_outage)
         for chosen, some in ((self.doubtful if self._visit.paused else self.likely, dead), (self.doubtful, doubtful)):
             chosen += [Nomination(name, rule, grounds, None, self._finder(rule)) for name, rule in some]
@@ -54,6 +56,7 @@ class Nominees:
             try:
                 if history and (remembered := self._remembered(name, rule, history)):
                     self.settled.append(remembered)
+                    self.remembered.add(name)
                 else:
                     self._add_as_it_is_now(name, rule)
             except OSError as error:
@@ -92,7 +95,8 @@ class Nominees:
         pin.close()
         contents = said if isinstance(said, Contents) else NOTHING
         history = self._histories.get(path) or self._histories.setdefault(path, History())
-        history.note_lock(pin.snapshot, contents.pid)
+        if history.note_lock(pin.snapshot, contents.pid):
+            self._find_in_the_tree(history, contents, pin.snapshot)
         nomination = Nomination(
             name,
             rule,
@@ -110,6 +114,17 @@ class Nominees:
         if pid and not nomination.find_kernel_lock:  # a short job is over by the next visit
             nomination = nomination._replace(find_kernel_lock=partial(kernel_locks.held_by, [pid]))
         self.doubtful.append(nomination)
+
+    def _find_in_the_tree(self, history: History, contents: Contents, lock: Snapshot) -> None:
+        assert self._visit.history
+        new_family = self._visit.history.new_family
+        if new_family is None or contents.pid is None:
+            return
+        pids = [contents.pid] if contents.pid_namespace in (None, machine.pid_namespace()) else []
+        if contents.pid_namespace != machine.pid_namespace():
+            pids += (self._containers_pids or {}).get(contents.pid, ())
+        history.family = history.family or new_family()
+        history.family.note_writing(pids, seconds_ago=self._visit.clock() - lock.changed)
 
     def _finder(self, rule: Rule) -> FindKernelLock | None:
         """A dry run has no removal that would test for a kernel lock."""

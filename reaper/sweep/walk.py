@@ -25,12 +25,13 @@ from reaper.sweep.history import WatchHistory
 from reaper.sweep.nominating import Nominees, Order
 from reaper.sweep.preparing import Preparations
 from reaper.sweep.reaping import OnReap, Reaping
+from reaper.sweep.remembering import Shelf
 from reaper.sweep.rules import Overlaps, Rules, is_anothers, rule_for, rules_below
 from reaper.sweep.visit import Visit
 
 BATCH = 128  # locks pinned at once, and so removed under one claim
 NETWORK_BATCH = 16  # each call is a round trip there, and other hosts wait for the claim
-OVERHEAD = 12  # descriptors that a sweep needs beside its pins
+OVERHEAD = 13  # descriptors that a sweep needs beside its pins
 
 ABSENT = (FileNotFoundError, NotADirectoryError)
 
@@ -41,6 +42,7 @@ Batches = Iterator[list[Outcome]]
 class Access(Enum):
     WATCH = "watch"  # removes locks, and says by its beacon that this host has a reaper
     REMOVE = "remove"  # removes a lock, and promises nothing
+    LEARN = "learn"  # writes nothing in a watch, but tells the other commands on this host what it learns of jobs
     READ = "read"  # writes nothing
 
 
@@ -63,7 +65,8 @@ class Sweep:
     ) -> None:
         """Without `preparations`, no `before_reap` is run."""
         self._preparations = preparations
-        self._access = Access.READ if config.dry_run else access
+        self._remembers = access is not Access.READ and not config.dry_run
+        self._access = Access.READ if config.dry_run or access is Access.LEARN else access
         # A watch that is all dry runs writes its beacon, and nothing else.
         self._only_reads = self._access is Access.READ or all(rule.dry_run for rule in watch.rules)
         self._on_reap = on_reap
@@ -143,6 +146,8 @@ class Sweep:
         if paths is None:
             yield self.tidy(directory, rules)
             self._note_other_files(directory, rules)
+            if self._remembers:
+                Shelf(directory).tidy()
             names = sorted(
                 name for name in directory.listing if not name.startswith(OWN_PREFIX) and name not in (PAUSE, STOP)
             )
@@ -159,7 +164,11 @@ class Sweep:
                 others.append(name)
         size = max(min(NETWORK_BATCH if directory.network else BATCH, self.descriptors - OVERHEAD - directory.depth), 1)
         for start in range(0, len(locks), size):
-            yield self._batch(directory, rules, locks[start : start + size])
+            with closing(Shelf(directory)) as shelf:
+                outcomes = self._batch(
+                    directory, rules, locks[start : start + size], shelf if self._remembers else None
+                )
+            yield outcomes
         self.unmatched += len(others)
         for name in others:
             if not directory.lists_as_file(name):
@@ -199,20 +208,22 @@ class Sweep:
             if error.errno not in snapshots.VANISHED:
                 yield [wording.unreadable(directory, name, error)]
 
-    def _batch(self, directory: Directory, rules: Rules, locks: Locks) -> list[Outcome]:
+    def _batch(self, directory: Directory, rules: Rules, locks: Locks, shelf: Shelf | None) -> list[Outcome]:
         nominees = Nominees(self.visit, directory)
         if self.orders is not None:
             nominees.add_ordered(locks, self.orders)
         elif self.visit.history:
             nominees.add_with_their_histories(locks)
         else:
-            nominees.add_at_a_glance(locks, self.glance)
+            nominees.add_at_a_glance(locks, self.glance, shelf)
         reaping = Reaping(directory, rules, self.visit.clock, self._on_reap, self.user)
         outcomes = Batch(self.visit, nominees, reaping, self._preparations).run(self._may_remove, self.wait)
         self.glance.note_reaps(len(reaping.reaps), len(locks))
         for outcome in outcomes:
             if outcome.judgement and outcome.action is not Action.REAPED:
                 self._note(directory, outcome.reason, outcome.judgement)
+                if shelf and outcome.judgement.name not in nominees.remembered:
+                    shelf.note(outcome.judgement)
         if self._access is Access.READ and not self.visit.history:
             return [outcome._replace(since=_taken_at(directory, outcome.judgement)) for outcome in outcomes]
         return outcomes

@@ -1,5 +1,6 @@
-"""`owner: creator` on a local disk. tests/vm has NFS."""
+"""`owner: creator` on a local disk, without the process events. tests/vm has NFS."""
 
+import json
 import os
 import signal
 
@@ -9,6 +10,11 @@ from support import ALICE, BOB, REAPER, SINGLETON, gone, names, put, reaper, sta
 pytestmark = pytest.mark.root
 CREATE = "fclose(fopen($argv[1], 'xb'));"
 MARKERS = ["--owner", "creator", "--format", "marker"]
+
+
+@pytest.fixture
+def daemon(daemon):
+    return lambda *flags, command=REAPER: daemon(*flags, command=["setpriv", "--bounding-set=-net_admin", *command])
 
 
 @pytest.fixture
@@ -68,13 +74,21 @@ def test_who_is_no_creator(daemon, php, spawn, locks):
     daemon("-w", locks, *MARKERS)
     php("fclose(fopen($argv[1], 'c'));", earlier)
     spawn("sh", "-c", f"cd {locks}; touch a.lock; mkdir b.lock; (: > c.lock); echo in; sleep 600", ready=True)
-    spawn("tee", locks / "lingering-helper.lock")
     php('touch("$argv[1].new"); rename("$argv[1].new", $argv[1]);', locks / "moved.lock")
     php(CREATE, locks / "brief.lock").kill()
     php(CREATE, locks / "replaced.lock")
     spawn("sh", "-c", f"cd {locks}; rm replaced.lock; touch replaced.lock; echo in", ready=True)
     assert after_probation(php, locks) == []
-    assert len(list(locks.glob("*.lock"))) == 8
+    assert len(list(locks.glob("*.lock"))) == 7
+
+
+def test_a_helper_that_lingers_makes_its_script_the_owner(daemon, spawn, locks):
+    running = daemon("-w", locks, *MARKERS)
+    script = spawn("sh", "-c", f"tee {locks}/a.lock; echo on; exec sleep 600")
+    (record,) = until(lambda: records(locks))
+    script.stdin.close()
+    assert (script.stdout.readline(), json.loads(record.read_text())["pid"]) == ("on\n", script.pid)
+    stays((locks / "a.lock").exists, running.says_again(locks / "a.lock", "kept owner-alive"))
 
 
 def test_a_replacement_while_the_daemon_was_frozen_is_not_the_first_creators(daemon, php, spawn, locks):

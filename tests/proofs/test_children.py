@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+from pathlib import Path
 
 import pytest
 from support import (
@@ -22,7 +23,8 @@ from support import (
     until,
 )
 from support.inprocess import sweep_here
-from support.processes import children_of, kill
+from support.jobs import end
+from support.processes import children_of
 
 from reaper.linux import process_table, processes
 from reaper.model import Config, Rule, Watch
@@ -60,12 +62,6 @@ def start(spawn, locks, scratch):
         return int(owner), int(job.said)
 
     return start
-
-
-def end(*pids, number=signal.SIGKILL):
-    for pid in pids:
-        assert kill(pid, number)
-        until(lambda pid=pid: not is_running(pid))
 
 
 @pytest.mark.parametrize("launcher", LAUNCHERS)
@@ -121,11 +117,13 @@ def test_status_and_explain_name_them(start, locks):
     owner, work = start()
     end(owner)
     until(
-        lambda: f"process {owner} has exited, but its child {work} (sleep) is" in reaper("status", "-w", locks).stdout
+        lambda: (
+            f"process {owner} has exited, but {work} (sleep) is still running" in reaper("status", "-w", locks).stdout
+        )
     )
     shown = reaper("explain", locks / "a.lock").stdout
     assert f"PID {work}, `sleep 600`" in shown
-    assert f"`kill {work}`" in shown
+    assert ("possibly its child" in shown, f"`ps -f {work}`" in shown) == (True, True)
     assert "--force" in reaper("clear", "-y", locks / "a.lock").stderr
 
 
@@ -145,10 +143,11 @@ def test_they_count_as_a_live_owner(start, locks):
 @pytest.mark.parametrize("watcher", ["--once", "daemon"])
 @pytest.mark.parametrize("other", ["a helper with its own session", "an earlier orphan", "a sibling"])
 def test_who_is_not_part_of_the_job(spawn, locks, daemon, watcher, other):
-    job = f"sh -c 'echo $$ > {locks}/a.lock; {'setsid sleep 600 &' * ('helper' in other)} exec sleep 600'"
+    job = f"sh -c 'echo $$ > {locks}/a.lock; {'setsid -f sleep 600;' * ('helper' in other)} exec sleep 600'"
     script = f"{'(sleep 600 &);' * ('orphan' in other)} {job} & {'sleep 600 &' * ('sibling' in other)} echo $!; wait"
     spawn("sh", "-c", f"{script}; exec sleep 600", ready=True)
     owner = int(until(lambda: (locks / "a.lock").exists() and (locks / "a.lock").read_text()))
+    until(lambda: not children_of(owner) and Path(f"/proc/{owner}/comm").read_text() == "sleep\n")
     if watcher == "daemon":
         daemon("-w", locks)
     end(owner)

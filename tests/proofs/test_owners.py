@@ -22,7 +22,7 @@ from support import (
     sweep,
     until,
 )
-from support.inprocess import before, sweep_here
+from support.inprocess import sweep_here
 
 from reaper.linux import machine
 from reaper.linux.process_table import TABLE
@@ -97,7 +97,7 @@ def test_a_kernel_that_will_not_say_is_no_proof(locks, monkeypatch):
 
 def test_a_failed_search_of_the_containers_is_no_proof(locks, monkeypatch):
     put(locks / "a.lock", dead_pid())
-    before(monkeypatch, TABLE, "nested", lambda: os.open("/", os.O_WRONLY))
+    monkeypatch.setattr(TABLE, "nested", lambda: os.open("/", os.O_WRONLY))
     assert sweep_here(locks) == {"a.lock": "failed error"}
 
 

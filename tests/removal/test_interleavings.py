@@ -22,7 +22,7 @@ from reaper.linux.open_files import OpenFiles
 from reaper.linux.process_table import TABLE
 from reaper.linux.processes import Presence, Process
 from reaper.own_files import tokens
-from reaper.proofs.children import Children
+from reaper.proofs.children import Children, Survivors
 from reaper.removal.claim import CLAIM
 from reaper.report import journal
 
@@ -153,7 +153,7 @@ def explore(monkeypatch):
         monkeypatch.setattr(mounts, "table", lambda: table)
         monkeypatch.setattr(processes, "look", world.look)
         monkeypatch.setattr(TABLE, "nested", dict)
-        monkeypatch.setattr(Children, "of", lambda *arguments, **options: [])
+        monkeypatch.setattr(Children, "of", lambda *arguments: Survivors())
         monkeypatch.setattr(OpenFiles, "openers", lambda *arguments: [])  # these jobs keep nothing open
         monkeypatch.setattr(tokens, "is_abandoned", world.is_abandoned)
         monkeypatch.setattr(tokens, "new", lambda: f"{0:024}-{getcurrent().name}-{next(getcurrent().tokens):012}")

@@ -2,19 +2,23 @@
 
 A wrong attribution removes a live lock, so every doubt ends with no record. On a local disk the kernel names the
 creator. On NFS it only names who opens a file, so the creator is the first to open, for writing, a name that inotify
-says this host has just created.
+says this host has just created. The family tree then names the job for which the creator worked.
 """
 
 from __future__ import annotations
 
 import errno
 import os
+from contextlib import suppress
 
 from reaper.daemon.creation.fanotify import Group
-from reaper.daemon.creation.tracker import Followed, Tracker
+from reaper.daemon.creation.followed import Followed
+from reaper.daemon.creation.tracker import Tracker
 from reaper.daemon.events import Events
 from reaper.linux import snapshots
 from reaper.linux.directory import Directory
+from reaper.linux.family_tree import Tree
+from reaper.own_files import CREATOR, records
 from reaper.sweep.rules import Rules
 
 
@@ -46,10 +50,19 @@ def _key_of(directory: Directory) -> str:
     return directory.real if directory.network else handle
 
 
+def _recorded_locks(directory: Directory) -> list[str]:
+    found = []
+    for name in directory.listing:
+        with suppress(OSError):
+            if name.startswith(CREATOR.prefix) and (stored := records.read_creator(directory, name, None)):
+                found.append(directory.prefix + stored.said["lock"])
+    return found
+
+
 class Creations:
-    def __init__(self, root: str, events: Events) -> None:
+    def __init__(self, root: str, events: Events, tree: Tree | None) -> None:
         self.followed = Followed(root)
-        self._events = events
+        self._events, self._tree = events, tree
         self._tracker: Tracker | None = None
         self._outdated: set[str] = set()
 
@@ -60,10 +73,15 @@ class Creations:
         try:
             if not (self._tracker and self._tracker.is_alive() and self._tracker.group.by_name != directory.network):
                 self.close()
-                self._tracker = Tracker(self.followed, Group(by_name=not directory.network), self._events.mark)
+                self.followed.directories.clear()
+                self._outdated.clear()
+                group = Group(by_name=not directory.network)
+                self._tracker = Tracker(self.followed, group, self._tree, self._events.mark)
                 self._events.on_name = self._tracker.hear
                 self._tracker.start()
             key = _key_of(directory)
+            if key not in self.followed.directories:
+                self._tracker.resume(_recorded_locks(directory))
             self.followed.directories[key] = directory.prefix, rules
             self._outdated.discard(key)
             self._tracker.group.mark(directory.fd)

@@ -1,59 +1,84 @@
-"""A process that seems to have made a lock, and the reasons to doubt that it owns it."""
+"""A process that seems to have made a lock, and whom that makes the lock's owner."""
 
 from __future__ import annotations
 
 import os
 import stat
 import time
-from typing import NamedTuple
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
 
-from reaper.linux import machine, processes, snapshots
-from reaper.linux.processes import Presence, Process
+from reaper.daemon.creation import lineage
+from reaper.daemon.creation.lineage import Link
+from reaper.linux import machine, snapshots
+from reaper.linux.family_tree import Tree
+from reaper.model import JobState
 
-PROBATION = 1.0  # a creator that is gone sooner was a helper, not the job
-_FRESH = 5.0
-# These make a lock for someone else, however long a loaded machine lets them linger.
-_HELPERS = (
-    "touch mkdir ln cp mv install mknod tee dd truncate flock lockfile dotlockfile lockfile-create rsync tar reaper"
-)
+PROBATION = 1.0  # a creator that is gone sooner was a helper, or crashed
 
 
 class Candidate(NamedTuple):
-    pid: int
-    start_ticks: int | None  # None for one that is out already, but still stands in the way of later openers
+    links: Sequence[Link]  # none for one that is out already, but still stands in the way of later openers
     handle: str | None
     noticed: float
     wrote: bool
 
 
-def nominate(pid: int, fd: int, skew: float, wrote: bool) -> Candidate:
+def nominate(pid: int, fd: int, skew: float, wrote: bool, tree: Tree | None) -> Candidate:
     """`fd` is the very file that the process made."""
-    ticks = processes.look(pid).start_ticks if pid > 0 and pid != os.getpid() else None
-    # If we were frozen since, the PID may be another process's by now.
-    age = time.time() + skew - os.fstat(fd).st_ctime
-    if ticks is not None and (age > _FRESH or ticks / processes.TICKS_PER_SECOND > machine.uptime() - age + 0.5):
-        ticks = None
-    return Candidate(pid, ticks, snapshots.handle_of(fd), time.monotonic(), wrote)
+    links = [] if _is_a_reaper(pid) else lineage.of(pid, time.time() + skew - os.fstat(fd).st_ctime, tree)
+    return Candidate(links, snapshots.handle_of(fd), time.monotonic(), wrote)
 
 
-def has_passed(candidate: Candidate, real_path: str) -> bool:
-    import psutil  # a daemon that tracks no creators is spared its memory
+def _is_a_reaper(pid: int) -> bool:
+    """It makes a lock when it puts one back."""
+    with suppress(OSError):
+        return b"reaper" in map(os.path.basename, machine.read(f"/proc/{pid}/cmdline").split(b"\0")[:3])
+    return False
 
-    if candidate.start_ticks is None or processes.look(candidate.pid) != Process(
-        Presence.RUNNING, candidate.start_ticks
-    ):
-        return False
-    try:
-        process = psutil.Process(candidate.pid)
-        command = process.cmdline()
-        # A kernel thread, such as the NFS server's, has no command. A reaper makes a lock when it puts one back.
-        if not command or process.name() in _HELPERS.split() or command[1:3] == ["-m", "reaper"]:
-            return False
-        return candidate.wrote or _has_open_for_writing(candidate.pid, real_path)
-    except (psutil.Error, OSError):
-        return False
+
+class Attribution(NamedTuple):
+    """Whose a lock is. As its processes end, `record` changes."""
+
+    links: Sequence[Link]
+    handle: str
+    works_itself: bool  # the creator lives on, and is no shell
+
+    def record(self) -> dict[str, Any]:
+        """Earlier releases know only `pid`, and reap when that process ends. So a script's is under another key."""
+        creator, first = self.links[0], self.links[-1]
+        said = {"pid_namespace": machine.pid_namespace(), "job_processes": [link[:2] for link in self.links]}
+        if not self.works_itself:
+            return said | {"job_state": self._state(), "job_pid": first.pid, "job_start_ticks": first.start_ticks}
+        # Until it fails, it may be a slow helper whose script goes on without it.
+        owner = creator if creator.node and creator.node.status else first
+        return said | {"pid": owner.pid, "start_ticks": owner.start_ticks}
+
+    def _state(self) -> JobState:
+        nodes = [link.node for link in self.links]
+        if any(node and node.was_killed for node in nodes):
+            return JobState.CRASHED
+        return JobState.FINISHED if all(node and node.status is not None for node in nodes) else JobState.RUNNING
+
+
+def attribution(candidate: Candidate, real_path: str) -> Attribution | None:
+    """Once its probation is over."""
+    if not (candidate.links and candidate.handle):
+        return None
+    creator = candidate.links[0]
+    if not (candidate.wrote or _has_open_for_writing(creator.pid, real_path)):
+        return None
+    if creator.node is None:  # we cannot learn how a job ends, so only a creator that lives on counts
+        return Attribution(candidate.links, candidate.handle, works_itself=True) if creator.is_running else None
+    works_itself = not lineage.is_a_shell(creator.pid) and creator.is_running
+    is_a_lone_helper = len(candidate.links) == 1 and not (creator.is_running or creator.node.was_killed)
+    return None if is_a_lone_helper else Attribution(candidate.links, candidate.handle, works_itself)
 
 
 def _has_open_for_writing(pid: int, real_path: str) -> bool:
-    links = [f"/proc/{pid}/fd/{fd}" for fd in os.listdir(f"/proc/{pid}/fd")]
-    return any(os.readlink(link) == real_path and os.lstat(link).st_mode & stat.S_IWUSR for link in links)
+    try:
+        links = [f"/proc/{pid}/fd/{fd}" for fd in os.listdir(f"/proc/{pid}/fd")]
+        return any(os.readlink(link) == real_path and os.lstat(link).st_mode & stat.S_IWUSR for link in links)
+    except OSError:
+        return False

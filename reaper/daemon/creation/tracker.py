@@ -7,66 +7,35 @@ import select
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from typing import TypeVar
+from collections.abc import Callable
+from contextlib import suppress
 
 from reaper.daemon.creation import candidates, fanotify
 from reaper.daemon.creation.candidates import PROBATION, Candidate
 from reaper.daemon.creation.fanotify import Group, Notice
-from reaper.linux import kernel_locks, machine, snapshots
-from reaper.linux.directory import Directory
+from reaper.daemon.creation.followed import MAX_TRACKED, Followed, remember
+from reaper.daemon.creation.recording import Recorder
+from reaper.linux import kernel_locks, snapshots
+from reaper.linux.family_tree import Tree
 from reaper.linux.wakeup import Wakeup
-from reaper.model import Contents, Rule
-from reaper.own_files import tidying, writing
-from reaper.own_files.records import creator_record
-from reaper.proofs import reading
-from reaper.proofs.creators import wants_creator
-from reaper.sweep.rules import rule_for
+from reaper.model import Rule
+from reaper.own_files import tidying
 
-MAX_TRACKED = 10_000
 _SAME_MOMENT = 0.5  # between inotify's word of a creation and fanotify's of the open that did it
-_T = TypeVar("_T")
-
-
-class Followed:
-    """The directories of one watch whose creations are tracked."""
-
-    def __init__(self, root: str) -> None:
-        self._root = root
-        self.directories: dict[str, tuple[str, tuple[Rule, ...]]] = {}  # prefix and rules, by handle or NFS path
-        self.skew = 0.0  # the file server's clock less ours
-
-    def locate(self, directory: str, name: str) -> tuple[str, Rule] | None:
-        prefix, rules = self.directories.get(directory, ("", ()))
-        rule = rule_for(rules, name)
-        return (prefix + name, rule) if rule and rule.owner == "creator" else None
-
-    @contextmanager
-    def directory_of(self, path: str) -> Iterator[tuple[Directory, str]]:
-        *parents, name = path.removeprefix(self._root).lstrip("/").split("/")
-        with ExitStack() as stack:
-            directory = stack.enter_context(Directory.open(self._root))
-            for parent in parents:
-                child = directory.child(parent)
-                if child is None:
-                    raise FileNotFoundError(path)
-                directory = stack.enter_context(child)
-            directory.refresh()
-            yield directory, name
 
 
 class Tracker(threading.Thread):
-    def __init__(self, followed: Followed, group: Group, on_record: Callable[[str], None]) -> None:
+    def __init__(self, followed: Followed, group: Group, tree: Tree | None, on_record: Callable[[str], None]) -> None:
         super().__init__(name="creators", daemon=True)
         self.group = group
         self._followed = followed
-        self._on_record = on_record
+        self._tree = tree
         self._wake = Wakeup()
+        self._recorder = Recorder(followed, tree, self._wake.ring, on_record)
         self._stopping = False
         self._pending: dict[str, tuple[Candidate, Rule]] = {}
         self._created: dict[str, float] = {}  # when inotify said so
-        self._records: dict[str, str] = {}
+        self._to_resume: list[str] = []
         self._removed: list[tuple[str, str]] = []
         self._lost_at = -PROBATION
 
@@ -76,10 +45,14 @@ class Tracker(threading.Thread):
 
     def hear(self, path: str, created: bool) -> None:
         if created and not self.group.by_name:
-            _remember(self._created, path, time.monotonic())
-        elif not created and (record := self._records.pop(path, None)):
+            remember(self._created, path, time.monotonic())
+        elif not created and (record := self._recorder.forget(path)):
             self._removed.append((path, record))
             self._wake.ring()
+
+    def resume(self, paths: list[str]) -> None:
+        self._to_resume += paths
+        self._wake.ring()
 
     def run(self) -> None:
         poll = select.poll()
@@ -92,6 +65,10 @@ class Tracker(threading.Thread):
                 self._wake.clear()
                 self._read_names() if self.group.by_name else self._read_opens()
                 self._decide()
+                while self._to_resume:
+                    with suppress(OSError):
+                        self._recorder.resume(self._to_resume.pop())
+                self._recorder.bring_up_to_date()
                 while self._removed:
                     path, record = self._removed.pop()
                     with suppress(OSError), self._followed.directory_of(path) as (directory, _):
@@ -138,15 +115,16 @@ class Tracker(threading.Thread):
             first, handle = self._pending[path][0], snapshots.handle_of(notice.fd)
             os.close(notice.fd)
             if handle != first.handle:
-                self._pending[path] = first._replace(start_ticks=None), rule
-            elif notice.pid == first.pid and wrote:
+                self._pending[path] = first._replace(links=()), rule
+            elif wrote and first.links and notice.pid == first.links[0].pid:
                 self._pending[path] = first._replace(wrote=True), rule
 
     def _nominate(self, path: str, rule: Rule, notice: Notice, wrote: bool) -> None:
         try:
             if len(self._pending) >= MAX_TRACKED:
                 self._lose()
-            self._pending[path] = candidates.nominate(notice.pid, notice.fd, self._followed.skew, wrote), rule
+            candidate = candidates.nominate(notice.pid, notice.fd, self._followed.skew, wrote, self._tree)
+            self._pending[path] = candidate, rule
         except OSError:
             self._lose()
         finally:
@@ -159,30 +137,7 @@ class Tracker(threading.Thread):
                 continue
             del self._pending[path]
             made_here = self.group.by_name or abs(self._created.pop(path, -now) - candidate.noticed) < _SAME_MOMENT
-            if made_here and candidate.start_ticks is not None and candidate.noticed > self._lost_at + PROBATION:
+            if made_here and candidate.links and candidate.noticed > self._lost_at + PROBATION:
                 with suppress(OSError):
                     table = table or kernel_locks.Table()
-                    self._record(path, rule, candidate, table)
-
-    def _record(self, path: str, rule: Rule, candidate: Candidate, table: kernel_locks.Table) -> None:
-        with self._followed.directory_of(path) as (directory, name):
-            pin, contents = reading.read(directory, name, rule)
-            with pin:
-                ownerless = isinstance(contents, Contents) and wants_creator(contents, rule)
-                if not ownerless or not candidate.handle or snapshots.handle_of(pin.fd) != candidate.handle:
-                    return
-                if table.find(directory, pin.snapshot):
-                    writing.write_creator(directory, name, pin.fd, {"kernel_locked": True})
-                elif candidate.start_ticks is not None and candidates.has_passed(candidate, f"{directory.real}/{name}"):
-                    creator = {"pid": candidate.pid, "start_ticks": candidate.start_ticks}
-                    writing.write_creator(directory, name, pin.fd, creator | {"pid_namespace": machine.pid_namespace()})
-                else:
-                    return
-            _remember(self._records, path, creator_record(name, candidate.handle))
-        self._on_record(path)
-
-
-def _remember(table: dict[str, _T], path: str, value: _T) -> None:
-    if len(table) >= MAX_TRACKED:
-        table.clear()  # costs an attribution, or leaves a record to the sweep
-    table[path] = value
+                    self._recorder.begin(path, rule, candidate, table)

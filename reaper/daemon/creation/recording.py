@@ -1,0 +1,90 @@
+"""Write whose each lock is beside it, and keep that up to date as the processes of its job end."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from reaper.daemon.creation import candidates
+from reaper.daemon.creation.candidates import Attribution, Candidate
+from reaper.daemon.creation.followed import Followed, remember
+from reaper.daemon.creation.lineage import Link
+from reaper.linux import kernel_locks, machine, snapshots
+from reaper.linux.family_tree import Tree
+from reaper.model import Contents, Rule
+from reaper.own_files import writing
+from reaper.own_files.records import creator_record
+from reaper.proofs import creators, reading
+
+
+class Recorder:
+    def __init__(
+        self, followed: Followed, tree: Tree | None, on_exit: Callable[[], None], on_record: Callable[[str], None]
+    ) -> None:
+        self._followed, self._tree, self._on_exit, self._on_record = followed, tree, on_exit, on_record
+        self._records: dict[str, str] = {}  # their names, by the lock's path
+        self._open: dict[str, tuple[Attribution, dict[str, Any]]] = {}  # and what the record says now
+
+    def forget(self, path: str) -> str | None:
+        """Returns the name of its record."""
+        self._open.pop(path, None)
+        return self._records.pop(path, None)
+
+    def begin(self, path: str, rule: Rule, candidate: Candidate, table: kernel_locks.Table) -> None:
+        with self._followed.directory_of(path) as (directory, name):
+            pin, contents = reading.read(directory, name, rule)
+            with pin:
+                ownerless = isinstance(contents, Contents) and creators.wants_creator(contents, rule)
+                if not ownerless or not candidate.handle or snapshots.handle_of(pin.fd) != candidate.handle:
+                    return
+                if table.find(directory, pin.snapshot):
+                    writing.write_creator(directory, name, pin.fd, {"kernel_locked": True})
+                elif attribution := candidates.attribution(candidate, f"{directory.real}/{name}"):
+                    said = attribution.record()
+                    writing.write_creator(directory, name, pin.fd, said)
+                    self._await_exits(path, attribution, said)
+                else:
+                    return
+            remember(self._records, path, creator_record(name, candidate.handle))
+        self._on_record(path)
+
+    def resume(self, path: str) -> None:
+        """Take over a job that an earlier daemon followed."""
+        with self._followed.pinned(path) as (directory, name, pin):
+            found = creators.record_of(directory, name, pin)
+        if found is None or self._tree is None or path in self._open:
+            return
+        said = found[1].said
+        is_from_here = (said.get("boot_id"), said.get("pid_namespace")) == (machine.boot_id(), machine.pid_namespace())
+        if not is_from_here or said.get("job_state", "running") != "running":
+            return
+        with suppress(KeyError, TypeError, ValueError, OverflowError, IndexError), self._tree.guard:
+            links = [Link(int(pid), int(ticks)) for pid, ticks in said["job_processes"]]
+            as_recorded = Attribution(links, said["handle"], works_itself="pid" in said)
+            self._tree.catch_up()
+            links = [link._replace(node=self._tree.find(link.pid)) if link.is_running else link for link in links]
+            self._await_exits(path, as_recorded._replace(links=links), as_recorded.record())
+            remember(self._records, path, found[0])
+
+    def _await_exits(self, path: str, attribution: Attribution, said: dict[str, Any]) -> None:
+        if self._tree is None:
+            return
+        with self._tree.guard:
+            for node in filter(None, (link.node for link in attribution.links)):
+                node.on_exit |= {self._on_exit}
+        remember(self._open, path, (attribution, said))
+
+    def bring_up_to_date(self) -> None:
+        for path, (attribution, said) in list(self._open.items()):
+            if (latest := attribution.record()) != said:  # only one of its exits changes it
+                with suppress(OSError):
+                    self._rewrite(path, attribution.handle, latest)
+                    self._open.pop(path, None)
+
+    def _rewrite(self, path: str, handle: str, said: dict[str, Any]) -> None:
+        with self._followed.pinned(path) as (directory, name, pin):
+            found = creators.record_of(directory, name, pin)
+            if found and found[1].said["handle"] == handle and not found[1].said.get("kernel_locked"):
+                writing.write_creator(directory, name, pin.fd, said)
+        self._on_record(path)

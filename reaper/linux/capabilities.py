@@ -1,0 +1,29 @@
+"""Give up the right that only the subscription to process events needs."""
+
+from __future__ import annotations
+
+import ctypes
+
+_CAP_NET_ADMIN = 12
+_VERSION_3 = 0x20080522
+_PR_CAPBSET_DROP, _PR_SET_NO_NEW_PRIVS = 24, 38
+
+
+def drop_net_admin() -> None:
+    """For good, and for all that we start. Each thread has rights of its own, so call it while there is one."""
+    libc = ctypes.CDLL(None, use_errno=True)
+    header, sets = (ctypes.c_uint32 * 2)(_VERSION_3, 0), (ctypes.c_uint32 * 6)()
+    _check(libc.capget(header, sets))
+    _, permitted, _ = sets[:3]
+    if not permitted & 1 << _CAP_NET_ADMIN:
+        return
+    # Root regains at each exec what the bounding set allows, and only CAP_SETPCAP can narrow that.
+    if libc.prctl(_PR_CAPBSET_DROP, _CAP_NET_ADMIN, 0, 0, 0) != 0:
+        _check(libc.prctl(_PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0))
+    sets[:3] = [each & ~(1 << _CAP_NET_ADMIN) for each in sets[:3]]  # the ambient set follows these
+    _check(libc.capset(header, sets))
+
+
+def _check(result: int) -> None:
+    if result != 0:
+        raise OSError(ctypes.get_errno(), "cannot give up CAP_NET_ADMIN")

@@ -1,0 +1,187 @@
+"""Who started whom on this host, by the kernel's process events. Times are monotonic nanoseconds.
+
+The tree has every process that lives, and those that ended lately. An older one is forgotten, and its children pass to
+its parent, unless a lock's family needs it. So the tree never grows beyond the host's processes and locks.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+from collections.abc import Callable, Iterable
+from math import inf
+from typing import Protocol
+from weakref import WeakSet
+
+from reaper.linux import processes
+from reaper.linux.process_events import EXIT, FORK, SETSID, Subscription
+
+REMEMBERED = 4096  # of the processes that have ended, at least so many, and at most twice that
+
+
+class Node:
+    """One process. The defaults are the class's, since most processes need none of them changed."""
+
+    is_whole = True  # we saw its birth, and still know all its children
+    children: set[Node] | None = None  # those that live, or have a living descendant
+    died = inf
+    status: int | None = None  # as from wait(2), if we saw it end
+    other_threads = 0
+    leads_a_session = False
+    earlier: Node | None = None  # the last process with its PID
+    on_exit: frozenset[Callable[[], None]] = frozenset()
+    # What is left of any forgotten ancestors between it and `parent`.
+    is_below_a_session = False
+    ancestor_quit = inf
+
+    def __init__(self, pid: int, parent: Node | None, born: float) -> None:
+        self.pid, self.parent, self.born = pid, parent, born
+
+    @property
+    def was_killed(self) -> bool:
+        return self.status is not None and os.WIFSIGNALED(self.status)
+
+    @property
+    def quit(self) -> float:
+        """When it exited by itself."""
+        return inf if self.status is None or self.was_killed else self.died
+
+
+class Interest(Protocol):
+    def needs(self) -> Iterable[Node]: ...
+
+
+class Tree:
+    """Hold `guard` for all else, and call `catch_up` before a question."""
+
+    def __init__(self, events: Subscription) -> None:
+        self.guard = threading.RLock()
+        self.events = events
+        self.interests: WeakSet[Interest] = WeakSet()
+        self.gaps = 0
+        self._latest: dict[int, Node] = {}  # by PID
+        self._ended: list[Node] = []
+        self._ended_before: list[Node] = []
+        self._elders = set(processes.all_pids())  # they ran before we listened, and get a node when they need one
+        self._listed_at = time.monotonic_ns()
+        self._has_a_gap = False
+
+    @property
+    def unbroken_since(self) -> float:
+        return inf if self._has_a_gap else self._listed_at
+
+    def note_gap(self) -> None:
+        self._has_a_gap = True
+
+    def find(self, pid: int) -> Node | None:
+        """The latest process with that PID."""
+        return self._living(pid, self._listed_at) if pid in self._elders else self._latest.get(pid)
+
+    def catch_up(self) -> None:
+        self._take_events()
+        if self._has_a_gap:
+            self._begin_anew()
+
+    def _take_events(self) -> None:
+        there_is_more = True
+        while there_is_more:
+            messages, there_is_more = self.events.take()
+            for _, _, kind, _, when, thread, pid, third, fourth in messages:
+                if kind == FORK:
+                    self._note_fork(pid, third, fourth, when)
+                elif kind == EXIT:
+                    self._note_exit(thread, pid, third, when)
+                elif kind == SETSID:
+                    self._living(pid, when).leads_a_session = True
+            if len(self._ended) >= REMEMBERED:
+                self._forget_the_oldest()
+        if self.events.has_lost_some:
+            self.events.has_lost_some, self._has_a_gap = False, True
+
+    def _begin_anew(self) -> None:
+        """What we know stays true, but no process that began until now has a family that is surely whole."""
+        began = time.monotonic_ns()
+        running = set(processes.all_pids())
+        self._listed_at, self._has_a_gap = time.monotonic_ns(), False
+        self.gaps += 1
+        self._elders = running - {pid for pid, node in self._latest.items() if node.died == inf}
+        self._take_events()
+        for node in [node for node in self._latest.values() if node.died == inf]:
+            if node.born < began and node.pid not in running:
+                self._end(node, began, None)
+
+    def _living(self, pid: int, when: float) -> Node:
+        earlier = self._latest.get(pid)
+        if earlier and earlier.died == inf:
+            return earlier
+        if pid not in self._elders and when > self._listed_at:  # we missed its birth
+            self._has_a_gap = True
+        self._elders.discard(pid)
+        elder = self._latest[pid] = Node(pid, None, self._listed_at)
+        elder.is_whole, elder.earlier = False, earlier
+        return elder
+
+    def _note_fork(self, parents_pid: int, thread: int, pid: int, when: int) -> None:
+        earlier = self._latest.get(pid)
+        if thread != pid:
+            if earlier and earlier.is_whole:
+                earlier.other_threads += 1
+            return
+        parent = self._living(parents_pid, when)
+        child = self._latest[pid] = Node(pid, parent, when)
+        self._elders.discard(pid)
+        if parent.children is None:
+            parent.children = {child}
+        else:
+            parent.children.add(child)
+        if earlier:
+            child.earlier = earlier
+            if earlier.died == inf:  # we missed its exit
+                self._has_a_gap = True
+                self._end(earlier, when, None)
+
+    def _note_exit(self, thread: int, pid: int, status: int, when: int) -> None:
+        """A process ends with its last thread. An elder's threads were never counted, so it ends with its first."""
+        node = self._latest.get(pid)
+        if node and node.is_whole and node.died == inf:
+            if node.other_threads:
+                node.other_threads -= 1
+            else:
+                self._end(node, when, status)
+        elif thread == pid:
+            self._end(self._living(pid, when), when, status)
+
+    def _end(self, node: Node, when: float, status: int | None) -> None:
+        node.died, node.status = when, status
+        self._ended.append(node)
+        for tell in node.on_exit:
+            tell()
+        while not node.children and node.died != inf and node.parent and node.parent.children:
+            node.parent.children.discard(node)
+            node = node.parent
+
+    def _forget_the_oldest(self) -> None:
+        needed = {node for interest in self.interests for node in interest.needs()}
+        oldest, self._ended_before, self._ended = self._ended_before, self._ended, []
+        for node in oldest:
+            if node in needed:
+                self._ended_before.append(node)
+                continue
+            if self._latest.get(node.pid) is node:
+                del self._latest[node.pid]
+            if node.children:
+                _pass_on_the_children(node)
+            node.is_whole = False
+            node.parent = node.earlier = node.children = None
+
+
+def _pass_on_the_children(node: Node) -> None:
+    children = node.children or set()
+    for child in children:
+        child.parent = node.parent
+        child.is_below_a_session |= node.is_below_a_session or node.leads_a_session
+        child.ancestor_quit = min(child.ancestor_quit, node.ancestor_quit, node.quit)
+    if node.parent and node.parent.children:
+        node.parent.children.discard(node)
+        node.parent.children |= children

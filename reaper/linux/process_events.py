@@ -1,0 +1,114 @@
+"""The kernel's word of every fork, setsid and exit on this host.
+
+It comes through a netlink socket, which leads to the kernel and to no network. linux/cn_proc.h has the layout.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import errno
+import os
+import socket
+import struct
+import time
+
+from reaper.linux import machine
+
+FORK, SETSID, EXIT = 0x1, 0x80, 0x80000000
+_ACKNOWLEDGED = 0x0
+_CONNECTOR, _PROCESSES, _LISTEN, _NLMSG_DONE = 11, 1, 1, 3
+_SO_RCVBUFFORCE, _BUFFER = 33, 16 * 2**20  # for some 40,000 events; it takes memory only while it fills
+_AT_ONCE = 512
+# Its number among that CPU's events, what it acknowledges, its kind, the CPU, the time, and four numbers.
+_MESSAGE = struct.Struct("=24xII4xIIQIIII8x")
+_REQUEST = struct.Struct("=IHHII IIIIHH I")
+
+Message = tuple[int, ...]
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+class _Header(ctypes.Structure):
+    """struct mmsghdr"""
+
+    _fields_ = (
+        ("name", ctypes.c_void_p),
+        ("name_length", ctypes.c_uint),
+        ("vectors", ctypes.c_void_p),
+        ("vector_count", ctypes.c_size_t),
+        ("control", ctypes.c_void_p),
+        ("control_length", ctypes.c_size_t),
+        ("flags", ctypes.c_size_t),  # an int, and the padding that ends struct msghdr
+        ("received", ctypes.c_uint),
+    )
+
+
+class Subscription:
+    def __init__(self) -> None:
+        """Raises OSError where the kernel will not tell us."""
+        if machine.in_container() or not machine.sees_all_processes():
+            raise OSError(errno.EPERM, "not all of the host's processes are visible")
+        self.has_lost_some = False
+        self._next_numbers: dict[int, int] = {}  # by CPU
+        self._prepare_buffers()
+        self._socket = socket.socket(socket.AF_NETLINK, socket.SOCK_DGRAM, _CONNECTOR)
+        self.fd = self._socket.fileno()
+        try:
+            self._socket.setsockopt(socket.SOL_SOCKET, _SO_RCVBUFFORCE, _BUFFER)
+            self._socket.bind((0, _PROCESSES))
+            self._listen()
+        except OSError:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        self._socket.close()
+
+    def _prepare_buffers(self) -> None:
+        """For recvmmsg(2), which Python lacks. A call for each event would double the cost."""
+        self._data = ctypes.create_string_buffer(_AT_ONCE * _MESSAGE.size)
+        self._vectors, self._headers = (ctypes.c_size_t * 2 * _AT_ONCE)(), (_Header * _AT_ONCE)()
+        for number, (vector, header) in enumerate(zip(self._vectors, self._headers)):
+            vector[:] = ctypes.addressof(self._data) + number * _MESSAGE.size, _MESSAGE.size
+            header.vectors, header.vector_count = ctypes.addressof(vector), 1
+
+    def _listen(self) -> None:
+        """From another namespace the request is ignored, and any events have PIDs or times that mean nothing here."""
+        token, asked_at = os.getpid(), time.monotonic_ns()
+        self._socket.send(_REQUEST.pack(_REQUEST.size, _NLMSG_DONE, 0, 0, 0, _PROCESSES, 1, 0, token, 4, 0, _LISTEN))
+        answered_by = time.monotonic_ns()
+        while messages := self._receive():
+            for _, answers, kind, _, when, error, *_ in messages:
+                if (kind, answers, error) == (_ACKNOWLEDGED, token + 1, 0) and asked_at <= when <= answered_by:
+                    return
+            if messages[-1][4] > answered_by:
+                break
+        raise OSError(errno.EPERM, "the kernel did not accept the request")
+
+    def _receive(self) -> list[Message]:
+        while (count := _libc.recvmmsg(self.fd, self._headers, _AT_ONCE, socket.MSG_DONTWAIT, None)) < 0:
+            error = ctypes.get_errno()
+            self.has_lost_some |= error != errno.EAGAIN
+            if error != errno.ENOBUFS:
+                return []
+        return list(_MESSAGE.iter_unpack(memoryview(self._data)[: count * _MESSAGE.size]))
+
+    def take(self) -> tuple[list[Message], bool]:
+        """The next events, and whether more may be waiting."""
+        messages, next_numbers = self._receive(), self._next_numbers
+        for message in messages:
+            # Short of memory, the kernel drops an event in silence. Only the numbering shows that.
+            number, cpu = message[0], message[3]
+            if next_numbers.get(cpu, number) != number:
+                self.has_lost_some = True
+            next_numbers[cpu] = (number + 1) & 0xFFFFFFFF
+        return messages, len(messages) == _AT_ONCE
+
+
+def listeners() -> list[int]:
+    """The PIDs that have subscribed, as far as the names of their sockets tell."""
+    try:
+        rows = [line.split() for line in machine.read("/proc/net/netlink").splitlines()[1:]]
+    except OSError:
+        return []
+    return [int(row[2]) for row in rows if int(row[1]) == _CONNECTOR and int(row[3], 16) & _PROCESSES]

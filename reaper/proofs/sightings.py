@@ -1,0 +1,121 @@
+"""What any command on this host has learned of a lock's job. sweep/remembering.py writes it.
+
+Each lock directory has a shelf below /run, or for a user below /dev/shm. A sighting is a symlink there, with the
+lock's name, whose target is a line of text: one call reads it, and it takes no page of memory.
+"""
+
+from __future__ import annotations
+
+import errno
+import os
+from typing import NamedTuple
+
+from reaper.compat import StrEnum, cached_property
+from reaper.linux import machine
+from reaper.linux.directory import Directory
+from reaper.model import Contents, Job, Snapshot
+
+_VERSION = 1
+OPEN_SHELF = os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW
+_NOT_OURS_TO_READ = (errno.ENOENT, errno.EACCES, errno.ELOOP, errno.ENOTDIR, errno.EINVAL)
+
+
+class Stage(StrEnum):
+    SEEN = "seen"  # the owner was seen alive, and `kin` are probably of its job
+    OUTLIVED = "outlived"  # the daemon followed the job, and `kin` were all that was left of it
+    OVER = "over"
+
+
+class Sighting(NamedTuple):
+    stage: Stage
+    job: Job | None
+    kin: tuple[tuple[int, int], ...] = ()  # PIDs and start ticks
+    is_sure: bool = True  # or the lock has been written since, perhaps by a later process with the same PID
+
+    def spelled(self) -> str:
+        kin = (number for each in self.kin for number in each)
+        return f"{self.stage};{' '.join(map(str, self.job or ()))};{' '.join(map(str, kin))};"
+
+
+def subject(inode: int, changed: float, pid: int) -> str:
+    """A sighting's text begins with this, goes on with `spelled`, and ends with the number of forks since boot."""
+    return f"{inode};{pid};{changed:.6f};"
+
+
+def home_of(uid: int) -> str:
+    return f"/dev/shm/reaper-{uid}" if uid else "/run/reaper"
+
+
+def shelf_name(directory: Directory) -> str:
+    """PIDs mean something only in one boot and one namespace."""
+    place = f"{directory.info.st_dev}-{directory.info.st_ino}"
+    return f"v{_VERSION}-{(machine.boot_id() or '')[:8]}-{machine.pid_namespace()}-{place}"
+
+
+def open_home(uid: int) -> int:
+    """Anyone can take that name in /dev/shm."""
+    home = os.open(home_of(uid), OPEN_SHELF)
+    info = os.fstat(home)
+    if info.st_uid != uid or info.st_mode & 0o022:
+        os.close(home)
+        raise PermissionError(errno.EACCES, "others can write to it", home_of(uid))
+    return home
+
+
+class Sightings:
+    """For one batch of locks."""
+
+    def __init__(self, directory: Directory) -> None:
+        self._directory = directory
+        self._trusted = {0, os.geteuid()}
+        self._without_a_shelf: set[int] = set()
+
+    @cached_property
+    def _forks(self) -> int:
+        return machine.forks()
+
+    def of(self, name: str, lock: Snapshot, contents: Contents) -> list[Sighting]:
+        found = []
+        for uid in sorted({*self._trusted, lock.uid} - self._without_a_shelf):
+            try:
+                sighting = self._parse(self._read(uid, name), lock, contents)
+            except ValueError:
+                continue
+            if sighting:  # what the lock's own user says can only keep it longer
+                found.append(sighting if uid in self._trusted else sighting._replace(is_sure=False))
+        return found
+
+    def _read(self, uid: int, name: str) -> str:
+        opened = []
+        try:
+            opened.append(open_home(uid))
+            opened.append(os.open(shelf_name(self._directory), OPEN_SHELF, dir_fd=opened[0]))
+            return os.readlink(name, dir_fd=opened[1])
+        except OSError as error:
+            if error.errno not in _NOT_OURS_TO_READ:
+                raise
+            if len(opened) < 2:
+                self._without_a_shelf.add(uid)
+            return ""
+        finally:
+            for fd in opened:
+                os.close(fd)
+
+    def _parse(self, text: str, lock: Snapshot, contents: Contents) -> Sighting | None:
+        inode, pid, changed, stage, job_text, kin_text, forks = text.split(";")
+        if (int(inode), int(pid)) != (lock.inode, contents.pid):
+            return None
+        job, kin = _numbers(job_text), _numbers(kin_text)
+        if len(job) not in (0, len(Job._fields)) or not all(0 < pid < 2**31 for pid in (*job[:1], *kin[::2])):
+            return None
+        sighting = Sighting(Stage(stage), Job(*job) if job else None, tuple(zip(kin[::2], kin[1::2])))
+        if changed == f"{lock.changed:.6f}":
+            return sighting
+        if sighting.stage is Stage.OVER:
+            return None
+        is_named_exactly = sighting.job is not None and sighting.job.start_ticks == contents.start_ticks
+        return sighting._replace(is_sure=is_named_exactly or self._forks - int(forks) < machine.pid_max() // 4)
+
+
+def _numbers(text: str) -> list[int]:
+    return list(map(int, text.split()))

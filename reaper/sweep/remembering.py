@@ -1,0 +1,126 @@
+"""Tell the other commands on this host what a sweep has learned of each job. proofs/sightings.py reads it."""
+
+from __future__ import annotations
+
+import errno
+import os
+import threading
+from contextlib import suppress
+
+from reaper.compat import cached_property
+from reaper.linux import machine, processes
+from reaper.linux.directory import Directory
+from reaper.model import POSSIBLY, Job, Judgement, Reason, State
+from reaper.proofs import sightings
+from reaper.proofs.sightings import Sighting, Stage
+
+_MOST_KIN = 100  # a symlink holds 4,095 bytes
+
+
+def seen_alive(job: Job) -> str:
+    """Its descendants may have sessions of their own, and nothing will tell whose they are once it has gone."""
+    below, waiting = list[int](), [job.pid]
+    while waiting and len(below) < _MOST_KIN:
+        children = processes.children_of(waiting.pop(0))
+        below += children
+        waiting += children
+    return Sighting(Stage.SEEN, job, _with_their_starts(below)).spelled()
+
+
+def _with_their_starts(pids: list[int]) -> tuple[tuple[int, int], ...]:
+    return tuple((pid, ticks) for pid in pids[:_MOST_KIN] if (ticks := processes.start_ticks(pid)) is not None)
+
+
+class Shelf:
+    """For one batch of locks. If it cannot be written, the others only know less."""
+
+    def __init__(self, directory: Directory) -> None:
+        self._directory = directory
+        self._fd: int | None = None
+        self._is_unusable = False
+        self._seen: dict[Job, str] = {}
+
+    @cached_property
+    def _path(self) -> str:
+        return f"{sightings.home_of(os.geteuid())}/{sightings.shelf_name(self._directory)}"
+
+    def close(self) -> None:
+        if self._fd is not None:
+            os.close(self._fd)
+        self._fd = None
+
+    def note(self, judgement: Judgement) -> None:
+        """Of a lock that stays."""
+        with suppress(OSError):
+            self._note(judgement)
+
+    def _note(self, judgement: Judgement) -> None:
+        owner, lock, pid = judgement.evidence.owner, judgement.snapshot, judgement.contents.pid
+        if pid is None or judgement.rule.children != "wait" or judgement.contents.ignores_children:
+            return
+        if owner.job and owner.reason is Reason.OWNER_ALIVE:
+            said = self._seen.get(owner.job) or self._seen.setdefault(owner.job, seen_alive(owner.job))
+        elif owner.reason is Reason.CHILDREN_RUNNING and owner.doubt != POSSIBLY:
+            stage = Stage.SEEN if owner.doubt else Stage.OUTLIVED
+            said = Sighting(stage, owner.outlived, _with_their_starts(list(owner.survivors))).spelled()
+        elif owner.state is State.GONE and owner.reason is not Reason.REBOOTED:
+            said = Sighting(Stage.OVER, None).spelled()
+        else:
+            return
+        self.put(judgement.name, sightings.subject(lock.inode, lock.changed, pid) + said)
+
+    def put(self, name: str, text: str) -> None:
+        if self._is_unusable:
+            return
+        try:
+            if self._fd is None:
+                self._fd = self._open()
+            self._put(self._fd, name, text)
+        except OSError:
+            self._is_unusable = True
+
+    @cached_property
+    def _forks(self) -> str:
+        """It is read only before a write, which is also the time to see that we do not fill /run."""
+        space = os.statvfs(self._path)
+        if space.f_favail < space.f_files // 2:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        return str(machine.forks())
+
+    def _put(self, shelf: int, name: str, text: str) -> None:
+        try:
+            if os.readlink(name, dir_fd=shelf).startswith(text):
+                return
+        except FileNotFoundError:
+            with suppress(FileExistsError):
+                os.symlink(text + self._forks, name, dir_fd=shelf)
+            return
+        draft = f".reaper.{threading.get_native_id()}"
+        os.symlink(text + self._forks, draft, dir_fd=shelf)
+        os.rename(draft, name, src_dir_fd=shelf, dst_dir_fd=shelf)
+
+    def _open(self) -> int:
+        with suppress(FileNotFoundError):
+            return self._open_as_it_is()
+        for path in (os.path.dirname(self._path), self._path):
+            with suppress(FileExistsError):
+                os.mkdir(path, 0o700)
+                os.chmod(path, 0o711)  # others can look up a lock that they know of, and cannot list the rest
+            os.close(sightings.open_home(os.geteuid()))
+        return self._open_as_it_is()
+
+    def _open_as_it_is(self) -> int:
+        os.close(sightings.open_home(os.geteuid()))
+        return os.open(self._path, os.O_RDONLY | os.O_DIRECTORY)
+
+    def tidy(self) -> None:
+        """Drop the sightings of locks that have gone."""
+        with suppress(OSError):
+            self._fd = self._open_as_it_is()
+            names = os.listdir(self._fd)
+            for name in names:
+                if name not in self._directory.listing and not self._directory.lstat(name):
+                    os.unlink(name, dir_fd=self._fd)
+            if not self._directory.listing:
+                os.rmdir(self._path)
+        self.close()

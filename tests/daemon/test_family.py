@@ -1,0 +1,234 @@
+"""With the kernel's process events, the daemon judges a job by its real family tree."""
+
+import json
+import os
+import shlex
+import signal
+import sys
+import time
+from pathlib import Path
+
+import pytest
+from support import REAPER, dead_pid, gone, is_running, logged_reaps, names, put, reaper, run, sweep, until
+from support.jobs import AS_CRON_DOES, LIKE_TINI, START_AN_AGENT, TAKE, Job, end
+from support.processes import children_of, kill, parent_of
+
+pytestmark = [pytest.mark.root, pytest.mark.host, pytest.mark.machine]
+NET_ADMIN = 1 << 12
+
+
+def python(code):
+    return "exec " + shlex.join([sys.executable, "-c", f"import os, subprocess, sys, threading, time\n{code}"])
+
+
+WRITE_PID = "print(os.getpid(), file=open(os.environ['L'], 'w'))"
+BECOME_THE_WORK = "os.execvp('sh', os.environ['W'].split())"
+OUTLIVES = {
+    "su -c": (f'{TAKE}; su -s /bin/sh nobody -c "exec $W"', AS_CRON_DOES),
+    "setsid": (f"{TAKE}; setsid $W & wait", AS_CRON_DOES),
+    "start_new_session": (
+        python(f"{WRITE_PID}; subprocess.run(os.environ['W'].split(), start_new_session=True)"),
+        AS_CRON_DOES,
+    ),
+    "from a thread": (
+        python(
+            f"{WRITE_PID}; start = lambda: subprocess.Popen(os.environ['W'].split(), start_new_session=True)\n"
+            "threading.Thread(target=start).start(); time.sleep(600)"
+        ),
+        AS_CRON_DOES,
+    ),
+    "under tini -s": (f"{TAKE}; timeout 1h $W", [*LIKE_TINI, *AS_CRON_DOES]),
+    "under reaper run": (f"{TAKE}; timeout 1h $W", [*REAPER, "run", "--lock", "outer", "--", *AS_CRON_DOES]),
+}
+
+
+@pytest.fixture(autouse=True)
+def _in_scratch(scratch, monkeypatch):
+    monkeypatch.chdir(scratch)
+
+
+def kill_group(owner):
+    assert kill(owner, 0)
+    os.killpg(os.getpgid(owner), signal.SIGKILL)
+    until(lambda: not is_running(owner))
+
+
+def stays_until_the_work_ends(running, job, grade="its child"):
+    running.keeps(job.lock, "children-running", 0.1)
+    until(lambda: grade in reaper("explain", job.lock).stdout)
+    end(job.work)
+    gone(job.lock)
+
+
+@pytest.mark.parametrize("way", OUTLIVES)
+def test_work_that_outlives_its_script(daemon, spawn, locks, way):
+    running = daemon("-w", locks)
+    script, launcher = OUTLIVES[way]
+    running.process.send_signal(signal.SIGSTOP)  # so that it never sees the owner alive
+    job = Job(spawn, locks / "a.lock", script, launcher)
+    kill_group(job.owner) if way == "su -c" else end(job.owner)
+    running.process.send_signal(signal.SIGCONT)
+    stays_until_the_work_ends(running, job, "but its child")
+
+
+@pytest.mark.parametrize("forks", [1, 2])
+def test_a_program_that_writes_its_pid_and_becomes_a_daemon(daemon, spawn, locks, forks):
+    running = daemon("-w", locks)
+    leave = "os.fork() and os._exit(0)"
+    job = Job(
+        spawn,
+        locks / "a.lock",
+        python(f"{WRITE_PID}; {leave}; os.setsid(); {leave * (forks - 1) or 0}; {BECOME_THE_WORK}"),
+    )
+    stays_until_the_work_ends(running, job)
+
+
+@pytest.mark.parametrize("owner_lives", ["a millisecond", "until it is killed"])
+def test_a_container_is_followed_from_the_host(daemon, spawn, locks, owner_lives):
+    running = daemon("-w", locks)
+    # Its init starts jobs as busybox crond does, and numbers them like no process on the host.
+    first = next(pid for pid in range(30_000, 999, -10) if not any(map(is_running, range(pid, pid + 10))))
+    init = f"echo {first} > /proc/sys/kernel/ns_last_pid; exec {shlex.join([*LIKE_TINI, 'sh'])} $0"
+    launcher = ["unshare", "--pid", "--fork", "--mount-proc", "--kill-child", "sh", "-c", init]
+    is_brief = owner_lives == "a millisecond"
+    running.process.send_signal(signal.SIGSTOP if is_brief else 0)
+    job = Job(spawn, locks / "a.lock", f"{TAKE}; timeout 1h $W {'&' * is_brief}", launcher)
+    (init,) = children_of(job.process.pid)
+    if is_brief:
+        until(lambda: [Path(f"/proc/{pid}/comm").read_text() for pid in children_of(init)] == ["timeout\n"])
+        running.process.send_signal(signal.SIGCONT)
+    else:
+        running.keeps(job.lock, "owner-unknown", 0)
+        end(*children_of(init))
+    running.keeps(job.lock, "children-running", 0.1)
+    end(init)
+    gone(job.lock)
+
+
+def test_a_daemon_that_was_left_on_purpose_is_not_the_job(daemon, spawn, locks):
+    daemon("-w", locks)
+    job = Job(spawn, locks / "a.lock", f"{TAKE}; {START_AN_AGENT}; sleep 1.1; exec $W")
+    end(job.owner)
+    gone(job.lock)
+
+
+def test_a_wrapper_that_was_killed_left_nothing_on_purpose(daemon, spawn, locks):
+    running = daemon("-w", locks)
+    job = Job(spawn, locks / "a.lock", f"{TAKE}; sh -c 'setsid $W & wait'; exec sleep 600")
+    end(parent_of(job.work))
+    time.sleep(1.1)
+    end(job.owner)
+    stays_until_the_work_ends(running, job)
+
+
+def test_a_member_whose_first_thread_has_ended_still_counts(daemon, spawn, locks):
+    running = daemon("-w", locks)
+    rest = "threading.Thread(target=time.sleep, args=[600]).start(); print(os.getpid(), flush=True)"
+    work = python(f"import ctypes; os.setsid(); {rest}; ctypes.CDLL(None).pthread_exit(0)")
+    job = Job(spawn, locks / "a.lock", f"{TAKE}; ({work}) & wait")
+    until(lambda: not is_running(job.work))  # it looks like a zombie
+    end(job.owner)
+    stays_until_the_work_ends(running, job)
+
+
+@pytest.mark.parametrize("start", ["setsid", ""], ids=["a session each", "one session"])
+def test_other_jobs_helpers_keep_no_lock(daemon, spawn, locks, scratch, start):
+    running = daemon("-w", locks)
+    job, other = put(scratch / "job", "echo $$ > $1; exec sleep 600"), put(scratch / "other", "nohup sleep 600 &")
+    crowd = f"for n in $(seq 20); do {start} sh {job} {locks}/$n.lock & {start} sh {other} & done"
+    spawn("sh", "-c", f"{crowd}; echo in; exec sleep 600", ready=True)
+    owners = [
+        int(until(lambda n=n: (locks / n).exists() and (locks / n).read_text()))
+        for n in map("{}.lock".format, range(1, 21))
+    ]
+    end(*owners)
+    until(lambda: len(logged_reaps(running.log())) == 20)
+    assert names(locks) == []
+
+
+def test_every_command_agrees_with_the_daemon_that_the_job_runs(daemon, spawn, locks):
+    running = daemon("-w", locks)
+    job = Job(spawn, locks / "a.lock", f"{TAKE}; sleep .3; setsid $W & wait")  # after the daemon's looks at the owner
+    end(job.owner)
+    until(lambda: f"but its child {job.work} (sleep) is still running" in reaper("status", "-w", locks).stdout)
+    running.process.send_signal(signal.SIGSTOP)
+    assert f"`kill {job.work}`" in reaper("explain", job.lock).stdout
+    assert sweep(locks) == {"a.lock": "kept children-running"}
+    assert reaper("run", "--lock", job.lock, "--", "echo", "ran").stdout == ""
+    assert "--force" in reaper("clear", "-y", job.lock).stderr
+    end(job.work)
+    assert sweep(locks) == {"a.lock": "reaped owner-exited"}
+
+
+def test_every_command_agrees_with_the_daemon_that_the_job_is_over(daemon, spawn, locks):
+    put(locks / "PAUSE")
+    running = daemon("-w", locks)
+    launcher = ["sh", "-c", 'sh "$0" & read go; (sleep 600 &); echo left; exec sleep 600']
+    job = Job(spawn, locks / "a.lock", f"{TAKE}; exec $W", launcher)
+    print(file=job.process.stdin, flush=True)
+    assert job.process.stdout.readline() == "left\n"
+    end(job.owner)
+    running.keeps(job.lock, "paused", 0)
+    running.stop()
+    (locks / "PAUSE").unlink()
+    assert sweep(locks) == {"a.lock": "reaped owner-exited"}
+
+
+@pytest.mark.parametrize("when", ["before the crash", "after the crash"])
+def test_a_restart_forgets_no_child(daemon, spawn, locks, when):
+    running = daemon("-w", locks)
+    job = Job(spawn, locks / "a.lock", f"{TAKE}; sleep .3; setsid $W & wait")
+    if when == "after the crash":
+        end(job.owner)
+        running.keeps(job.lock, "children-running", 0)
+    running.stop()
+    running = daemon("-w", locks)
+    if when == "before the crash":
+        running.keeps(job.lock, "owner-alive", 0)
+        end(job.owner)
+    stays_until_the_work_ends(running, job)
+
+
+def test_a_daemon_that_was_frozen_until_its_buffer_filled_says_so_and_guesses(daemon, spawn, locks):
+    running = daemon("-w", locks, "--interval", "1s")
+    job = Job(spawn, locks / "a.lock", f"{TAKE}; echo $$; read go; $W")
+    running.keeps(job.lock, "owner-alive", 0)
+    running.process.send_signal(signal.SIGSTOP)
+    run(sys.executable, "-c", "import ctypes\nfor _ in range(300_000): ctypes.CDLL(None).prctl(15, b'x')", check=True)
+    print(file=job.process.stdin, flush=True)
+    job.work = int(job.process.stdout.readline())
+    end(job.owner)
+    running.process.send_signal(signal.SIGCONT)
+    until(lambda: "process events were lost" in running.log())
+    stays_until_the_work_ends(running, job, "is probably its child")
+
+
+@pytest.mark.parametrize("rights", ["all", "-all,+net_admin,+dac_override"])
+def test_neither_the_daemon_nor_a_hook_keeps_the_right_to_subscribe(daemon, locks, scratch, rights):
+    hook = ["sh", "-c", f"cat /proc/self/status > {scratch}/new; mv {scratch}/new {scratch}/hook"]
+    config = put(scratch / "reaper.yaml", f"watch: [{{path: {locks}, on_reap: {json.dumps(hook)}}}]")
+    narrowed = [] if rights == "all" else [f"--bounding-set={rights}"]
+    command = ["setpriv", *narrowed, "--inh-caps=+net_admin", "--ambient-caps=+net_admin", *REAPER]
+    pid = daemon("-c", config, command=command).process.pid
+    assert "follows the kernel's process events, so it knows" in reaper("check", "-c", config).stdout
+    put(locks / "a.lock", dead_pid())
+    until((scratch / "hook").exists)
+    for file in [scratch / "hook", *Path(f"/proc/{pid}/task").glob("*/status")]:
+        sets = [line.split() for line in file.read_text().splitlines() if line.startswith("Cap")]
+        assert {name for name, bits in sets if int(bits, 16) & NET_ADMIN} <= {"CapBnd:"} - {
+            rights == "all" and "CapBnd:"
+        }
+    network = "".join(Path("/proc/net", kind).read_text() for kind in ("tcp", "udp", "raw"))
+    sockets = [os.readlink(fd) for fd in Path(f"/proc/{pid}/fd").iterdir() if fd.is_socket()]
+    assert sockets and not [each for each in sockets if f" {each[8:-1]} " in network]
+
+
+@pytest.mark.parametrize(
+    "place", ["setpriv --bounding-set=-net_admin", "unshare --net", "unshare --user --map-root-user"]
+)
+def test_without_the_events_the_daemon_works_and_check_says_why(daemon, locks, place):
+    command = [*place.split(), *REAPER]
+    running = daemon("-w", locks, command=command)
+    gone(put(locks / "a.lock", dead_pid()))
+    assert f"(process {running.process.pid}) follows" not in reaper("check", "-w", locks).stdout
+    assert "that needs CAP_NET_ADMIN" in reaper("check", "-w", locks, command=command).stdout
