@@ -74,7 +74,8 @@ test: test-tools
 
 test-long: test-tools
 	$(NEED) lintian rpm
-	$(PYTEST) --own-hosts $(PARALLEL) -m long $(TESTS)
+	$(PYTEST) --own-hosts $(PARALLEL) -m 'long and not machine' $(TESTS)
+	$(PYTEST) -m 'long and machine' $(TESTS)
 
 # As a container runtime would start it: its own PIDs, and none of root's rights over the machine.
 test-container: test-tools

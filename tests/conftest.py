@@ -12,10 +12,21 @@ import time
 from pathlib import Path
 
 import pytest
-from support import IN_CONTAINER, IN_GUEST, REAPER, ROOT, Journal, put, run, skip_in_a_container, stays, until
+from support import (
+    CLONE_NEWNS,
+    IN_CONTAINER,
+    IN_GUEST,
+    REAPER,
+    ROOT,
+    Journal,
+    put,
+    run,
+    skip_in_a_container,
+    stays,
+    until,
+)
 from support.processes import adopt_orphans, children_of, end_descendants
 
-CLONE_NEWNS = 0x20000
 SPY = [sys.executable, ROOT / "tests/support/spy/reaper"]
 pytest_plugins = [] if IN_GUEST else ["support.own_hosts"]
 _isolated = False

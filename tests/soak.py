@@ -16,7 +16,7 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from support import REAPER, ROOT, logged_reaps, put, reaper, until
+from support import REAPER, ROOT, hide_the_machines_run, logged_reaps, put, reaper, until
 from support.processes import DIES_WITH_ITS_PARENT
 from zoo.ways import WAYS
 
@@ -146,6 +146,7 @@ def soak(scratch, recoveries):
 
 
 if __name__ == "__main__":
+    hide_the_machines_run()
     directory = Path(tempfile.mkdtemp(prefix="reaper-soak-"))
     print(f"If it fails, each daemon's standard error stays in {directory}", flush=True)
     if soak(directory, int(sys.argv[1])):

@@ -1,7 +1,7 @@
 """usage: python tests/bench [SECTION...]
 
 Runs the reaper beside its peers, on the same locks. Sections: sweeps startup scale scan recovery recovery-on-disk
-storm idle churn. CHURN=SECONDS shortens the last. As root, journal entries go to a real, private journald.
+storm idle forks churn. CHURN=SECONDS shortens the last. As root, journal entries go to a real, private journald.
 """
 
 import os
@@ -23,6 +23,7 @@ SECTIONS = {
     "recovery-on-disk": daemon_runs.recovery,
     "storm": daemon_runs.storm,
     "idle": daemon_runs.idle,
+    "forks": daemon_runs.forks,
     "churn": daemon_runs.churn,
 }
 

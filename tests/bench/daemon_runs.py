@@ -6,11 +6,14 @@ import os
 import random
 import signal
 import subprocess
+import sys
 import time
 from pathlib import Path
 from statistics import median, quantiles
 
-from harness import FIRST_RELEASE, REAPER, dead_pids, fill, journald, owners, row, start_owner, status_of
+from harness import FIRST_RELEASE, LAST_RELEASE, REAPER, dead_pids, fill, journald, owners, row, start_owner, status_of
+
+BOTH = ("reaper", [REAPER]), ("release 0.2.0", LAST_RELEASE)
 
 
 @contextlib.contextmanager
@@ -64,19 +67,25 @@ def recovery(scratch):
     report("the kernel hands over an flock", [flock_handover(scratch / "flock") for _ in range(200)])
     with owners(10_000) as pids:
         fill(locks, 10_000, pids)
-        with daemon(locks):
-            first, second = [], []
-            for _ in range(300):  # long enough to run into sweeps
-                pair = {locks / name: start_owner() for name in ("a.lock", "b.lock")}
-                for lock, owner in pair.items():
-                    lock.write_text(f"{owner}\n")
-                time.sleep(chance.uniform(0.02, 0.3))
-                for times, (lock, owner) in zip((first, second), pair.items()):
-                    times.append(kill_to_gone(owner, lock))
-    report("the kernel ends the owner", [ended for ended, _ in first + second])
-    report("reaper", [gone for _, gone in first])
-    report("reaper, right after another reap", [gone for _, gone in second])
-    report("reaper, from the owner's end", [gone - ended for ended, gone in first + second])
+        for name, reaper in BOTH:
+            with daemon(locks, reaper):
+                first, second = recoveries(locks, chance)
+            report("the kernel ends the owner", [ended for ended, _ in first + second])
+            report(name, [gone for _, gone in first])
+            report(f"{name}, right after another reap", [gone for _, gone in second])
+            report(f"{name}, from the owner's end", [gone - ended for ended, gone in first + second])
+
+
+def recoveries(locks, chance):
+    first, second = [], []
+    for _ in range(300):  # long enough to run into sweeps
+        pair = {locks / name: start_owner() for name in ("a.lock", "b.lock")}
+        for lock, owner in pair.items():
+            lock.write_text(f"{owner}\n")
+        time.sleep(chance.uniform(0.02, 0.3))
+        for times, (lock, owner) in zip((first, second), pair.items()):
+            times.append(kill_to_gone(owner, lock))
+    return first, second
 
 
 def one_storm(locks):
@@ -122,12 +131,38 @@ def idle(scratch):
     print("the idle daemon with 10000 live locks of 10000 processes, over two sweeps")
     with owners(10_000) as pids:
         fill(scratch / "locks", 10_000, pids)
-        with daemon(scratch / "locks") as pid:
-            cpu, woken = cpu_seconds(pid), wakeups(pid)
-            time.sleep(20)
-            row("wake-ups in 20 s between two sweeps", wakeups(pid) - woken)
-            time.sleep(40)
-            row("load", f"{(cpu_seconds(pid) - cpu) / 60:.2%} of a core, {status_of(pid, 'VmRSS') / 1024:.0f} MB")
+        for name, reaper in BOTH:
+            with daemon(scratch / "locks", reaper) as pid:
+                cpu, woken = cpu_seconds(pid), wakeups(pid)
+                time.sleep(20)
+                row(f"{name}: wake-ups in 20 s", wakeups(pid) - woken)
+                time.sleep(40)
+                load = (cpu_seconds(pid) - cpu) / 60
+                row(f"{name}: load", f"{load:.2%} of a core, {status_of(pid, 'VmRSS') / 1024:.0f} MB")
+
+
+def busy_seconds():
+    user, nice, system, _, _, irq, softirq = map(int, Path("/proc/stat").read_text().split()[1:8])
+    return (user + nice + system + irq + softirq) / os.sysconf("SC_CLK_TCK")
+
+
+def forks(scratch):
+    """/bin/true is about the cheapest process that there is, so this is about the daemon's highest share."""
+    count, cores = int(os.environ.get("FORKS", 1_000_000)), os.cpu_count()
+    loop = (
+        f"import os\nfor _ in range({count // 5 // cores}): os.waitpid(os.posix_spawn('/bin/true', ['true'], {{}}), 0)"
+    )
+    print(f"every core starts /bin/true as fast as it can, {count} times in all")
+    (scratch / "locks").mkdir()
+    with daemon(scratch / "locks") as pid:
+        row("before", f"{status_of(pid, 'VmRSS') / 1024:.1f} MB")
+        for part in range(1, 6):
+            cpu, busy = cpu_seconds(pid), busy_seconds()
+            for each in [subprocess.Popen([sys.executable, "-c", loop]) for _ in range(cores)]:
+                each.wait()
+            cpu, busy = cpu_seconds(pid) - cpu, busy_seconds() - busy
+            cost = f"{cpu / busy:.2%} of the processor time, {cpu / (count / 5) * 1e6:.1f} µs a process"
+            row(f"after {count * part // 5}", f"{cost}, {status_of(pid, 'VmRSS') / 1024:.1f} MB")
 
 
 def churn(scratch):

@@ -12,8 +12,11 @@ import time
 from pathlib import Path
 
 REAPER = str(Path(sys.executable).with_name("reaper"))
-_RELEASE = Path(__file__).parents[2] / "build/releases/6786e26"
-FIRST_RELEASE = [sys.executable, "-c", f"import sys; sys.path.insert(0, '{_RELEASE}'); import reaper.__main__"]
+_RELEASES = Path(__file__).parents[2] / "build/releases"
+FIRST_RELEASE, LAST_RELEASE = (
+    [sys.executable, "-c", f"import sys; sys.path.insert(0, '{_RELEASES / commit}'); import reaper.__main__"]
+    for commit in ("6786e26", "b874ff9")
+)
 IS_ROOT = os.geteuid() == 0
 _LIFELINE = os.pipe()
 

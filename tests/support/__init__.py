@@ -1,5 +1,6 @@
 """Helpers that all kinds of test share."""
 
+import ctypes
 import json
 import os
 import re
@@ -26,6 +27,7 @@ RELEASES = {
 HOST = os.uname().nodename
 BOOT_ID = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
 HAS_PIDFD = hasattr(os, "pidfd_open")
+CLONE_NEWNS = 0x20000
 ALICE, BOB = 61001, 61002
 _PORTS = (3000, 3306, 5000, 5432, 6379, 8000, 8080, 8443, 8888, 9000, 9090, 9200, 11211, 27017, 443)  # doubtful as PIDs
 SINGLETON = f"import.{'ab' * 32}.lock"
@@ -37,6 +39,13 @@ def run(*command, check=False, timeout=300, **options):
     assert "Traceback" not in done.stderr, done.stderr
     assert not check or done.returncode == 0, done.stdout + done.stderr
     return done
+
+
+def hide_the_machines_run():
+    """As root, keep what the reaper shares below /run to ourselves."""
+    if os.geteuid() == 0 and ctypes.CDLL(None).unshare(CLONE_NEWNS) == 0:
+        run("mount", "--make-rprivate", "/", check=True)
+        run("mount", "-n", "-t", "tmpfs", "-o", "mode=755", "tmpfs", "/run", check=True)
 
 
 def later(seconds):

@@ -126,8 +126,8 @@ def test_a_lock_that_is_still_open_here_blocks_no_later_reap(clients, share, spa
 def test_three_reapers_and_crashing_jobs(clients, share, spawn, daemon, journal, scratch):
     daemons = [daemon("-w", share.path, "--ttl", "1m", "--interval", "1s", command=c.reaper) for c in clients]
     contend = [ROOT / "contender", scratch, "0.05", f"metadata:{share.path}/a.lock"]
-    jobs = [spawn(*client.enter, *contend) for client in clients * 2]
     witness = put(scratch / "witness.log")
+    jobs = [spawn(*client.enter, *contend) for client in clients * 2]
     until(lambda: witness.read_text().count("crashed") >= 60, timeout=300)
     put(scratch / "stop")
     assert [job.wait(120) for job in jobs] == [0] * len(jobs)
@@ -287,22 +287,27 @@ def test_the_creator_owns_a_lock_on_nfs(clients, share, spawn, daemon):
     two.shell(f"touch {share.path}/foreign.lock")
     opener = "fclose(fopen($argv[1], 'r')); fclose(fopen($argv[1], 'a')); echo 'in', PHP_EOL; sleep(600);"
     later = [spawn(*one.enter, "php", "-r", opener, share.path / "foreign.lock", ready=True)]
-    one.shell(f"touch {share.path}/helper.lock")
+    spawn(*one.enter, "sh", "-c", f"touch {share.path}/helper.lock; :").wait()  # a job that finishes
     later.append(spawn(*one.enter, "php", "-r", opener, share.path / "helper.lock", ready=True))
     job = spawn(*one.enter, "php", "-r", CREATE, share.path / SINGLETON, ready=True)
     later.append(spawn(*one.enter, "php", "-r", opener, share.path / SINGLETON, ready=True))
-    (record,) = until(lambda: list(share.on_server.glob(".reaper.owner.*")))
+    (record,) = until(
+        lambda: [each for each in share.on_server.glob(".reaper.owner.*") if "import" in each.read_text()]
+    )
     assert json.loads(record.read_text())["pid"] == job.pid
     for process in later:
         process.kill()
 
-    ownerless = dict.fromkeys(["foreign.lock", "helper.lock"], "kept owner-unknown")
-    assert sweep(share.path, *flags, "--ttl", "1ms", "--ownerless-ttl", "1h", command=two.reaper) == ownerless | {
-        SINGLETON: "kept overdue"
-    }
+    seen_from_two = sweep(share.path, *flags, "--ttl", "1ms", "--ownerless-ttl", "1h", command=two.reaper)
+    assert seen_from_two.pop("helper.lock") in ("kept owner-unknown", "kept foreign-host")  # its job may be on record
+    assert seen_from_two == {"foreign.lock": "kept owner-unknown", SINGLETON: "kept overdue"}
     job.kill()
     share.wait_until_gone(SINGLETON)
     until(lambda: not record.exists())
+    script = spawn(*one.enter, "sh", "-c", f"touch {share.path}/script.lock; sleep 600")
+    until(lambda: any("script.lock" in each.read_text() for each in share.on_server.glob(".reaper.owner.*")))
+    os.killpg(script.pid, signal.SIGKILL)
+    share.wait_until_gone("script.lock")
     assert share.has("foreign.lock") and share.has("helper.lock")
 
 

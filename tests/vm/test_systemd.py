@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 from support import ROOT, SINGLETON, dead_pid, gone, put, reaper, run, stays, until
+from support.jobs import TAKE, Job, end
 
 from vm.cluster import EXPORT, SQUASHED
 from vm.units import CONFIG, show, systemctl
@@ -63,6 +64,18 @@ def test_the_unit_reaps_another_users_locks_anywhere_and_reloads(journal, spawn)
     assert "Removed the stale lock /tmp/locks/a.lock" in run("journalctl", "-x", "-u", "reaper").stdout
     systemctl("stop", "reaper")
     assert (show("Result"), show("ExecMainStatus")) == ("success", "0")
+
+
+def test_the_unit_follows_the_process_events_and_gives_up_the_right_to(locks, scratch, spawn):
+    put(CONFIG, f"watch: [{{path: {locks}, on_reap: [cp, /proc/self/status, {scratch}/hook]}}]")
+    systemctl("start", "reaper")
+    assert f"the daemon (process {show('MainPID')}) follows" in run("reaper", "check").stdout
+    job = Job(spawn, locks / "a.lock", f"{TAKE}; setsid $W &")
+    until(lambda: f"but its child {job.work}" in run("reaper", "status").stdout)
+    end(job.work)
+    until(lambda: (scratch / "hook").exists() and (scratch / "hook").read_text())
+    for status in (scratch / "hook", Path(f"/proc/{show('MainPID')}/status")):
+        assert not int(re.findall(r"CapPrm:\s(\w+)", status.read_text())[0], 16) & 1 << 12
 
 
 def test_the_watchdog_restarts_a_frozen_daemon_and_only_that(locks):

@@ -19,6 +19,7 @@ from support.processes import DIES_WITH_ITS_PARENT, children_of, end_descendants
 SIGNALS = [f"{name} {target}" for target in ("owner", "child", "group") for name in ("TERM", "KILL")]
 WATCHERS = ("unwatched", "daemon", "--once")
 SETTLE = 1.0 if IN_GUEST else 0.06  # for the signal and the daemon to do their worst
+PATIENCE = 10
 WORK = """use Fcntl ":flock"; my ($dir, $seconds) = @ARGV;
 open WITNESS, "<$dir/witness"; open LOG, ">>$dir/log";
 my $first = !-s "$dir/log";
@@ -37,6 +38,14 @@ QUIET = {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL, "stderr": su
 WITHOUT_JOURNAL = os.environ | {"PYTHONPATH": str(ROOT / "tests/support/without_journal")}
 
 
+HAS_EVENTS = os.geteuid() == 0
+RULES = "watch:\n  - {{path: {0}, match: '*.marker', owner: creator, format: marker}}\n  - {{path: {0}}}\ninterval: 1h"
+# 19 other jobs begin with each trial's, in sessions of their own. Once that one is at work, 3 of them leave a helper.
+CROWD = """for n in $(seq 19); do
+    setsid sh -c "read go <&3; [ $n -gt 3 ] && exec sleep 600; nohup sleep 600 &" &
+done 3<&0; echo"""
+
+
 class Cage:
     """One directory for a job's files, with a daemon that watches one of its two lock directories."""
 
@@ -46,15 +55,22 @@ class Cage:
         for directory in (self._watched, self._unwatched):
             directory.mkdir()
             directory.chmod(0o777)
-        with put(scratch / "daemon.log").open("a") as log:
-            command = [*DIES_WITH_ITS_PARENT, *REAPER, "-w", self._watched, "--interval", "1h"]
-            self._daemon = subprocess.Popen(command, **QUIET | {"stderr": log}, env=WITHOUT_JOURNAL)
+            put(directory.with_suffix(".yaml"), RULES.format(directory))
+        if IN_GUEST:  # the real unit
+            subprocess.run(["cp", self._watched.with_suffix(".yaml"), "/etc/reaper/reaper.yaml"], check=True)
+            subprocess.run(["systemctl", "restart", "reaper"], check=True)
+            self._daemon = None
+        else:
+            with put(scratch / "daemon.log").open("a") as log:
+                command = [*DIES_WITH_ITS_PARENT, *REAPER, "-c", self._watched.with_suffix(".yaml")]
+                self._daemon = subprocess.Popen(command, **QUIET | {"stderr": log}, env=WITHOUT_JOURNAL)
+            self._earlier.add(self._daemon.pid)
         canary = put(self._watched / "canary.lock", f"pid=1\nboot_id={'1' * 32}")
         until(lambda: not canary.exists())
 
     @contextlib.contextmanager
-    def holding(self, code, language, watcher, seconds=""):
-        self.lock = (self._watched if watcher == "daemon" else self._unwatched) / f"{time.monotonic_ns()}.lock"
+    def holding(self, code, language, watcher, seconds="", ending="lock"):
+        self.lock = (self._watched if watcher == "daemon" else self._unwatched) / f"{time.monotonic_ns()}.{ending}"
         self.job, self._log = self.directory / "job", put(self.directory / "log")
         self._log.chmod(0o666)
         put(self.directory / "witness")
@@ -63,13 +79,13 @@ class Cage:
         self._started = []
         try:
             yield
-            assert self._daemon.poll() is None
+            assert IN_GUEST or self._daemon.poll() is None
         finally:
             put(self.directory / "finish")
             for process in self._started:
                 process.kill()
                 process.wait()
-            end_descendants(self._earlier | {self._daemon.pid})
+            end_descendants(self._earlier)
             shutil.rmtree(self.directory)
             for path in self.lock.parent.glob(f"*{self.lock.name}*"):
                 subprocess.run(["rm", "-rf", path], check=True)
@@ -103,7 +119,7 @@ class Cage:
         return len(self.runs()) > before
 
     def reaper(self, *arguments):
-        command = [*REAPER, *arguments, "-w", self.lock.parent]
+        command = [*REAPER, *arguments, "-c", self.lock.parent.with_suffix(".yaml")]
         return subprocess.run(command, capture_output=True, text=True, env=WITHOUT_JOURNAL).stdout
 
     def owner(self):
@@ -131,9 +147,14 @@ def send(cage, what):
 
 def trial(cage, way, what, watcher, pause):
     """Returns whether the job ran twice at once, and what became of the lock after it had wholly ended."""
-    with cage.holding(way.code, way.language, watcher):
+    with cage.holding(way.code, way.language, watcher, ending="marker" if way.names_nobody else "lock"):
+        crowd = subprocess.Popen(["sh", "-c", CROWD], **QUIET | {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE})
+        crowd.stdout.readline()
         cage.launch(way.launcher)
         until(cage.runs)
+        crowd.stdin.close()
+        crowd.stdout.close()
+        crowd.wait()
         time.sleep(pause)
         if watcher == "--once" and pause > SETTLE / 2:
             cage.reaper("--once")  # sometimes it has seen the job alive
@@ -147,13 +168,21 @@ def trial(cage, way, what, watcher, pause):
         until(lambda: not cage.processes())
         if watcher == "unwatched":
             return double, ""
-        for _ in range(10):
-            if watcher == "--once":
-                cage.reaper("--once")
-            if not os.path.lexists(cage.lock) or cage.try_again():
-                return double, "freed"
-            time.sleep(SETTLE / 3)
-        return double, "reported" if f"\n{cage.lock}: " in cage.reaper("status") else "STUCK"
+        return double, fate(cage, watcher)
+
+
+def fate(cage, watcher):
+    deadline = time.monotonic() + (PATIENCE if watcher == "daemon" and HAS_EVENTS else 3 * SETTLE)
+    while time.monotonic() < deadline:
+        if watcher == "--once":
+            cage.reaper("--once")
+        if not os.path.lexists(cage.lock) or cage.try_again():
+            return "freed"
+        time.sleep(SETTLE / 3)
+    shown = cage.reaper("status")
+    if f"\n{cage.lock}: " not in shown:
+        return "STUCK"
+    return "kept" if "children-running" in shown else "reported"
 
 
 def contend(cage, code, watcher, seconds, work):

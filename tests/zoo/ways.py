@@ -1,6 +1,9 @@
 """How people write lock code. $L is the lock, and $W the work that it must keep from running twice."""
 
+import shlex
 from typing import NamedTuple
+
+from support.jobs import LIKE_TINI, START_AN_AGENT
 
 AS_CRON_DOES = "$JOB; :"  # every launcher runs in a session of its own
 STAYING_SHELL = "$JOB; exec sleep 600"
@@ -9,6 +12,8 @@ NOBODY = "su -s /bin/sh nobody -c"
 CRON = """exec unshare -m sh -ec 'for d in /run /etc/cron.d /var/spool/cron; do mount -n -t tmpfs -o mode=755 x $d; done
     mount -n --bind /dev/null /etc/crontab; echo "@reboot root $JOB; :" > /etc/cron.d/zoo; exec cron -f'"""
 UNIT = "systemd-run --quiet --collect"
+AS_RUN_PARTS_DOES = "$JOB & sleep .03; (nohup sleep 600 &); wait; exec sleep 600"  # another job leaves a helper
+UNDER_TINI = f"exec {shlex.join(LIKE_TINI)} sh -c '$JOB; :'"
 
 
 class Way(NamedTuple):
@@ -16,7 +21,9 @@ class Way(NamedTuple):
     language: str = "sh"
     launcher: str = AS_CRON_DOES
     needs: str = ""  # root, or a guest with systemd
-    unsafe: tuple[str, ...] = ()  # the signals listed under "What remains" in docs/safety.md
+    also_in_the_guest: bool = False
+    needs_the_events: bool = False  # or it may run twice, as "What remains" in docs/safety.md says
+    names_nobody: bool = False
 
 
 def pid_file(work="$W", **options):
@@ -26,6 +33,17 @@ def pid_file(work="$W", **options):
 def noclobber(work="$W", **options):
     return Way(f"set -C; echo $$ > $L || exit; {work}; rm $L", **options)
 
+
+def ownerless(take, **options):
+    return Way(f"{take} || exit; $W; rm -r $L", names_nobody=True, **options)
+
+
+def apart(code, language="sh", **options):
+    return Way(code, language, needs_the_events=True, **options)
+
+
+TAKE = "set -C; echo $$ > $L || exit"
+TAKE_IN_PYTHON = "with open(L, 'x') as f: f.write(str(os.getpid()))"
 
 WAYS = {
     "pid file": pid_file(),
@@ -50,8 +68,26 @@ WAYS = {
     "noclobber, timeout, a shell that stays": noclobber("timeout 600 $W", launcher=STAYING_SHELL),
     "mkdir": Way("mkdir $L || exit; echo $$ > $L/pid; $W; rm -r $L"),
     "mkdir, trap and xargs": Way("mkdir $L || exit; echo $$ > $L/pid; trap 'rm -r $L' EXIT; echo | xargs $W", "bash"),
-    "mkdir, no pid": Way("mkdir $L || exit; $W; rmdir $L"),
-    "touch": Way("[ -e $L ] && exit; touch $L; $W; rm $L"),
+    "mkdir, no pid": ownerless("mkdir $L"),
+    "touch": ownerless("[ ! -e $L ] && touch $L"),
+    "date >": ownerless("[ ! -e $L ] && date > $L"),
+    "a noclobber subshell": ownerless("(set -C; : > $L)"),
+    "a helper script": ownerless("sh -c 'mkdir $L && :'"),
+    "touch, under cron": ownerless("[ ! -e $L ] && touch $L", launcher=CRON, needs="root", also_in_the_guest=True),
+    "setsid": apart(f"{TAKE}; setsid $W & wait; rm $L"),
+    "under tini -s": noclobber(launcher=UNDER_TINI),
+    "under tini -s, timeout": noclobber("timeout 600 $W", launcher=UNDER_TINI, needs_the_events=True),
+    "under reaper run, timeout": noclobber(
+        "timeout 600 $W", launcher="exec $REAPER run --lock $JOB.outer -- $JOB", needs_the_events=True
+    ),
+    "in one session with other jobs": noclobber(launcher=AS_RUN_PARTS_DOES),
+    "after starting an agent": noclobber(f"{START_AN_AGENT}; sleep 1.1; $W"),
+    "Python, start_new_session": apart(
+        f"{TAKE_IN_PYTHON}\nsubprocess.run(W.split(), start_new_session=True); os.unlink(L)", "python"
+    ),
+    "Python, a PID and then a daemon": apart(
+        f"{TAKE_IN_PYTHON}\nif os.fork(): os._exit(0)\nos.setsid(); subprocess.run(W.split()); os.unlink(L)", "python"
+    ),
     "hard link": Way("echo $$ > $L.$$; ln $L.$$ $L || { rm $L.$$; exit; }; rm $L.$$; $W; rm $L"),
     "symlink": Way("ln -s $(hostname):$$ $L || exit; $W; rm $L"),
     "flock(1)": Way("exec flock -n $L $W"),
@@ -99,10 +135,13 @@ WAYS = {
     ),
     "work under sudo": noclobber("sudo -u nobody $W", needs="root"),
     "all under sudo": noclobber(launcher="sudo -u nobody $JOB; :", needs="root"),
-    "work under su": noclobber(f'{NOBODY} "$W"', needs="root", unsafe=("KILL group",)),
+    "work under su": noclobber(f'{NOBODY} "$W"', needs="root", needs_the_events=True),
     "all under su": noclobber(launcher=f'{NOBODY} "$JOB; :"', needs="root"),
     "under cron": pid_file(launcher=CRON, needs="root"),
     "under cron, timeout": noclobber("timeout 600 $W", launcher=CRON, needs="root"),
+    "under cron, work under su": noclobber(
+        f'{NOBODY} "$W"', launcher=CRON, needs="root", needs_the_events=True, also_in_the_guest=True
+    ),
     "reaper run": Way("exec $REAPER run --lock $L -- sh -c '$W; :'"),
     "reaper run, work under timeout": Way("exec $REAPER run --lock $L -- sh -c 'timeout 600 $W; :'"),
     "reaper run, work under su": Way(f'exec $REAPER run --lock $L -- {NOBODY} "$W"', needs="root"),
