@@ -21,10 +21,12 @@ _WENT_ON = _SECOND
 
 
 class Family:
+    __slots__ = ("__weakref__", "_met_alive", "_suspects", "_tree", "_written_at")
+
     def __init__(self, tree: Tree) -> None:
         self._tree = tree
-        self._suspects: set[Node] = set()  # each process that had the lock's PID, here or in a container
-        self._met_alive: set[Node] = set()
+        self._suspects: tuple[Node, ...] = ()  # each process that had the lock's PID, here or in a container
+        self._met_alive: tuple[Node, ...] = ()
         self._written_at = -inf
         with tree.guard:
             tree.interests.add(self)
@@ -39,10 +41,9 @@ class Family:
             self._written_at = time.monotonic_ns() - seconds_ago * _SECOND
             for latest in filter(None, map(self._tree.find, pids)):
                 for node in filter(None, (latest, latest.earlier)):
-                    if lived_at(node, self._written_at, _SLACK):
-                        self._suspects.add(node)
-                if latest in self._suspects and latest.died == inf:
-                    self._met_alive.add(latest)
+                    if node not in self._suspects and lived_at(node, self._written_at, _SLACK):
+                        self._suspects += (node,)
+                        self._met_alive += (node,) if node.died == inf else ()
 
     def _dead_owners(self) -> list[Node]:
         """The event of an exit can come a moment after the exit."""
@@ -84,7 +85,7 @@ class Family:
         `later` and `earlier` are the containers' processes whose PIDs in there come after and before the owner's.
         """
         with self._tree.guard:
-            if self._met_alive.intersection(self._dead_owners()):
+            if not all(map(is_running, self._met_alive)):
                 return []
             nodes = filter(None, map(self._tree.find, later))
             return [node.pid for node in nodes if self._may_be_an_heir(node, earlier) and is_running(node)]
