@@ -39,9 +39,12 @@ build/vendor/ready: pyproject.toml
 	rm -rf build/pip build/vendor/bin && touch $@
 	test "$$(id -u)" != 0 || chown -R --reference=. build
 
-# Unpacked rather than installed, which would start a Prometheus server.
+# Unpacked rather than installed, which would start a server.
 build/promtool/usr/bin/promtool:
 	$(NEED) --unpack build/promtool promtool prometheus
+
+build/sshd/usr/sbin/sshd:
+	$(NEED) --unpack build/sshd openssh-server
 
 build/producers/ready: $(VENV)/ready
 	command -v npm >/dev/null || $(NEED) npm
@@ -63,8 +66,8 @@ demo: $(VENV)/ready
 	@$(NEED) php-cli
 	@PATH="$(CURDIR)/$(VENV)/bin:$$PATH" docs/examples/demo.sh
 
-test-tools: $(VENV)/ready build/vendor/ready $(RELEASES) build/promtool/usr/bin/promtool
-	$(NEED) php-cli php-symfony-console systemd git procps python3-psutil python3-yaml python3-systemd groff-base btrfs-progs $(ZOO_PACKAGES)
+test-tools: $(VENV)/ready build/vendor/ready $(RELEASES) build/promtool/usr/bin/promtool build/sshd/usr/sbin/sshd
+	$(NEED) php-cli php-symfony-console systemd git procps python3-psutil python3-yaml python3-systemd groff-base btrfs-progs gpg-agent gpgconf openssh-client libwrap0 $(ZOO_PACKAGES)
 	$(TEST_PYTHON) -m compileall -q reaper # or under PYTHONDONTWRITEBYTECODE, each run of the reaper would compile it
 
 # Seen from the machine, the workers' own hosts are containers, so the two kinds of test cannot run side by side.

@@ -5,10 +5,9 @@ The names in `__all__` are the whole public Python surface. Every submodule is p
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from reaper.version import VERSION as _VERSION
 
+TYPE_CHECKING = False  # the command imports nothing until it has put PYTHONPATH last
 if TYPE_CHECKING:
     from reaper.jobs.errors import LockBusy, LockError, LockLost
     from reaper.jobs.holding import Lock, hold
@@ -21,6 +20,6 @@ def __getattr__(name: str) -> object:
     # Loaded on first use, so that a sweep from cron does not pay for it.
     if name not in __all__:
         raise AttributeError(f"module 'reaper' has no attribute {name!r}")
-    from reaper.jobs import holding
+    from reaper.jobs import errors, holding
 
-    return getattr(holding, name)
+    return getattr(holding if name in ("Lock", "hold") else errors, name)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import _thread
 import errno
+import os
 import threading
 from collections.abc import Callable
 from typing import Generic, TypeVar
@@ -10,15 +12,29 @@ from typing import Generic, TypeVar
 _T = TypeVar("_T")
 
 
+def shared_lock() -> threading.Lock:
+    """For a whole module. In a forked child, the thread that held it is no more."""
+    lock = threading.Lock()
+
+    def free() -> None:
+        if lock.locked():
+            lock.release()
+
+    os.register_at_fork(after_in_child=free)
+    return lock
+
+
 class Call(Generic[_T]):
-    def __init__(self, work: Callable[[], _T], on_end: Callable[[], None] = lambda: None, name: str = "call") -> None:
+    def __init__(self, work: Callable[[], _T], on_end: Callable[[], None] = lambda: None) -> None:
         """Begins at once. Raises OSError if there is no thread to spare."""
         self._work, self._on_end = work, on_end
-        self._ended = threading.Event()
+        self._has_ended, self._running = False, threading.Lock()
         self._error: BaseException | None = None
+        self._running.acquire()
         try:
-            # A daemon thread does not keep the process from exiting.
-            threading.Thread(target=self._run, name=name, daemon=True).start()
+            # Unlike Thread.start, this is one step, which an exception from a signal handler cannot break in two.
+            # Nor does such a thread keep the process from exiting.
+            _thread.start_new_thread(self._run, ())
         except RuntimeError as error:
             raise OSError(errno.EAGAIN, str(error)) from None
 
@@ -27,16 +43,19 @@ class Call(Generic[_T]):
             self._result = self._work()
         except BaseException as error:
             self._error = error
-        self._ended.set()
+        self._has_ended = True
+        self._running.release()
         self._on_end()
 
     def has_ended(self, within: float | None = 0) -> bool:
         """With None, it waits for as long as that takes."""
-        return self._ended.wait(within if within is None else max(within, 0))
+        if not self._has_ended and self._running.acquire(timeout=-1 if within is None else max(within, 0)):
+            self._running.release()
+        return self._has_ended
 
     def result(self) -> _T:
         """Waits for the end, and raises what the call raised."""
-        self._ended.wait()
+        self.has_ended(within=None)
         if self._error:
             raise self._error
         return self._result

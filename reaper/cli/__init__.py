@@ -44,5 +44,10 @@ def _dispatch(arguments: list[str]) -> int:
         from reaper.linux import kernel_locks
 
         kernel_locks.read_the_table_ahead()
+    if command == "run":  # bash stops a script at Ctrl-C only if its command dies of that signal
+        import signal
+
+        if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+            signal.signal(signal.SIGINT, signal.SIG_DFL)
     status: int = import_module(f"reaper.cli.{command}").main(arguments)
     return status

@@ -46,7 +46,7 @@ class Paths:
             earlier = self._looks.get(watch.path)
             if watch.path not in self._settled and (earlier is None or earlier.has_ended()):
                 with suppress(OSError):  # short of threads, the path stays as it was
-                    self._looks[watch.path] = Call(partial(self._look_at, watch, hangs), name="paths")
+                    self._looks[watch.path] = Call(partial(self._look_at, watch, hangs))
         for path, look in self._looks.items():
             limit = patience if has_wildcard(path) else min(patience, PLAIN_PATIENCE)
             look.has_ended(within=began + limit - time.monotonic())

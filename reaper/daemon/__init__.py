@@ -170,7 +170,7 @@ class Daemon:
             # The writer gets only numbers, since a reload may change the workers while it waits for its disk.
             write = partial(self._write_metrics, self._metrics, measure(summaries, self._hooks.failures))
             with suppress(OSError):  # short of threads; the next report tries again
-                self._metrics_writer = Call(write, name="metrics")
+                self._metrics_writer = Call(write)
 
     def _report_gaps(self) -> None:
         if self._tree and self._tree.gaps > self._gaps:

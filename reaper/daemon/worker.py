@@ -173,7 +173,7 @@ class Worker(threading.Thread):
         if not self._agenda.awaits_exits:
             return None
         try:
-            reading = Call(kernel_locks.Table, on_end=self._agenda.wake, name="kernel locks")
+            reading = Call(kernel_locks.Table, on_end=self._agenda.wake)
         except OSError:
             return None
         while not reading.has_ended():

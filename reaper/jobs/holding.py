@@ -5,20 +5,19 @@ from __future__ import annotations
 import functools
 import inspect
 import os
-import sys
 import threading
 import time
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from math import inf
 from typing import TYPE_CHECKING, Any, TypeVar, Union, cast
 
-from reaper.jobs import tree
-from reaper.jobs.errors import LockBusy, LockError, LockLost
-from reaper.jobs.guard import Guard
+from reaper.background import Call
+from reaper.jobs.errors import LockLost
+from reaper.jobs.held import Held
 from reaper.jobs.lease import Lease
-from reaper.jobs.turn import Terms, Turn
-from reaper.linux import machine, processes
+from reaper.jobs.turn import Terms
 from reaper.text import parse_duration
 
 if TYPE_CHECKING:
@@ -27,7 +26,8 @@ if TYPE_CHECKING:
     Duration = Union[float, str, timedelta]
 
 _F = TypeVar("_F", bound=Callable[..., Any])
-_holders: dict[str, tuple[int, int, object]] = {}  # by real path: the process, its thread, and its asyncio task if any
+_T = TypeVar("_T")
+_PATIENCE = 2.0
 
 
 class Lock:
@@ -57,116 +57,86 @@ def hold(
     ttl: Duration = "5m",
     wait: Duration | None = 0,
     min_interval: Duration | None = None,
+    expect_every: Duration | None = None,
 ) -> _Hold:
     """Hold the lock at `path` for a `with` or `async with` block, or while a decorated function runs.
 
     `ttl` is how long other hosts wait for a heartbeat, which a background thread sends. `wait` is how long to wait for
     a busy lock, with None for ever. `min_interval` refuses the lock if it was taken on any host less than that long
-    ago. Each is seconds, a timedelta, or text such as "90s". A stale lock in the way is removed and journalled.
+    ago. `expect_every` has the job reported once it has not succeeded for that long. Each is seconds, a timedelta, or
+    text such as "90s". A stale lock in the way is removed and journalled.
 
     Raises LockBusy if someone else has the lock or it is too soon, and LockError if it cannot be taken or released.
     """
-    return _Hold(path, ttl, wait, min_interval)
+    return _Hold(path, ttl, wait, min_interval, expect_every)
 
 
-class _Held:
-    """From the first try to the release."""
+class _Exit:
+    """A signal can strike before the first line of `__exit__`, or after the last of `__enter__`, where no `try` helps.
 
-    def __init__(self, terms: Terms, task: object) -> None:
-        self._key, self._holder = os.path.realpath(terms.lock), (os.getpid(), threading.get_ident(), task)
-        holder = _holders.get(self._key)
-        if holder and holder[:2] == self._holder[:2] and (task is None or holder[2] in (None, task)):
-            message = f"{terms.lock} is already held by this very caller, and `hold` is not re-entrant"
-            raise LockBusy(message, os.getpid(), machine.host_name())
-        # Anyone can read a lock, and an argument may be a password.
-        owner = {
-            "pid": os.getpid(),
-            "start_ticks": processes.start_ticks("self"),
-            "command": "".join(sys.argv[:1])[:500],
-        }
-        self.turn = Turn(terms, owner)
+    But a `with` statement fetches `__exit__` first, and drops it last. So it gets one whose end also ends the hold.
+    """
 
-    def begin(self) -> Lock:
-        _holders[self._key], self._began = self._holder, machine.uptime()
-        self._guard = Guard(self.turn.lease)
-        return Lock(self.turn.lease)
-
-    def end(self, error: BaseException | None) -> None:
-        if os.getpid() != self._holder[0]:  # a forked child does not own it
-            return
-        _holders.pop(self._key, None)
-        if isinstance(error, (SystemExit, KeyboardInterrupt)) and self._children_run():
-            threading.Thread(target=self._release_after_the_children, daemon=True).start()
-            return
-        try:
-            self._release(failed=error is not None)
-        except LockError:
-            if error is None:  # the caller's own error matters more
-                raise
-
-    def _children_run(self) -> bool:
-        """Those that were started inside the block."""
-        for pid in tree.members():
-            state, session = processes.status(pid, b"State", b"NSsid") or (b"zombie", b"0")
-            is_new = (processes.start_ticks(pid) or 0) >= int(self._began * processes.TICKS_PER_SECOND)
-            if is_new and b"zombie" not in state and int(session.split()[-1]) != self._guard.session:
-                return True
-        return False
-
-    def _release_after_the_children(self) -> None:
-        while self._children_run():
-            time.sleep(0.2)
-        with suppress(LockError):
-            self._release(failed=True)
-
-    def _release(self, failed: bool) -> None:
-        self._guard.dismiss()
-        self.turn.end("exited", int(failed), machine.uptime() - self._began)
+    def __get__(self, hold: _Hold | None, kind: object) -> Callable[[object, BaseException | None, object], None]:
+        if hold is None:  # as for ExitStack
+            return cast(Any, _Hold.leave)  # type: ignore[no-any-return]
+        leave = functools.partial(_Hold.leave, hold)
+        hold.exits[threading.get_ident()] = weakref.ref(leave)
+        return leave
 
 
 class _Hold:
     def __init__(self, path: str | os.PathLike[str], *durations: Duration | None) -> None:
         self._path, self._durations = path, durations
-        self._held: list[_Held] = []
+        self._held: list[Held] = []
+        self.exits: dict[int, Callable[[], object]] = {}  # by thread
 
-    def _prepare(self, task: object) -> tuple[_Held, float]:
-        ttl, wait, min_interval = (None if value is None else _seconds(value) for value in self._durations)
-        terms = Terms(os.path.abspath(self._path), ttl or 0, min_interval=min_interval)
-        return _Held(terms, task), inf if wait is None else wait
+    def _prepare(self, task: object) -> Held:
+        ttl, wait, min_interval, expect_every = (None if each is None else _seconds(each) for each in self._durations)
+        terms = Terms(os.path.abspath(self._path), ttl or 0, min_interval=min_interval, expect_every=expect_every)
+        return Held(terms, inf if wait is None else wait, task)
 
     def __enter__(self) -> Lock:
-        held, wait = self._prepare(None)
-        held.turn.take(wait, time.sleep)
-        self._held.append(held)
-        return held.begin()
+        held = self._prepare(None)
+        if leave := self.exits.pop(threading.get_ident(), lambda: None)():
+            weakref.finalize(leave, _abandon, held).atexit = False
+        del leave  # or a traceback would keep it
+        try:
+            while (seconds := Call(held.try_once).result()) is not None:
+                time.sleep(seconds)
+            self._held.append(held)
+            return Lock(held.lease)
+        except BaseException:
+            _abandon(held)
+            raise
 
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self._held.pop().end(None if isinstance(error, GeneratorExit) else error)
+    def leave(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        held = self._held.pop()
+        if held.needs_ending:
+            Call(functools.partial(held.end, _failure(error))).result()
+
+    __exit__ = _Exit()
 
     async def __aenter__(self) -> Lock:
         import asyncio
 
-        held, wait = self._prepare(asyncio.current_task())
-        tries = held.turn.tries(wait)
-        while True:
-            attempt = asyncio.ensure_future(asyncio.to_thread(next, tries, None))  # the mount may be slow
-            try:
-                seconds = await asyncio.shield(attempt)
-            except asyncio.CancelledError:
-                with suppress(LockError):  # the try that was under way may still get the lock
-                    if await attempt is None:
-                        await asyncio.to_thread(held.turn.lease.release)
-                raise
-            if seconds is None:
-                self._held.append(held)
-                return held.begin()
-            await asyncio.sleep(seconds)
+        held = self._prepare(asyncio.current_task())
+        try:
+            while (seconds := await _in_a_thread(held.try_once)) is not None:
+                await asyncio.sleep(seconds)
+        except GeneratorExit:  # we may not await anything now
+            _abandon(held)
+            raise
+        except BaseException as error:
+            await _in_a_thread(functools.partial(held.end, error))
+            raise
+        self._held.append(held)
+        return Lock(held.lease)
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        import asyncio
-
-        ending = None if isinstance(error, GeneratorExit) else error
-        await asyncio.shield(asyncio.get_running_loop().run_in_executor(None, self._held.pop().end, ending))
+        held = self._held.pop()
+        if held.needs_ending:
+            await _in_a_thread(functools.partial(held.end, _failure(error)))
 
     def __call__(self, function: _F) -> _F:
         """A generator's or a coroutine's body runs only after the call has returned, so each needs its own wrapper."""
@@ -207,6 +177,28 @@ class _Hold:
         elif inspect.isgeneratorfunction(function):
             wrapper = generator
         return cast(_F, functools.wraps(function)(wrapper))
+
+
+def _failure(error: BaseException | None) -> BaseException | None:
+    return None if isinstance(error, GeneratorExit) else error
+
+
+def _abandon(held: Held) -> None:
+    """If a try is under way on a slow mount, the thread gives the lock back without us."""
+    if held.needs_ending:
+        Call(functools.partial(held.end, InterruptedError())).has_ended(within=_PATIENCE)
+
+
+async def _in_a_thread(step: Callable[[], _T]) -> _T:
+    """The step runs to its end however often we are cancelled, and `asyncio.run` waits for that."""
+    import asyncio
+
+    def outcome() -> Call[_T]:
+        call = Call(step)  # it keeps any error, which nobody may be left to hear
+        call.has_ended(within=None)
+        return call
+
+    return (await asyncio.shield(asyncio.get_running_loop().run_in_executor(None, outcome))).result()
 
 
 def _seconds(value: Duration) -> float:

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import os
 import signal
-import struct
 import threading
 import time
 from contextlib import suppress
-from enum import IntEnum
+from functools import partial
 from math import inf
 from typing import NamedTuple
 
 from reaper import own_files
 from reaper.jobs import tree
+from reaper.jobs.channel import Channel, News
 from reaper.jobs.errors import Blocked, LockBusy, LockError
 from reaper.jobs.lease import Lease
 from reaper.jobs.log import Log
+from reaper.jobs.remains import Remains
 from reaper.jobs.turn import Terms, Turn
 from reaper.linux import machine, processes, snapshots
 from reaper.report import journal
@@ -24,8 +25,7 @@ from reaper.report.journal import Event
 from reaper.text import duration
 
 TIMED_OUT, FAILED = 124, 125  # as timeout(1)
-NEWS_SIZE = 8
-_LOSS_GRACE = 0.1  # of the TTL, between TERM and KILL
+LOSS_GRACE = 0.1  # of the TTL, between TERM and KILL
 _TAKEN_GRACE = 0.2  # seconds: the lock is free for anyone already
 _STRAGGLERS = 0.2  # seconds that the caller waits for the rest of a job whose main process has ended
 
@@ -46,17 +46,6 @@ class Plan(NamedTuple):
         return self.terms.lock
 
 
-class News(IntEnum):
-    """From the keeper to the wrapper, each with a number."""
-
-    JOB, STOPPED, EXITED, ANSWER = range(4)
-
-    @classmethod
-    def unpack(cls, message: bytes) -> tuple[News, int]:
-        kind, number = struct.unpack("ii", message)
-        return cls(kind), number
-
-
 class _Stopped(Exception):
     pass
 
@@ -66,25 +55,31 @@ class _Abandoned(Exception):
 
 
 class Keeper:
-    def __init__(self, plan: Plan, job: int, gate: int, news: int, counts_file: str) -> None:
+    def __init__(self, plan: Plan, job: int, gate: int, channel: Channel, remains: Remains, counts_file: str) -> None:
         """The lock's path, written to `gate`, lets the job start. Closing it sends the job away."""
-        self._plan, self._job, self._gate, self._news = plan, job, gate, news
+        self._plan, self._job, self._gate = plan, job, gate
+        self._channel, self._remains = channel, remains
         self._log = Log(plan.lock, plan.command, counts_file)
         self._changed = threading.Event()
         self._status: int | None = None  # of the job's main process
-        self._ended = False  # so has every other
-        self._answered = False
+        self._has_quit = False  # that has ended by itself
+        self._ended = False  # every process has ended
+        self._answered = self._was_stopped = False
 
-    def run(self) -> None:
+    def run(self, callers_descriptors: list[int]) -> None:
+        owner = self._owner()
+        os.setsid()  # out of reach of the terminal, and of a signal to the caller's group
         nowhere = os.open(os.devnull, os.O_RDWR)
         for fd in (0, 1):
             os.dup2(nowhere, fd)
-        self._tell(News.JOB, self._job)
-        owner = self._owner()
+        self._channel.tell(News.JOB, self._job)
         # A thread of its own, so that the wrapper hears of the job even while a hung mount holds up this one.
         threading.Thread(target=self._collect, daemon=True).start()
         try:
             self._log.open(self._plan.log)
+            for fd in callers_descriptors:  # it may wait for the other end of one to close
+                os.close(fd)
+            self._channel.wait_for_the_wrapper()  # until it is ready to pass on signals
             turn = Turn(self._plan.terms, owner)
             turn.take(self._plan.wait, self._pause)
         except _Stopped:
@@ -110,10 +105,12 @@ class Keeper:
 
     def _owner(self) -> dict[str, object]:
         numbered_alike = machine.proc_is_ours()
+        # Release 0.1.0 knows a job's children only by their group. The caller's other processes only delay its reap.
+        group = {"process_group": os.getpgrp() or None, "process_group_of": "caller"}
         return {
             "pid": self._job,
             "start_ticks": processes.start_ticks(self._job) if numbered_alike else None,
-            **({"process_group": self._job} if self._plan.children == "wait" else {"children": "ignore"}),
+            **(group if self._plan.children == "wait" else {"children": "ignore"}),
             "keeper_pid": os.getpid(),
             "keeper_start_ticks": processes.start_ticks("self"),
             "command": self._plan.command[0][:500],  # anyone can read a lock, and an argument may be a password
@@ -122,18 +119,20 @@ class Keeper:
     def _collect(self) -> None:
         with suppress(ChildProcessError):
             while True:
-                pid, status = os.waitpid(-1, os.WUNTRACED)
-                if pid != self._job or self._status is not None:
-                    continue
-                if os.WIFSTOPPED(status):
-                    self._tell(News.STOPPED, os.WSTOPSIG(status))
-                else:
-                    code = os.waitstatus_to_exitcode(status)
-                    self._status = code if code >= 0 else 128 - code
-                    self._tell(News.EXITED, self._status)
-                    self._changed.set()
+                pid, status = os.wait()
+                if pid == self._job and self._status is None:
+                    self._note_the_end_of_the_main_process(os.waitstatus_to_exitcode(status))
+                self._changed.set()
         self._ended = True
         self._changed.set()
+
+    def _note_the_end_of_the_main_process(self, code: int) -> None:
+        if code < 0:
+            self._channel.tell(News.KILLED, -code)
+        self._was_stopped = self._channel.is_job_warned
+        self._has_quit = code >= 0 and not self._was_stopped
+        self._status = code if code >= 0 else 128 - code
+        self._channel.tell(News.EXITED, self._status)
 
     def _sleep(self, seconds: float) -> None:
         if self._changed.wait(max(seconds, 0)):
@@ -141,7 +140,9 @@ class Keeper:
 
     def _pause(self, seconds: float) -> None:
         self._sleep(seconds)
-        if self._status is not None or machine.readable([self._news], 0):  # a pipe with no reader shows as ready
+        # A run that is suspended must not take the lock. Without a pause, we may have it already.
+        is_wanted = self._channel.wait_for_the_wrapper() if seconds else self._channel.has_a_wrapper()
+        if self._status is not None or not is_wanted:
             raise _Abandoned
         if _stops_us(self._plan.stop_file):
             raise _Stopped
@@ -149,16 +150,21 @@ class Keeper:
     def _keep(self, turn: Turn, lease: Lease) -> None:
         self._log.offer_counts()
         lease.on_loss = self._changed.set
-        began = time.monotonic()
+        lease.on_beat = partial(self._tell_of_the_lease, lease)
+        self._tell_of_the_lease(lease)
+        self._began = machine.uptime()
+        self._channel.times_out = self._began + (self._plan.timeout or inf)
         if not lease.why_lost():
             with suppress(BrokenPipeError):
                 os.write(self._gate, os.fsencode(lease.path))
         os.close(self._gate)
         self._log.write_aside(Event.STARTED, f"started as PID {self._job}", {"JOB_PID": self._job})
-        outcome, why = self._supervise(lease, began + (self._plan.timeout or inf))
-        took = time.monotonic() - began
-        status = self._exit_status(outcome)
-        ending = f"was stopped ({why})" if why else f"exited with status {status}"
+        outcome, why = self._supervise(turn, lease)
+        took, ending = machine.uptime() - self._began, f"was stopped ({why})"
+        if self._status is not None and not self._was_stopped:  # the run's result is that of its main process
+            outcome, ending = "exited", f"exited with status {self._status}"
+            ending += f", and what it left running was stopped ({why})" if why else ""
+        status = {"timeout": TIMED_OUT, "lock-lost": FAILED}.get(outcome, self._status or 0)
         if why:
             journal.complain(f"{lease.path}: the job was stopped: {why}")
         try:
@@ -172,55 +178,65 @@ class Keeper:
         self._log.finish(f"{ending} after {duration(took)}", fields, failed=bool(status or why))
         self._answer(status)
 
-    def _exit_status(self, outcome: str) -> int:
-        if outcome == "exited" or self._answered:  # once the caller has the main process's status, that is the job's
-            return self._status or 0
-        if outcome == "timeout":
-            return TIMED_OUT
-        return FAILED
+    def _tell_of_the_lease(self, lease: Lease) -> None:
+        self._channel.lease_ends = machine.uptime() + lease.time_left()
 
-    def _supervise(self, lease: Lease, deadline: float) -> tuple[str, str]:
-        answer_at = inf
+    def _is_over(self) -> bool:
+        """After a kill, even a daemon may be the work itself."""
+        return self._ended or (self._has_quit and not self._remains.has_work())
+
+    def _supervise(self, turn: Turn, lease: Lease) -> tuple[str, str]:
+        main_ended = inf
         while True:
-            now = time.monotonic()
+            now, is_over = machine.uptime(), self._is_over()
+            is_over = is_over or (self._status is not None and self._plan.children == "ignore")
             if why := lease.why_lost():
                 self._stop(lease)
                 return "lock-lost", why
-            if self._ended or (self._status is not None and self._plan.children == "ignore"):
+            if is_over and not self._was_stopped:
                 return "exited", ""
-            if now >= deadline:
+            if now >= self._channel.times_out:
                 self._stop(lease)
                 return "timeout", f"it ran past its timeout of {duration(self._plan.timeout or 0)}"
-            if self._status is not None and not self._answered:
-                answer_at = min(answer_at, now + _STRAGGLERS)
-                if now >= answer_at:  # as with flock(1), the caller need not wait for what runs on in the background
-                    self._answer(self._status)
-                    os.dup2(1, 2)
-                    answer_at = inf
-            self._sleep(min(lease.time_left(), deadline - now, answer_at - now, 1.0))
+            if is_over:  # the wrapper went by the lease as it last heard of it
+                return "lock-lost", "its heartbeat came too late"
+            seconds = min(lease.time_left(), self._channel.times_out - now, 1.0)
+            if self._status is not None:
+                main_ended = min(main_ended, now)
+                seconds = min(seconds, 0.01 + (now - main_ended) / 4)  # no event tells when one becomes a daemon
+                if now >= main_ended + _STRAGGLERS and not (self._answered or self._was_stopped):
+                    self._let_the_caller_go(turn, self._status, main_ended - self._began, min(lease.time_left(), 1.0))
+            self._sleep(seconds)
+
+    def _let_the_caller_go(self, turn: Turn, status: int, took: float, patience: float) -> None:
+        """As with flock(1), it need not wait for what runs on in the background."""
+        turn.note_result("exited", status, took, within=patience)
+        self._answer(status)
+        os.dup2(1, 2)
 
     def _stop(self, lease: Lease) -> None:
         """TERM, then KILL. A lost lock cuts the grace short, since another job may soon start."""
         kill_at = time.monotonic() + self._plan.kill_after
-        tree.send(signal.SIGTERM)
-        while not self._ended:
+        if not self._channel.is_job_warned:
+            self._channel.note_warning()
+            tree.send(signal.SIGTERM, self._work())
+        while not self._is_over():
             now = time.monotonic()
             if lease.why_lost():
                 lapsed = lease.time_left() <= 0
-                kill_at = min(kill_at, now + (lease.time_left() + lease.ttl * _LOSS_GRACE if lapsed else _TAKEN_GRACE))
+                kill_at = min(kill_at, now + (lease.time_left() + lease.ttl * LOSS_GRACE if lapsed else _TAKEN_GRACE))
             if now >= kill_at:
-                tree.send(signal.SIGKILL)
+                tree.send(signal.SIGKILL, self._work())
             self._sleep(0.01 if now < kill_at + 1 else 0.5)
 
-    def _tell(self, kind: News, number: int) -> None:
-        with suppress(BrokenPipeError):
-            os.write(self._news, struct.pack("ii", kind, number))
+    def _work(self) -> set[int]:
+        return self._remains.work() if self._has_quit else tree.members()
 
     def _answer(self, status: int) -> None:
         """Let the wrapper exit."""
         if not self._answered:
             self._answered = True
-            self._tell(News.ANSWER, status)
+            self._channel.tell(News.ANSWER, status)
 
 
 def _stops_us(stop_file: str) -> bool:

@@ -43,6 +43,7 @@ class Lease:
             raise LockError(f"{self.path} cannot be a lock: it is {why}")
         self.content = b""
         self.on_loss: Callable[[], None] = lambda: None
+        self.on_beat: Callable[[], None] = lambda: None
         self._pid = os.getpid()
         # Shared with forked workers, which have no heartbeat thread to tell them of a loss.
         self._state = memoryview(mmap.mmap(-1, 16)).cast("d")
@@ -114,6 +115,7 @@ class Lease:
                         self._state[_ENDED] = not self.beat(directory, touch)
                     if touch and not self.why_lost():
                         self._state[_CONFIRMED] = before
+                        self.on_beat()
             if self.why_lost():
                 self.on_loss()
                 return
@@ -143,7 +145,7 @@ class Lease:
         """Gives up after a while on a hung mount, where the lock is left to expire."""
         patience = max(tokens.PATIENCE + 5, min(self.time_left(), _LONGEST_RELEASE))
         try:
-            releasing = Call(partial(self._release, last_words), name="release")
+            releasing = Call(partial(self._release, last_words))
             if not releasing.has_ended(within=2.0 if self._expired else patience):
                 raise OSError("its file system does not answer")
             releasing.result()

@@ -49,7 +49,7 @@ class Log:
 
     def write_aside(self, event: Event, message: str, fields: Fields) -> None:
         """For while the job runs: a log on a hung mount must not keep us from stopping it."""
-        self._writer = Call(partial(self.write, event, message, fields), name="log")
+        self._writer = Call(partial(self.write, event, message, fields))
 
     def finish(self, message: str, fields: Fields, failed: bool) -> None:
         if self._writer:

@@ -10,7 +10,7 @@ from contextlib import suppress
 from reaper import compat
 from reaper.linux import processes
 
-_PR_SET_CHILD_SUBREAPER = 36
+_PR_SET_CHILD_SUBREAPER, _PR_GET_CHILD_SUBREAPER = 36, 37
 
 
 def adopt_orphans() -> None:
@@ -18,6 +18,14 @@ def adopt_orphans() -> None:
 
     if ctypes.CDLL(None, use_errno=True).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) != 0:
         raise OSError(ctypes.get_errno(), "cannot become the subreaper of the job")
+
+
+def adopts_orphans() -> bool:
+    import ctypes
+
+    does = ctypes.c_int()
+    ctypes.CDLL(None).prctl(_PR_GET_CHILD_SUBREAPER, ctypes.byref(does), 0, 0, 0)
+    return bool(does.value)
 
 
 def members() -> set[int]:
@@ -30,11 +38,16 @@ def members() -> set[int]:
     return processes.descendants(ours) - ours
 
 
-def send(number: int, spared: Set[int] = frozenset()) -> bool:
-    """Returns whether any live process got the signal."""
-    family, reached = members() - processes.descendants(set(spared)) if spared else members(), False
-    parents = {*family, int(os.readlink("/proc/self"))}
-    for pid in family:
+def our_number(pid: int, field: bytes) -> int | None:
+    """Its `NSpid`, `NSpgid` or `NSsid`, in our own PID namespace."""
+    depth = len(processes.status_numbers(int(os.readlink("/proc/self")), b"NSpid"))
+    return next(iter(processes.status_numbers(pid, field)[depth - 1 :]), None)
+
+
+def send(number: int, chosen: Set[int]) -> bool:
+    """To those that are still members. Returns whether any live process got the signal."""
+    parents, reached = {*members(), int(os.readlink("/proc/self"))}, False
+    for pid in chosen:
         with suppress(OSError):
             fd = os.open(f"/proc/{pid}", os.O_RDONLY | os.O_DIRECTORY)  # unlike its number, this stays that process
             try:
@@ -54,8 +67,7 @@ def _signal(pid: int, fd: int, number: int) -> None:
     except ProcessLookupError:
         raise
     except OSError:  # no pidfd here
-        depth = len(processes.status_numbers(int(os.readlink("/proc/self")), b"NSpid"))
-        ours = processes.status_numbers(pid, b"NSpid")[depth - 1 : depth]
+        ours = our_number(pid, b"NSpid")
         os.stat("stat", dir_fd=fd)  # fails once that very process has gone
-        for each in ours:
-            os.kill(each, number)
+        if ours:
+            os.kill(ours, number)

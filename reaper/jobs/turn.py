@@ -6,9 +6,11 @@ import os
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import partial
 from math import inf
 from typing import NamedTuple
 
+from reaper.background import Call
 from reaper.jobs.errors import Blocked, LockBusy, LockError, TooSoon
 from reaper.jobs.lease import Lease
 from reaper.linux import machine
@@ -46,6 +48,7 @@ class Turn:
         self._terms, self._owner = terms, owner
         self._directory, self._name = os.path.split(terms.lock)
         self._has_record = bool(terms.min_interval or terms.expect_every)
+        self._noting: Call[None] | None = None
         self.lease = Lease(terms.lock, terms.ttl)
 
     def take(self, wait: float, pause: Callable[[float], None]) -> None:
@@ -79,12 +82,21 @@ class Turn:
             self.lease.release()
             raise
 
+    def note_result(self, outcome: str, status: int, took: float, within: float) -> None:
+        """Ahead of the release, for a job whose main process has ended while other work runs on."""
+        with suppress(OSError):  # short of threads; `end` notes it
+            self._noting = Call(partial(self._finish, outcome, status, took))
+            self._noting.has_ended(within)
+
     def end(self, outcome: str, status: int, took: float) -> None:
+        self.lease.release(self._noting.result if self._noting else partial(self._finish, outcome, status, took))
+
+    def _finish(self, outcome: str, status: int, took: float) -> None:
         def finished(record: JobRecord) -> JobRecord:
             success = record.now if (outcome, status) == ("exited", 0) else record.last_success
             return record._replace(outcome=outcome, exit_status=status, duration=round(took, 3), last_success=success)
 
-        self.lease.release(lambda: self._update(finished))
+        self._update(finished)
 
     def _try_slots(self) -> LockBusy | None:
         refusals = []
@@ -119,9 +131,8 @@ class Turn:
 
     def _started(self, record: JobRecord) -> JobRecord:
         self._check_interval(record)
-        fresh = JobRecord(
-            record.path, record.now, record.since, self._terms.expect_every, record.now, machine.host_name()
-        )
+        expect_every = self._terms.expect_every or record.expect_every  # a run by hand must not end the alarm
+        fresh = JobRecord(record.path, record.now, record.since, expect_every, record.now, machine.host_name())
         return fresh._replace(last_success=record.last_success)
 
     def _update(self, change: Callable[[JobRecord], JobRecord]) -> None:

@@ -1,76 +1,89 @@
-"""`reaper run`: three processes, so that killing any one of them cannot let a second job in.
+"""`reaper run`: three processes, so that killing or stopping any one of them cannot let a second job in.
 
-- The wrapper, which the caller sees, only passes on signals, the terminal and the exit status.
-- Its child, the keeper (keeper.py), takes the lock and stays until all its descendants have ended.
-- The keeper's child is the job. It has a process group of its own, and waits at a gate until the lock is taken.
+- The wrapper, which the caller sees, passes on signals and the exit status, and stands in for a keeper that fails.
+- Its child, the keeper (keeper.py), takes the lock and holds it until the job has ended. It has a session of its own.
+- The keeper's child is the job. It stays in the caller's process group, and waits at a gate until the lock is taken.
 """
 
 from __future__ import annotations
 
-import errno
 import fcntl
 import os
 import signal
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import NoReturn
 
-from reaper.jobs import tree
-from reaper.jobs.keeper import FAILED, NEWS_SIZE, Keeper, News, Plan
-from reaper.linux import machine
+from reaper.jobs import launching, tree
+from reaper.jobs.channel import Channel, News
+from reaper.jobs.keeper import FAILED, LOSS_GRACE, TIMED_OUT, Keeper, Plan
+from reaper.jobs.remains import Remains
+from reaper.jobs.witness import Witness
+from reaper.linux import machine, processes
+from reaper.linux.processes import Presence
 from reaper.report import journal
 
 _KEEPER_PATIENCE = 20.0  # longer than a release usually takes
+_KEEPERS_HEAD_START = 0.25  # or less under a short TTL
+_LAST_WORD = 5.0  # for a keeper whose job we had to kill
 _FORWARDED = {
     signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM,
-    signal.SIGTSTP, signal.SIGCONT, signal.SIGWINCH,
+    signal.SIGWINCH,
 }  # fmt: skip
 
 
 def run(plan: Plan) -> int:
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it is ignored, there is no status to wait for
-    watched = {number for number in _FORWARDED if signal.getsignal(number) != signal.SIG_IGN} | {signal.SIGIO}
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, watched | {signal.SIGTTOU})
+    forwarded = {number for number in _FORWARDED if signal.getsignal(number) != signal.SIG_IGN}
+    blocked = signal.pthread_sigmask(signal.SIG_BLOCK, forwarded | {signal.SIGIO})
+    ignored, callers_descriptors = launching.ignored_by_the_caller(), _inherited_descriptors()
     counts_file = os.path.join(os.environ.get("TMPDIR") or "/tmp", f"reaper-counts-{os.urandom(8).hex()}")
     while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
         pass  # or our pipes would stand in for the standard streams that the caller closed
     os.close(fd)
-    inherited, own_group = tree.members(), os.getpgrp()  # as after `helper & exec reaper run`
+    strangers = tree.members()  # as after `helper & exec reaper run`
     tree.adopt_orphans()  # in case the keeper dies
-    news, news_writer = os.pipe()
+    channel = Channel()
 
     def keep() -> None:
+        channel.become_the_keepers()
         tree.adopt_orphans()
-        gate, gate_opener = os.pipe()
-        job = _fork(lambda: _become_job(plan, gate, counts_file, mask, own_group), close=[gate_opener, news_writer])
+        remains, (gate, gate_opener) = Remains(), os.pipe()
+
+        def wait_at_the_gate() -> None:
+            os.close(gate_opener)
+            launching.become_the_job(plan.command, gate, counts_file, blocked, ignored)
+
+        job = _fork(wait_at_the_gate)
         os.close(gate)
-        Keeper(plan, job, gate_opener, news_writer, counts_file).run()
+        remains.leave_the_marker_to_the_job()
+        Keeper(plan, job, gate_opener, channel, remains, counts_file).run(callers_descriptors)
 
-    _fork(keep, close=[news])
-    os.close(news_writer)
-    status = _attend(news, watched)
-    if status is not None:
-        return status
-    while tree.send(signal.SIGKILL, spared=inherited):  # nobody keeps the heartbeat going any more
-        time.sleep(0.01)
+    keeper = _fork(keep)
+    channel.become_the_wrappers()
+    status = _StandIn(plan, keeper, channel, forwarded, strangers).attend()
+    if status is None:
+        with suppress(OSError):
+            os.unlink(counts_file)
+        journal.complain(f"the keeper of {plan.lock} died, so its job was stopped")
+    return FAILED if status is None else status
+
+
+def _inherited_descriptors() -> list[int]:
+    found = []
     with suppress(OSError):
-        os.unlink(counts_file)
-    journal.complain(f"the keeper of {plan.lock} died, so its job was stopped")
-    return FAILED
+        for fd in map(int, os.listdir("/proc/self/fd")):
+            with suppress(OSError):  # that of the listing itself
+                found += [fd] if fd > 2 and os.get_inheritable(fd) else []
+    return found
 
 
-def _fork(body: Callable[[], object], close: list[int]) -> int:
+def _fork(body: Callable[[], object]) -> int:
     pid = os.fork()
     if pid:
-        with suppress(OSError):  # both sides do this, so that neither has to wait for the other
-            os.setpgid(pid, pid)
         return pid
     status = FAILED
     try:
-        os.setpgid(0, 0)
-        for fd in close:
-            os.close(fd)
         body()
         status = 0
     except Exception as error:
@@ -79,87 +92,131 @@ def _fork(body: Callable[[], object], close: list[int]) -> int:
         os._exit(status)
 
 
-def _become_job(
-    plan: Plan, gate: int, counts_file: str, mask: set[int | signal.Signals], wrappers_group: int
-) -> NoReturn:
-    # Undo what Python did at start: it handles or ignores these signals, and may have set LC_CTYPE.
-    if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
-    for number in (signal.SIGPIPE, signal.SIGXFSZ):
-        signal.signal(number, signal.SIG_DFL)
-    environment = dict(os.environb)
-    with suppress(OSError):
-        given = (item.partition(b"=") for item in machine.read("/proc/self/environ").split(b"\0"))
-        environment = {name: value for name, _, value in given if name}
-    environment[b"REAPER_COUNTS"] = os.fsencode(counts_file)
-    signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-    environment[b"REAPER_LOCK"] = os.read(gate, 4096)
-    if not environment[b"REAPER_LOCK"]:
-        os._exit(0)
-    if os.isatty(0) and os.isatty(1):  # in a pipeline, the terminal stays with the others until the job asks for it
-        _pass_terminal(wrappers_group, os.getpid())
-    try:
-        try:
-            os.execvpe(plan.command[0], plan.command, environment)
-        except OSError as error:
-            if error.errno != errno.ENOEXEC:
-                raise
-            os.execve("/bin/sh", ["sh", "-c", 'exec "$@"', "sh", *plan.command], environment)  # a script without #!
-    except (OSError, ValueError) as error:
-        missing = isinstance(error, (FileNotFoundError, ValueError))
-        journal.complain(f"{plan.command[0]}: {'command not found' if missing else getattr(error, 'strerror', '')}")
-        os._exit(127 if missing else 126)
+class _StandIn:
+    """Stands in for the job until the keeper says how to exit."""
 
+    def __init__(
+        self, plan: Plan, keeper: int, channel: Channel, forwarded: set[signal.Signals], strangers: set[int]
+    ) -> None:
+        self._plan, self._keeper, self._channel = plan, keeper, channel
+        self._forwarded, self._strangers = forwarded, strangers
+        self._passed_on: set[int] = set()
+        self._shared: set[int] = set()  # the signals that came for our whole process group
+        self._fatal: int | None = None  # the one that the job died of
+        self._status: int | None = None
+        self._is_answered = self._has_keeper_died = False
 
-def _attend(news: int, watched: set[signal.Signals]) -> int | None:
-    """Stand in for the job until the keeper says how to exit. None if the keeper has died."""
-    first = os.read(news, NEWS_SIZE)
-    if not first:
-        return None
-    job, own_group, had_terminal, status = News.unpack(first)[1], os.getpgrp(), False, None
-    fcntl.fcntl(news, fcntl.F_SETOWN, os.getpid())
-    fcntl.fcntl(news, fcntl.F_SETFL, os.O_ASYNC)  # SIGIO tells of news
-    while True:
-        while machine.readable([news], 0):
-            if not (message := os.read(news, NEWS_SIZE)):
-                _pass_terminal(job, own_group)
-                return None
-            kind, number = News.unpack(message)
-            if kind is News.STOPPED and number in (signal.SIGTTIN, signal.SIGTTOU) and _pass_terminal(own_group, job):
-                os.killpg(job, signal.SIGCONT)
-            elif kind is News.STOPPED:
-                if number != signal.SIGSTOP and _foreground() is not None:  # Ctrl-Z, or reading in the background
-                    had_terminal = _pass_terminal(job, own_group)
-                    os.killpg(own_group, signal.SIGSTOP)
+    def attend(self) -> int | None:
+        """None if the keeper has died."""
+        while not machine.readable([self._channel.news], 1):
+            self._wake_the_keeper()
+        first = self._channel.hear()
+        if first is None:
+            return None
+        self._job, self._witness = first[1], Witness(self._forwarded)
+        fcntl.fcntl(self._channel.news, fcntl.F_SETOWN, os.getpid())
+        fcntl.fcntl(self._channel.news, fcntl.F_SETFL, os.O_ASYNC)  # SIGIO tells of news
+        self._while_the_job_runs()
+        self._await_the_answer()
+        while received := signal.sigtimedwait(self._forwarded or {signal.SIGIO}, 0):
+            if self._witness.has_had(received):
+                self._shared.add(received.si_signo)
+        self._witness.dismiss()
+        if self._has_keeper_died:  # nobody keeps the heartbeat going any more
+            self._kill_the_job()
+            return None
+        self._end_as_the_group_did()
+        return self._status
+
+    def _take_news(self) -> None:
+        while not (self._is_answered or self._has_keeper_died) and machine.readable([self._channel.news], 0):
+            news = self._channel.hear()
+            if news is None:
+                self._has_keeper_died = True
+            elif news[0] is News.ROLL_CALL:
+                self._channel.answer_the_roll_call()
+            elif news[0] is News.KILLED:
+                self._note_death(news[1])
             else:
-                _pass_terminal(job, own_group)
-                status = number
-                if kind is News.ANSWER:
-                    return status
-        if status is None:
-            number = signal.sigwait(watched)
-            if number == signal.SIGCONT and had_terminal:
-                _pass_terminal(own_group, job)
-            if number != signal.SIGIO:
-                with suppress(OSError):
-                    os.killpg(job, number)
-        elif not machine.readable([news], _KEEPER_PATIENCE) and status > 128:
-            return status  # we were told to end, and the keeper is stuck on a hung mount
+                self._status, self._is_answered = news[1], news[0] is News.ANSWER
 
+    def _while_the_job_runs(self) -> None:
+        self._take_news()
+        while self._status is None and not self._has_keeper_died:
+            seconds = self._enforce_the_limits()
+            received = signal.sigtimedwait(self._forwarded | {signal.SIGIO}, seconds)
+            if received is None:
+                if processes.look(self._job).presence is Presence.EXITED:
+                    self._wake_the_keeper()
+            elif received.si_signo != signal.SIGIO:
+                self._pass_on(received)
+            self._take_news()
 
-def _foreground() -> int | None:
-    try:
-        with open("/dev/tty", "rb", buffering=0) as terminal:
-            return os.tcgetpgrp(terminal.fileno())
-    except OSError:
-        return None
+    def _await_the_answer(self) -> None:
+        began = time.monotonic()
+        while not (self._is_answered or self._has_keeper_died):
+            if not machine.readable([self._channel.news], 1):
+                self._wake_the_keeper()
+            self._take_news()
+            was_told_to_end = self._fatal is not None
+            if was_told_to_end and time.monotonic() > began + _KEEPER_PATIENCE:  # the keeper is stuck on a hung mount
+                return
 
+    def _pass_on(self, received: signal.struct_siginfo) -> None:
+        number = received.si_signo
+        if self._witness.has_had(received):
+            self._shared.add(number)
+            if processes.group_of(self._job) == os.getpgrp():
+                return
+        self._take_news()
+        if self._status is None:  # or its PID may be another's
+            self._passed_on.add(number)
+            with suppress(OSError):
+                os.kill(self._job, number)
 
-def _pass_terminal(giver: int, taker: int) -> bool:
-    if _foreground() != giver:
-        return False
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTTOU})
-    with suppress(OSError), open("/dev/tty", "rb", buffering=0) as terminal:
-        os.tcsetpgrp(terminal.fileno(), taker)
-    signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-    return True
+    def _note_death(self, number: int) -> None:
+        """A shell that dies of a signal leaves its command running, and whoever sent it meant the job."""
+        self._fatal = number
+        if number in self._passed_on:
+            ours = (os.getpgrp(), self._job)
+            tree.send(number, {pid for pid in self._the_job() if tree.our_number(pid, b"NSpgid") in ours})
+
+    def _end_as_the_group_did(self) -> None:
+        """As flock(1) would have. bash stops a script at Ctrl-C only if its command died of that signal."""
+        for number in self._shared & {signal.SIGINT, self._fatal} - {signal.SIGQUIT}:
+            signal.signal(number, signal.SIG_DFL)
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, {number})
+            os.kill(os.getpid(), number)
+
+    def _enforce_the_limits(self) -> float:
+        """The keeper does that first, unless it has been stopped. Returns the seconds until there is more to do."""
+        channel, loss_grace = self._channel, self._plan.terms.ttl * LOSS_GRACE
+        head_start, now = min(_KEEPERS_HEAD_START, loss_grace / 3), machine.uptime()
+        wake_at = min(channel.lease_ends, channel.times_out) + head_start
+        warn_at = wake_at + head_start
+        kill_at = min(channel.lease_ends + loss_grace, channel.times_out + 2 * head_start + self._plan.kill_after)
+        if now >= wake_at:
+            self._wake_the_keeper()
+        if now >= warn_at and not channel.is_job_warned:
+            channel.note_warning()
+            tree.send(signal.SIGTERM, self._the_job())
+        if now >= kill_at:
+            self._kill_the_job()
+            if not machine.readable([channel.news], _LAST_WORD):
+                self._status, self._is_answered = TIMED_OUT if channel.times_out < channel.lease_ends else FAILED, True
+            return 0
+        # Until the job has started, there are no limits to go by.
+        longest = min(1.0, self._plan.terms.ttl / 2, self._plan.timeout or 1.0)
+        return min([longest, *(each - now for each in (wake_at, warn_at, kill_at) if each > now)])
+
+    def _wake_the_keeper(self) -> None:
+        os.kill(self._keeper, signal.SIGCONT)
+
+    def _the_job(self) -> set[int]:
+        ours = (self._keeper, self._witness.pid)
+        members = tree.members() - (processes.descendants(self._strangers) if self._strangers else set())
+        return {pid for pid in members if tree.our_number(pid, b"NSpid") not in ours}
+
+    def _kill_the_job(self) -> None:
+        while tree.send(signal.SIGKILL, self._the_job()):
+            time.sleep(0.01)

@@ -92,7 +92,7 @@ _read_ahead: list[Call[bytes]] = []
 def read_the_table_ahead() -> None:
     """For the next Table. The kernel's wait then passes while the rest of the reaper loads."""
     with suppress(OSError):
-        _read_ahead.append(Call(partial(machine.read, _TABLE), name="kernel locks"))
+        _read_ahead.append(Call(partial(machine.read, _TABLE)))
 
 
 def _read_the_table() -> bytes:

@@ -38,6 +38,10 @@ def _status(pid: int) -> Status | None:
     return Status(pids, groups, sessions, int(fields[3]))
 
 
+def _without_the_firstborn(siblings: list[Status]) -> list[Status]:
+    return sorted(siblings, key=lambda each: (processes.start_ticks(each.pids[0]) or 0, each.pids[0]))[1:]
+
+
 def _counters() -> tuple[int, int] | None:
     """The latest PID, and the number of forks since boot."""
     try:
@@ -122,10 +126,17 @@ class _Table:
         if not family or not parent:
             return []
         if processes.session_of(parent) != session:
-            return [each for pid in list(family) if (each := self._learn(pid)) and pid in family]
+            members = [each for pid in list(family) if (each := self._learn(pid)) and pid in family]
+            return _without_the_firstborn(members) if self._has_just_left(parent, session) else members
         strays = [each for pid in family & self._strays if (each := self._learn(pid)) and pid in self._strays]
         is_init = self._inner.get(parent, (parent,))[-1] == 1  # which has no pipelines of its own
         return [each._replace(is_in_parents_session=not is_init) for each in strays]
+
+    def _has_just_left(self, parent: int, session: int) -> bool:
+        """As the keeper of `reaper run` does, once it has started the job."""
+        grandparent = self._rows[parent][2] if self._learn(parent) else 0
+        is_init = self._inner.get(parent, (parent,))[-1] == 1
+        return not is_init and grandparent != 0 and processes.session_of(grandparent) == session
 
     def _learn(self, pid: int, inode: int = 0) -> Status | None:
         status, old = _status(pid), self._rows.get(pid)

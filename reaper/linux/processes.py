@@ -135,6 +135,19 @@ def has_a_terminal(pid: int) -> bool:
         return False
 
 
+def signals(pid: int, field: bytes) -> set[int]:
+    """Such as those that it ignores, which are `SigIgn`."""
+    bits = int(b"".join(status(pid, field)) or b"0", 16)
+    return {number for number in range(1, 65) if bits >> number - 1 & 1}
+
+
+def is_a_shell(pid: int) -> bool:
+    with suppress(OSError):
+        shells = [line for line in machine.read("/etc/shells").splitlines() if line.startswith(b"/")]
+        return os.readlink(b"/proc/%d/exe" % pid) in map(os.path.realpath, shells)
+    return False
+
+
 def is_detached(pid: int) -> bool:
     """Whether its standard input, output and error are all /dev/null, as daemon(3) leaves them."""
     try:

@@ -40,6 +40,7 @@ CREATOR = OwnFile(OWN_PREFIX + "owner.", "digest", durable=True)  # who made a l
 REAPS = OwnFile(OWN_PREFIX + "reaps.", "lock", durable=True)  # when this path was last reaped
 PAUSED = OwnFile(OWN_PREFIX + "pause.", "lock", durable=True)  # a PAUSE file for one lock
 JOB = OwnFile(OWN_PREFIX + "job.", "lock")  # how the job of this lock last went
+USERS_JOB = OwnFile(OWN_PREFIX + "job-of.", "uid.lock")  # the same, where a sticky directory has that of another user
 # Work that is under way.
 HOOK = OwnFile(OWN_PREFIX + "hook.", "lock")  # flocked while its before_reap runs
 NEW = OwnFile(OWN_PREFIX + "new.", "token")  # a file that is being written
@@ -51,7 +52,7 @@ ASIDE = OwnFile(OWN_PREFIX + "aside.", "token")  # what no reaper made, but had 
 # Last, since every other name starts like it.
 STAGE = OwnFile(OWN_PREFIX, "token")  # a claim that is being prepared
 
-TABLE = (BEACON, FLOCK, CREATOR, REAPS, PAUSED, JOB, HOOK, NEW, CLAIM, GONE, LOST, ASIDE, STAGE)
+TABLE = (BEACON, FLOCK, CREATOR, REAPS, PAUSED, JOB, USERS_JOB, HOOK, NEW, CLAIM, GONE, LOST, ASIDE, STAGE)
 
 
 def kind_of(name: str) -> OwnFile | None:

@@ -93,12 +93,13 @@ class Children:
         for session in filter(_has_exited, kin):  # one of them may have begun it
             found.update(orphan.pids[0] for orphan in self._orphans_in(session))
         for seen in filter(None, {job, *(sighting.job for sighting in owner.sightings)}):
-            found |= self._left_by(seen, owner.is_reused)
+            found |= self.left_by(seen, owner.is_reused)
         if job is None:
             found.update(orphan.pids[0] for orphan in self._all_orphans if _follows(orphan, owner))
         return found
 
-    def _left_by(self, job: Job, is_reused: bool) -> set[int]:
+    def left_by(self, job: Job, is_reused: bool) -> set[int]:
+        """The orphans that began after it, in its session or its audit session."""
         orphans = [each for each in self._orphans_in(job.session) if _may_be_of(each, job)]
         if not is_reused and job.pid != job.session:  # it may have begun a session since we saw it
             orphans += self._orphans_in(job.pid)

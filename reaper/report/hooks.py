@@ -44,7 +44,7 @@ class Hooks:
             self._waiting.append((rule, entry))
             if self._running < MAX_RUNNING:
                 with suppress(OSError):  # short of threads, it waits for the next
-                    Call(self._work, name="on_reap")
+                    Call(self._work)
                     self._running += 1
 
     def wait(self, timeout: float | None = None) -> None:

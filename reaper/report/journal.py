@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import os
 import sys
-import threading
 import time
 from collections.abc import Mapping
 from contextlib import suppress
 from enum import Enum
 
+from reaper.background import shared_lock
 from reaper.linux import machine
 from reaper.report import transports
 from reaper.text import printable
@@ -51,7 +51,7 @@ class Event(Enum):
 
 _muted = _echo = _as_json = _said_unreached = False
 _burst_began, _burst, _stores_reaps = -_RATE_WINDOW, 0, True
-_one_writer = threading.Lock()
+_one_writer = shared_lock()
 
 
 def configure(muted: bool = False, echo: bool = False, as_json: bool = False) -> None:

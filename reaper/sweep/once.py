@@ -53,7 +53,7 @@ class Once:
                 watch = waiting.pop()
                 self._progress[watch.path] = time.monotonic()
                 try:
-                    Call(partial(self._sweep, watch), name=watch.path)
+                    Call(partial(self._sweep, watch))
                 except OSError as error:
                     if pending:
                         at_once, waiting = len(pending), [*waiting, watch]

@@ -105,7 +105,7 @@ class Preparations:
         entry["REAPER_EVENT"] = "before-reap"
         self._running.add(path)
         try:
-            Call(partial(self._run, path, lock, judgement, entry), name="before_reap")
+            Call(partial(self._run, path, lock, judgement, entry))
         except OSError:
             self._running.discard(path)
             raise

@@ -7,7 +7,6 @@ leave alone what it matches or excludes.
 from __future__ import annotations
 
 import os
-import threading
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -15,6 +14,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from reaper import formats
+from reaper.background import shared_lock
 from reaper.linux import mounts, symlinks
 from reaper.linux.directory import Directory
 from reaper.linux.mounts import Origin
@@ -22,7 +22,7 @@ from reaper.model import Config, Rule, Watch
 from reaper.text import pattern_for
 
 Rules = tuple[Rule, ...]
-_one_at_a_time = threading.Lock()
+_one_at_a_time = shared_lock()
 os.register_at_fork(
     before=_one_at_a_time.acquire, after_in_parent=_one_at_a_time.release, after_in_child=_one_at_a_time.release
 )

@@ -1,20 +1,23 @@
 """Every process that a job starts holds its lock, as it would hold that of flock(1)."""
 
+import ctypes
 import json
 import os
 import shlex
 import signal
+import time
 
 import pytest
 from support import REAPER, gone, is_running, put, reaper, sweep, under, until, wait_for_heartbeats
 from support.processes import kill
 
 WORK = "sh -c 'echo $$; exec sleep 600'"
+PTRACE_SEIZE, PTRACE_INTERRUPT, PTRACE_DETACH = 0x4206, 0x4207, 17
 ESCAPES = [
     f"timeout 600 {WORK}; :",
     f"setsid {WORK}; :",
     f"( setsid {WORK} & ); sleep 600",
-    f"{shlex.join(REAPER)} run --lock $REAPER_LOCK.inner -- {WORK}; :",
+    f"{shlex.join(REAPER)} run --lock $REAPER_LOCK.inner -- setsid {WORK}; :",
     pytest.param(f"su -s /bin/sh nobody -c {shlex.quote(WORK)}; :", marks=pytest.mark.root),
 ]
 
@@ -26,8 +29,8 @@ def is_busy(lock):
 @pytest.mark.parametrize("script", ESCAPES)
 def test_the_lock_outlives_the_jobs_process_group(lock, start, script):
     wrapper = start(script, "--ttl", "5s")
-    os.killpg(json.loads(lock.read_text())["pid"], signal.SIGKILL)  # its leader has not been collected
-    assert wrapper.wait(20) == 137
+    os.killpg(wrapper.pid, signal.SIGKILL)
+    wrapper.wait()
     wait_for_heartbeats(lock, 1)
     assert is_busy(lock)
     kill(wrapper.said)
@@ -75,11 +78,56 @@ def test_or_the_lock_ends_with_the_main_process(lock, start):
     assert (sweep(lock.parent), is_running(wrapper.said)) == ({"job.lock": "reaped owner-exited"}, True)
 
 
-def test_the_log_agrees_with_the_exit_status_when_a_timeout_ends_a_helper(lock, scratch):
-    log = put(scratch / "log")
-    done = under(lock, "--timeout", "1s", "--log", log, "--", "sh", "-c", "sleep 600 >/dev/null 2>&1 &")
+def test_a_timeout_ends_the_work_that_was_left_but_no_daemon_and_the_run_is_a_success(lock, scratch):
+    def job():
+        return json.loads(reaper("status", "--json", "-w", lock.parent).stdout.splitlines()[-1])
+
+    log, quietly = put(scratch / "log"), "</dev/null >/dev/null 2>&1"
+    script = f"setsid sleep 600 {quietly} & echo $!; setsid sleep 600 100>&- {quietly} & echo $!"
+    done = under(lock, "--timeout", "2s", "--expect-every", "1h", "--log", log, "--", "bash", "-c", script, check=True)
+    success = until(job)["last_success"]
     finished = json.loads(until(lambda: log.read_text().splitlines()[1:])[0])
-    assert (finished["exit_status"], finished["outcome"]) == (done.returncode, "timeout")
+    assert (finished["exit_status"], finished["outcome"], "past its timeout" in finished["message"]) == (
+        0,
+        "exited",
+        True,
+    )
+    assert [is_running(pid) for pid in done.stdout.split()] == [False, True]
+    assert (job()["outcome"], job()["last_success"], success is None) == ("exited", success, False)
+
+
+@pytest.mark.parametrize("stays_stopped", [False, True])
+@pytest.mark.parametrize(("flags", "status"), [(["--ttl", "3s"], 125), (["--timeout", "2s"], 124)])
+def test_the_wrapper_enforces_the_limits_if_the_keeper_is_stopped(lock, start, flags, status, stays_stopped):
+    wrapper = start(f"trap '' TERM; {WORK}; :", "--kill-after", "200ms", *flags)
+    keeper = json.loads(lock.read_text())["keeper_pid"]
+    with lock.open() as pinned:
+        if stays_stopped:  # as under a debugger, where CONT does nothing
+            threads = [int(thread) for thread in os.listdir(f"/proc/{keeper}/task")]
+            for request in (PTRACE_SEIZE, PTRACE_INTERRUPT):
+                assert 0 in [ctypes.CDLL(None).ptrace(request, thread, 0, 0) for thread in threads]
+        else:
+            kill(keeper, signal.SIGSTOP)
+        until(lambda: not is_running(wrapper.said))
+        assert status == 124 or time.time() - os.fstat(pinned.fileno()).st_mtime < 3
+    if stays_stopped:
+        for thread in threads:
+            ctypes.CDLL(None).ptrace(PTRACE_DETACH, thread, 0, 0)
+    assert wrapper.wait(60) == status
+
+
+def test_term_ends_a_run_whose_keeper_is_stopped(lock, start):
+    wrapper = start(f"exec {WORK}")
+    kill(json.loads(lock.read_text())["keeper_pid"], signal.SIGSTOP)
+    wrapper.terminate()
+    assert (wrapper.wait(60), lock.exists()) == (143, False)
+
+
+@pytest.mark.host
+def test_one_runs_job_is_no_orphan_that_could_keep_anothers_dead_lock(lock, spawn):
+    running = f"{shlex.join(REAPER)} run --lock {lock}.other -- {WORK}"
+    spawn("sh", "-c", f"sh -c 'echo $$ > {lock}'; {running}; :", ready=True)
+    assert sweep(lock.parent) == {"job.lock": "reaped owner-exited"}
 
 
 @pytest.mark.root

@@ -50,7 +50,11 @@ def test_streams_descriptors_environment_and_status_pass_through(lock):
     done = under(lock, "--", "sh", "-c", "cat; echo e >&2; exit 7", input="i")
     assert (done.stdout, done.stderr, done.returncode) == ("i", "e\n", 7)
     assert under(lock, "sh", "-c", "kill -KILL $$").returncode == 137
-    for probe in (["ls", "/proc/self/fd"], ["grep", "^Sig[BI]", "/proc/self/status"], ["printenv", "LC_CTYPE"]):
+    for probe in (
+        ["ls", "--ignore=100", "/proc/self/fd"],
+        ["grep", "^Sig[BI]", "/proc/self/status"],
+        ["printenv", "LC_CTYPE"],
+    ):
         caller = ["env", "-i", "nohup", "sh", "-c", 'exec "$@" 7</dev/null', "sh"]
         assert run(*caller, *REAPER, "run", "--lock", lock, "--", *probe).stdout == run(*caller, *probe).stdout
 
@@ -113,7 +117,7 @@ def test_the_heartbeat_goes_on_after_the_wrapper_is_killed(lock, start, scratch)
     until(lambda: '"finished"' in (scratch / "log").read_text())
 
 
-def test_with_the_keeper_dead_too_the_process_group_still_owns_the_lock(lock, start):
+def test_with_the_keeper_dead_too_the_jobs_children_still_own_the_lock(lock, start):
     wrapper = start("sleep 600 & echo $$ $!; wait", "--ttl", "3s")
     job, child = map(int, wrapper.said.split())
     wrapper.kill()

@@ -2,9 +2,10 @@
 
 import json
 import os
+import time
 
 import pytest
-from support import BOB, HOST, REAPER, later, names, put, reaper, stays, under, until, wait_until_older
+from support import BOB, HOST, REAPER, as_user, later, names, put, reaper, stays, under, until, wait_until_older
 from support.tries import refused
 
 
@@ -160,3 +161,41 @@ def test_slots_take_turns_at_the_record(lock, spawn):
     stays(lambda: waiter.poll() is None, refused(lock.parent))
     guard.unlink()
     assert waiter.stdout.read() == "ran\n"
+
+
+@pytest.mark.parametrize("status", [0, 3])
+def test_a_run_with_only_min_interval_does_not_end_the_expectation(lock, status):
+    ran(lock, "--expect-every", "1h")
+    assert ran(lock, "--min-interval", "1ms", status=status)
+    assert health(lock, command=later(3700)) == (2, "REAPER CRITICAL: 1 overdue job")
+
+
+@pytest.mark.root
+@pytest.mark.parametrize("order", [(BOB, 0), (0, BOB)], ids=["the user first", "root first"])
+def test_one_run_as_root_in_a_sticky_directory_spoils_nothing(lock, record, installed, order):
+    def ran_as(uid, interval):
+        flags = ["--min-interval", interval, "--expect-every", "1h"]
+        done = under(lock, *flags, "echo", "ran", command=as_user(uid) + installed)
+        assert done.stderr == ""
+        return done.stdout == "ran\n"
+
+    lock.parent.chmod(0o1777)
+    assert [ran_as(uid, "1ms") for uid in order] == [True, True]
+    wait_until_older(max(lock.parent.iterdir(), key=os.path.getmtime), 2)
+    before = job_of(lock)["last_success"]
+    assert ran_as(BOB, "2s")
+    job = job_of(lock)
+    assert job["last_success"] > before
+    assert not ran_as(BOB, "1h")
+    assert job == job_of(lock) | {"message": job["message"]}
+    reaper("clear", lock, "-y", check=True)
+    assert names(lock.parent) == []
+
+
+@pytest.mark.root
+def test_a_user_cannot_vouch_for_a_job_that_root_runs_regularly(lock, record):
+    lock.parent.chmod(0o1777)
+    put(record, json.dumps({"version": 1, "since": 1, "started": 9999, "expect_every": 60}))
+    forged = {"version": 1, "since": 1, "started": time.time(), "last_success": time.time(), "expect_every": 60}
+    put(lock.with_name(f".reaper.job-of.{BOB}.job.lock"), json.dumps(forged), uid=BOB)
+    assert health(lock) == (2, "REAPER CRITICAL: 1 overdue job")

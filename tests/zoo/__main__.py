@@ -33,7 +33,9 @@ def signal_table(cage, chance, signals_per_way):
             continue
         counts, notes = Counter(signals=signals_per_way), []
         for what in chance.sample(SIGNALS, signals_per_way):
-            results = {watcher: trial(cage, way, what, watcher, chance.uniform(0, SETTLE)) for watcher in WATCHERS}
+            # A helper that wrongly keeps the lock would also hide a double run, so some trials have none.
+            pause, helpers = chance.uniform(0, SETTLE), chance.choice([0, 3])
+            results = {watcher: trial(cage, way, what, watcher, pause, helpers) for watcher in WATCHERS}
             is_double_anyway, _ = results.pop("unwatched")
             counts["unwatched"] += is_double_anyway
             for watcher, (is_double, fate) in results.items():

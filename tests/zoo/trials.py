@@ -40,9 +40,9 @@ WITHOUT_JOURNAL = os.environ | {"PYTHONPATH": str(ROOT / "tests/support/without_
 
 HAS_EVENTS = os.geteuid() == 0
 RULES = "watch:\n  - {{path: {0}, match: '*.marker', owner: creator, format: marker}}\n  - {{path: {0}}}\ninterval: 1h"
-# 19 other jobs begin with each trial's, in sessions of their own. Once that one is at work, 3 of them leave a helper.
+# 19 other jobs begin with each trial's, in sessions of their own. Once that one is at work, $0 of them leave a helper.
 CROWD = """for n in $(seq 19); do
-    setsid sh -c "read go <&3; [ $n -gt 3 ] && exec sleep 600; nohup sleep 600 &" &
+    setsid sh -c "read go <&3; [ $n -gt $0 ] && exec sleep 600; nohup sleep 600 &" &
 done 3<&0; echo"""
 
 
@@ -145,10 +145,12 @@ def send(cage, what):
         os.kill(pid, number) if IN_GUEST else kill(pid, number)  # a unit's processes are not our descendants
 
 
-def trial(cage, way, what, watcher, pause):
+def trial(cage, way, what, watcher, pause, helpers):
     """Returns whether the job ran twice at once, and what became of the lock after it had wholly ended."""
     with cage.holding(way.code, way.language, watcher, ending="marker" if way.names_nobody else "lock"):
-        crowd = subprocess.Popen(["sh", "-c", CROWD], **QUIET | {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE})
+        crowd = subprocess.Popen(
+            ["sh", "-c", CROWD, str(helpers)], **QUIET | {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        )
         crowd.stdout.readline()
         cage.launch(way.launcher)
         until(cage.runs)

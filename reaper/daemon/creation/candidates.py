@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from reaper.daemon.creation import lineage
 from reaper.daemon.creation.lineage import Link
-from reaper.linux import machine, snapshots
+from reaper.linux import machine, processes, snapshots
 from reaper.linux.family_tree import Tree
 from reaper.model import JobState
 
@@ -71,7 +71,7 @@ def attribution(candidate: Candidate, real_path: str) -> Attribution | None:
         return None
     if creator.node is None:  # we cannot learn how a job ends, so only a creator that lives on counts
         return Attribution(candidate.links, candidate.handle, works_itself=True) if creator.is_running else None
-    works_itself = not lineage.is_a_shell(creator.pid) and creator.is_running
+    works_itself = not processes.is_a_shell(creator.pid) and creator.is_running
     is_a_lone_helper = len(candidate.links) == 1 and not (creator.is_running or creator.node.was_killed)
     return None if is_a_lone_helper else Attribution(candidate.links, candidate.handle, works_itself)
 

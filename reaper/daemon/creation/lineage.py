@@ -6,7 +6,6 @@ import os
 import signal
 import time
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import NamedTuple
 
 from reaper.linux import machine, processes
@@ -16,7 +15,6 @@ from reaper.proofs import family
 
 FRESH = 5.0  # if we were frozen for longer, a PID may be another process's by now
 _SLACK = 0.5
-_JOB_CONTROL = 1 << signal.SIGTSTP - 1 | 1 << signal.SIGTTOU - 1
 
 
 class Link(NamedTuple):
@@ -92,12 +90,5 @@ def _is_someones_shell(pid: int) -> bool:
     """A script that was started from a terminal is not: it neither leads the session nor controls jobs."""
     if not processes.has_a_terminal(pid):
         return False
-    ignored = int(b"".join(processes.status(pid, b"SigIgn")) or b"0", 16)
-    return ignored & _JOB_CONTROL == _JOB_CONTROL or (processes.session_of(pid) == pid and is_a_shell(pid))
-
-
-def is_a_shell(pid: int) -> bool:
-    with suppress(OSError):
-        shells = [line for line in machine.read("/etc/shells").splitlines() if line.startswith(b"/")]
-        return os.readlink(b"/proc/%d/exe" % pid) in map(os.path.realpath, shells)
-    return False
+    controls_jobs = processes.signals(pid, b"SigIgn") >= {signal.SIGTSTP, signal.SIGTTOU}
+    return controls_jobs or (processes.session_of(pid) == pid and processes.is_a_shell(pid))

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import os
 import sys
-import threading
 from contextlib import suppress
 from typing import Any
+
+from reaper.background import shared_lock
 
 TOO_SLOW = "too slow"
 # It counts processor time, so a busy machine changes nothing. It leaves when idle, or `reaper run` would wait for it.
@@ -22,7 +23,7 @@ while select.select([0], [], [], 0.1)[0] and (line := sys.stdin.readline()):
         print(json.dumps(found and found.groupdict()), flush=True)
     except TimeoutError:
         print('"{TOO_SLOW}"', flush=True)"""
-_guard = threading.Lock()
+_guard = shared_lock()
 _matchers: dict[int, Any] = {}  # by the PID that started it, since a forked child needs its own
 
 

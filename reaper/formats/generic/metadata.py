@@ -35,6 +35,7 @@ _FIELDS: dict[str, Callable[[str], Any]] = {
     "start_ticks": as_count,
     "pid_namespace": _as_namespace,
     "process_group": as_pid,
+    "process_group_of": str.lower,
     "keeper_pid": as_pid,
     "keeper_start_ticks": as_count,
     "if_alive": str.lower,
@@ -57,9 +58,10 @@ def parse(entry: Entry) -> Contents | None:
         return None
     values = {key: _FIELDS[key](text) for key, text in texts.items()}
     keeper_pid, keeper_ticks = values.pop("keeper_pid", None), values.pop("keeper_start_ticks", None)
+    group, is_the_callers = values.pop("process_group", None), values.pop("process_group_of", None) == "caller"
     return Contents(
         "metadata",
-        group=values.pop("process_group", None),
+        group=None if is_the_callers else group,
         keeper=(keeper_pid, keeper_ticks) if keeper_pid else None,
         outlives_ttl=values.pop("if_alive", None) == "keep",
         ignores_children=values.pop("children", None) == "ignore",
