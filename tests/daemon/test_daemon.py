@@ -271,17 +271,18 @@ def test_a_reload_cannot_change_what_the_metrics_writer_is_writing(daemon, scrat
     """The writer is held up while a reload replaces every watch."""
     metrics, first, second = scratch / "m.prom", put(scratch / "a/x").parent, put(scratch / "b/x").parent
     config = put(scratch / "r.yaml", f"metrics_file: {metrics}\nwatch: [{first}]")
-    script = f"""import os, threading, time, reaper.cli
-real, held = threading.Thread.run, []
-def run(thread):
-    if thread.name == "metrics" and not held:
+    script = f"""import os, time, reaper.cli
+from reaper.daemon import Daemon
+real, held = Daemon._write_metrics, []
+def write(*arguments):
+    if not held:
         held.append(print("held", flush=True))
         while not os.path.exists("{scratch}/go"): time.sleep(0.01)
-        real(thread)
+        real(*arguments)
         os.link("{metrics}", "{scratch}/first.prom")
     else:
-        real(thread)
-threading.Thread.run = run
+        real(*arguments)
+Daemon._write_metrics = write
 reaper.cli.main()"""
     running = daemon("-c", config, command=[sys.executable, "-c", script])
     assert running.process.stdout.readline() == "held\n"

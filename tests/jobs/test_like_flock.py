@@ -119,8 +119,9 @@ def test_nor_does_the_real_ssh_master(tool):
         here / "sshd",
         f"HostKey {here}/key\nAuthorizedKeysFile {here}/key.pub\nStrictModes no\nUsePAM no\nPermitRootLogin yes",
     )
-    users = put(here / "passwd", f"root:*:0:0::{here}:/bin/sh\nsshd:x:{ALICE}:{ALICE}::/run/sshd:/bin/false\n")
-    privately = f"mount --bind {users} /etc/passwd; mount --bind /dev/null /etc/shadow"
+    users = put(here / "passwd", f"root:x:0:0::{here}:/bin/sh\nsshd:x:{ALICE}:{ALICE}::/run/sshd:/bin/false\n")
+    shadow = put(here / "shadow", "root:*:19000:0:99999:7:::\n")
+    privately = f"mount --bind {users} /etc/passwd; mount --bind {shadow} /etc/shadow"
     server = f"unshare -m sh -ec '{privately}; exec {ROOT}/build/sshd/usr/sbin/sshd -e -i -f {here}/sshd'"
     # The server is not started by the job, and has no port: it talks through two FIFOs.
     os.mkfifo(here / "to")
@@ -133,9 +134,7 @@ def test_nor_does_the_real_ssh_master(tool):
         here / "ssh",
         f"{options}\nUser root\nControlMaster auto\nControlPath {here}/master\nControlPersist 10m\nBatchMode yes",
     )
-    assert tool.sh("$LOCKED ssh -F $D/ssh server echo there 2>$D/errors") == (0, "there\n"), (
-        here / "errors"
-    ).read_text()
+    assert tool.sh("$LOCKED ssh -F $D/ssh server echo there") == (0, "there\n")
     assert tool.is_free()
     assert tool.sh("ssh -F $D/ssh -O check server")[0] == 0
 

@@ -88,7 +88,7 @@ def test_the_gate():
 
 
 def test_own_files():
-    documented = re.findall(r"(?m)^\| `(\.reaper\.[^`<]*)<?(\w*)", text("docs/own-files.md"))
+    documented = re.findall(r"(?m)^\| `(\.reaper\.[^`<]*)<?([\w.]*)", text("docs/own-files.md"))
     assert documented == [(kind.prefix, kind.named_after) for kind in own_files.TABLE]
 
 

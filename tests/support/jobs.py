@@ -30,7 +30,7 @@ START_AN_AGENT = shlex.join([sys.executable, "-c", _AGENT])  # as gpg and ssh do
 class Job:
     def __init__(self, spawn, lock, script, launcher=AS_CRON_DOES):
         self.lock, scratch = lock, lock.parent.parent
-        work = put(scratch / "work", "echo $$; exec sleep 600")
+        work = put(scratch / f"work-{lock.name}", "echo $$; exec sleep 600")
         file = put(scratch / f"job-{lock.name}", script)
         self.process = spawn(*launcher, file, env=os.environ | {"L": str(lock), "W": f"sh {work}"}, ready=True)
         self.work = int(self.process.said)

@@ -298,16 +298,13 @@ def test_the_creator_owns_a_lock_on_nfs(clients, share, spawn, daemon):
     for process in later:
         process.kill()
 
+    # A client has a network namespace of its own, and so no process events.
+    ownerless = dict.fromkeys(["foreign.lock", "helper.lock"], "kept owner-unknown")
     seen_from_two = sweep(share.path, *flags, "--ttl", "1ms", "--ownerless-ttl", "1h", command=two.reaper)
-    assert seen_from_two.pop("helper.lock") in ("kept owner-unknown", "kept foreign-host")  # its job may be on record
-    assert seen_from_two == {"foreign.lock": "kept owner-unknown", SINGLETON: "kept overdue"}
+    assert seen_from_two == ownerless | {SINGLETON: "kept overdue"}
     job.kill()
     share.wait_until_gone(SINGLETON)
     until(lambda: not record.exists())
-    script = spawn(*one.enter, "sh", "-c", f"touch {share.path}/script.lock; sleep 600")
-    until(lambda: any("script.lock" in each.read_text() for each in share.on_server.glob(".reaper.owner.*")))
-    os.killpg(script.pid, signal.SIGKILL)
-    share.wait_until_gone("script.lock")
     assert share.has("foreign.lock") and share.has("helper.lock")
 
 

@@ -3,10 +3,11 @@
 import os
 import re
 import shutil
+import signal
 from pathlib import Path
 
 import pytest
-from support import ROOT, SINGLETON, dead_pid, gone, put, reaper, run, stays, until
+from support import ROOT, SINGLETON, as_user, dead_pid, gone, put, reaper, run, stays, until
 from support.jobs import TAKE, Job, end
 
 from vm.cluster import EXPORT, SQUASHED
@@ -144,3 +145,23 @@ def test_owner_creator_needs_its_drop_in(locks, spawn, journal):
     until(lambda: list(locks.glob(".reaper.owner.*")))
     job.kill()
     until(lambda: not os.listdir(locks))
+
+
+def test_with_it_a_users_unit_frees_a_killed_scripts_lock_on_nfs(clients, spawn):
+    drop_in = put(
+        Path("/etc/systemd/system/reaper@.service.d/creator.conf"), (ROOT / "systemd/creator.conf").read_text()
+    )
+    systemctl("daemon-reload")
+    (SQUASHED / "scripts").mkdir()
+    os.chown(SQUASHED / "scripts", JOBS, JOBS)
+    run("mount", "--mkdir", "-t", "nfs", f"127.0.0.1:{SQUASHED}", "/media/scripts", check=True)
+    put(Path("/etc/reaper/jobs/reaper.yaml"), "watch: [{path: /media/scripts/scripts, owner: creator, format: marker}]")
+    systemctl("start", "reaper@jobs")
+    drop_in.unlink()
+    until(lambda: "Watching 1" in show("StatusText", "reaper@jobs"))
+    until(lambda: list((SQUASHED / "scripts").glob(".reaper.host.*")))
+    script = spawn(*as_user(JOBS), "sh", "-c", "sleep 2; touch /media/scripts/scripts/a.lock; sleep 600")
+    until(lambda: list((SQUASHED / "scripts").glob(".reaper.owner.*")))
+    os.killpg(script.pid, signal.SIGKILL)
+    gone(SQUASHED / "scripts/a.lock")
+    systemctl("daemon-reload")
