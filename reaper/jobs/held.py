@@ -10,8 +10,12 @@ import os
 import sys
 import threading
 import time
+import weakref
 from contextlib import suppress
+from functools import partial
+from typing import Any
 
+from reaper.background import Call
 from reaper.jobs import obstacle, tree  # noqa: F401  (a child that is forked during an import cannot finish it)
 from reaper.jobs.errors import LockBusy, LockError
 from reaper.jobs.guard import Guard
@@ -41,6 +45,7 @@ class Held:
         self._one_step_at_a_time = threading.Lock()
         self._is_taken = self._is_given_up = False
         self._guard: Guard | None = None
+        self.backstop: weakref.finalize[Any, Any] | None = None  # calls `end` if nothing else has
 
     @property
     def lease(self) -> Lease:
@@ -48,8 +53,8 @@ class Held:
 
     @property
     def needs_ending(self) -> bool:
-        """A forked child does not own it."""
-        return os.getpid() == self._holder[0] and not self._is_given_up
+        """A forked child does not own it. And while Python shuts down, no thread runs, so it is left to go stale."""
+        return os.getpid() == self._holder[0] and not (self._is_given_up or sys.is_finalizing())
 
     def try_once(self) -> float | None:
         """Returns how long to wait before the next try, or None once it has the lock."""
@@ -63,6 +68,8 @@ class Held:
 
     def end(self, error: BaseException | None) -> None:
         self._is_given_up = True
+        if self.backstop:  # an exception from a signal would be lost in it
+            self.backstop.detach()
         with self._one_step_at_a_time:
             if not self._is_taken:
                 return
@@ -70,7 +77,7 @@ class Held:
             _holders.pop(self._key, None)
             result = "exited", _status_for(error), machine.uptime() - self._began
             if self._has_work_left(error):
-                threading.Thread(target=self._release_after_the_work, args=(error, result), daemon=True).start()
+                Call(partial(self._release_after_the_work, error, result))
                 self._turn.note_result(*result, within=2.0)
                 return
             try:

@@ -14,7 +14,7 @@ from math import inf
 from typing import TYPE_CHECKING, Any, TypeVar, Union, cast
 
 from reaper.background import Call
-from reaper.jobs.errors import LockLost
+from reaper.jobs.errors import LockError, LockLost
 from reaper.jobs.held import Held
 from reaper.jobs.lease import Lease
 from reaper.jobs.turn import Terms
@@ -99,10 +99,11 @@ class _Hold:
     def __enter__(self) -> Lock:
         held = self._prepare(None)
         if leave := self.exits.pop(threading.get_ident(), lambda: None)():
-            weakref.finalize(leave, _abandon, held).atexit = False
+            held.backstop = weakref.finalize(leave, _abandon, held)
+            held.backstop.atexit = False
         del leave  # or a traceback would keep it
         try:
-            while (seconds := Call(held.try_once).result()) is not None:
+            while (seconds := _begin(held.try_once).result()) is not None:
                 time.sleep(seconds)
             self._held.append(held)
             return Lock(held.lease)
@@ -113,7 +114,7 @@ class _Hold:
     def leave(self, kind: object, error: BaseException | None, traceback: object) -> None:
         held = self._held.pop()
         if held.needs_ending:
-            Call(functools.partial(held.end, _failure(error))).result()
+            _begin(functools.partial(held.end, _failure(error))).result()
 
     __exit__ = _Exit()
 
@@ -179,6 +180,13 @@ class _Hold:
         return cast(_F, functools.wraps(function)(wrapper))
 
 
+def _begin(step: Callable[[], _T]) -> Call[_T]:
+    try:
+        return Call(step)
+    except OSError as error:
+        raise LockError(f"cannot start a thread: {error.strerror}") from error
+
+
 def _failure(error: BaseException | None) -> BaseException | None:
     return None if isinstance(error, GeneratorExit) else error
 
@@ -186,7 +194,7 @@ def _failure(error: BaseException | None) -> BaseException | None:
 def _abandon(held: Held) -> None:
     """If a try is under way on a slow mount, the thread gives the lock back without us."""
     if held.needs_ending:
-        Call(functools.partial(held.end, InterruptedError())).has_ended(within=_PATIENCE)
+        _begin(functools.partial(held.end, InterruptedError())).has_ended(within=_PATIENCE)
 
 
 async def _in_a_thread(step: Callable[[], _T]) -> _T:
@@ -194,7 +202,7 @@ async def _in_a_thread(step: Callable[[], _T]) -> _T:
     import asyncio
 
     def outcome() -> Call[_T]:
-        call = Call(step)  # it keeps any error, which nobody may be left to hear
+        call = _begin(step)  # it keeps any error, which nobody may be left to hear
         call.has_ended(within=None)
         return call
 

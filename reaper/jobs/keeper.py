@@ -161,7 +161,8 @@ class Keeper:
         self._log.write_aside(Event.STARTED, f"started as PID {self._job}", {"JOB_PID": self._job})
         outcome, why = self._supervise(turn, lease)
         took, ending = machine.uptime() - self._began, f"was stopped ({why})"
-        if self._status is not None and not self._was_stopped:  # the run's result is that of its main process
+        may_have_run_unlocked = outcome == "lock-lost" and not self._answered
+        if not (self._was_stopped or may_have_run_unlocked):  # the run's result is that of its main process
             outcome, ending = "exited", f"exited with status {self._status}"
             ending += f", and what it left running was stopped ({why})" if why else ""
         status = {"timeout": TIMED_OUT, "lock-lost": FAILED}.get(outcome, self._status or 0)

@@ -49,7 +49,7 @@ class Lease:
         self._state = memoryview(mmap.mmap(-1, 16)).cast("d")
         self._expired = False
         self._ending = threading.Event()
-        self._heart: threading.Thread | None = None
+        self._heart: Call[None] | None = None
 
     def try_to_take(self, owner: Mapping[str, object], config_file: str | None) -> LockBusy | None:
         try:
@@ -101,8 +101,7 @@ class Lease:
 
     def keep_alive(self) -> None:
         """The beats have a thread of their own, since a hung mount never returns from one."""
-        self._heart = threading.Thread(target=self._pulse, name="heartbeat", daemon=True)
-        self._heart.start()
+        self._heart = Call(self._pulse)
 
     def _pulse(self) -> None:
         beat = min(self.ttl * BEAT, _LONGEST_BEAT)
@@ -161,7 +160,7 @@ class Lease:
             last_words()
         self._ending.set()
         if self._heart:
-            self._heart.join()
+            self._heart.result()
         self._state[_ENDED] = self._state[_ENDED] or _RELEASED
         with Directory.open(self._directory) as directory:
             # A release is no reap, but on its way it may finish one that a crashed reaper left.

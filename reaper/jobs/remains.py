@@ -22,6 +22,7 @@ class Remains:
 
     def __init__(self) -> None:
         self._session = os.getsid(0)
+        self._worker: int | None = None  # while it runs, it spares us a search
         self._reader, self._marker = os.pipe()
         with suppress(OSError):  # a low limit of descriptors
             low, self._marker = self._marker, fcntl.fcntl(self._marker, fcntl.F_DUPFD, _OUT_OF_THE_WAY)
@@ -38,11 +39,12 @@ class Remains:
         return True
 
     def has_work(self) -> bool:
-        # One that forks and exits during a search hides its child from it, so two must agree.
-        if self._is_marker_open():
+        if self._is_marker_open() or (self._worker and self._is_in_the_session(self._worker)):
             return True
         members = tree.members()
-        return any(map(self._is_in_the_session, members)) or members != tree.members()
+        self._worker = next(filter(self._is_in_the_session, members), None)
+        # One that forks and exits during a search hides its child from it, so two must agree.
+        return self._worker is not None or members != tree.members()
 
     def work(self) -> set[int]:
         """As /proc numbers them. If we cannot see who has the marker, it may be any."""

@@ -9,6 +9,7 @@ import time
 
 import pytest
 from support import (
+    REAPER,
     RELEASES,
     ROOT,
     SINGLETON,
@@ -25,6 +26,7 @@ from support import (
     sweep,
     until,
 )
+from support.jobs import end
 from support.processes import kill, stat_of
 
 NEW = [sys.executable]
@@ -238,3 +240,13 @@ def test_flags_fields_metrics_and_names_are_all_still_there(old, scratch):
     released = what_programs_rely_on(old, scratch / "old", commands)
     assert (len(commands) >= 5, len(released) > 150) == (True, True)
     assert released - what_programs_rely_on(NEW, scratch / "new", commands) == set()
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("version", RELEASES)
+def test_the_old_one_waits_for_the_last_child_of_a_run_that_was_killed(version, locks, spawn, scratch):
+    command = [*REAPER, "run", "--lock", locks / "a.lock", "--", "sh", "-c", "sleep 600 & echo $!; wait"]
+    wrapper = spawn(*command, ready=True, env=os.environ | {"TMPDIR": str(scratch)})
+    said = json.loads((locks / "a.lock").read_text())
+    end(wrapper.pid, said["keeper_pid"], said["pid"])
+    assert sweep(locks, command=[*RELEASES[version], "-m", "reaper"])["a.lock"].startswith("kept")

@@ -5,7 +5,7 @@ import os
 import time
 
 import pytest
-from support import HOST, dead_pid, later, names, put, reaper, sweep
+from support import BOOT_ID, HOST, dead_pid, later, names, put, reaper, sweep
 
 from reaper.linux.directory import Directory
 from reaper.linux.snapshots import handle_of
@@ -149,3 +149,34 @@ def test_what_a_crashed_reaper_leaves_goes_and_what_it_saved_stays(locks):
     put(locks / f".reaper.aside.{TOKEN}/junk")
     put(locks / f".reaper.lost.{TOKEN}", 7)
     assert (sweep(locks, "--match", "*"), names(locks)) == ({}, [f".reaper.aside.{TOKEN}", f".reaper.lost.{TOKEN}"])
+
+
+@pytest.mark.host
+@pytest.mark.parametrize(("state", "outcome"), [("crashed", "reaped owner-exited"), ("finished", "kept owner-unknown")])
+def test_a_creator_record_of_a_script(locks, state, outcome):
+    with put(locks / "a.lock").open() as lock:
+        handle, inode, pid = handle_of(lock.fileno()), os.fstat(lock.fileno()).st_ino, dead_pid()
+    said = (
+        f'"handle": "{handle}", "inode": {inode}, "host": "{HOST}", "boot_id": "{BOOT_ID}", '
+        f'"pid_namespace": 4026531836, '
+        f'"job_processes": [[{pid}, 9]], "job_state": "{state}", "job_pid": {pid}, "job_start_ticks": 9'
+    )
+    put(locks / creator_record("a.lock", handle), f'{{"version": 1, "lock": "a.lock", {said}}}\n')
+    assert sweep(locks, "--format", "marker", "--owner", "creator") == {"a.lock": outcome}
+
+
+@pytest.mark.host
+def test_a_lock_whose_group_is_the_callers(locks):
+    group = f'"process_group": {os.getpgrp()}, "process_group_of": "caller"'
+    put(locks / "a.lock", f'{{"version": 1, "pid": {dead_pid()}, {group}}}')
+    assert sweep(locks) == {"a.lock": "reaped owner-exited"}
+
+
+def test_a_second_users_job_record(locks):
+    locks.chmod(0o1777)
+    put(locks / ".reaper.job.a.lock", '{"version": 1, "since": 1798200000.5, "started": 1798200000.5}\n')
+    put(
+        locks / f".reaper.job-of.{os.geteuid()}.a.lock",
+        '{"version": 1, "since": 1798200000.5, "started": 1798200100.5}\n',
+    )
+    assert json.loads(reaper("status", "--json", "-w", locks).stdout)["started"] == 1798200100.5

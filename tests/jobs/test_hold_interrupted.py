@@ -186,3 +186,8 @@ def test_it_leaves_no_zombie(lock, who):
         "unshare", "--pid", "--fork", "--mount-proc", *first, sys.executable, "-c", f"{PRELUDE}{setup}\n{holds}", lock
     )
     assert shown.stdout and "Z" not in shown.stdout
+
+
+def test_a_program_that_ends_inside_the_block_does_not_hang(lock):
+    script = f"{PRELUDE}def items():\n with reaper.hold(L): yield\nunfinished = items(); next(unfinished); print('end')"
+    assert run(sys.executable, "-c", script, lock, timeout=60).stdout == "end\n"

@@ -6,6 +6,7 @@ import pty
 import random
 import signal
 import subprocess
+import sys
 import time
 
 import pytest
@@ -357,3 +358,9 @@ def test_a_flock_on_its_lock_does_not_keep_it_after_a_crash(lock, start):
         kill(pid)
         until(lambda pid=pid: not is_running(pid))
     assert under(lock, "--", "echo", "ran").stdout == "ran\n"
+
+
+def test_a_job_that_never_began_because_its_lock_was_lost_is_no_success(lock):
+    lost = "from reaper.jobs.lease import Lease; Lease.why_lost = lambda _: 'lost'; import reaper.__main__"
+    done = under(lock, "--", "echo", "ran", command=[sys.executable, "-c", lost])
+    assert (done.returncode, done.stdout) == (125, "")
