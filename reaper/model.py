@@ -215,6 +215,7 @@ class Owner(NamedTuple):
     survivors: tuple[int, ...] = ()  # the processes that keep the lock in place of its owner
     doubt: str = ""  # if it is a guess that they are of its job
     outlived: Job | None = None  # the owner that they have outlived, if it was seen alive
+    has_ended: bool = False  # its whole job has, but may have meant the lock to stay
 
 
 NOBODY = Owner(State.UNKNOWN, Reason.OWNER_UNKNOWN)

@@ -130,8 +130,8 @@ class Keeper:
         if code < 0:
             self._channel.tell(News.KILLED, -code)
         self._was_stopped = self._channel.is_job_warned
-        self._has_quit = code >= 0 and not self._was_stopped
         self._status = code if code >= 0 else 128 - code
+        self._has_quit = code >= 0 and not self._was_stopped  # last, since the other thread acts on it at once
         self._channel.tell(News.EXITED, self._status)
 
     def _sleep(self, seconds: float) -> None:

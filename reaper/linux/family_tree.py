@@ -14,7 +14,7 @@ from math import inf
 from typing import Protocol
 from weakref import WeakSet
 
-from reaper.linux import processes
+from reaper.linux import machine, processes
 from reaper.linux.process_events import EXIT, FORK, SETSID, Subscription
 
 REMEMBERED = 4096  # of the processes that have ended, at least so many, and at most twice that
@@ -63,13 +63,17 @@ class Tree:
         self._latest: dict[int, Node] = {}  # by PID
         self._ended: list[Node] = []
         self._ended_before: list[Node] = []
-        self._elders = set(processes.all_pids())  # they ran before we listened, and get a node when they need one
-        self._listed_at = time.monotonic_ns()
-        self._has_a_gap = False
+        self._births = 0  # of processes and threads
+        self._begin_anew()
 
     @property
     def unbroken_since(self) -> float:
         return inf if self._has_a_gap else self._listed_at
+
+    @property
+    def has_heard_of_every_birth(self) -> bool:
+        """By the kernel's own count. It is also False if a process was born just now, or while we last began anew."""
+        return machine.forks() - self._births == self._unheard_births
 
     def note_gap(self) -> None:
         self._has_a_gap = True
@@ -82,6 +86,7 @@ class Tree:
         self._take_events()
         if self._has_a_gap:
             self._begin_anew()
+            self.gaps += 1
 
     def _take_events(self) -> None:
         there_is_more = True
@@ -101,12 +106,14 @@ class Tree:
 
     def _begin_anew(self) -> None:
         """What we know stays true, but no process that began until now has a family that is surely whole."""
-        began = time.monotonic_ns()
+        began, forks = time.monotonic_ns(), machine.forks()
         running = set(processes.all_pids())
-        self._listed_at, self._has_a_gap = time.monotonic_ns(), False
-        self.gaps += 1
-        self._elders = running - {pid for pid, node in self._latest.items() if node.died == inf}
+        self._listed_at: int = time.monotonic_ns()
+        self._has_a_gap = False
+        # The elders ran before now, and get a node when they need one.
+        self._elders: set[int] = running - {pid for pid, node in self._latest.items() if node.died == inf}
         self._take_events()
+        self._unheard_births = forks - self._births if machine.forks() == forks else None
         for node in [node for node in self._latest.values() if node.died == inf]:
             if node.born < began and node.pid not in running:
                 self._end(node, began, None)
@@ -124,6 +131,7 @@ class Tree:
 
     def _note_fork(self, parents_pid: int, thread: int, pid: int, when: int) -> None:
         earlier = self._latest.get(pid)
+        self._births += 1
         if thread != pid:
             if earlier and earlier.is_whole:
                 earlier.other_threads += 1

@@ -69,6 +69,11 @@ class Family:
             owners = self._dead_owners()
             return bool(owners) and all(node.is_whole and node.born > self._tree.unbroken_since for node in owners)
 
+    def is_surely_over(self) -> bool:
+        """Where no birth has been missed, a search of /proc could find nobody whom the tree would not rule out."""
+        with self._tree.guard:
+            return not self.members() and self.is_followed and self._tree.has_heard_of_every_birth
+
     def rules_out(self, pids: Iterable[int]) -> bool:
         """For a job without members. A lost event may not show yet, so the tree must account for each of these."""
         with self._tree.guard:

@@ -57,8 +57,8 @@ _REUSED = Owner(State.GONE, Reason.PID_REUSED)
 _REBOOTED = Owner(State.GONE, Reason.REBOOTED)
 _ANY_INIT = _unknown("PID 1 is the first process of every container; if all jobs run on this host, say `shared: false`")
 _ENDED = (Reason.OWNER_EXITED, Reason.PID_REUSED)
-_LEFT_BEHIND = NOBODY._replace(detail="its job finished, and left it behind")
-_ENDED_UNSEEN = NOBODY._replace(detail="its job has ended, and no daemon saw whether it crashed")
+_LEFT_BEHIND = NOBODY._replace(detail="its job finished, and left it behind", has_ended=True)
+_ENDED_UNSEEN = NOBODY._replace(detail="its job has ended, and no daemon saw whether it crashed", has_ended=True)
 _JUST_MADE = 1.0
 _CONTAINED = _unknown(
     "this reaper runs in a container and cannot see the host's processes; if all jobs run in it, say `shared: false`"
@@ -168,6 +168,8 @@ class Owners:
     def _of_children(self, pid: int, contents: Contents, pin: Pin, gone: Owner, known: Known) -> Owner:
         if not self._proc_is_ours:
             return _unknown("it has exited, but /proc is another PID namespace's, so its children cannot be looked for")
+        if known.job and known.family and known.family.is_surely_over() and not processes.group_exists(known.job.pid):
+            return gone
         is_reused = gone.reason is Reason.PID_REUSED
         sightings = self._sightings.of(known.name, pin.snapshot, contents)
         dead = DeadOwner(pid, contents, pin, is_reused, known.job, known.family, sightings)

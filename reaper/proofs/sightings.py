@@ -1,21 +1,24 @@
 """What any command on this host has learned of a lock's job. sweep/remembering.py writes it.
 
 Each lock directory has a shelf below /run, or for a user below /dev/shm. A sighting is a symlink there, with the
-lock's name, whose target is a line of text: one call reads it, and it takes no page of memory.
+lock's name, whose target is a line of text: one call reads it, and it takes no page of memory. A sweep that only
+glances at live locks writes one for each owner instead.
 """
 
 from __future__ import annotations
 
 import errno
 import os
+from contextlib import ExitStack, suppress
 from typing import NamedTuple
 
 from reaper.compat import StrEnum, cached_property
 from reaper.linux import machine
 from reaper.linux.directory import Directory
-from reaper.model import Contents, Job, Snapshot
+from reaper.model import OWN_PREFIX, Contents, Job, Snapshot
 
 _VERSION = 1
+OWNER = OWN_PREFIX + "pid."  # no lock has such a name
 OPEN_SHELF = os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW
 _NOT_OURS_TO_READ = (errno.ENOENT, errno.EACCES, errno.ELOOP, errno.ENOTDIR, errno.EINVAL)
 
@@ -40,6 +43,11 @@ class Sighting(NamedTuple):
 def subject(inode: int, changed: float, pid: int) -> str:
     """A sighting's text begins with this, goes on with `spelled`, and ends with the number of forks since boot."""
     return f"{inode};{pid};{changed:.6f};"
+
+
+def owners_subject(since: float, until: float, pid: int) -> str:
+    """For every lock that names this PID, and last changed between those times."""
+    return f"{int(since)};{pid};{until:.6f};"
 
 
 def home_of(uid: int) -> str:
@@ -77,44 +85,50 @@ class Sightings:
     def of(self, name: str, lock: Snapshot, contents: Contents) -> list[Sighting]:
         found = []
         for uid in sorted({*self._trusted, lock.uid} - self._without_a_shelf):
-            try:
-                sighting = self._parse(self._read(uid, name), lock, contents)
-            except ValueError:
-                continue
-            if sighting:  # what the lock's own user says can only keep it longer
-                found.append(sighting if uid in self._trusted else sighting._replace(is_sure=False))
+            for entry, text in self._read(uid, (name, f"{OWNER}{contents.pid}")).items():
+                with suppress(ValueError):
+                    if sighting := self._parse(text, lock, contents, is_an_owners=entry != name):
+                        # What the lock's own user says can only keep it longer.
+                        found.append(sighting if uid in self._trusted else sighting._replace(is_sure=False))
         return found
 
-    def _read(self, uid: int, name: str) -> str:
-        opened = []
-        try:
-            opened.append(open_home(uid))
-            opened.append(os.open(shelf_name(self._directory), OPEN_SHELF, dir_fd=opened[0]))
-            return os.readlink(name, dir_fd=opened[1])
-        except OSError as error:
-            if error.errno not in _NOT_OURS_TO_READ:
-                raise
-            if len(opened) < 2:
+    def _read(self, uid: int, names: tuple[str, ...]) -> dict[str, str]:
+        with ExitStack() as stack:
+            try:
+                stack.callback(os.close, home := open_home(uid))
+                stack.callback(os.close, shelf := os.open(shelf_name(self._directory), OPEN_SHELF, dir_fd=home))
+            except OSError as error:
+                if error.errno not in _NOT_OURS_TO_READ:
+                    raise
                 self._without_a_shelf.add(uid)
-            return ""
-        finally:
-            for fd in opened:
-                os.close(fd)
+                return {}
+            return {name: text for name in names if (text := text_of(shelf, name))}
 
-    def _parse(self, text: str, lock: Snapshot, contents: Contents) -> Sighting | None:
-        inode, pid, changed, stage, job_text, kin_text, forks = text.split(";")
-        if (int(inode), int(pid)) != (lock.inode, contents.pid):
+    def _parse(self, text: str, lock: Snapshot, contents: Contents, is_an_owners: bool) -> Sighting | None:
+        first, pid, changed, stage, job_text, kin_text, forks = text.split(";")
+        is_about_it = int(first) <= lock.changed if is_an_owners else int(first) == lock.inode
+        if not is_about_it or int(pid) != contents.pid:
             return None
         job, kin = _numbers(job_text), _numbers(kin_text)
         if len(job) not in (0, len(Job._fields)) or not all(0 < pid < 2**31 for pid in (*job[:1], *kin[::2])):
             return None
         sighting = Sighting(Stage(stage), Job(*job) if job else None, tuple(zip(kin[::2], kin[1::2])))
-        if changed == f"{lock.changed:.6f}":
+        is_unchanged = lock.changed <= float(changed) if is_an_owners else changed == f"{lock.changed:.6f}"
+        if is_unchanged:
             return sighting
         if sighting.stage is Stage.OVER:
             return None
         is_named_exactly = sighting.job is not None and sighting.job.start_ticks == contents.start_ticks
         return sighting._replace(is_sure=is_named_exactly or self._forks - int(forks) < machine.pid_max() // 4)
+
+
+def text_of(shelf: int, name: str) -> str:
+    try:
+        return os.readlink(name, dir_fd=shelf)
+    except OSError as error:
+        if error.errno not in _NOT_OURS_TO_READ:
+            raise
+        return ""
 
 
 def _numbers(text: str) -> list[int]:

@@ -59,7 +59,7 @@ def is_kept_by_a_guess(judgement: Judgement) -> bool:
 
 def has_lost_its_job(judgement: Judgement) -> bool:
     """Whether the script that made it has ended, and is not known to have crashed."""
-    return judgement.contents.job_state is not None and judgement.verdict.reason is Reason.OWNER_UNKNOWN
+    return judgement.evidence.owner.has_ended and judgement.verdict.reason is Reason.OWNER_UNKNOWN
 
 
 def blocking(judgement: Judgement) -> float | None:

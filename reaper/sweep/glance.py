@@ -18,7 +18,6 @@ from reaper.linux import processes, snapshots
 from reaper.linux.directory import Directory
 from reaper.model import Rule
 from reaper.own_files import FLOCK
-from reaper.proofs import sightings
 from reaper.proofs.sharing import CLOCK_SLACK
 from reaper.sweep import remembering
 from reaper.sweep.remembering import Shelf
@@ -44,6 +43,7 @@ class Glance:
         self._visit = visit
         self.counts_live_locks = False  # or they are left for the gate, which can describe each
         self._owners: dict[bytes, _Owner] = {}  # by the content that names them
+        self._noted: dict[str, set[int]] = {}  # the owners that each directory's shelf has been told of
         self.live_locks = 0
         self.oldest = 0.0
         self._all_were_stale = False
@@ -58,7 +58,7 @@ class Glance:
             return [], locks
         if self._all_were_stale:  # as after a crash, when reading these too would only double the work
             return locks, []
-        dead, doubtful = [], []
+        dead, doubtful, noted = [], [], self._noted.setdefault(directory.real, set())
         last_rule, youngest, oldest = None, 0.0, 0.0
         for lock in locks:
             name, rule = lock
@@ -73,10 +73,9 @@ class Glance:
                 if youngest <= max(age, 0) < oldest:
                     self.live_locks += 1
                     self.oldest = max(self.oldest, age)
-                    if shelf:
-                        shelf.put(
-                            name, sightings.subject(info.st_ino, info.st_ctime_ns / 1e9, owner.pid) + owner.sighting
-                        )
+                    if shelf and owner.pid not in noted:
+                        noted.add(owner.pid)
+                        shelf.note_owner(owner.pid, owner.began - CLOCK_SLACK, now, owner.sighting)
                 else:
                     doubtful.append(lock)
             else:

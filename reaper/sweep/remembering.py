@@ -5,12 +5,12 @@ from __future__ import annotations
 import errno
 import os
 import threading
-from contextlib import suppress
+from contextlib import closing, suppress
 
 from reaper.compat import cached_property
 from reaper.linux import machine, processes
 from reaper.linux.directory import Directory
-from reaper.model import POSSIBLY, Job, Judgement, Reason, State
+from reaper.model import POSSIBLY, Job, Judgement, Reason
 from reaper.proofs import sightings
 from reaper.proofs.sightings import Sighting, Stage
 
@@ -63,21 +63,15 @@ class Shelf:
         elif owner.reason is Reason.CHILDREN_RUNNING and owner.doubt != POSSIBLY:
             stage = Stage.SEEN if owner.doubt else Stage.OUTLIVED
             said = Sighting(stage, owner.outlived, _with_their_starts(list(owner.survivors))).spelled()
-        elif owner.state is State.GONE and owner.reason is not Reason.REBOOTED:
+        elif owner.has_ended or owner.reason in (Reason.OWNER_EXITED, Reason.PID_REUSED):
             said = Sighting(Stage.OVER, None).spelled()
         else:
             return
-        self.put(judgement.name, sightings.subject(lock.inode, lock.changed, pid) + said)
+        self._put(judgement.name, sightings.subject(lock.inode, lock.changed, pid) + said)
 
-    def put(self, name: str, text: str) -> None:
-        if self._is_unusable:
-            return
-        try:
-            if self._fd is None:
-                self._fd = self._open()
-            self._put(self._fd, name, text)
-        except OSError:
-            self._is_unusable = True
+    def note_owner(self, pid: int, since: float, until: float, said: str) -> None:
+        """Of the owner of every lock that names it, and last changed between those times."""
+        self._put(f"{sightings.OWNER}{pid}", sightings.owners_subject(since, until, pid) + said)
 
     @cached_property
     def _forks(self) -> str:
@@ -87,17 +81,22 @@ class Shelf:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         return str(machine.forks())
 
-    def _put(self, shelf: int, name: str, text: str) -> None:
-        try:
-            if os.readlink(name, dir_fd=shelf).startswith(text):
-                return
-        except FileNotFoundError:
-            with suppress(FileExistsError):
-                os.symlink(text + self._forks, name, dir_fd=shelf)
+    def _put(self, name: str, text: str) -> None:
+        if self._is_unusable:
             return
-        draft = f".reaper.{threading.get_native_id()}"
-        os.symlink(text + self._forks, draft, dir_fd=shelf)
-        os.rename(draft, name, src_dir_fd=shelf, dst_dir_fd=shelf)
+        try:
+            if self._fd is None:
+                self._fd = self._open()
+            stored = sightings.text_of(self._fd, name)
+            if not stored:
+                with suppress(FileExistsError):
+                    os.symlink(text + self._forks, name, dir_fd=self._fd)
+            elif not stored.startswith(text):
+                draft = f".reaper.{threading.get_native_id()}"
+                os.symlink(text + self._forks, draft, dir_fd=self._fd)
+                os.rename(draft, name, src_dir_fd=self._fd, dst_dir_fd=self._fd)
+        except OSError:
+            self._is_unusable = True
 
     def _open(self) -> int:
         with suppress(FileNotFoundError):
@@ -113,14 +112,24 @@ class Shelf:
         os.close(sightings.open_home(os.geteuid()))
         return os.open(self._path, os.O_RDONLY | os.O_DIRECTORY)
 
-    def tidy(self) -> None:
-        """Drop the sightings of locks that have gone."""
-        with suppress(OSError):
+    def outdated(self) -> list[str]:
+        """The sightings of locks that have gone, and of owners that have. Drop them once the locks have been judged."""
+        with suppress(OSError), closing(self):
             self._fd = self._open_as_it_is()
-            names = os.listdir(self._fd)
+            names = [name for name in os.listdir(self._fd) if name not in self._directory.listing]
+            return [name for name in names if not _is_a_live_owners(name)]
+        return []
+
+    def drop(self, names: list[str]) -> None:
+        with suppress(OSError), closing(self):
+            self._fd = self._open_as_it_is()
             for name in names:
-                if name not in self._directory.listing and not self._directory.lstat(name):
+                if not self._directory.lstat(name):
                     os.unlink(name, dir_fd=self._fd)
             if not self._directory.listing:
                 os.rmdir(self._path)
-        self.close()
+
+
+def _is_a_live_owners(name: str) -> bool:
+    pid = name.removeprefix(sightings.OWNER)
+    return pid != name and pid.isdecimal() and processes.group_of(int(pid) % 2**31) is not None

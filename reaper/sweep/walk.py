@@ -146,8 +146,6 @@ class Sweep:
         if paths is None:
             yield self.tidy(directory, rules)
             self._note_other_files(directory, rules)
-            if self._remembers:
-                Shelf(directory).tidy()
             names = sorted(
                 name for name in directory.listing if not name.startswith(OWN_PREFIX) and name not in (PAUSE, STOP)
             )
@@ -162,6 +160,8 @@ class Sweep:
                 locks.append((name, rule))
             else:
                 others.append(name)
+        tidies_the_shelf = paths is None and self._access is Access.WATCH
+        outdated = Shelf(directory).outdated() if tidies_the_shelf else []
         size = max(min(NETWORK_BATCH if directory.network else BATCH, self.descriptors - OVERHEAD - directory.depth), 1)
         for start in range(0, len(locks), size):
             with closing(Shelf(directory)) as shelf:
@@ -169,6 +169,8 @@ class Sweep:
                     directory, rules, locks[start : start + size], shelf if self._remembers else None
                 )
             yield outcomes
+        if tidies_the_shelf:
+            Shelf(directory).drop(outdated)
         self.unmatched += len(others)
         for name in others:
             if not directory.lists_as_file(name):

@@ -101,8 +101,10 @@ def test_a_container_is_followed_from_the_host(daemon, spawn, locks, owner_lives
         running.keeps(job.lock, "owner-unknown", 0)
         end(*children_of(init))
     running.keeps(job.lock, "children-running", 0.1)
-    end(init)
-    gone(job.lock)
+    if not is_brief:  # else it is only a guess, in which a busy machine's other orphans may have a part
+        until(lambda: "but its children" in reaper("explain", job.lock).stdout)
+        end(init)
+        gone(job.lock)
 
 
 def test_a_daemon_that_was_left_on_purpose_is_not_the_job(daemon, spawn, locks):

@@ -21,6 +21,12 @@ def shelf_of(locks, uid=None):
         return Path(sightings.home_of(os.geteuid() if uid is None else uid), sightings.shelf_name(directory))
 
 
+@pytest.fixture(autouse=True)
+def _an_empty_shelf(locks):
+    """An earlier test's directory may have had the same inode number."""
+    shutil.rmtree(shelf_of(locks), ignore_errors=True)
+
+
 def go_on(job):
     print(file=job.process.stdin, flush=True)
     return job.process.stdout.readline()
@@ -38,7 +44,7 @@ def test_whoever_saw_the_owner_tells_the_others(spawn, locks, seen_by):
     assert f"{job.work} (sleep) is still running, and is probably its child" in reaper("status", locks).stdout
     end(job.work)
     assert sweep(locks) == REAPED
-    assert (sweep(locks), shelf_of(locks).exists()) == ({}, False)
+    until(lambda: sweep(locks) == {} and not shelf_of(locks).exists())
 
 
 @pytest.mark.parametrize("command", ["--once -n -w", "check -w", "scan"])
@@ -46,7 +52,7 @@ def test_those_that_promise_to_write_nothing_tell_nothing(spawn, locks, command)
     Job(spawn, locks / "a.lock", APART)
     before = tree(locks)
     reaper(*command.split(), locks)
-    assert (tree(locks), (shelf_of(locks) / "a.lock").is_symlink()) == (before, False)
+    assert (tree(locks), [*shelf_of(locks).glob("*")]) == (before, [])
 
 
 @pytest.mark.parametrize("is_seen", [True, False])
@@ -131,6 +137,18 @@ def test_a_damaged_sighting_counts_for_nothing(spawn, locks, text):
     end(job.owner)
     forge(shelf_of(locks), job, text)
     assert sweep(locks) == KEPT
+
+
+@pytest.mark.parametrize(("since", "until", "expected"), [(-9, 9, REAPED), (9, 19, KEPT), (-19, -9, KEPT)])
+def test_an_owners_sighting_counts_only_for_a_lock_of_its_own_time(spawn, locks, since, until, expected):
+    """It tells of another process with that PID, in another session, and long ago by the count of forks."""
+    job = Job(spawn, locks / "a.lock", f"{TAKE}; $W")
+    owner, changed = job.owner, job.lock.stat().st_ctime
+    end(owner)
+    subject = sightings.owners_subject(changed + since, changed + until, owner)
+    shelf_of(locks).mkdir(parents=True)
+    (shelf_of(locks) / f"{sightings.OWNER}{owner}").symlink_to(f"{subject}seen;{owner} 1 2 2 {2**32 - 1};;-9999999")
+    assert sweep(locks) == expected
 
 
 def forge(shelf, job, text):
