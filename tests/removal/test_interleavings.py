@@ -23,8 +23,10 @@ from reaper.linux.process_table import TABLE
 from reaper.linux.processes import Presence, Process
 from reaper.own_files import tokens
 from reaper.proofs.children import Children, Survivors
+from reaper.proofs.sightings import Sightings
 from reaper.removal.claim import CLAIM
 from reaper.report import journal
+from reaper.sweep.remembering import Shelf
 
 pytestmark = [pytest.mark.host, pytest.mark.long]
 LOCK, CRASHED = "a.lock", 101
@@ -154,6 +156,9 @@ def explore(monkeypatch):
         monkeypatch.setattr(processes, "look", world.look)
         monkeypatch.setattr(TABLE, "nested", dict)
         monkeypatch.setattr(Children, "of", lambda *arguments: Survivors())
+        # These concern only children, and would outlast a schedule, so that its replay took another course.
+        monkeypatch.setattr(Sightings, "of", lambda *arguments: [])
+        monkeypatch.setattr(Shelf, "note", lambda *arguments: None)
         monkeypatch.setattr(OpenFiles, "openers", lambda *arguments: [])  # these jobs keep nothing open
         monkeypatch.setattr(tokens, "is_abandoned", world.is_abandoned)
         monkeypatch.setattr(tokens, "new", lambda: f"{0:024}-{getcurrent().name}-{next(getcurrent().tokens):012}")
