@@ -210,9 +210,10 @@ def test_three_daemons_reap_each_lock_once(locks, daemon):
     daemons = [daemon("-w", locks, command=command(python)) for python in (*RELEASES.values(), NEW)]
     for lock in [put(locks / f"{number}.lock", dead_pid()) for number in range(200)]:
         gone(lock)
-    assert [each.stop() for each in daemons] == [0, 0, 0]
+    until(lambda: names(locks) == [])  # a claim goes after its last entry is logged
+    assert ([each.process.poll() for each in daemons], daemons[-1].stop()) == ([None] * 3, 0)
     reaps = [reap for each in daemons for reap in logged_reaps(each.log())]
-    assert (len({reap["ID"] for reap in reaps}), len(reaps), names(locks)) == (200, 200, [])
+    assert (len({reap["ID"] for reap in reaps}), len(reaps)) == (200, 200)
 
 
 def what_programs_rely_on(python, directory, commands):

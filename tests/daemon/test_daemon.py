@@ -86,6 +86,7 @@ def test_owners_get_time_to_catch_up_after_a_suspend(daemon, locks):
     assert time.monotonic() - thawed > 1.9
 
 
+@pytest.mark.host
 def test_life_after_the_owners_exit_keeps_the_lock(daemon, spawn, locks):
     job = spawn()
     lock, pause = put(locks / "a.lock", job.pid, age=5), put(locks / "PAUSE")

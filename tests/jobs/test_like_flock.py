@@ -191,6 +191,7 @@ def test_ctrl_c_stops_the_calling_script(tool, shell, job):
     with tool.terminal() as type_and_see:
         type_and_see(f"{shell} {script}\n", "42\r")
         type_and_see("\x03", r"\$ ")
+        until(tool.is_free)  # or the job might still read what we type
         assert type_and_see("echo status-$?\n", r"status-\d+") == "status-130"
     assert not (tool.directory / "went-on").exists()
 
@@ -243,7 +244,7 @@ def test_work_that_closes_its_descriptors_but_stays_in_the_session_holds_it_too(
     until(tool.is_free)
 
 
-@pytest.mark.parametrize("shadow", ["json", "signal", "argparse", "typing"])
+@pytest.mark.parametrize("shadow", ["json", "signal", "argparse", "struct"])
 def test_a_pythonpath_for_the_job_does_not_break_the_command_that_pip_installed(lock, scratch, shadow):
     put(scratch / "lib" / f"{shadow}.py", "raise SystemExit('the job\\'s own')")
     command = shutil.which("reaper", path=os.path.dirname(sys.executable)) or ROOT / ".venv/bin/reaper"

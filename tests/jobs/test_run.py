@@ -216,6 +216,7 @@ def test_a_terminal_with_job_control(lock):
         type_and_see("\x1a", "Stopped")
         type_and_see("fg\ntwo\n", "got-two")
         type_and_see("\x03", "$ ")
+        gone(lock)
         type_and_see("echo status-$?\n", "status-130")
         type_and_see(f"{wrapper} sh -c 'echo $((6*8)); read x </dev/tty; echo got-$x' </dev/null | cat\n", "48\r")
         type_and_see("three\n", "got-three")
