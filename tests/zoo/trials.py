@@ -65,7 +65,7 @@ class Cage:
                 command = [*DIES_WITH_ITS_PARENT, *REAPER, "-c", self._watched.with_suffix(".yaml")]
                 self._daemon = subprocess.Popen(command, **QUIET | {"stderr": log}, env=WITHOUT_JOURNAL)
             self._earlier.add(self._daemon.pid)
-        canary = put(self._watched / "canary.lock", f"pid=1\nboot_id={'1' * 32}")
+        canary = put(self._watched / "canary.lock", f"pid=4194000\nboot_id={'1' * 32}")
         until(lambda: not canary.exists())
 
     @contextlib.contextmanager
