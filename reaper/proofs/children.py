@@ -136,9 +136,13 @@ class Children:
 
 
 def _still_running(sightings: Sequence[Sighting]) -> list[int]:
-    looks = [(pid, ticks, processes.look(pid)) for sighting in sightings for pid, ticks in sighting.kin]
-    running = {pid for pid, ticks, now in looks if now.presence is not Presence.EXITED and now.start_ticks == ticks}
-    return sorted(running)
+    return sorted({pid for sighting in sightings for pid, ticks in sighting.kin if _may_still_run(pid, ticks)})
+
+
+def _may_still_run(pid: int, ticks: int) -> bool:
+    """A start that cannot be read is no proof that the PID is another's."""
+    process = processes.look(pid)
+    return process.presence is not Presence.EXITED and process.start_ticks in (ticks, None)
 
 
 def _may_be_of(orphan: Status, job: Job) -> bool:

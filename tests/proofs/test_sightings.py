@@ -6,9 +6,12 @@ from pathlib import Path
 
 import pytest
 from support import ALICE, BOB, REAPER, as_user, later, reaper, run, sweep, tree, until
+from support.inprocess import sweep_here
 from support.jobs import AS_CRON_DOES, LIKE_TINI, START_AN_AGENT, TAKE, WITH_AN_AUDIT_SESSION, Job, end
 
+from reaper.linux import processes
 from reaper.linux.directory import Directory
+from reaper.linux.processes import Presence, Process
 from reaper.proofs import sightings
 
 pytestmark = pytest.mark.host
@@ -198,3 +201,12 @@ def test_where_nothing_can_be_shared_a_sweep_works_and_check_says_so(spawn, lock
     command = ["unshare", "-m", "sh", "-c", 'mount -t tmpfs -o ro x /run && exec "$@"', "sh", *REAPER]
     assert sweep(locks, command=command) == {"a.lock": "kept owner-alive"}
     assert "cannot write to /run/reaper" in run(*command, "check", "-w", locks).stdout
+
+
+@pytest.mark.parametrize("presence", [Presence.RUNNING, Presence.UNKNOWN])
+def test_a_remembered_child_whose_start_cannot_be_read_keeps_the_lock(spawn, locks, monkeypatch, presence):
+    job, look = Job(spawn, locks / "a.lock", APART), processes.look
+    sweep(locks)
+    end(job.owner)
+    monkeypatch.setattr(processes, "look", lambda pid: Process(presence) if pid == job.work else look(pid))
+    assert sweep_here(locks) == KEPT
