@@ -32,7 +32,7 @@ from support import (
     wait_for_heartbeats,
     wait_until_older,
 )
-from support.processes import kill
+from support.processes import kill, stat_of
 from support.tries import refused
 
 from reaper.linux.machine import readable
@@ -213,7 +213,9 @@ def test_a_terminal_with_job_control(lock):
     try:
         type_and_see(f"{wrapper} sh -c 'echo $((6*7)); while read x; do echo got-$x; done'\n", "42\r")
         type_and_see("one\n", "got-one")
+        job = json.loads(lock.read_text())["pid"]
         type_and_see("\x1a", "Stopped")
+        until(lambda: stat_of(job)[0] == "T")  # or its `read` might still take a letter of what we type
         type_and_see("fg\ntwo\n", "got-two")
         type_and_see("\x03", "$ ")
         gone(lock)
