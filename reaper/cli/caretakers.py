@@ -21,12 +21,7 @@ def find() -> str | None:
 
 
 def is_a_daemon(pid: int) -> bool:
-    try:
-        words = os.fsdecode(machine.read(f"/proc/{pid}/cmdline")).split("\0")
-    except OSError:
-        return False
-    is_ours = "python" in os.path.basename(words[0]) and "reaper" in map(os.path.basename, words[1:3])
-    return is_ours and not _NO_DAEMON.intersection(words)
+    return processes.is_a_reaper(pid) and not _NO_DAEMON.intersection(processes.command_of(pid))
 
 
 def _all() -> Iterator[str]:

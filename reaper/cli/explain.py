@@ -13,7 +13,7 @@ import psutil
 from reaper import formats
 from reaper.cli import single
 from reaper.cli.parsing import Parser
-from reaper.linux import machine
+from reaper.linux import machine, processes
 from reaper.model import Judgement, Kind, Outcome, Reason, Rule, State
 from reaper.report import attention, journal, past, wording
 from reaper.sweep.rules import Located
@@ -162,18 +162,16 @@ def _how_to_end(pids: Iterable[int]) -> str:
         roots = [psutil.Process(pid) for pid in pids]
         job = list(dict.fromkeys(each for root in roots for each in (root, *root.children(recursive=True))))
         listed = " ".join(str(each.pid) for each in job)
-        if len(job) <= 20 and not any(
-            each.pid in ours or each.pid == 1 or _is_no_job(each.cmdline()) for each in roots
-        ):
+        if len(job) <= 20 and not any(each.pid in ours or each.pid == 1 or _is_no_job(each.pid) for each in roots):
             return f"check with `ps -f {listed}`; if that is the job and it hangs, end it with `kill {listed}`"
         return f"this may not be the job, so do not kill it unseen: look at `ps -f --forest {listed}`"
     except psutil.Error:
         return "the process has just ended, or only root can see it; run this again"
 
 
-def _is_no_job(command: list[str]) -> bool:
+def _is_no_job(pid: int) -> bool:
     """A kernel thread has no command, and a reaper looks after locks that may be other jobs'."""
-    return not command or "reaper" in map(os.path.basename, command[:3])
+    return not processes.command_of(pid) or processes.is_a_reaper(pid)
 
 
 def _next_step(path: str, judgement: Judgement, located: Located, args: Namespace) -> str:

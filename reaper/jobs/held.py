@@ -13,6 +13,7 @@ import time
 import weakref
 from contextlib import suppress
 from functools import partial
+from math import inf
 from typing import Any
 
 from reaper.background import Call
@@ -23,7 +24,10 @@ from reaper.jobs.lease import Lease
 from reaper.jobs.turn import Terms, Turn
 from reaper.linux import machine, processes
 from reaper.proofs.children import Children
+from reaper.report import journal
+from reaper.report.journal import Event
 
+_SPEAK_UP_AFTER = 2.0
 _holders: dict[str, tuple[int, int, object]] = {}  # by real path: the process, its thread, and its asyncio task if any
 
 
@@ -114,7 +118,12 @@ class Held:
         return False
 
     def _release_after_the_work(self, error: BaseException | None, result: tuple[str, int, float]) -> None:
+        speak_up_at = time.monotonic() + _SPEAK_UP_AFTER
         while self._has_work_left(error):
+            if time.monotonic() > speak_up_at:
+                speak_up_at = inf
+                why = "its block has raised an exception, but a process that it probably started is still running"
+                journal.log(Event.PROBLEM, f"{self._key} stays held: {why}", {"LOCK": self._key})
             time.sleep(0.2)
         with suppress(LockError):
             self._release(result)

@@ -21,7 +21,10 @@ def ignored_by_the_caller() -> set[int]:
     if not machine.proc_is_ours():
         return set()
     ignored = processes.signals(os.getppid(), b"SigIgn") & {signal.SIGPIPE, signal.SIGXFSZ}
-    return ignored if ignored and processes.is_a_shell(os.getppid()) else set()
+    with suppress(PermissionError):
+        if ignored and processes.is_a_shell(os.getppid()):
+            return ignored
+    return set()
 
 
 def become_the_job(

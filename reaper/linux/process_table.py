@@ -129,14 +129,17 @@ class _Table:
             members = [each for pid in list(family) if (each := self._learn(pid)) and pid in family]
             return _without_the_firstborn(members) if self._has_just_left(parent, session) else members
         strays = [each for pid in family & self._strays if (each := self._learn(pid)) and pid in self._strays]
-        is_init = self._inner.get(parent, (parent,))[-1] == 1  # which has no pipelines of its own
-        return [each._replace(is_in_parents_session=not is_init) for each in strays]
+        has_pipelines = not self._is_an_init(parent)
+        return [each._replace(is_in_parents_session=has_pipelines) for each in strays]
+
+    def _is_an_init(self, pid: int) -> bool:
+        """The host's, or a container's."""
+        return self._inner.get(pid, (pid,))[-1] == 1
 
     def _has_just_left(self, parent: int, session: int) -> bool:
         """As the keeper of `reaper run` does, once it has started the job."""
         grandparent = self._rows[parent][2] if self._learn(parent) else 0
-        is_init = self._inner.get(parent, (parent,))[-1] == 1
-        return not is_init and grandparent != 0 and processes.session_of(grandparent) == session
+        return not self._is_an_init(parent) and grandparent != 0 and processes.session_of(grandparent) == session
 
     def _learn(self, pid: int, inode: int = 0) -> Status | None:
         status, old = _status(pid), self._rows.get(pid)

@@ -142,10 +142,30 @@ def signals(pid: int, field: bytes) -> set[int]:
 
 
 def is_a_shell(pid: int) -> bool:
-    with suppress(OSError):
-        shells = [line for line in machine.read("/etc/shells").splitlines() if line.startswith(b"/")]
-        return os.readlink(b"/proc/%d/exe" % pid) in map(os.path.realpath, shells)
-    return False
+    """Raises PermissionError if we may not see what it runs."""
+    shells = [b"/bin/sh", b"/bin/bash"]
+    with suppress(FileNotFoundError):
+        shells += [line for line in machine.read("/etc/shells").splitlines() if line.startswith(b"/")]
+    try:
+        program = os.readlink(b"/proc/%d/exe" % pid).removesuffix(b" (deleted)")  # as after an upgrade
+    except (FileNotFoundError, ProcessLookupError):
+        return False
+    return program in map(os.path.realpath, shells)
+
+
+def command_of(pid: int) -> list[str]:
+    """Empty for a kernel thread, and for a process that is gone or hidden."""
+    try:
+        line = os.fsdecode(machine.read(f"/proc/{pid}/cmdline"))
+    except OSError:
+        return []
+    return line.removesuffix("\0").split("\0") if line else []
+
+
+def is_a_reaper(pid: int) -> bool:
+    """Any of its commands, as in `python -I /usr/bin/reaper` or `python -m reaper`."""
+    program, *arguments = command_of(pid) or [""]
+    return "python" in os.path.basename(program) and "reaper" in map(os.path.basename, arguments[:3])
 
 
 def is_detached(pid: int) -> bool:

@@ -23,7 +23,7 @@ from reaper.linux.processes import Presence
 from reaper.linux.snapshots import Pin
 from reaper.model import POSSIBLY, PROBABLY, Contents, Job, Snapshot
 from reaper.proofs.sharing import CLOCK_SLACK
-from reaper.proofs.sightings import Sighting, Stage
+from reaper.proofs.sightings import UNKNOWN_START, Sighting, Stage
 
 if TYPE_CHECKING:  # only the daemon needs to load it
     from reaper.proofs.family import Family
@@ -142,7 +142,9 @@ def _still_running(sightings: Sequence[Sighting]) -> list[int]:
 def _may_still_run(pid: int, ticks: int) -> bool:
     """A start that cannot be read is no proof that the PID is another's."""
     process = processes.look(pid)
-    return process.presence is not Presence.EXITED and process.start_ticks in (ticks, None)
+    if process.presence is Presence.EXITED:
+        return False
+    return ticks == UNKNOWN_START or process.start_ticks in (ticks, None)
 
 
 def _may_be_of(orphan: Status, job: Job) -> bool:

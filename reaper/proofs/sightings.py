@@ -19,6 +19,7 @@ from reaper.model import OWN_PREFIX, Contents, Job, Snapshot
 
 _VERSION = 1
 OWNER = OWN_PREFIX + "pid."  # no lock has such a name
+UNKNOWN_START = 0
 OPEN_SHELF = os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW
 _NOT_OURS_TO_READ = (errno.ENOENT, errno.EACCES, errno.ELOOP, errno.ENOTDIR, errno.EINVAL)
 

@@ -28,7 +28,7 @@ def seen_alive(job: Job) -> str:
 
 
 def _with_their_starts(pids: list[int]) -> tuple[tuple[int, int], ...]:
-    return tuple((pid, ticks) for pid in pids[:_MOST_KIN] if (ticks := processes.start_ticks(pid)) is not None)
+    return tuple((pid, processes.start_ticks(pid) or sightings.UNKNOWN_START) for pid in pids[:_MOST_KIN])
 
 
 class Shelf:

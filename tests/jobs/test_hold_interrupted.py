@@ -46,6 +46,12 @@ def test_the_command_of_a_shell_that_subprocess_has_killed_keeps_it(lock, spawn,
     gone(lock) if survives else until(lambda: not is_running(holder.said))
 
 
+def test_a_lock_that_stays_held_after_an_exception_says_so(lock, spawn, journal):
+    block = "try:\n with reaper.hold(L): os.system('sleep 600 &'); 1 / 0\nexcept Exception: time.sleep(600)"
+    spawn(sys.executable, "-c", PRELUDE + block, lock)
+    assert f"{lock} stays held" in journal.wait_for("problem")[0]["MESSAGE"]
+
+
 def test_an_exception_at_any_line_leaves_nothing_held(lock):
     def interrupted_at(step):
         def trace(frame, event, argument):

@@ -210,3 +210,12 @@ def test_a_remembered_child_whose_start_cannot_be_read_keeps_the_lock(spawn, loc
     end(job.owner)
     monkeypatch.setattr(processes, "look", lambda pid: Process(presence) if pid == job.work else look(pid))
     assert sweep_here(locks) == KEPT
+
+
+def test_a_child_whose_start_could_not_be_read_is_still_remembered(spawn, locks, monkeypatch):
+    job, ticks = Job(spawn, locks / "a.lock", APART), processes.start_ticks
+    with monkeypatch.context() as fault:
+        fault.setattr(processes, "start_ticks", lambda pid: None if pid == job.work else ticks(pid))
+        sweep_here(locks)
+    end(job.owner)
+    assert sweep(locks) == KEPT

@@ -6,7 +6,6 @@ import os
 import stat
 import time
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 from reaper.daemon.creation import lineage
@@ -27,15 +26,9 @@ class Candidate(NamedTuple):
 
 def nominate(pid: int, fd: int, skew: float, wrote: bool, tree: Tree | None) -> Candidate:
     """`fd` is the very file that the process made."""
-    links = [] if _is_a_reaper(pid) else lineage.of(pid, time.time() + skew - os.fstat(fd).st_ctime, tree)
+    is_put_back = processes.is_a_reaper(pid)
+    links = [] if is_put_back else lineage.of(pid, time.time() + skew - os.fstat(fd).st_ctime, tree)
     return Candidate(links, snapshots.handle_of(fd), time.monotonic(), wrote)
-
-
-def _is_a_reaper(pid: int) -> bool:
-    """It makes a lock when it puts one back."""
-    with suppress(OSError):
-        return b"reaper" in map(os.path.basename, machine.read(f"/proc/{pid}/cmdline").split(b"\0")[:3])
-    return False
 
 
 class Attribution(NamedTuple):
@@ -71,7 +64,10 @@ def attribution(candidate: Candidate, real_path: str) -> Attribution | None:
         return None
     if creator.node is None:  # we cannot learn how a job ends, so only a creator that lives on counts
         return Attribution(candidate.links, candidate.handle, works_itself=True) if creator.is_running else None
-    works_itself = not processes.is_a_shell(creator.pid) and creator.is_running
+    try:
+        works_itself = not processes.is_a_shell(creator.pid) and creator.is_running
+    except PermissionError:  # a script's lock stays in more cases than a program's
+        works_itself = False
     is_a_lone_helper = len(candidate.links) == 1 and not (creator.is_running or creator.node.was_killed)
     return None if is_a_lone_helper else Attribution(candidate.links, candidate.handle, works_itself)
 

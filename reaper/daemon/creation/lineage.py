@@ -32,11 +32,14 @@ def of(creator: int, seconds_ago: float, tree: Tree | None) -> list[Link]:
     """The creator comes first. In any doubt it is empty."""
     if not 0 < creator != os.getpid() or seconds_ago > FRESH:
         return []
-    if tree is None:
-        return list(_by_proc(creator, seconds_ago))
-    with tree.guard:
-        tree.catch_up()
-        links = list(_by_birth(tree, creator, time.monotonic_ns() - seconds_ago * 1e9))
+    try:
+        if tree is None:
+            return list(_by_proc(creator, seconds_ago))
+        with tree.guard:
+            tree.catch_up()
+            links = list(_by_birth(tree, creator, time.monotonic_ns() - seconds_ago * 1e9))
+    except PermissionError:  # without that ancestor, the job would seem over too soon
+        return []
     while links and not _may_be_the_first(links[-1]):
         links.pop()
     return links
@@ -45,7 +48,7 @@ def of(creator: int, seconds_ago: float, tree: Tree | None) -> list[Link]:
 def _by_proc(pid: int, seconds_ago: float) -> Iterator[Link]:
     session, latest_start = processes.session_of(pid), machine.uptime() - seconds_ago + _SLACK
     while pid and processes.session_of(pid) == session and _may_own(pid):
-        ticks = processes.start_ticks(pid)
+        ticks = _start_of(pid)
         if ticks is None or ticks / processes.TICKS_PER_SECOND > latest_start:
             return
         yield Link(pid, ticks)
@@ -55,11 +58,13 @@ def _by_proc(pid: int, seconds_ago: float) -> Iterator[Link]:
 def _by_birth(tree: Tree, creator: int, made_at: float) -> Iterator[Link]:
     node, session = tree.find(creator), None
     while node and family.lived_at(node, made_at, _SLACK * 1e9):
-        ticks = processes.start_ticks(node.pid)
-        if ticks is not None and family.is_running(node):
+        ticks = None
+        if family.is_running(node):
             session = session or processes.session_of(node.pid)
-            if processes.session_of(node.pid) != session or not _may_own(node.pid):
+            if processes.session_of(node.pid) not in (session, None) or not _may_own(node.pid):
                 return
+            ticks = _start_of(node.pid)
+        if ticks is not None and family.is_running(node):
             yield Link(node.pid, ticks, node)
             above = node.parent if node.is_whole else tree.find(_parent_of(node.pid))
         else:
@@ -68,6 +73,14 @@ def _by_birth(tree: Tree, creator: int, made_at: float) -> Iterator[Link]:
         if node.leads_a_session or node.pid == session:
             return
         node = above
+
+
+def _start_of(pid: int) -> int | None:
+    """None if it has exited."""
+    process = processes.look(pid)
+    if process.start_ticks is None and process.presence is not Presence.EXITED:
+        raise PermissionError(f"/proc hides process {pid}")
+    return process.start_ticks
 
 
 def _may_be_the_first(link: Link) -> bool:
