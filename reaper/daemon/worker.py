@@ -23,7 +23,7 @@ from reaper.report import attention, problems, wording
 from reaper.report.journal import Event
 from reaper.report.problems import OpenProblems
 from reaper.report.summary import Summary
-from reaper.sweep.history import OUTAGE, History, WatchHistory
+from reaper.sweep.history import OUTAGE, Awaited, History, WatchHistory
 from reaper.sweep.preparing import Preparations
 from reaper.sweep.reaping import OnReap
 from reaper.sweep.rules import Rules
@@ -198,7 +198,7 @@ class Worker(threading.Thread):
         self._problems, self._agenda.overflowed, self.history.beacon_names = set(), False, None
         self._unseen, summary = {*self.history.locks, *self._lock_problems.open}, Summary(self.summary)
         with self._begin(hurried=False) as sweep:
-            visit = sweep.visit
+            visit, sweep.on_awaited = sweep.visit, self._unseen.difference_update
             self._root = visit.root.info.st_dev, visit.root.info.st_ino
             for outcomes in sweep.run():
                 self._absorb(outcomes, visit)
@@ -267,9 +267,7 @@ class Worker(threading.Thread):
         for outcome in outcomes:
             path, action, reason, judgement = outcome[:4]
             self._unseen.discard(path)
-            known = self.history.locks.get(path)
-            if not (known and known.awaited and reason is Reason.OWNER_ALIVE):
-                self._observations.see(outcome)
+            self._observations.see(outcome)
             if action is Action.REAPED:
                 self._forget(path, is_reaped=True)
                 self._events.mark(path)  # if it came from a slot, its successor may be here already
@@ -284,7 +282,7 @@ class Worker(threading.Thread):
                 awaited = self._agenda.await_exit(path, owner.live_pid)
                 # Any other process than the owner itself may stop counting without an exit.
                 if awaited and owner.job and owner.job.pid == judgement.contents.pid:
-                    history.awaited = judgement
+                    history.awaited = self._awaited(judgement)
                     has_deadline = judgement.verdict.due is not None or judgement.rule.warn_after
                     if reason is Reason.OWNER_ALIVE and not (has_deadline or visit.hurried or self._lock_problems.open):
                         continue  # as for most locks, only that exit can change anything
@@ -298,6 +296,16 @@ class Worker(threading.Thread):
                 self._lock_problems.begin(path, problems.about_lock(event, outcome), subject)
             elif not visit.hurried and path in self._lock_problems.open:
                 self._lock_problems.end(path, f"{path} is in order again")
+
+    def _awaited(self, judgement: Judgement) -> Awaited | None:
+        snapshot, evidence, contents = judgement.snapshot, judgement.evidence, judgement.contents
+        may_change_unseen = snapshot.kind is not Kind.FILE or self._remote or contents.by_creator
+        if may_change_unseen or judgement.verdict.reason is not Reason.OWNER_ALIVE or evidence.life is None:
+            return None
+        head_start = (attention.blocking(judgement) or 0) - evidence.quiet
+        warning = (attention.warn_after(judgement) or inf) - head_start
+        patience = min(judgement.rule.ttl_for(contents) or inf, warning) - self._config.interval
+        return Awaited(judgement.rule, snapshot.inode, snapshot.ctime_ns, evidence.life, patience)
 
     def _next_recheck(self, reason: Reason, judgement: Judgement, history: History, visit: Visit) -> float:
         rule, due = judgement.rule, judgement.verdict.due

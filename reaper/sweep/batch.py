@@ -25,11 +25,8 @@ class Batch:
 
     def run(self, may_remove: Callable[[Nomination], bool], wait: float) -> list[Outcome]:
         """`wait` is for another reaper's claim."""
-        for result in self._nominees.settled:
-            if isinstance(result, Failure):
-                self._note_failure(result)
-            else:
-                self._outcomes.append(self._outcome(result, Action.KEPT, result.verdict.reason))
+        for failure in self._nominees.unreadable:
+            self._note_failure(failure)
         stale, doubtful = [], {each.name: each for each in self._nominees.doubtful}
         for nomination in self._nominees.likely:
             if may_remove(nomination) and not self._needs_preparing(nomination):

@@ -1,4 +1,4 @@
-"""A quick look at plain pid files, for a sweep that has no history.
+"""A quick look at plain pid files, and at the locks whose owners the daemon awaits.
 
 It can say "its owner lives", which keeps a lock, and "its owner seems dead", which only spares the gate a first look
 without the claim. So it may remember what it has learned of a process for a whole sweep.
@@ -19,7 +19,9 @@ from reaper.linux.directory import Directory
 from reaper.model import Rule
 from reaper.own_files import FLOCK
 from reaper.proofs.sharing import CLOCK_SLACK
+from reaper.report import attention
 from reaper.sweep import remembering
+from reaper.sweep.history import History
 from reaper.sweep.remembering import Shelf
 from reaper.sweep.visit import Visit
 
@@ -81,6 +83,26 @@ class Glance:
             else:
                 doubtful.append(lock)
         return dead, doubtful
+
+    def is_as_awaited(self, directory: Directory, name: str, rule: Rule, history: History) -> bool:
+        """If so, it is counted as live."""
+        awaited, visit = history.awaited, self._visit
+        if awaited is None or awaited.rule is not rule or history.job is None or visit.now is None:
+            return False
+        if awaited.inode in visit.kernel_locks.inodes:
+            return False
+        info = os.lstat(name, dir_fd=directory.fd)
+        if (info.st_ino, info.st_ctime_ns) != (awaited.inode, awaited.ctime_ns):
+            return False
+        age = visit.now - awaited.life
+        held_for = max(age, visit.began - history.owner_since)
+        if held_for >= awaited.patience:
+            return False
+        if held_for >= attention.STOPPED_WARNING and processes.start_ticks_if_at_work(history.job.pid) is None:
+            return False
+        self.live_locks += 1
+        self.oldest = max(self.oldest, age)
+        return True
 
     def _look(self, directory: Directory, name: str) -> tuple[os.stat_result | None, _Owner]:
         if not directory.lists_as_file(name) or formats.named(directory.real, name):

@@ -5,15 +5,25 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Sequence
 from math import inf
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from reaper.gate.nomination import Grounds, JobIsDead, PredatesBoot, TtlIsOver
-from reaper.model import Contents, Job, Judgement, Reason, Snapshot, State
+from reaper.model import Contents, Job, Judgement, Reason, Rule, Snapshot, State
 
 if TYPE_CHECKING:
     from reaper.proofs.family import Family
 
 OUTAGE = 2.0  # a stall or a clock step longer than this may have kept owners from showing life
+
+
+class Awaited(NamedTuple):
+    """A lock whose live owner the daemon has a pidfd for. A sweep need not open it again until something differs."""
+
+    rule: Rule
+    inode: int
+    ctime_ns: int
+    life: float  # its last sign of life
+    patience: float  # at this age a ttl or a warning draws near
 
 
 class History:
@@ -28,7 +38,7 @@ class History:
         self.state: int | None = None
         self.since = 0.0
         self.ticks: int | None = None  # of the owner that was seen alive while the lock was in this state
-        self.awaited: Judgement | None = None  # the last one, while a pidfd says that its live owner has not exited
+        self.awaited: Awaited | None = None
         self.owner: tuple[int, int | None] | None = None
         self.owner_since = 0.0
         self.job: Job | None = None

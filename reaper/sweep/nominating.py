@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import os
 from functools import partial
 from typing import NamedTuple
 
 from reaper.compat import cached_property
 from reaper.gate.nomination import FindKernelLock, Grounds, JobIsDead, Nomination, PredatesBoot, TtlIsOver
-from reaper.gate.verdict import Failure, Result
+from reaper.gate.verdict import Failure
 from reaper.linux import kernel_locks, machine, processes
 from reaper.linux.directory import Directory
 from reaper.linux.process_table import TABLE
 from reaper.linux.processes import Presence
-from reaper.model import NOTHING, Contents, Judgement, Kind, Reason, Rule, Snapshot
+from reaper.model import NOTHING, Contents, Judgement, Reason, Rule, Snapshot
 from reaper.proofs import reading
 from reaper.sweep.glance import Glance, Locks
 from reaper.sweep.history import History
@@ -34,8 +33,8 @@ class Nominees:
         self._histories = visit.history.locks if visit.history else None
         self.likely: list[Nomination] = []  # worth the claim as they are
         self.doubtful: list[Nomination] = []  # to be judged without it first
-        self.settled: list[Result] = []  # they stay, and the gate need not hear of them
-        self.remembered: set[str] = set()  # those of them of which there is nothing new to tell
+        self.unreadable: list[Failure] = []
+        self.awaited: list[str] = []  # the paths of those of which there is nothing new to tell
 
     def add_ordered(self, locks: Locks, orders: dict[str, Order]) -> None:
         for name, rule in locks:
@@ -48,45 +47,19 @@ class Nominees:
         for chosen, some in ((self.doubtful if self._visit.paused else self.likely, dead), (self.doubtful, doubtful)):
             chosen += [Nomination(name, rule, grounds, None, self._finder(rule)) for name, rule in some]
 
-    def add_with_their_histories(self, locks: Locks) -> None:
+    def add_with_their_histories(self, locks: Locks, glance: Glance | None) -> None:
+        """With a glance, those whose live owner is awaited are only counted."""
         assert self._histories is not None
         self._directory.refresh()
         for name, rule in locks:
             history = self._histories.get(self._directory.prefix + name)
             try:
-                if history and (remembered := self._remembered(name, rule, history)):
-                    self.settled.append(remembered)
-                    self.remembered.add(name)
+                if glance and history and glance.is_as_awaited(self._directory, name, rule, history):
+                    self.awaited.append(self._directory.prefix + name)
                 else:
                     self._add_as_it_is_now(name, rule)
             except OSError as error:
-                self.settled.append(Failure(name, error))
-
-    def _remembered(self, name: str, rule: Rule, history: History) -> Judgement | None:
-        """A local file whose owner the daemon awaits need not be opened at each sweep."""
-        last, visit, directory = history.awaited, self._visit, self._directory
-        if last is None or last.rule is not rule or last.verdict.reason is not Reason.OWNER_ALIVE:
-            return None
-        snapshot, evidence, verdict = last.snapshot, last.evidence, last.verdict
-        if snapshot.kind is not Kind.FILE or directory.network or last.contents.by_creator:  # these change unseen
-            return None
-        if visit.hurried or snapshot.inode in visit.kernel_locks.inodes:
-            return None
-        if visit.now is None or evidence.life is None:
-            return None
-        info = os.lstat(name, dir_fd=directory.fd)
-        if (info.st_ino, info.st_ctime_ns) != (snapshot.inode, snapshot.ctime_ns):
-            return None
-        evidence = evidence.later(
-            age=visit.now - evidence.life,
-            watched=visit.began - history.since,
-            owned_for=visit.began - history.owner_since,
-        )
-        if ttl := rule.ttl_for(last.contents):
-            if evidence.quiet >= ttl:
-                return None
-            verdict = verdict._replace(due=ttl - evidence.quiet)
-        return Judgement(name, rule, snapshot, evidence, verdict)
+                self.unreadable.append(Failure(name, error))
 
     def _add_as_it_is_now(self, name: str, rule: Rule) -> None:
         assert self._histories is not None

@@ -52,6 +52,7 @@ class Sweep:
     wait = tokens.PATIENCE + 2  # for another reaper's claim: until it counts as abandoned
     descriptors = 2**20  # that it may have open at once
     on_enter: Callable[[Directory, Rules], None] | None = None
+    on_awaited: Callable[[list[str]], None] | None = None  # with it, live locks that are as before get no outcome
 
     def __init__(
         self,
@@ -215,7 +216,9 @@ class Sweep:
         if self.orders is not None:
             nominees.add_ordered(locks, self.orders)
         elif self.visit.history:
-            nominees.add_with_their_histories(locks)
+            nominees.add_with_their_histories(locks, self.glance if self.on_awaited else None)
+            if self.on_awaited:
+                self.on_awaited(nominees.awaited)
         else:
             nominees.add_at_a_glance(locks, self.glance, shelf)
         reaping = Reaping(directory, rules, self.visit.clock, self._on_reap, self.user)
@@ -224,7 +227,7 @@ class Sweep:
         for outcome in outcomes:
             if outcome.judgement and outcome.action is not Action.REAPED:
                 self._note(directory, outcome.reason, outcome.judgement)
-                if shelf and outcome.judgement.name not in nominees.remembered:
+                if shelf:
                     shelf.note(outcome.judgement)
         if self._access is Access.READ and not self.visit.history:
             return [outcome._replace(since=_taken_at(directory, outcome.judgement)) for outcome in outcomes]
