@@ -50,6 +50,7 @@ build/producers/ready: $(VENV)/ready
 	command -v npm >/dev/null || $(NEED) npm
 	$(VENV)/bin/python $(PIP) --upgrade --target build/producers/current 'filelock>=4' flufl.lock fasteners pid PySide6-Essentials
 	$(VENV)/bin/python $(PIP) --upgrade --target build/producers/old 'filelock==3.12.*'
+	rm -rf $(@D)/conda && micromamba create --quiet --yes --channel conda-forge --prefix $(CURDIR)/$(@D)/conda terraform rclone
 	npm install --silent --no-audit --no-fund --prefix build/producers proper-lockfile
 	touch $@
 

@@ -18,8 +18,8 @@ import grimp
 
 from reaper import formats
 from reaper.cli.parsing import COMMANDS
-from reaper.config import DEFAULT_FILE
 from reaper.config.keys import GLOBAL_KEYS, MAX_DEPTH, RULE_KEYS, Key
+from reaper.model import DEFAULT_FILE
 
 NOTICE = "Made by `make generated`; do not edit."
 PARSERS: dict[str, argparse.ArgumentParser] = {

@@ -11,6 +11,7 @@ OWN_PREFIX = ".reaper."
 PAUSE, STOP = "PAUSE", "STOP"
 MAX_DIRECTORIES = 1000  # that one path with a wildcard may lead to
 COMMAND_LINE = "the command line"
+DEFAULT_FILE = "/etc/reaper/reaper.yaml"
 
 # What a lock directory may hold without being declared a marker.
 METADATA_NAMES = frozenset(
@@ -27,7 +28,7 @@ class Rule(NamedTuple):
     ownerless_ttl: float | None = None
     if_alive: str = "reap"
     min_age: float = 0.0
-    warn_after: float | None = None
+    warn_after: float | None = None  # None for the defaults, and infinite for `none`
     shared: bool | None = None  # None is "auto"
     owner: str = "content"
     children: str = "wait"
@@ -35,6 +36,7 @@ class Rule(NamedTuple):
     max_reaps: tuple[int, float] | None = None  # so many within so many seconds
     before_reap: tuple[str, ...] = ()
     on_reap: tuple[str, ...] = ()
+    on_problem: tuple[str, ...] = ()
     on_reap_timeout: float = 30.0
     only_files: bool = False  # its `path` names one file, so a directory of that name is no lock
     is_excluded: bool = False  # it only says how to read a name that the config excludes
@@ -74,6 +76,7 @@ class Config(NamedTuple):
     dry_run: bool = False  # nothing at all is written
     unmatched: tuple[str, ...] = ()  # paths with a wildcard that fit no directory
     crowded: tuple[str, ...] = ()  # and those that fit too many
+    is_empty_on_purpose: bool = False  # it says `watch: []`
 
 
 class Kind(StrEnum):
@@ -159,6 +162,7 @@ class Contents(NamedTuple):
     start_ticks: int | None = None
     started_by_tick: int | None = None  # an inexact start: the owner began no later than this
     pid_namespace: int | None = None
+    machine_id: str | None = None
     group: int | None = None  # a process group whose members all count as the owner
     keeper: tuple[int, int | None] | None = None  # PID and start ticks of a process that will release the lock
     ignores_children: bool = False
@@ -184,6 +188,7 @@ class Unrecognised(NamedTuple):
     why: str
     likely: str = ""  # the format to declare, if it is a lock
     blocks: bool = True  # or may do so
+    time: float | None = None  # if that is all that it holds
 
 
 class State(StrEnum):
@@ -216,6 +221,8 @@ class Owner(NamedTuple):
     doubt: str = ""  # if it is a guess that they are of its job
     outlived: Job | None = None  # the owner that they have outlived, if it was seen alive
     has_ended: bool = False  # its whole job has, but may have meant the lock to stay
+    is_stopped: bool = False  # as by Ctrl-Z
+    is_a_worker: bool = False  # of a web server, which outlives the request that took the lock
 
 
 NOBODY = Owner(State.UNKNOWN, Reason.OWNER_UNKNOWN)
@@ -233,6 +240,9 @@ class KernelLock(Protocol):
     @property
     def holder_age(self) -> float | None: ...
 
+    @property
+    def is_stopped(self) -> bool: ...
+
 
 class Evidence(NamedTuple):
     """What the gate found, for messages."""
@@ -247,13 +257,13 @@ class Evidence(NamedTuple):
     in_use: str = ""  # what works in its git repository
     watched: float = 0.0  # how long the daemon has seen it unchanged
     owned_for: float = 0.0  # and with this owner
+    is_shared: bool = False  # other hosts write to its directory
+    predates_boot: bool = False  # and none of them can have made it
+    comes_and_goes: bool = False  # an earlier file of this name has gone, which a flock file seldom does
 
     @property
     def quiet(self) -> float:
         return max(self.age or 0.0, self.watched)
-
-    def later(self, age: float, watched: float, owned_for: float) -> Evidence:
-        return self._replace(age=age, watched=watched, owned_for=owned_for)
 
 
 class Verdict(NamedTuple):

@@ -34,6 +34,23 @@ def _escape(char: str) -> str:
     return ascii(char)[1:-1]
 
 
+def shell_word(text: str) -> str:
+    """Quoted so that it can be pasted into bash, also after `printable`."""
+    if text.isprintable():
+        return text if re.fullmatch(r"[\w@%+=:,./-]+", text) else "'{}'".format(text.replace("'", "'\\''"))
+    kept = (char if char.isprintable() and char not in "'\\" else _as_bytes(char) for char in text)
+    return f"$'{''.join(kept)}'"
+
+
+def _as_bytes(char: str) -> str:
+    return "".join(f"\\x{byte:02x}" for byte in char.encode(errors="surrogateescape"))
+
+
+def yaml_word(text: str) -> str:
+    """YAML reads Python's escapes alike."""
+    return '"{}"'.format(text.encode("unicode_escape").decode().replace('"', '\\"'))
+
+
 def excerpt(content: bytes, limit: int | None) -> str:
     text = printable(content[:limit].decode(errors="surrogateescape"))
     return text + "..." if limit and len(content) > limit else text

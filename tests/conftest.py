@@ -90,10 +90,13 @@ def pytest_sessionfinish(session):
 
 
 @pytest.fixture
-def scratch():
+def scratch(monkeypatch):
     """Unlike tmp_path, other users can reach it. All that the test started is ended before it is removed."""
     path, earlier = Path(tempfile.mkdtemp(prefix="reaper-test-")), children_of(os.getpid())
     path.chmod(0o755)
+    state = Path(tempfile.mkdtemp(prefix="reaper-state-"))
+    state.chmod(0o1777)
+    monkeypatch.setenv("REAPER_STATE_DIRECTORY", str(state / "state"))
     yield path
     end_descendants(earlier)
     for point in reversed([line.split()[4] for line in Path("/proc/self/mountinfo").read_text().splitlines()]):
@@ -101,6 +104,7 @@ def scratch():
             run("umount", "--lazy", "--no-canonicalize", point, check=True)
     run("chmod", "-R", "u+rwX", path)
     shutil.rmtree(path)
+    shutil.rmtree(state)
 
 
 @pytest.fixture

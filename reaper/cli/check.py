@@ -10,11 +10,13 @@ from collections.abc import Iterator
 from reaper.cli import caretakers, options
 from reaper.cli.parsing import Parser
 from reaper.config import paths
+from reaper.config.keys import COMMAND_KEYS
 from reaper.linux import machine, process_events, processes
 from reaper.linux.directory import Directory
 from reaper.model import Action, Config, Judgement, Outcome, Reason, Rule, State, Watch
+from reaper.own_files import state
 from reaper.proofs import sightings
-from reaper.report import attention, journal, wording
+from reaper.report import advice, attention, journal, wording
 from reaper.report.summary import Summary
 from reaper.sweep.once import Once
 from reaper.sweep.walk import Access, Sweep
@@ -60,7 +62,7 @@ def main(arguments: list[str]) -> int:
             sections[watch.path] = [(ERROR, summary.unreadable)]
         else:
             root, remarks = roots[watch.path]
-            sections[watch.path] = [*remarks, *_locks(watch, root, summary, outcomes[watch.path])]
+            sections[watch.path] = [*remarks, *_locks(watch, root, summary, outcomes[watch.path], config.file)]
     for title, remarks in sections.items():
         print(printable(title))
         for severity, remark in remarks:
@@ -87,6 +89,8 @@ def _host(config: Config) -> Iterator[Remark]:
     else:
         yield OK, "all processes are visible"
     yield from _knowledge_of_jobs()
+    if not _may_write(home := state.home_of(os.geteuid())):
+        yield WARNING, f"cannot write to {home}, so each run of `--once` takes every problem for a new one"
     if caretaker := caretakers.find():
         yield OK, f"{caretaker} looks after this host"
     else:
@@ -107,8 +111,15 @@ def _knowledge_of_jobs() -> Iterator[Remark]:
     guess = "a process is probably a job's child if its owner was seen alive, and otherwise only possibly"
     yield OK, f"no daemon follows the kernel's process events, so {guess}; {cure}"
     home = sightings.home_of(os.geteuid())
-    if not os.access(home if os.path.lexists(home) else os.path.dirname(home), os.W_OK, effective_ids=True):
+    if not _may_write(home):
         yield WARNING, f"cannot write to {home}, so each command forgets the owners that it has seen"
+
+
+def _may_write(directory: str) -> bool:
+    """Or may make it."""
+    while not os.path.lexists(directory):
+        directory = os.path.dirname(directory)
+    return os.access(directory, os.W_OK, effective_ids=True)
 
 
 def _directory(sweep: Sweep) -> Iterator[Remark]:
@@ -132,7 +143,9 @@ def _directory(sweep: Sweep) -> Iterator[Remark]:
         yield (WARNING, why) if (why := obstacle(root)) else (OK, works)
 
 
-def _locks(watch: Watch, root: Directory, summary: Summary, outcomes: list[Outcome]) -> Iterator[Remark]:
+def _locks(
+    watch: Watch, root: Directory, summary: Summary, outcomes: list[Outcome], file: str | None
+) -> Iterator[Remark]:
     judged = [(outcome, outcome.judgement) for outcome in outcomes if outcome.judgement]
     if others := [outcome for outcome, j in judged if not root.could_remove(os.geteuid(), j.snapshot.uid)]:
         yield ERROR, f"the directory is sticky, so only root or its owner can remove {others[0].path}"
@@ -146,7 +159,7 @@ def _locks(watch: Watch, root: Directory, summary: Summary, outcomes: list[Outco
         yield from hidden
         if rule.dry_run and not hidden:
             yield WARNING, f"{rule.source}: dry_run is on, so this rule removes nothing"
-        yield from _rule(rule, [(outcome, judgement) for outcome, judgement in judged if judgement.rule is rule])
+        yield from _rule(rule, [(outcome, judgement) for outcome, judgement in judged if judgement.rule is rule], file)
 
 
 def _hidden(rule: Rule, earlier: tuple[Rule, ...]) -> Iterator[Remark]:
@@ -162,8 +175,8 @@ def _hidden(rule: Rule, earlier: tuple[Rule, ...]) -> Iterator[Remark]:
             return
 
 
-def _rule(rule: Rule, found: list[tuple[Outcome, Judgement]]) -> Iterator[Remark]:
-    for key, command in (("before_reap", rule.before_reap), ("on_reap", rule.on_reap)):
+def _rule(rule: Rule, found: list[tuple[Outcome, Judgement]], file: str | None) -> Iterator[Remark]:
+    for key, command in ((key, getattr(rule, key)) for key in COMMAND_KEYS):
         if command and not shutil.which(command[0]):
             yield ERROR, f"{rule.source}: {key}: {command[0]} is not an executable"
     stuck = [outcome for outcome, judgement in found if attention.never_goes(judgement)]
@@ -171,7 +184,8 @@ def _rule(rule: Rule, found: list[tuple[Outcome, Judgement]]) -> Iterator[Remark
         example = next(outcome for outcome in stuck if outcome.reason is reason)
         yield (
             WARNING,
-            f"{rule.source}: can never reap {counted(count, 'lock')} like {example.path}: {wording.why(example)}",
+            f"{rule.source}: can never reap {counted(count, 'lock')} like {example.path}: {wording.why(example)}. "
+            f"Next step: {advice.next_step(example, file)}",
         )
     exposed = [
         outcome

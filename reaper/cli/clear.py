@@ -10,7 +10,7 @@ from reaper.cli.parsing import Parser
 from reaper.gate.nomination import Forced, Ordered
 from reaper.linux.directory import Directory
 from reaper.model import Action, Judgement, Reason, State
-from reaper.report import journal, wording
+from reaper.report import advice, journal, wording
 from reaper.report.hooks import Hooks
 from reaper.report.journal import Event
 from reaper.report.summary import JobRecord
@@ -91,8 +91,9 @@ def _objection(located: Located, path: str, judgement: Judgement, force: bool) -
             if outcome.reason is Reason.EXCLUDED:
                 return "the config excludes it; if you are sure that it is a stale lock, use --force"
             if judgement.evidence.owner.state is State.ALIVE:
-                return f"{wording.who_lives(judgement)}, so the job could run twice; end it, or use --force"
-            return "nothing proves that it is stale; if you are sure that no job uses it, use --force"
+                return f"{wording.who_lives(judgement)}, so the job could run twice; `reaper explain` has the next step"
+            step = advice.next_step(outcome._replace(judgement=judgement), located.config.file, not located.uncovered)
+            return f"nothing proves that it is stale. Next step: {step}"
     return ""
 
 

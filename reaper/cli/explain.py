@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import shlex
 from argparse import Namespace
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -11,16 +10,18 @@ from contextlib import suppress
 import psutil
 
 from reaper import formats
-from reaper.cli import single
+from reaper.cli import options, single
 from reaper.cli.parsing import Parser
-from reaper.linux import machine, processes
-from reaper.model import Judgement, Kind, Outcome, Reason, Rule, State
-from reaper.report import attention, journal, past, wording
+from reaper.linux import machine
+from reaper.model import Judgement, Outcome, Reason, Rule
+from reaper.report import advice, attention, journal, past, wording
+from reaper.sweep.once import Once
 from reaper.sweep.rules import Located
 from reaper.sweep.visit import Visit
 from reaper.sweep.walk import Access, Sweep
-from reaper.text import duration, printable
+from reaper.text import duration, printable, shell_word
 
+_PATIENCE = 5.0
 _EXAMPLES = """\
 examples:
   reaper explain /run/lock/myapp/import.lock
@@ -47,16 +48,38 @@ def main(arguments: list[str]) -> int:
             raise OSError(outcomes[0].error)
     except OSError as error:
         show(_history(located, args.lock))
+        if isinstance(error, FileNotFoundError) and (namesakes := _namesakes(command, args)):
+            journal.complain(f"there is no {os.path.abspath(args.lock)}; did you mean {' or '.join(namesakes)}?")
+            return 1
         return single.complain(args.lock, error)
     rows = [("Job", wording.how_it_goes(job))] if job else []
+    rows += _history(located, args.lock)
     if outcomes and (judgement := outcomes[0].judgement):
-        rows = [*evidence(outcomes[0], judgement, sweep.visit, located.uncovered), *rows]
-        rows.append(("Next", _next_step(outcomes[0].path, judgement, located, args)))
+        show([*evidence(outcomes[0], judgement, sweep.visit, located.uncovered), *rows])
+        show(_steps(outcomes[0], judgement, located))
     else:
-        rows.insert(0, ("Lock", f"{args.lock} is free"))
-    history = _history(located, args.lock)
-    show([*rows[:-1], *history, rows[-1]] if outcomes else [*rows, *history])
+        show([("Lock", f"{args.lock} is free"), *rows])
     return 0
+
+
+def _namesakes(command: Parser, args: Namespace) -> list[str]:
+    """The watched locks and jobs of that name."""
+    if not options.names_a_config(args):
+        return []
+    once = Once(options.load_or_exit(command, args, needs_watches=False), Access.READ, _PATIENCE)
+    paths = {outcome.path for _, outcomes in once.run() for outcome in outcomes}
+    paths |= {job.path for summary in once.summaries.values() for job in summary.jobs}
+    name = os.path.basename(os.path.abspath(args.lock))
+    return [shell_word(path) for path in sorted(paths) if os.path.basename(path) == name][:10]
+
+
+def _steps(outcome: Outcome, judgement: Judgement, located: Located) -> Iterator[tuple[str, str]]:
+    step = advice.next_step(outcome, located.config.file, is_watched=not located.uncovered)
+    yield "Next", step
+    if step.startswith("none") and advice.has_a_sure_holder(judgement):
+        yield "If hung", advice.how_to_end(judgement)
+    elif judgement.verdict.reap and not (located.uncovered or judgement.rule.dry_run):
+        yield "", "a sweep would remove it too, so see `systemctl status reaper`"
 
 
 def _history(located: Located, lock: str) -> list[tuple[str, str]]:
@@ -134,11 +157,7 @@ def _settings(rule: Rule) -> str:
     def spelled(value: object) -> str:
         if value is rule.max_reaps and rule.max_reaps:
             return f"{rule.max_reaps[0]}/{duration(rule.max_reaps[1])}"
-        if isinstance(value, tuple):
-            return " ".join(value)
-        if isinstance(value, float):
-            return duration(value)
-        return str(value).lower() if isinstance(value, bool) else str(value)
+        return " ".join(value) if isinstance(value, tuple) else wording.spelled(value)
 
     defaults = Rule(source=rule.source)._asdict()
     return ", ".join(f"{key}: {spelled(value)}" for key, value in rule._asdict().items() if value != defaults[key])
@@ -153,59 +172,3 @@ def _process(pid: int) -> str:
         return f"PID {pid}, `{command}`, user {process.username()}, on {machine.host_name()}, since {started}{state}"
     except psutil.Error:
         return f"PID {pid} on {machine.host_name()}; only root can see more"
-
-
-def _how_to_end(pids: Iterable[int]) -> str:
-    """Killing only a wrapper would leave the work running, and some processes must not be killed at all."""
-    try:
-        ours = {each.pid for each in (psutil.Process(), *psutil.Process().parents())}
-        roots = [psutil.Process(pid) for pid in pids]
-        job = list(dict.fromkeys(each for root in roots for each in (root, *root.children(recursive=True))))
-        listed = " ".join(str(each.pid) for each in job)
-        if len(job) <= 20 and not any(each.pid in ours or each.pid == 1 or _is_no_job(each.pid) for each in roots):
-            return f"check with `ps -f {listed}`; if that is the job and it hangs, end it with `kill {listed}`"
-        return f"this may not be the job, so do not kill it unseen: look at `ps -f --forest {listed}`"
-    except psutil.Error:
-        return "the process has just ended, or only root can see it; run this again"
-
-
-def _is_no_job(pid: int) -> bool:
-    """A kernel thread has no command, and a reaper looks after locks that may be other jobs'."""
-    return not processes.command_of(pid) or processes.is_a_reaper(pid)
-
-
-def _next_step(path: str, judgement: Judgement, located: Located, args: Namespace) -> str:
-    reason, contents, owner = judgement.verdict.reason, judgement.contents, judgement.evidence.owner
-    clear = shlex.join(["reaper", "clear", path, *(["-c", args.config] if args.config else [])])
-    if reason is Reason.EXCLUDED:
-        return "leave it in place, since the config excludes it"
-    if judgement.verdict.reap and owner.state is not State.ALIVE:
-        if located.uncovered or judgement.rule.dry_run:
-            return f"`{clear}` removes it now"
-        return f"`{clear}` removes it now; so would a sweep, so see `systemctl status reaper`"
-    if reason is Reason.HELD:
-        return _how_to_end([judgement.holder]) if judgement.holder else "find the holder as root, with `lslocks`"
-    if attention.is_kept_by_a_guess(judgement):
-        look = f"ps -f {' '.join(map(str, owner.survivors[:20] or [owner.live_pid]))}"
-        return f"look at `{look}`; if that is this job's work, wait for it; if not, `{clear} --force`"
-    if owner.state is State.ALIVE and owner.live_pid:
-        return _how_to_end(owner.survivors or [owner.live_pid])
-    if reason is Reason.PROTECTED and attention.never_goes(judgement):
-        return "if its program is not running, do as the verdict says"
-    if reason in (Reason.PROTECTED, Reason.KERNEL_MANAGED):
-        return "leave it in place"
-    if reason is Reason.PAUSED:
-        return f"end the pause with `reaper resume`, or run `{clear}`"
-    if reason is Reason.CRASH_LOOP:
-        return f"find out why its job keeps crashing, then `{clear}`"
-    if reason in (Reason.TOO_YOUNG, Reason.SETTLING, Reason.IN_USE):
-        return f"wait, or if you are sure that nothing uses it, `{clear} --force`"
-    if reason is Reason.AMBIGUOUS:
-        return f"see how its job takes it, and declare it; if it is a lock that no job uses, `{clear} --force`"
-    if reason is Reason.UNRECOGNISED and (judgement.snapshot.kind is Kind.DIRECTORY or judgement.snapshot.unread):
-        return "look at it yourself; if it is no lock, add its name to `exclude`"
-    if reason is Reason.UNRECOGNISED:
-        return f"if it is no lock, `exclude` it; if it is, describe it with a regex `format`, or run `{clear} --force`"
-    if contents.host and contents.pid and owner.reason is Reason.FOREIGN_HOST:
-        return f"on {contents.host}, run `ps -fp {contents.pid}`; if the job is gone, `{clear} --force`"
-    return f"make sure that the job is not running, then `{clear} --force`"

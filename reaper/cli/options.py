@@ -9,9 +9,9 @@ from collections.abc import Iterable
 from typing import Any
 
 from reaper.cli.parsing import Parser, explained
-from reaper.config import DEFAULT_FILE, ConfigError, paths
+from reaper.config import ConfigError, paths
 from reaper.config.keys import COMMAND_KEYS, GLOBAL_KEYS, RULE_KEYS, positive_duration, watch_path
-from reaper.model import COMMAND_LINE, Config, Rule, Watch
+from reaper.model import COMMAND_LINE, DEFAULT_FILE, Config, Rule, Watch
 from reaper.sweep.once import DEFAULT_TIMEOUT
 
 
@@ -106,7 +106,7 @@ def written_or_exit(parser: Parser, args: Namespace, needs_watches: bool = True)
         config = load(args)
     except ConfigError as error:
         parser.refuse(str(error))
-    if needs_watches and not config.watches:
+    if needs_watches and not (config.watches or config.is_empty_on_purpose):
         parser.refuse(f"{config.file}: watch: nothing to watch; add a directory, like `watch: [/run/lock/myapp]`")
     # Each watch pins a batch of locks, and the daemon holds a descriptor per owner.
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]

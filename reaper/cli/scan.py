@@ -5,18 +5,23 @@ from __future__ import annotations
 import json
 import os
 import sys
+import time
 from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
 
 from reaper.cli import options, table
 from reaper.cli.parsing import Parser, explained
-from reaper.config import DEFAULT_FILE, ConfigError, paths
+from reaper.config import ConfigError, paths
 from reaper.config.keys import positive_duration
-from reaper.discover import USUAL_PLACES, Scan, advice
-from reaper.discover.findings import Found
-from reaper.model import Config, Rule
-from reaper.report import journal, wording
-from reaper.sweep import rules
+from reaper.discover import USUAL_PLACES, Scan, suggesting, wishes
+from reaper.discover.findings import BY_CONTENT, Found
+from reaper.linux.directory import Directory
+from reaper.model import DEFAULT_FILE, Config, Rule
+from reaper.report import advice, journal, wording
+from reaper.report.summary import JobRecord
+from reaper.sweep import job_records, rules
 from reaper.text import counted, printable
 
 _DESCRIPTION = "Finds locks, and says whose each is and what to do about it. It needs no config and changes nothing."
@@ -36,7 +41,7 @@ def parser() -> Parser:
     where = f"look below this, on its own file system (default {' '.join(USUAL_PLACES)})"
     add("directories", metavar="DIR", nargs="*", type=explained(options.path_of), help=where)
     form.add_argument("--json", action="store_true", help="a JSON object per lock, one a line")
-    form.add_argument("--suggest", action="store_true", help="print a config for the locks that can be proven dead")
+    form.add_argument("--suggest", action="store_true", help="print a config that frees or warns of each of them")
     add("-c", "--config", metavar="FILE", help=f"judge the locks that it covers by its rules (default {DEFAULT_FILE})")
     gives_up = "give up on a directory that does not answer for this long (default 10s)"
     add("--timeout", metavar="DURATION", type=explained(positive_duration), default=10.0, help=gives_up)
@@ -53,13 +58,15 @@ def main(arguments: list[str]) -> int:
     finally:
         _overwrite("")
     found.sort(key=lambda each: (-table.severity_of(each.outcome), each.outcome.path))
+    jobs = list(_overdue(scan.jobs))
     if args.suggest:
-        print(*advice.suggestion(found), sep="\n")
+        in_use = sum(len(watch.rules) for watch in config.watches)
+        print(*suggesting.config("scan", *wishes.of(found), rules_in_use=in_use), sep="\n")
     elif args.json:
-        for each in found:
-            print(json.dumps(_as_json(each)))
+        for said in (*map(_job_as_json, jobs), *(_as_json(each, config) for each in found)):
+            print(json.dumps(said))
     else:
-        _table(found, scan)
+        _table(found, jobs, scan, config)
     sys.stdout.flush()
     for path, why in scan.failures[:20]:
         journal.complain(f"{path}: {why}")
@@ -106,28 +113,54 @@ def _overwrite(line: str) -> None:
         sys.stderr.flush()
 
 
-def _as_json(found: Found) -> dict[str, object]:
+def _overdue(locks: list[str]) -> Iterator[JobRecord]:
+    for lock in locks:
+        with suppress(OSError), Directory.open(os.path.dirname(lock)) as directory:
+            job = job_records.read(directory, os.path.basename(lock), time.time(), None)
+            if job and job.is_overdue:
+                yield job
+
+
+def _next_step(found: Found, config: Config) -> str:
+    step = advice.next_step(found.outcome, config.file if found.is_watched else None, found.is_watched)
+    if found.found_by == BY_CONTENT and not step.startswith("none"):
+        return f"only its content looks like a lock; if it is one, {step}"
+    return step
+
+
+def _job_as_json(job: JobRecord) -> dict[str, object]:
+    more = {"program": None, "found_by": "record", "watched": False, "next_step": printable(advice.next_step_for(job))}
+    return wording.job_as_json(job) | more
+
+
+def _as_json(found: Found, config: Config) -> dict[str, object]:
     said = wording.as_json(found.outcome)
     return said | {
         "pid": said["pid"] or found.likely_pid,
-        "program": advice.program_of(found) or None,
+        "program": found.whose or None,
         "found_by": found.found_by,
         "watched": found.is_watched,
-        "next_step": printable(advice.next_step(found)),
+        "next_step": printable(_next_step(found, config)),
     }
 
 
-def _row(found: Found) -> tuple[str, ...]:
+def _row(found: Found, config: Config) -> tuple[str, ...]:
     outcome = found.outcome
     owner = (
         f"{found.likely_pid}?" if found.likely_pid else table.owner_of(outcome.judgement) if outcome.judgement else ""
     )
-    return outcome.path, advice.program_of(found), owner, table.verdict_of(outcome), advice.next_step(found)
+    return outcome.path, found.whose, owner, table.verdict_of(outcome), _next_step(found, config)
 
 
-def _table(found: list[Found], scan: Scan) -> None:
-    if found:
-        table.show(_HEADINGS, [(table.severity_of(each.outcome), _row(each)) for each in found])
+def _job_row(job: JobRecord) -> tuple[str, ...]:
+    return job.path, "", "", "OVERDUE", f"{wording.how_it_goes(job)}; {advice.next_step_for(job)}"
+
+
+def _table(found: list[Found], jobs: list[JobRecord], scan: Scan, config: Config) -> None:
+    rows = [(table.Severity.CRITICAL, _job_row(job)) for job in jobs]
+    rows += [(table.severity_of(each.outcome), _row(each, config)) for each in found]
+    if rows:
+        table.show(_HEADINGS, rows)
         print()
     stale = sum(bool(each.outcome.judgement and each.outcome.judgement.verdict.reap) for each in found)
     total = f"{counted(len(found), 'lock')} among {scan.entries:,} files, {stale} stale."

@@ -8,12 +8,12 @@ import sys
 from argparse import Namespace
 from contextlib import suppress
 
-from reaper import formats
 from reaper.cli import options
 from reaper.cli.parsing import Parser
 from reaper.linux import machine, mounts
 from reaper.linux.directory import Directory
 from reaper.model import Config, Outcome, Rule, Watch
+from reaper.proofs import reading
 from reaper.report import journal, wording
 from reaper.report.metrics import MetricsFile, measure
 from reaper.report.summary import JobRecord, Summary
@@ -46,7 +46,7 @@ def is_a_watch(config: Config, path: str) -> bool:
 
 def locate_in(config: Config, directory: str, name: str, default: Rule) -> Located:
     """A lock that no rule covers is judged as its program's, if that is known."""
-    usual = formats.format_for(os.path.realpath(directory), name) if default.format == "auto" else default.format
+    usual = reading.usual_format(os.path.realpath(directory), name) if default.format == "auto" else default.format
     return rules.locate(config, directory, name, default._replace(format=usual))
 
 

@@ -10,7 +10,7 @@ from reaper.cli.parsing import Parser, explained
 from reaper.cli.table import Severity, severity_of
 from reaper.linux import mounts
 from reaper.model import Action, Config, Outcome, Reason
-from reaper.report import attention, journal, wording
+from reaper.report import advice, attention, journal, wording
 from reaper.report.summary import Host, JobRecord, Summary
 from reaper.sweep import rules
 from reaper.sweep.once import Once
@@ -62,30 +62,14 @@ def main(arguments: list[str]) -> int:
     jobs = [job for watch, summary in once.summaries.items() for job in summary.jobs if is_shown(watch, job.path)]
     jobs.sort(key=lambda job: not job.is_overdue)
     if args.health:
-        return _health(outcomes, jobs, once.summaries)
+        return _health(outcomes, jobs, once.summaries, config)
     if args.hosts:
         _hosts([host for summary in once.summaries.values() for host in summary.hosts], args.json)
     elif args.json:
-        for outcome in outcomes:
-            judgement = outcome.judgement
-            extra = {
-                "expires_in": _expires_in(outcome),
-                "long_held": bool(judgement and attention.is_long_held(judgement)),
-            }
-            extra |= {
-                "stuck": bool(judgement and attention.is_stuck(judgement)),
-                "held_since": outcome.since and round(outcome.since, 3),
-            }
-            print(json.dumps(wording.as_json(outcome) | extra))
-        for job in jobs:
-            print(
-                json.dumps(
-                    wording.job_as_json(job)
-                    | {"expires_in": None, "long_held": False, "stuck": False, "held_since": None}
-                )
-            )
+        for said in (*(_as_json(outcome, config.file) for outcome in outcomes), *map(_job_as_json, jobs)):
+            print(json.dumps(said))
     else:
-        _table(outcomes, once.summaries)
+        _table(outcomes, once.summaries, config.file)
         _job_table(jobs)
     for path, summary in once.summaries.items():
         for problem in filter(None, [summary.unreadable, *wording.problems_of(summary)]):
@@ -107,6 +91,27 @@ def _narrowed(command: Parser, args: Namespace) -> tuple[Config, dict[str, list[
         for path in unwatched if has_config and not (args.health or args.json) else ():
             journal.complain(f"no watch covers {path}, so nothing there is reaped; it is judged by the defaults")
     return config, wanted
+
+
+def _as_json(outcome: Outcome, config_file: str | None) -> dict[str, object]:
+    judgement = outcome.judgement
+    return wording.as_json(outcome) | {
+        "expires_in": _expires_in(outcome),
+        "long_held": bool(judgement and attention.is_long_held(judgement)),
+        "stuck": bool(judgement and attention.is_stuck(judgement)),
+        "held_since": outcome.since and round(outcome.since, 3),
+        "next_step": printable(advice.next_step(outcome, config_file)),
+    }
+
+
+def _job_as_json(job: JobRecord) -> dict[str, object]:
+    return wording.job_as_json(job) | {
+        "expires_in": None,
+        "long_held": False,
+        "stuck": False,
+        "held_since": None,
+        "next_step": printable(advice.next_step_for(job)),
+    }
 
 
 def _expires_in(outcome: Outcome) -> float | None:
@@ -134,7 +139,7 @@ def _row(outcome: Outcome) -> tuple[str, ...]:
     )
 
 
-def _table(outcomes: list[Outcome], summaries: dict[str, Summary]) -> None:
+def _table(outcomes: list[Outcome], summaries: dict[str, Summary], config_file: str | None) -> None:
     if not outcomes:
         seen = {path: summary for path, summary in summaries.items() if not summary.unreadable}
         unmatched = sum(summary.unmatched for summary in seen.values())
@@ -152,7 +157,8 @@ def _table(outcomes: list[Outcome], summaries: dict[str, Summary]) -> None:
         print()
         for outcome in doubtful[:10]:
             print(printable(f"{outcome.path}: {wording.why(outcome)}"))
-        print("`reaper explain LOCK` shows the evidence and the next step.")
+            print(printable(f"  Next step: {advice.next_step(outcome, config_file)}"))
+        print("`reaper explain LOCK` shows the evidence.")
 
 
 def _state_of(host: Host) -> str:
@@ -203,7 +209,7 @@ def _job_table(jobs: list[JobRecord]) -> None:
         print("", *overdue[:10], sep="\n")
 
 
-def _health(outcomes: list[Outcome], jobs: list[JobRecord], summaries: dict[str, Summary]) -> int:
+def _health(outcomes: list[Outcome], jobs: list[JobRecord], summaries: dict[str, Summary], config: Config) -> int:
     unreadable = [f"{path}: {each.unreadable}" for path, each in summaries.items() if each.unreadable]
     long_held = [
         (o.path, attention.is_stuck(o.judgement))
@@ -214,6 +220,7 @@ def _health(outcomes: list[Outcome], jobs: list[JobRecord], summaries: dict[str,
     paused = {o.path for o in outcomes if o.reason is Reason.PAUSED}.union(
         *(each.paused_locks for each in summaries.values())
     )
+    is_idle = config.is_empty_on_purpose and not (config.watches or config.unmatched)
     troubles = [
         (Severity.CRITICAL, "blind watch", "blind watches", unreadable),
         (Severity.CRITICAL, "stale lock", "", [o.path for o in outcomes if o.action is Action.WOULD_REAP]),
@@ -232,6 +239,7 @@ def _health(outcomes: list[Outcome], jobs: list[JobRecord], summaries: dict[str,
         (Severity.WARNING, "STOP file", "", [path for each in summaries.values() for path in each.stops]),
         (Severity.WARNING, "paused watch", "paused watches", [p for p, each in summaries.items() if each.paused]),
         (Severity.WARNING, "paused lock", "", sorted(paused)),
+        (Severity.WARNING, "config that watches nothing", "", [config.file or ""] if is_idle else []),
     ]
     severity = max((severity for severity, _, _, which in troubles if which), default=Severity.OK)
     said = [f"{counted(len(which), one, many)} ({which[0]})" for _, one, many, which in troubles if which]

@@ -6,13 +6,13 @@ import gc
 import os
 import sys
 from argparse import Namespace
-from functools import cache
 
 from reaper import __version__
 from reaper.cli import options
+from reaper.cli.news import News
 from reaper.cli.parsing import Parser
 from reaper.model import Action, Config, Outcome
-from reaper.report import journal, observing, past, problems, wording
+from reaper.report import advice, attention, journal, observing, problems, wording
 from reaper.report.hooks import Hooks
 from reaper.report.journal import Event
 from reaper.report.metrics import MetricsFile, measure
@@ -80,16 +80,16 @@ def _once(config: Config, args: Namespace) -> int:
     hooks = Hooks(echo=True)
     once = Once(config, Access.WATCH, args.timeout, hooks.submit)
     talkative = os.isatty(1) and not (args.quiet or args.json)
-    failed, logged_as_stuck = False, cache(past.stuck_ids)
+    failed, news = False, News(config, hooks, is_quiet=args.quiet, talkative=talkative)
     observes = any(rule.dry_run for watch in config.watches for rule in watch.rules)
     observer = (
         observing.Observer({} if args.dry_run else observing.from_the_journal(), echo=False) if observes else None
     )
     once.only_counts_live_locks = not (talkative or args.json or observer)
     seen: set[str] = set()
-    for _, outcomes in once.run():
+    for watch, outcomes in once.run():
         try:
-            _print(outcomes, args, talkative)
+            _print(outcomes, args, talkative, config.file)
         except OSError as error:  # the sweep matters more than its output
             os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
             if not isinstance(error, BrokenPipeError):
@@ -100,12 +100,10 @@ def _once(config: Config, args: Namespace) -> int:
             event = problems.event_for(outcome)
             if observer:
                 observer.see(outcome)
-            if event and event is not Event.WOULD_REAP:
-                problem = problems.about_lock(event, outcome)
-                if "ID" not in problem.fields or problem.fields["ID"] not in logged_as_stuck():
-                    problem.log(echo=event is Event.FAILED)
-                failed = failed or event is Event.FAILED
+            news.note(watch, outcome, event)
+            failed = failed or event is Event.FAILED
     for path, summary in once.summaries.items():
+        news.tell(path, summary)
         _conclude(path, summary, talkative)
         if observer and not summary.unreadable:
             observer.after_sweep(path, summary.hosts, seen)
@@ -121,26 +119,27 @@ def _once(config: Config, args: Namespace) -> int:
     return int(failed or hooks.failures > 0)
 
 
-def _print(outcomes: list[Outcome], args: Namespace, talkative: bool) -> None:
+def _print(outcomes: list[Outcome], args: Namespace, talkative: bool, config_file: str | None) -> None:
     if args.json:
         import json
 
         lines = [json.dumps(wording.as_json(outcome)) for outcome in outcomes]
     else:
         shown = () if args.quiet else (Action.REAPED, Action.WOULD_REAP, Action.KEPT if talkative else None)
-        lines = [wording.line(outcome) for outcome in outcomes if outcome.action in shown]
+        lines = [_line(outcome, config_file) for outcome in outcomes if outcome.action in shown]
     if lines and sys.stdout:
         sys.stdout.write("\n".join(lines) + "\n")
 
 
+def _line(outcome: Outcome, config_file: str | None) -> str:
+    if outcome.judgement and attention.never_goes(outcome.judgement):
+        return f"{wording.line(outcome)}. Next step: {printable(advice.next_step(outcome, config_file))}"
+    return wording.line(outcome)
+
+
 def _conclude(path: str, summary: Summary, talkative: bool) -> None:
-    if summary.unreadable:
-        problems.about_watch(Event.BLIND, path, summary.unreadable).log(echo=True)
     for problem in wording.problems_of(summary):
         problems.about_watch(Event.PROBLEM, path, problem).log(echo=talkative or summary.failed)
-    for job in summary.jobs:
-        if job.is_overdue:
-            problems.about_job(job).log(echo=talkative)
     if talkative and not summary.unreadable:
         locks = counted(sum(summary.states.values()) + summary.reaps, "lock")
         line = f"{path}: {locks}, {summary.reaps} reaped"

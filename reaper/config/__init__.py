@@ -1,6 +1,7 @@
 """From YAML or flags to a Config."""
 
-DEFAULT_FILE = "/etc/reaper/reaper.yaml"
+MAX_BYTES = 256 * 1024  # of one file
+MAX_RULES = 1000
 
 
 class ConfigError(Exception):

@@ -15,13 +15,11 @@ import yaml
 from yaml import MappingNode, Node, ScalarNode, SequenceNode
 
 from reaper import formats
-from reaper.config import ConfigError
+from reaper.config import MAX_BYTES, MAX_RULES, ConfigError
 from reaper.config.keys import COMMAND_KEYS, GLOBAL_KEYS, RULE_KEYS, Key, suggest, watch_path
 from reaper.model import Config, Rule, Watch
 
-MAX_BYTES = 256 * 1024
 MAX_VALUES = 50_000  # with aliases expanded
-MAX_RULES = 1000
 DROP_INS = "reaper.d"
 _NO_DEFAULTS = Rule()
 
@@ -81,6 +79,8 @@ class _File:
         settings = {key: self._value(node, key, GLOBAL_KEYS[key]) for key, node in nodes.items()}
         if watch is None or _is_blank(watch):
             return settings, []
+        if not _items(watch):
+            settings["is_empty_on_purpose"] = True
         return settings, [self._rule(node) for node in _items(watch)]
 
     def _compose(self) -> Node | None:

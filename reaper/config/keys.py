@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable
+from math import inf
 from typing import Any, NamedTuple
 
 from reaper import formats
@@ -59,6 +60,10 @@ def _limit(text: str) -> float | None:
     return None if text.strip().lower() in ("none", "never") else positive_duration(text)
 
 
+def _warning(text: str) -> float:
+    return _limit(text) or inf
+
+
 def _one_of(*choices: str) -> Callable[[str], str]:
     def parse(text: str) -> str:
         word = text.strip().lower()
@@ -108,7 +113,7 @@ def _format(text: str) -> str:
     return _one_of("auto", *formats.PARSERS)(text)
 
 
-COMMAND_KEYS = ("before_reap", "on_reap")
+COMMAND_KEYS = ("before_reap", "on_reap", "on_problem")
 
 GLOBAL_KEYS = {
     "interval": Key(_interval, "DURATION", "time between two sweeps (default 30s)"),
@@ -125,7 +130,9 @@ RULE_KEYS = {
     "ownerless_ttl": Key(_limit, "DURATION", "the same for a lock that names no owner (default: the ttl)"),
     "if_alive": Key(_one_of("reap", "keep"), "reap|keep", "past its ttl, with a live owner (default reap)"),
     "min_age": Key(parse_duration, "DURATION", "a lock must be untouched this long before any reap (default 0s)"),
-    "warn_after": Key(_limit, "DURATION", "warn of a lock that has blocked others this long"),
+    "warn_after": Key(
+        _warning, "DURATION", "warn of a lock that has blocked others this long (default: only if stuck)"
+    ),
     "shared": Key(_shared, "auto|true|false", "do other hosts write here? (default auto)"),
     "owner": Key(_one_of("content", "creator"), "content|creator", "creator: whoever made an ownerless lock owns it"),
     "children": Key(_one_of("wait", "ignore"), "wait|ignore", "for a dead owner's children to end (default wait)"),
@@ -133,5 +140,6 @@ RULE_KEYS = {
     "max_reaps": Key(_rate, "N/DURATION", "past this, keep a lock as a crash loop, like 3/1h (no default)"),
     "before_reap": Key(str, "COMMAND", "run this before each reap; if it fails, the lock stays", many=True),
     "on_reap": Key(str, "COMMAND", "run this after each reap, without a shell", many=True),
-    "on_reap_timeout": Key(positive_duration, "DURATION", "kill either command after this long (default 30s)"),
+    "on_problem": Key(str, "COMMAND", "run this when a problem begins, and when it ends", many=True),
+    "on_reap_timeout": Key(positive_duration, "DURATION", "kill any such command after this long (default 30s)"),
 }

@@ -17,6 +17,7 @@ from reaper.background import Call
 from reaper.config import ConfigError
 from reaper.config.paths import Paths
 from reaper.daemon import following, systemd
+from reaper.daemon.alerting import Alerting, Report
 from reaper.daemon.worker import Worker
 from reaper.linux.family_tree import Tree
 from reaper.linux.machine import readable
@@ -52,6 +53,7 @@ class Daemon:
         self._metrics: MetricsFile | None = None
         self._metrics_writer: Call[None] | None = None
         self._news = Wakeup()
+        self._alerting = Alerting(self._hooks, self._news.ring)
         self._status = ""
         self._unwatched: dict[str, str] = {}  # and why
         self._paths = Paths(config)
@@ -155,6 +157,7 @@ class Daemon:
             else:
                 self._problems.end(path, f"{path} answers again")
         self._report_gaps()
+        self._report_problems()
         locks = sum(len(worker.history.locks) for worker in self._workers.values())
         status = f"Watching {counted(len(summaries), 'directory', 'directories')}: {counted(locks, 'lock')}"
         status += f", {sum(summary.reaps for summary in summaries.values())} reaped"
@@ -171,6 +174,20 @@ class Daemon:
             write = partial(self._write_metrics, self._metrics, measure(summaries, self._hooks.failures))
             with suppress(OSError):  # short of threads; the next report tries again
                 self._metrics_writer = Call(write)
+
+    def _report_problems(self) -> None:
+        reports = []
+        for watch in self._config.watches:
+            if not any(rule.on_problem for rule in watch.rules):
+                continue
+            if worker := self._workers.get(watch.path):
+                hung = [self._problems.open[watch.path]] if watch.path in self._problems.open else []
+                reports.append(Report(watch, [*worker.open_problems(), *hung], worker.has_seen_all))
+            else:
+                reports.append(
+                    Report(watch, [about_watch(Event.BLIND, watch.path, self._unwatched[watch.path])], False)
+                )
+        self._alerting.update(self._config, reports)
 
     def _report_gaps(self) -> None:
         if self._tree and self._tree.gaps > self._gaps:

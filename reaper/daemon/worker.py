@@ -21,7 +21,7 @@ from reaper.model import Action, Config, Judgement, Kind, Outcome, Reason, Watch
 from reaper.proofs.family import Family
 from reaper.report import attention, problems, wording
 from reaper.report.journal import Event
-from reaper.report.problems import OpenProblems
+from reaper.report.problems import OpenProblems, Problem
 from reaper.report.summary import Summary
 from reaper.sweep.history import OUTAGE, Awaited, History, WatchHistory
 from reaper.sweep.preparing import Preparations
@@ -45,7 +45,7 @@ class Worker(threading.Thread):
         self.summary = Summary()
         self.history = WatchHistory(partial(Family, tree) if tree else None)
         self.swept = threading.Event()
-        self.crashed = False
+        self.crashed = self.has_seen_all = False
         self._watch, self._config = watch, config
         self._on_reap, self._on_news = on_reap, on_news
         self._agenda = Agenda()
@@ -53,7 +53,7 @@ class Worker(threading.Thread):
         self._creations = Creations(watch.path, self._events, tree)
         self._observations = Observations(watch.path, self._events)
         self._preparations = Preparations(config.interval, self._agenda.wake)
-        self._lock_problems, self._watch_problems, self._job_problems = OpenProblems(), OpenProblems(), OpenProblems()
+        self._lock_problems, self._watch_problems, self._job_problems = (OpenProblems(on_news) for _ in range(3))
         self._problems: set[str] = set()
         self._root: tuple[int, int] | None = None
         self._remote = False
@@ -69,6 +69,11 @@ class Worker(threading.Thread):
     def stop(self) -> None:
         self._stopping = True
         self._agenda.wake()
+
+    def open_problems(self) -> list[Problem]:
+        """For another thread."""
+        kinds = self._lock_problems, self._job_problems, self._watch_problems
+        return [problem for kind in kinds for problem in kind.open.copy().values()]
 
     def stalled_for(self) -> float:
         since = self._busy_since
@@ -154,7 +159,8 @@ class Worker(threading.Thread):
             self.summary = Summary(self.summary)
         elif why != self.summary.unreadable:
             self.summary = self.summary.as_unreadable(why)
-            self._watch_problems.begin("", problems.about_watch(Event.BLIND, self._watch.path, why), why)
+            self._watch_problems.open.pop("", None)  # another cause is worth another entry
+            self._watch_problems.begin("", problems.about_watch(Event.BLIND, self._watch.path, why))
             self._on_news()
 
     def _begin(self, hurried: bool) -> Sweep:
@@ -218,6 +224,7 @@ class Worker(threading.Thread):
         self._observations.end_sweep(summary)
         self._review_jobs()
         self._review_problems()
+        self.has_seen_all = True
         self.swept.set()
         self._on_news()
 
@@ -283,7 +290,7 @@ class Worker(threading.Thread):
                 # Any other process than the owner itself may stop counting without an exit.
                 if awaited and owner.job and owner.job.pid == judgement.contents.pid:
                     history.awaited = self._awaited(judgement)
-                    has_deadline = judgement.verdict.due is not None or judgement.rule.warn_after
+                    has_deadline = judgement.verdict.due is not None or attention.warn_after(judgement) < inf
                     if reason is Reason.OWNER_ALIVE and not (has_deadline or visit.hurried or self._lock_problems.open):
                         continue  # as for most locks, only that exit can change anything
                 if (after := self._next_recheck(reason, judgement, history, visit)) < self._config.interval:
@@ -292,18 +299,20 @@ class Worker(threading.Thread):
             if event is Event.WOULD_REAP or reason is Reason.PREPARING:
                 continue
             if event and not (visit.hurried and event is Event.LONG_HELD):  # it may turn out to be a kernel lock
-                subject = (judgement.snapshot.inode, judgement.holder or judgement.contents.pid) if judgement else None
-                self._lock_problems.begin(path, problems.about_lock(event, outcome), subject)
+                if not self._lock_problems.has(path, event, judgement):
+                    self._lock_problems.begin(path, problems.about_lock(event, outcome, self._config.file))
             elif not visit.hurried and path in self._lock_problems.open:
                 self._lock_problems.end(path, f"{path} is in order again")
 
     def _awaited(self, judgement: Judgement) -> Awaited | None:
         snapshot, evidence, contents = judgement.snapshot, judgement.evidence, judgement.contents
         may_change_unseen = snapshot.kind is not Kind.FILE or self._remote or contents.by_creator
+        if evidence.owner.is_a_worker:  # it becomes long held with no setting
+            return None
         if may_change_unseen or judgement.verdict.reason is not Reason.OWNER_ALIVE or evidence.life is None:
             return None
         head_start = (attention.blocking(judgement) or 0) - evidence.quiet
-        warning = (attention.warn_after(judgement) or inf) - head_start
+        warning = attention.warn_after(judgement) - head_start
         patience = min(judgement.rule.ttl_for(contents) or inf, warning) - self._config.interval
         return Awaited(judgement.rule, snapshot.inode, snapshot.ctime_ns, evidence.life, patience)
 
@@ -316,7 +325,7 @@ class Worker(threading.Thread):
             after = min(after, due - (time.monotonic() - visit.began) + 0.001)
             if self._remote and (ttl := rule.ttl_for(judgement.contents)):
                 after = min(after, ttl / 3)  # so that no outage long enough to stop a heartbeat goes unnoticed
-        if limit := attention.warn_after(judgement):
+        if (limit := attention.warn_after(judgement)) < inf:
             blocked_for = attention.blocking(judgement)
             if blocked_for is not None and blocked_for < limit:
                 after = min(after, limit - blocked_for + 0.01)

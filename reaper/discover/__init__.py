@@ -36,6 +36,7 @@ class Scan:
         self.denied = 0  # directories that this user may not read
         self.failures: list[tuple[str, str]] = []
         self.other_mounts: list[str] = []
+        self.jobs: list[str] = []  # the locks of those that have a record
 
     def run(self, directories: Sequence[str]) -> list[Found]:
         tops = list(dict.fromkeys(symlinks.resolve(path, self._hangs)[0] for path in directories or USUAL_PLACES))
@@ -43,6 +44,7 @@ class Scan:
             search = Search(top, {*self._mounts, *tops})
             self._in_time(top, partial(self._walk, search), search)
             self.entries += search.entries
+            self.jobs += search.jobs
             for path, error in search.unreadable:
                 if isinstance(error, PermissionError) and not (directories and path == top):
                     self.denied += 1

@@ -10,21 +10,20 @@ from typing import NamedTuple, Optional
 
 from reaper import formats
 from reaper.discover.search import Candidates
-from reaper.formats.fields import MAX_PID, Format, Leftover
+from reaper.formats.fields import MAX_PID, Format, Leftover, is_named_as_a_sign_of_work
 from reaper.gate import verdict
 from reaper.gate.nomination import Nomination
 from reaper.gate.verdict import Failure, Result
 from reaper.linux import kernel_locks, processes, snapshots
 from reaper.linux.directory import Directory
-from reaper.model import Action, Config, Contents, Judgement, Kind, Outcome, Reason, Rule, State
-from reaper.proofs import git
+from reaper.model import NOTHING, Action, Config, Contents, Judgement, Kind, Outcome, Reason, Rule, State
+from reaper.proofs import reading
 from reaper.proofs.sharing import Hosts, beacon_names
 from reaper.proofs.site import Site
-from reaper.report import wording
+from reaper.report import looks, wording
+from reaper.report.looks import LOWEST_LIKELY_PID, SMALL
 
 BY_NAME, BY_CONTENT, BY_KERNEL = "name", "content", "kernel"
-_SMALL = 1024
-_LOWEST_LIKELY_PID = 300  # on a host, lower ones go to kernel threads
 _BATCH = 128
 _HERE = -100  # AT_FDCWD
 
@@ -38,6 +37,14 @@ class Found(NamedTuple):
     program: Format | None = None
     process: str = ""  # the name of its live owner
     likely_pid: int | None = None  # from its name or its first line, on which no verdict rests
+
+    @property
+    def whose(self) -> str:
+        """The program's name, as far as it is known."""
+        contents = self.outcome.judgement.contents if self.outcome.judgement else NOTHING
+        library = contents.format if contents.format in ("git", "filelock", "flufl", "qt") else ""
+        command = os.path.basename((contents.command or "").partition(" ")[0])
+        return (self.program.name if self.program else "") or self.process or command or library
 
 
 class Examiner:
@@ -54,9 +61,9 @@ class Examiner:
             return
         with Directory.open(path) as directory:
             hosts = Hosts(directory, (Rule(),), self._config.host_aliases, beacon_names(directory))
-            site, is_gits = Site(hosts, hosts.last_known_time(), self._config.file), git.repository_of(path) is not None
+            site = Site(hosts, hosts.last_known_time(), self._config.file)
             for start in range(0, len(wanted), _BATCH):
-                rules = {name: self._rule(path, name, is_gits) for name in wanted[start : start + _BATCH]}
+                rules = {name: self._rule(path, name) for name in wanted[start : start + _BATCH]}
                 find = self.kernel_locks.find
                 nominations = [Nomination(name, rule, find_kernel_lock=find) for name, (rule, _) in rules.items()]
                 for result in verdict.judge(site, directory, nominations):
@@ -64,11 +71,10 @@ class Examiner:
                     if found and _is_likely(found, candidates.is_for_locks):
                         yield found._replace(is_watched=rules[result.name][1])
 
-    def _rule(self, directory: str, name: str, is_gits: bool) -> tuple[Rule, bool]:
+    def _rule(self, directory: str, name: str) -> tuple[Rule, bool]:
         if rule := self._rule_for(directory, name):
             return rule, True
-        usual = "git" if is_gits and name.endswith(".lock") else formats.format_for(directory, name)
-        return Rule(match=("*",), format=usual), False
+        return Rule(match=("*",), format=reading.usual_format(directory, name)), False
 
 
 def _is_no_lock(program: Format | None) -> bool:
@@ -79,9 +85,9 @@ def _names_an_owner(directory: str, name: str) -> bool:
     path = os.path.join(directory, name)
     try:
         snapshot = snapshots.describe(os.lstat(path))
-        if snapshot.kind not in (Kind.FILE, Kind.SYMLINK) or not 0 < snapshot.size <= _SMALL:
+        if snapshot.kind not in (Kind.FILE, Kind.SYMLINK) or not 0 < snapshot.size <= SMALL:
             return False
-        snapshot = snapshots.take(_HERE, path, snapshots.any_links, snapshot.kind is Kind.FILE, _SMALL)
+        snapshot = snapshots.take(_HERE, path, snapshots.any_links, snapshot.kind is Kind.FILE, SMALL)
     except OSError:
         return False
     contents = formats.recognise(name, snapshot, "auto")
@@ -105,12 +111,12 @@ def _found(directory: Directory, judgement: Result, found_by: str) -> Found | No
 
 
 def _likely_pid(directory: Directory, judgement: Judgement, program: Format | None) -> int | None:
-    found = re.search(r"(?:^|[._-])([1-9][0-9]{1,6})(?=[._-]|\Z)", judgement.name)
-    if program:  # its names hold other numbers
-        found = None
-    if program and program.leftover is Leftover.NEEDED:
+    if program is None:  # a program's names hold other numbers
+        return looks.pid_in(judgement.name)
+    found = None
+    if program.leftover is Leftover.NEEDED:
         with suppress(OSError):
-            content = snapshots.take(directory.fd, judgement.name, snapshots.single_link, limit=_SMALL).content
+            content = snapshots.take(directory.fd, judgement.name, snapshots.single_link, limit=SMALL).content
             found = re.match(r"(?:PID )?([1-9][0-9]{0,6})\n", content.decode(errors="replace"))
     return int(found[1]) if found and int(found[1]) <= MAX_PID else None
 
@@ -124,22 +130,15 @@ def _is_likely(found: Found, is_for_locks: bool) -> bool:
         return _has_a_row(found.outcome.path, program.query)
     if found.found_by == BY_CONTENT:
         return bool(judgement.evidence.kernel_lock) or _is_more_than_a_number(judgement, is_for_locks)
-    if contents.format or judgement.verdict.reason in (Reason.PROTECTED, Reason.HELD, Reason.KERNEL_MANAGED):
+    if contents.format or judgement.verdict.reason is Reason.PROTECTED:
         return True
-    if snapshot.kind is Kind.DIRECTORY:
-        small = not snapshot.unread and all(e.kind is Kind.FILE and not e.unread for _, e in snapshot.entries)
-        return small and bool(re.search(r"(?i)[.-](lock|lck|running)", judgement.name))
-    if snapshot.kind is Kind.SYMLINK:
-        return b"/" not in snapshot.content and not os.path.lexists(
-            os.path.join(os.path.dirname(found.outcome.path), os.fsdecode(snapshot.content))
-        )
-    is_a_program = snapshot.mode & 0o111 and snapshot.content.startswith((b"#!", b"\x7fELF"))
-    return (
-        snapshot.kind is Kind.FILE
-        and snapshot.size <= _SMALL
-        and snapshot.content.count(b"\n") <= 5
-        and not is_a_program
-    )
+    if snapshot.kind is Kind.DIRECTORY:  # one that is only a place for locks may have a flocked file in it
+        is_small = not snapshot.unread and all(e.kind is Kind.FILE and not e.unread for _, e in snapshot.entries)
+        is_named_so = re.search(r"(?i)[.-](lock|lck|lk)", judgement.name) or is_named_as_a_sign_of_work(judgement.name)
+        return is_small and bool(is_named_so)
+    if snapshot.kind is Kind.SYMLINK and os.path.exists(found.outcome.path):
+        return False
+    return not looks.is_plainly_no_lock(judgement)
 
 
 def _is_more_than_a_number(judgement: Judgement, is_for_locks: bool) -> bool:
@@ -149,7 +148,8 @@ def _is_more_than_a_number(judgement: Judgement, is_for_locks: bool) -> bool:
         return bool(contents.format)
     if contents.host:
         return owner.reason is not Reason.FOREIGN_HOST
-    return (contents.pid or 0) >= _LOWEST_LIKELY_PID and (is_for_locks or owner.state is State.ALIVE)
+    is_telling = is_for_locks or owner.state is State.ALIVE or looks.is_named_as_a_script(judgement.name)
+    return (contents.pid or 0) >= LOWEST_LIKELY_PID and is_telling
 
 
 def _has_a_row(path: str, query: str) -> bool:

@@ -8,14 +8,29 @@ from collections.abc import Container, Iterator
 from typing import NamedTuple
 
 from reaper import formats
-from reaper.formats.fields import looks_like_a_lock
+from reaper.formats.fields import may_be_a_locks_name
 from reaper.model import OWN_PREFIX
+from reaper.own_files import JOB
 
 # Every usual name holds one of these, or lies in a directory whose path does. A test checks that.
-HINTS = ("lock", "lck", "pid", ".running", ".sw", "/.#", "/lk", "wc.db", "current_mirror", "logrotate")
+HINTS = (
+    "lock",
+    "lck",
+    "pid",
+    "running",
+    "progress",
+    "busy",
+    ".lk",
+    ".sw",
+    "/.#",
+    "/lk",
+    "wc.db",
+    "current_mirror",
+    "logrotate",
+)
 PLACE_HINTS = ("/locks", "/anacron", "/logrotate", "/claims", "/subsys")
 READ_AT_MOST = 5000  # files with other names, nearest the top
-_PLACES_FOR_LOCKS = ("lock", "locks", "run", "pid", "pids")
+_PLACES_FOR_LOCKS = ("lock", "locks", "run", "pid", "pids", "tmp")
 
 
 class Candidates(NamedTuple):
@@ -30,6 +45,7 @@ class Search:
         self._top, self._skipped = top, skipped
         self.entries = 0
         self.current = top
+        self.jobs: list[str] = []  # the locks of those that have a record
         self.unreadable: list[tuple[str, OSError]] = []
 
     def run(self) -> Iterator[Candidates]:
@@ -47,6 +63,8 @@ class Search:
             self.entries += len(entries)
             names = [entry.name for entry in entries]
             joined = "/" + "/".join(names).lower()
+            if f"/{JOB.prefix}" in joined:
+                self.jobs += [os.path.join(path, JOB.subject_of(name)) for name in names if name.startswith(JOB.prefix)]
             if below:
                 queue += [each for each in below if each not in self._skipped and f"/{OWN_PREFIX}" not in each]
             is_for_locks = path.rpartition("/")[2].lower() in _PLACES_FOR_LOCKS
@@ -65,4 +83,4 @@ class Search:
 
 
 def _is_usual(directory: str, name: str) -> bool:
-    return looks_like_a_lock(name) or formats.named(directory, name) is not None
+    return may_be_a_locks_name(name) or formats.named(directory, name) is not None

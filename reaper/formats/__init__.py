@@ -13,13 +13,12 @@ from functools import lru_cache
 
 from reaper.formats import generic, programs
 from reaper.formats.fields import Entry, Format, Leftover
-from reaper.formats.generic import directory, regex
+from reaper.formats.generic import directory, pids, regex
 from reaper.formats.programs import catalogue
 from reaper.model import STOP, Contents, Kind, Reason, Snapshot, Unrecognised
 from reaper.text import matcher
 
 REGEX = "regex:"
-EMPTY = Unrecognised(Reason.AMBIGUOUS, "empty file", "marker")
 TABLE = {row.name: row for row in (*generic.ROWS, *programs.ROWS, *catalogue.ROWS)}
 # What `format:` can name. Any other parser is only for its program's usual names.
 PARSERS = {name: row.parse for name, row in TABLE.items() if row.parse and (row.runs_as or row not in catalogue.ROWS)}
@@ -52,12 +51,6 @@ def named(directory: str, name: str) -> Format | None:
     )
 
 
-def format_for(directory: str, name: str) -> str:
-    """What to declare for a lock that no rule covers."""
-    program = named(directory, name)
-    return program.name if program and program.runs_as else "auto"
-
-
 def protection(real_directory: str, name: str) -> str:
     """Why this entry is never removed, or "" if it may be."""
     row = named(real_directory, name)
@@ -66,8 +59,8 @@ def protection(real_directory: str, name: str) -> str:
 
 def may_block(program: Format, snapshot: Snapshot) -> bool:
     """Of a protected file."""
-    if program.name == "postgresql" and not snapshot.size:
-        return True  # it then refuses to start
+    if program.blocks_when_empty and not snapshot.size:
+        return True
     return program.leftover is Leftover.BLOCKS and not program.query
 
 
@@ -82,19 +75,21 @@ def recognise(name: str, snapshot: Snapshot, declared: str, program: Format | No
         if why := protection("", inner):
             return Unrecognised(Reason.UNRECOGNISED, f"the directory holds {inner!r}, which is {why}")
     try:
-        contents = _parse(entry, declared, program)
+        contents = (program and program.protects and program.protects(entry)) or _parse(entry, declared, program)
     except ValueError as fault:
-        return Unrecognised(Reason.UNRECOGNISED, str(fault))
+        return pids.only_a_time(entry) or Unrecognised(Reason.UNRECOGNISED, str(fault))
     if contents:
         return contents
     if entry.blank and declared == "auto":
         if program and program.runs_as:
             return Unrecognised(Reason.AMBIGUOUS, f"it is empty, as {program.name}'s lock is", program.name)
-        return EMPTY
+        if program and program.blocks_when_empty:
+            return Unrecognised(Reason.AMBIGUOUS, f"it is empty, and then {program.name} refuses to start", "pid")
+        return Unrecognised(Reason.AMBIGUOUS, "empty file", "marker")
     if snapshot.unread or (snapshot.kind is Kind.FILE and entry.text is None):
         return Unrecognised(Reason.UNRECOGNISED, snapshot.unread or "its content is not UTF-8 text")
     wanted = "any lock format" if declared == "auto" else f"format {declared.partition(':')[0]}"
-    return Unrecognised(Reason.UNRECOGNISED, f"this {snapshot.kind} does not fit {wanted}")
+    return pids.only_a_time(entry) or Unrecognised(Reason.UNRECOGNISED, f"this {snapshot.kind} does not fit {wanted}")
 
 
 def _parse(entry: Entry, declared: str, program: Format | None) -> Contents | Unrecognised | None:

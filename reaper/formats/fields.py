@@ -59,10 +59,12 @@ class Format(NamedTuple):
     parse: Callable[[Entry], Contents | Unrecognised | None] | None = None
     names: tuple[str, ...] = ()  # its usual ones, as patterns that may start with the last directories of the path
     leftover: Leftover = Leftover.BLOCKS
-    unlock: str = ""  # its own command
+    unlock: str = ""  # the command that frees it, in which {path} is the lock
     advice: str = ""
     protected: bool = False  # never removed
+    protects: Callable[[Entry], Unrecognised | None] | None = None  # if that depends on the content
     may_be_blank: bool = False  # a crash between creating and writing leaves it empty
+    blocks_when_empty: bool = False  # although the program takes over one that names a dead process
     blocks_by_existing: bool = False  # although its owner also flocks it
     mtime_is_expiry: bool = False  # so the ctime is its sign of life
     links_go_with_it: bool = False  # its hard links are removed too
@@ -74,6 +76,15 @@ def looks_like_a_lock(name: str) -> bool:
     """Wider than any rule's default `match`."""
     words = "lock|lck|pid|lockfile|lockdir|pidfile"
     return bool(re.search(rf"(?i)(?:^|[._-])(?:{words})(?:\.d|[._-][0-9]+)?\Z|\.running\Z|^LCK\.\.", name))
+
+
+def is_named_as_a_sign_of_work(name: str) -> bool:
+    """Nobody gives such a name to a file that stays when the job is done."""
+    return bool(re.search(r"(?i)(?:(?:^|[._-])in[_-]?progress|[._-](?:running|busy))\Z", name))
+
+
+def may_be_a_locks_name(name: str) -> bool:
+    return looks_like_a_lock(name) or is_named_as_a_sign_of_work(name) or name.lower().endswith(".lk")
 
 
 def is_named_as_a_lock(name: str) -> bool:

@@ -12,7 +12,7 @@ from reaper.linux import machine
 from reaper.linux.directory import Directory
 from reaper.linux.open_files import OpenFiles
 from reaper.linux.snapshots import Pin
-from reaper.model import NOBODY, NOTHING, Contents, Evidence, KernelLock, Owner, Reason, Rule, State, Unrecognised
+from reaper.model import NOBODY, NOTHING, Contents, Evidence, KernelLock, Kind, Owner, Reason, Rule, State, Unrecognised
 from reaper.own_files import records
 from reaper.proofs import git, reading
 from reaper.proofs.owners import Known, Owners
@@ -81,8 +81,11 @@ class Case:
         self.batch, self.site, self.directory = batch, batch.site, batch.directory
         self.nomination, self.name, self.rule = nomination, nomination.name, nomination.rule
         self.pin, self.snapshot = pin, pin.snapshot
-        if said is formats.EMPTY and batch.is_gits:
-            said = Unrecognised(Reason.AMBIGUOUS, "it is empty, and inside a git directory", "git")
+        self._may_be_gits = False
+        if isinstance(said, Unrecognised) and said.reason is not Reason.PROTECTED and self.name.endswith(".lock"):
+            self._may_be_gits = self.snapshot.kind is Kind.FILE and batch.is_gits
+            if self._may_be_gits:
+                said = Unrecognised(said.reason, "it is inside a git directory, so it is probably git's", "git")
         self.said = said
         self.contents = said if isinstance(said, Contents) else NOTHING
         self.seen, self.watched = _NEVER_SEEN, _NEVER_WATCHED
@@ -123,7 +126,8 @@ class Case:
 
     @cached_property
     def git_at_work(self) -> str:
-        return git.work_in(self.directory.real, self.sharing) if self.contents.format == "git" else ""
+        is_gits = self.contents.format == "git" or self._may_be_gits
+        return git.work_in(self.directory.real, self.sharing) if is_gits else ""
 
     @property
     def is_revived(self) -> bool:
@@ -199,4 +203,13 @@ class Case:
             revived=self.is_revived,
             in_use=self.git_at_work,
             life=self.life,
+            is_shared=self.site.knows_the_hosts and self.sharing.shared,
+            predates_boot=self.site.knows_the_hosts and self._predates_boot(),
         )
+
+    def _predates_boot(self) -> bool:
+        if self.life is None or self.sharing.shared:
+            return False
+        # A chown or a restore moves the ctime, but not a time that the file holds.
+        written = self.said.time if isinstance(self.said, Unrecognised) else None
+        return self.sharing.before_boot(max(written, self.snapshot.modified) if written else self.life)

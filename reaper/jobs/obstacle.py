@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import os
 import pwd
-import shlex
 from contextlib import suppress
 from functools import partial
 from math import inf
 
-from reaper.config import DEFAULT_FILE, ConfigError
+from reaper.config import ConfigError
 from reaper.jobs.errors import Blocked, LockBusy, LockError
-from reaper.model import Action, Config, Judgement, Outcome, Reason, Rule, State
-from reaper.report import attention, wording
+from reaper.model import DEFAULT_FILE, Action, Config, Judgement, Outcome, Reason, Rule, State
+from reaper.report import advice, attention, wording
 from reaper.sweep.preparing import Preparations
 from reaper.sweep.rules import locate
 from reaper.sweep.walk import Access, Sweep, to_the_end
@@ -48,9 +47,9 @@ def clear_if_stale(directory: str, name: str, config_file: str | None) -> LockBu
         if outcome.action is Action.WOULD_REAP:
             raise LockError(printable(f"{outcome.path} is stale, but stays{fault}"))
         owner = judgement.contents.pid, judgement.contents.host
-        if advice := _advice(outcome, judgement):
-            explain = shlex.join(["reaper", "explain", outcome.path, *(["-c", config_file] if config_file else [])])
-            return Blocked(printable(f"{outcome.path} {advice}{fault}; see `{explain}`"), *owner)
+        if trouble := _trouble(outcome, judgement):
+            step = advice.next_step(outcome, config_file)
+            return Blocked(printable(f"{outcome.path} {trouble}{fault}. Next step: {step}"), *owner)
         return LockBusy(printable(f"{outcome.path}: {wording.why(outcome)}"), *owner)
     return None
 
@@ -71,7 +70,7 @@ def _config(file: str | None) -> tuple[Config, Rule, str]:
         return Config(file=file), Rule(shared=True), f"; the config could not be used ({error})"
 
 
-def _advice(outcome: Outcome, judgement: Judgement) -> str:
+def _trouble(outcome: Outcome, judgement: Judgement) -> str:
     """Nothing if the lock has a live owner, or will go in time."""
     owner, why = judgement.evidence.owner, wording.why(outcome)
     if outcome.reason is Reason.CRASH_LOOP:
@@ -80,8 +79,10 @@ def _advice(outcome: Outcome, judgement: Judgement) -> str:
         return f"is kept by what an earlier run left behind: {why}; end that, or use `--children ignore`"
     if attention.is_outlived(judgement) and attention.is_long_held(judgement):
         return f"is kept by another process than its owner: {why}"
+    if attention.is_stopped(judgement) and attention.is_long_held(judgement):
+        return f"is held by a job that makes no progress: {why}"
     unknown = owner.state is State.UNKNOWN and outcome.reason is owner.reason and judgement.verdict.due is None
     may_be_alive = owner.live_pid or (owner.host_up and owner.reason is Reason.FOREIGN_HOST)
     if outcome.reason in _NEEDS_AN_ADMIN or (unknown and not may_be_alive):
-        return f"is in the way and will not go by itself ({outcome.reason})"
+        return f"is in the way and will not go by itself ({outcome.reason}): {why}"
     return ""

@@ -85,6 +85,10 @@ class Held:
     def holder_age(self) -> float | None:
         return processes.age_of(self.holder) if self.holder else None
 
+    @cached_property
+    def is_stopped(self) -> bool:
+        return self.holder is not None and processes.look(self.holder).is_stopped
+
 
 _read_ahead: list[Call[bytes]] = []
 

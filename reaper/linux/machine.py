@@ -58,6 +58,14 @@ def boot_id() -> str | None:
 
 
 @cache
+def machine_id() -> str | None:
+    try:
+        return read("/etc/machine-id").decode(errors="replace").strip()
+    except OSError:
+        return None
+
+
+@cache
 def pid_namespace() -> int | None:
     try:
         return os.stat("/proc/self/ns/pid").st_ino

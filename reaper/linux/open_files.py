@@ -6,7 +6,7 @@ import errno
 import fcntl
 import os
 import signal
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -67,6 +67,27 @@ def _grants_write_leases(directory: Directory) -> bool:
     return machine.kernel_version() >= (5, 3) or directory.mount.type not in _IN_MEMORY
 
 
+def descriptors_by_name() -> dict[str, list[tuple[int, str]]]:
+    """Of all processes. By name first, since a stat of someone's file on a hung mount would never return."""
+    found: dict[str, list[tuple[int, str]]] = {}
+    for pid in processes.all_pids():
+        with suppress(FileNotFoundError, ProcessLookupError, PermissionError):
+            for fd in os.listdir(f"/proc/{pid}/fd"):
+                with suppress(FileNotFoundError):
+                    found.setdefault(os.readlink(f"/proc/{pid}/fd/{fd}").rpartition("/")[2], []).append((pid, fd))
+    return found
+
+
+def openers_among(descriptors: Iterable[tuple[int, str]], file: Snapshot) -> list[Opener]:
+    found = []
+    for pid, fd in descriptors:
+        with suppress(FileNotFoundError, ProcessLookupError, PermissionError):
+            info = os.stat(f"/proc/{pid}/fd/{fd}")
+            if (info.st_dev, info.st_ino) == (file.device, file.inode):
+                found.append(Opener.of(pid, fd, machine.read(f"/proc/{pid}/fdinfo/{fd}")))
+    return found
+
+
 class OpenFiles:
     """Reads every process's descriptors at most once, and only if a lease leaves doubt."""
 
@@ -75,14 +96,7 @@ class OpenFiles:
 
     @cached_property
     def _by_name(self) -> dict[str, list[tuple[int, str]]]:
-        # By name first, since a stat of someone's file on a hung mount would never return.
-        found: dict[str, list[tuple[int, str]]] = {}
-        for pid in processes.all_pids():
-            with suppress(FileNotFoundError, ProcessLookupError, PermissionError):
-                for fd in os.listdir(f"/proc/{pid}/fd"):
-                    with suppress(FileNotFoundError):
-                        found.setdefault(os.readlink(f"/proc/{pid}/fd/{fd}").rpartition("/")[2], []).append((pid, fd))
-        return found
+        return descriptors_by_name()
 
     def openers(self, name: str, pin: Pin) -> list[Opener]:
         """Other than reapers."""
@@ -107,12 +121,5 @@ class OpenFiles:
         return [(each, lock) for each in {name, *other_names}]
 
     def _in_proc(self, name: str, file: Snapshot, pin: Pin) -> list[Opener]:
-        found = []
-        for pid, fd in self._by_name.get(name, ()):
-            if (pid, fd) == (os.getpid(), str(pin.fd)):
-                continue
-            with suppress(FileNotFoundError, ProcessLookupError, PermissionError):
-                info = os.stat(f"/proc/{pid}/fd/{fd}")
-                if (info.st_dev, info.st_ino) == (file.device, file.inode):
-                    found.append(Opener.of(pid, fd, machine.read(f"/proc/{pid}/fdinfo/{fd}")))
-        return found
+        our_pin = os.getpid(), str(pin.fd)
+        return openers_among((each for each in self._by_name.get(name, ()) if each != our_pin), file)

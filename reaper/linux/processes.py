@@ -21,6 +21,7 @@ from reaper.model import Job
 TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
 NO_AUDIT_SESSION = 2**32 - 1
 _PF_KTHREAD = 0x200000
+_WEB_SERVERS = (b"php-fpm", b"php-cgi", b"apache2", b"httpd")
 
 
 class Presence(Enum):
@@ -34,6 +35,8 @@ class Process(NamedTuple):
     start_ticks: int | None = None
     leader: int | None = None  # if it is a thread, its process
     is_the_kernels: bool = False
+    is_stopped: bool = False
+    is_a_worker: bool = False
 
 
 _EXITED, _UNKNOWN = Process(Presence.EXITED), Process(Presence.UNKNOWN)
@@ -48,8 +51,8 @@ def look(pid: int) -> Process:
         return _without_pidfd(pid)
     try:
         # Read first: if the process still runs afterwards, the ticks are its own.
-        ticks, flags = _start_and_flags(pid)
-        return _EXITED if has_exited(pidfd) else Process(Presence.RUNNING, ticks, None, bool(flags & _PF_KTHREAD))
+        process = _running(pid)
+        return _EXITED if has_exited(pidfd) else process
     finally:
         os.close(pidfd)
 
@@ -69,7 +72,7 @@ def has_exited(pidfd: int) -> bool:
 def _without_pidfd(pid: int) -> Process:
     try:
         os.getpgid(pid)  # needs no permission, and sees through hidepid
-        ticks, flags = _start_and_flags(pid)
+        process = _running(pid)
         fields = status(pid, b"Tgid", b"State", b"Threads") if machine.proc_is_ours() else []
         if not fields:
             os.getpgid(pid)
@@ -81,28 +84,42 @@ def _without_pidfd(pid: int) -> Process:
     leader = int(fields[0])
     if leader == pid and fields[1].lstrip()[:1] in b"ZX" and int(fields[2]) <= 1:
         return _EXITED
-    return Process(Presence.RUNNING, ticks, None if leader == pid else leader, bool(flags & _PF_KTHREAD))
+    return process._replace(leader=None if leader == pid else leader)
+
+
+def _name_and_stat(pid: int | Literal["self"]) -> tuple[bytes, list[bytes]]:
+    fd = os.open(f"/proc/{pid}/stat", os.O_RDONLY)
+    try:
+        head, _, fields = os.read(fd, 1024).rpartition(b") ")
+    finally:
+        os.close(fd)
+    return head.partition(b"(")[2], fields.split(b" ", 20)
 
 
 def _stat(pid: int | Literal["self"]) -> list[bytes]:
     """The fields of /proc/PID/stat from the third on."""
-    fd = os.open(f"/proc/{pid}/stat", os.O_RDONLY)
-    try:
-        return os.read(fd, 1024).rpartition(b") ")[2].split(b" ", 20)
-    finally:
-        os.close(fd)
+    return _name_and_stat(pid)[1]
 
 
-def _start_and_flags(pid: int | Literal["self"]) -> tuple[int | None, int]:
+def _running(pid: int) -> Process:
     try:
-        fields = _stat(pid)
-        return int(fields[19]), int(fields[6])
+        name, fields = _name_and_stat(pid)
+        return Process(
+            Presence.RUNNING,
+            start_ticks=int(fields[19]),
+            is_the_kernels=bool(int(fields[6]) & _PF_KTHREAD),
+            is_stopped=fields[0] == b"T",
+            is_a_worker=name.startswith(_WEB_SERVERS) and os.fsencode(name_of(int(fields[1]))) == name,
+        )
     except (OSError, IndexError):
-        return None, 0
+        return Process(Presence.RUNNING)
 
 
 def start_ticks(pid: int | Literal["self"]) -> int | None:
-    return _start_and_flags(pid)[0]
+    try:
+        return int(_stat(pid)[19])
+    except (OSError, IndexError):
+        return None
 
 
 def start_ticks_if_at_work(pid: int) -> int | None:
@@ -204,6 +221,11 @@ def status(pid: int, *fields: bytes) -> list[bytes]:
 
 def status_numbers(pid: int, field: bytes) -> tuple[int, ...]:
     return tuple(map(int, b"".join(status(pid, field)).split()))
+
+
+def parent_of(pid: int) -> int:
+    """0 if it has none that we can see."""
+    return next(iter(status_numbers(pid, b"PPid")), 0)
 
 
 def namespace_of(pid: int) -> int | None:

@@ -127,7 +127,9 @@ def birth_of(fd: int, name: str = "") -> float | None:
 
     answer, statx = (ctypes.c_int64 * 32)(), getattr(_libc(), "statx", None)
     known = statx and statx(fd, os.fsencode(name), _AT_EMPTY_PATH | _AT_SYMLINK_NOFOLLOW, _STATX_BTIME, answer) == 0
-    return answer[10] if known and ctypes.c_uint32.from_buffer(answer).value & _STATX_BTIME else None
+    if not (known and ctypes.c_uint32.from_buffer(answer).value & _STATX_BTIME):
+        return None
+    return float(answer[10] + (ctypes.c_uint32 * 64).from_buffer(answer)[22] / 1e9)
 
 
 def single_link(inode: int) -> int:

@@ -55,7 +55,8 @@ def _left_running(pids: Sequence[int], doubt: str = "") -> str:
 _EXITED = Owner(State.GONE, Reason.OWNER_EXITED)
 _REUSED = Owner(State.GONE, Reason.PID_REUSED)
 _REBOOTED = Owner(State.GONE, Reason.REBOOTED)
-_ANY_INIT = _unknown("PID 1 is the first process of every container; if all jobs run on this host, say `shared: false`")
+_ANY_INIT = _unknown("PID 1 is the first process of every container")
+_ANOTHER_MACHINES = _unknown("it holds a machine id that is not this host's")
 _ENDED = (Reason.OWNER_EXITED, Reason.PID_REUSED)
 _LEFT_BEHIND = NOBODY._replace(detail="its job finished, and left it behind", has_ended=True)
 _ENDED_UNSEEN = NOBODY._replace(detail="its job has ended, and no daemon saw whether it crashed", has_ended=True)
@@ -101,12 +102,20 @@ class Owners:
         return process
 
     def _alive(self, pid: int, detail: str = "") -> Owner:
-        _, ticks, leader, _ = self._look(pid)
-        if leader:
+        process = self._look(pid)
+        if leader := process.leader:
             return Owner(State.ALIVE, Reason.OWNER_ALIVE, f"it is a thread of process {leader}", leader)
         if pid not in self._live_jobs:
-            self._live_jobs[pid] = None if ticks is None else processes.job_of(pid, ticks)
-        return Owner(State.ALIVE, Reason.OWNER_ALIVE, detail, pid, job=self._live_jobs[pid])
+            self._live_jobs[pid] = None if process.start_ticks is None else processes.job_of(pid, process.start_ticks)
+        return Owner(
+            State.ALIVE,
+            Reason.OWNER_ALIVE,
+            detail,
+            pid,
+            job=self._live_jobs[pid],
+            is_stopped=process.is_stopped,
+            is_a_worker=process.is_a_worker,
+        )
 
     def of(self, contents: Contents, pin: Pin, rule: Rule, sharing: Sharing, known: Known) -> Owner:
         host = canonical_host(contents.host) if contents.host else None
@@ -126,6 +135,8 @@ class Owners:
                 return NOBODY._replace(detail="it names no host, and other hosts write to this directory")
             if sharing.name_cloned:
                 return _unknown("another machine, or this one before its reboot, used this host name here lately")
+        if contents.machine_id not in (None, machine.machine_id()) and not sharing.declared_local:
+            return _ANOTHER_MACHINES
 
         if contents.boot_id and machine.boot_id() and not this_boot:
             owner = self._of_another_boot(contents.pid, contents, pin.snapshot, sharing)
@@ -179,7 +190,8 @@ class Owners:
         if found == [0]:
             return _unknown("it has exited, but its process group has members that the reaper cannot see")
         running = Owner(State.ALIVE, Reason.CHILDREN_RUNNING, _left_running(found, doubt), found[0])
-        return running._replace(survivors=tuple(found), doubt=doubt, outlived=job)
+        is_stopped = found[0] > 0 and processes.look(found[0]).is_stopped
+        return running._replace(survivors=tuple(found), doubt=doubt, outlived=job, is_stopped=is_stopped)
 
     def _of_another_boot(self, pid: int, contents: Contents, snapshot: Snapshot, sharing: Sharing) -> Owner:
         if sharing.before_boot(max(snapshot.modified, contents.heartbeat or 0)):
@@ -257,7 +269,8 @@ class Owners:
             if _may_have_written(outer, process, contents, snapshot, sharing, None):
                 if contents.start_ticks is not None or contents.pid_namespace is not None:
                     return self._alive(outer, f"it runs in a container, and is process {outer} on this host")
-                return _unknown(f"process {outer} has that PID in a container, and may have written the lock", outer)
+                maybe = _unknown(f"process {outer} has that PID in a container, and may have written the lock", outer)
+                return maybe if mounts.may_reach(outer, self._directory.origin) else maybe._replace(doubt=POSSIBLY)
         if contents.group or contents.keeper:
             for outer in {outer for outers in self._nested.values() for outer in outers}:
                 keeps = contents.keeper and outer in self._nested.get(contents.keeper[0], ())

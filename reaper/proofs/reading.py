@@ -37,6 +37,14 @@ def read(directory: Directory, name: str, rule: Rule) -> Lock:
         raise
 
 
+def usual_format(real_directory: str, name: str) -> str:
+    """What to declare for a lock that no rule covers."""
+    if name.endswith(".lock") and git.repository_of(real_directory):
+        return "git"
+    program = formats.named(real_directory, name)
+    return program.name if program and program.runs_as else "auto"
+
+
 def read_bytes(directory: Directory, name: str) -> Lock:
     """For its owner, who knows it by its content, whatever its name looks like and whoever has linked to it."""
     return snapshots.pin(directory.fd, name, snapshots.any_links), NOTHING

@@ -6,10 +6,12 @@ from math import inf
 
 from reaper.model import JobState, Judgement, Reason, State, Unrecognised
 from reaper.proofs.users import READER_GRACE
+from reaper.report import looks
 
 CHILDREN_WARNING = 3600.0
 DOUBT_WARNING = 600.0
 STOPPED_WARNING = 600.0
+STUCK_WARNING = 86400.0
 _UNDECIDED = (Reason.PROTECTED, Reason.UNRECOGNISED, Reason.AMBIGUOUS, Reason.OWNER_UNKNOWN, Reason.FOREIGN_HOST)
 
 
@@ -79,17 +81,45 @@ def blocking(judgement: Judgement) -> float | None:
     return longest
 
 
-def warn_after(judgement: Judgement) -> float | None:
+def is_stopped(judgement: Judgement) -> bool:
+    """Of whoever holds it."""
+    evidence = judgement.evidence
+    return evidence.kernel_lock.is_stopped if evidence.kernel_lock else evidence.owner.is_stopped
+
+
+def warn_after(judgement: Judgement) -> float:
+    """For how long it may block others without a warning."""
+    rule = judgement.rule
+    limit = rule.warn_after or _without_a_setting(judgement)
     if is_outlived(judgement):
-        return _warn_of_outlived_after(judgement)
+        return min(limit, _warn_of_outlived_after(judgement))
     if has_lost_its_job(judgement):
         is_known = judgement.contents.job_state is JobState.FINISHED
-        return 0.0 if is_known else min(judgement.rule.warn_after or inf, DOUBT_WARNING)
-    limits = [judgement.rule.warn_after]
+        return 0.0 if is_known else min(limit, DOUBT_WARNING)
     is_spared = judgement.verdict.reason is Reason.OVERDUE and judgement.evidence.owner.live_pid
     if is_spared or never_goes(judgement):  # a lock that is past its ttl and stays is what the ttl was set to prevent
-        limits.append(judgement.rule.ttl_for(judgement.contents))
-    return min(filter(None, limits), default=None)
+        return min(limit, rule.ttl_for(judgement.contents) or inf)
+    return limit
+
+
+def _without_a_setting(judgement: Judgement) -> float:
+    evidence = judgement.evidence
+    if is_stopped(judgement):
+        return STOPPED_WARNING
+    if never_goes(judgement):
+        if not looks.seems_to_block(judgement):
+            return inf
+        if evidence.predates_boot:
+            return 0.0
+    elif not _has_a_doubtful_owner(judgement):
+        return inf
+    return STUCK_WARNING if evidence.quiet >= STUCK_WARNING else inf  # a heartbeat is a sign of life
+
+
+def _has_a_doubtful_owner(judgement: Judgement) -> bool:
+    """Whether the live process that keeps it may well have outlived the job, or have nothing to do with it."""
+    owner = judgement.evidence.owner
+    return owner.is_a_worker or bool(owner.doubt) or judgement.contents.job_state is JobState.RUNNING
 
 
 def _warn_of_outlived_after(judgement: Judgement) -> float:
@@ -98,18 +128,15 @@ def _warn_of_outlived_after(judgement: Judgement) -> float:
     if kernel_lock and not kernel_lock.exclusive:
         return 0.0
     if kernel_lock or judgement.evidence.owner.reason is Reason.IN_USE:
-        return min(limit or inf, READER_GRACE)
+        return READER_GRACE
     if is_kept_by_a_guess(judgement):
-        return min(limit or inf, DOUBT_WARNING)
-    return limit or CHILDREN_WARNING
+        return DOUBT_WARNING
+    return CHILDREN_WARNING if limit in (None, inf) else inf
 
 
 def is_long_held(judgement: Judgement) -> bool:
-    is_the_usual_case = judgement.verdict.reason is Reason.OWNER_ALIVE and not judgement.evidence.owner.survivors
-    if is_the_usual_case and judgement.rule.warn_after is None and not is_kept_by_a_launcher(judgement):
-        return False
     limit = warn_after(judgement)
-    if limit is None:
+    if limit == inf:
         return False
     blocked_for = blocking(judgement)
     return blocked_for is not None and blocked_for >= limit

@@ -1,4 +1,4 @@
-"""Run the admin's commands. Those of `on_reap` run beside the reaping, a few at a time."""
+"""Run the admin's commands. Those of `on_reap` and `on_problem` run beside the reaping, a few at a time."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import signal
 import threading
 from collections import deque
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from reaper.background import Call
 from reaper.compat import OWN_PROCESS_GROUP
@@ -27,21 +27,34 @@ _TELLS_ITS_STATUS = ("/bin/sh", "-c", '(exec "$@") >&2; echo $?', "reaper-hook")
 _SYSTEMD_ONLY = ("NOTIFY_SOCKET", "WATCHDOG_USEC", "WATCHDOG_PID")
 
 
+class _Hook(NamedTuple):
+    key: str
+    command: tuple[str, ...]
+    timeout: float
+    entry: dict[str, str]
+
+    @property
+    def path(self) -> str:
+        return self.entry.get("REAPER_LOCK") or self.entry["REAPER_WATCH"]
+
+
 class Hooks:
     def __init__(self, echo: bool = False) -> None:
         self.failures = 0
         self._echo = echo
-        self._waiting: deque[tuple[Rule, dict[str, str]]] = deque()
+        self._waiting: deque[_Hook] = deque()
         self._running = 0
+        self._busy: set[str] = set()  # paths; the end of a problem must not be told before its beginning
         self._changed = threading.Condition()
 
-    def submit(self, rule: Rule, entry: dict[str, str]) -> None:
+    def submit(self, rule: Rule, entry: dict[str, str], key: str = "on_reap") -> None:
         """Never waits for a command."""
+        hook = _Hook(key, getattr(rule, key), rule.on_reap_timeout, entry)
         with self._changed:
             if len(self._waiting) >= MAX_WAITING:
-                self._fail(rule, entry, f"was not run: {MAX_WAITING} are waiting already")
+                self._fail(hook, f"was not run: {MAX_WAITING} are waiting already")
                 return
-            self._waiting.append((rule, entry))
+            self._waiting.append(hook)
             if self._running < MAX_RUNNING:
                 with suppress(OSError):  # short of threads, it waits for the next
                     Call(self._work)
@@ -51,26 +64,36 @@ class Hooks:
         with self._changed:
             self._changed.wait_for(lambda: not self._running, timeout)
             while self._waiting:
-                self._fail(*self._waiting.popleft(), "was not run: the reaper is stopping")
+                self._fail(self._waiting.popleft(), "was not run: the reaper is stopping")
             COMMANDS.end_all()  # nobody would be left to enforce their timeout
             self._changed.wait_for(lambda: not self._running, 1)
 
     def _work(self) -> None:
-        while True:
-            with self._changed:
-                if not self._waiting:
-                    self._running -= 1
-                    self._changed.notify_all()
-                    return
-                rule, entry = self._waiting.popleft()
-            if failure := COMMANDS.run(rule.on_reap, rule.on_reap_timeout, entry):
-                self._fail(rule, entry, failure)
+        while hook := self._take_one():
+            if failure := COMMANDS.run(hook.command, hook.timeout, hook.entry):
+                self._fail(hook, failure)
+            if hook.key == "on_problem":
+                with self._changed:
+                    self._busy.discard(hook.path)
 
-    def _fail(self, rule: Rule, entry: dict[str, str], failure: str) -> None:
+    def _take_one(self) -> _Hook | None:
+        with self._changed:
+            hook = next((each for each in self._waiting if each.key == "on_reap" or each.path not in self._busy), None)
+            if hook is None:
+                self._running -= 1
+                self._changed.notify_all()
+                return None
+            self._waiting.remove(hook)
+            if hook.key == "on_problem":
+                self._busy.add(hook.path)
+            return hook
+
+    def _fail(self, hook: _Hook, failure: str) -> None:
         self.failures += 1
-        lock = entry["REAPER_LOCK"]
-        message = f"on_reap command {rule.on_reap[0]} for {lock} {failure}"
-        journal.log(Event.HOOK_FAILED, message, {"LOCK": lock, "ID": entry["REAPER_ID"]}, self._echo)
+        fields = {name: hook.entry.get(f"REAPER_{name}") for name in ("LOCK", "WATCH", "ID")}
+        journal.log(
+            Event.HOOK_FAILED, f"{hook.key} command {hook.command[0]} for {hook.path} {failure}", fields, self._echo
+        )
 
 
 class Commands:

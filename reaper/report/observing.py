@@ -72,8 +72,7 @@ class Observer:
             known = None
         if outcome.action is Action.WOULD_REAP and (not known or known.owner_state != now.owner_state):
             self.open[path] = now
-            event, message, fields = problems.about_lock(Event.WOULD_REAP, outcome)
-            journal.log(event, message, fields, fallback=self._echo)
+            problems.about_lock(Event.WOULD_REAP, outcome).log(fallback=self._echo)
 
     def after_sweep(self, watch: str, hosts: Sequence[Host], seen: Container[str]) -> None:
         self.hosts = hosts

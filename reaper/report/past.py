@@ -5,8 +5,6 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 
-from reaper.report.journal import Event
-
 _PATH = f"{os.environ.get('PATH', '')}:/usr/bin:/bin"
 
 
@@ -27,12 +25,3 @@ def entries(*arguments: str) -> Iterator[dict[str, str]]:
             yield {name: value for name, value in json.loads(line).items() if isinstance(value, str)}
     if reader.returncode:
         raise OSError("journalctl failed; run this as root, or as a member of the group systemd-journal")
-
-
-def stuck_ids() -> set[str]:
-    """Of the stuck locks that this user's reapers have journalled. Without a journal, none."""
-    wanted = f"MESSAGE_ID={Event.LONG_HELD.message_id}", f"_UID={os.geteuid()}", "--output-fields=REAPER_ID"
-    try:
-        return {entry.get("REAPER_ID", "") for entry in entries(*wanted, "--lines=100000")}
-    except OSError:
-        return set()

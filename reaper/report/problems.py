@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from reaper.model import Action, Judgement, Outcome, Reason
-from reaper.report import attention, journal, wording
+from reaper.report import advice, attention, journal, wording
 from reaper.report.journal import Event, Fields
 from reaper.report.summary import JobRecord
 from reaper.text import duration
@@ -15,9 +16,19 @@ class Problem(NamedTuple):
     event: Event
     message: str
     fields: Fields
+    subject: str = ""  # another under the same path, such as the next holder of a lock, is a new problem
 
-    def log(self, echo: bool = False) -> None:
-        journal.log(self.event, self.message, self.fields, echo)
+    @property
+    def kind(self) -> str:
+        """Empty unless somebody should hear of it at once."""
+        return str(self.fields.get("PROBLEM", ""))
+
+    @property
+    def path(self) -> str:
+        return str(self.fields.get("LOCK") or self.fields["WATCH"])
+
+    def log(self, echo: bool = False, fallback: bool = True) -> None:
+        journal.log(self.event, self.message, self.fields, echo, fallback)
 
 
 def event_for(outcome: Outcome) -> Event | None:
@@ -41,42 +52,65 @@ def id_of(judgement: Judgement) -> str:
     return f"{judgement.snapshot.inode:x}-{round(judgement.snapshot.changed * 1e6):x}"
 
 
-def about_lock(event: Event, outcome: Outcome) -> Problem:
-    judgement, subject = outcome.judgement, outcome.path
-    if event is Event.WOULD_REAP:
-        subject = f"dry run: would reap {subject}"
-    elif event is Event.LONG_HELD and judgement and (blocked_for := attention.blocking(judgement)):
-        subject += f" {'is stuck, and may have' if attention.never_goes(judgement) else 'has'} blocked others for "
-        subject += duration(blocked_for)
-    fields = wording.fields(outcome.path, judgement, outcome.reason)
-    if judgement and (attention.is_stuck(judgement) or event is Event.WOULD_REAP):
+def about_lock(event: Event, outcome: Outcome, config_file: str | None = None) -> Problem:
+    judgement, path, why = outcome.judgement, outcome.path, wording.why(outcome)
+    fields = wording.fields(path, judgement, outcome.reason)
+    if judgement is None:
+        return Problem(event, f"{path}: {why}", fields)
+    if event is Event.WOULD_REAP or attention.is_stuck(judgement):
         fields["ID"] = id_of(judgement)
-    return Problem(event, f"{subject}: {wording.why(outcome)}", fields)
+    if event is Event.WOULD_REAP:
+        return Problem(event, f"dry run: would reap {path}: {why}", fields)
+    subject = _subject_of(judgement)
+    if event is Event.FAILED:
+        return Problem(event, f"{path}: {why}", fields, subject=subject)
+    is_stuck, step = "ID" in fields, advice.next_step(outcome, config_file)
+    if event is Event.LONG_HELD and (blocked_for := attention.blocking(judgement)):
+        path += f" {'is stuck, and may have' if is_stuck else 'has'} blocked others for {duration(blocked_for)}"
+    fields |= {"PROBLEM": "stuck" if is_stuck else event.label, "NEXT_STEP": step}
+    return Problem(event, f"{path}: {why}. Next step: {step}", fields, subject)
+
+
+def _subject_of(judgement: Judgement) -> str:
+    """A heartbeat changes a lock that is recognised, and makes it no other."""
+    if judgement.contents.format or judgement.holder:
+        return f"{judgement.snapshot.inode:x}-{judgement.holder or judgement.contents.pid}"
+    return id_of(judgement)
 
 
 def about_job(job: JobRecord) -> Problem:
-    return Problem(Event.JOB_OVERDUE, f"{job.path}: {wording.how_it_goes(job)}", {"LOCK": job.path})
+    fields = {"LOCK": job.path, "PROBLEM": Event.JOB_OVERDUE.label}
+    return Problem(Event.JOB_OVERDUE, f"{job.path}: {wording.how_it_goes(job)}", fields)
 
 
 def about_watch(event: Event, path: str, problem: str) -> Problem:
-    return Problem(event, f"{path}: {problem}", {"WATCH": path})
+    fields = {"WATCH": path, "PROBLEM": event.label} if event is Event.BLIND else {"WATCH": path}
+    return Problem(event, f"{path}: {problem}", fields)
 
 
 class OpenProblems:
     """The daemon logs a problem when it begins and when it ends, not on every sweep."""
 
-    def __init__(self) -> None:
-        self.open: dict[str, tuple[Problem, object]] = {}
+    def __init__(self, on_change: Callable[[], None] = lambda: None) -> None:
+        self.open: dict[str, Problem] = {}
+        self._on_change = on_change
 
-    def begin(self, key: str, problem: Problem, subject: object = None) -> None:
-        """Another `subject` under the same key, such as the next holder of a lock, is a new problem."""
+    def has(self, key: str, event: Event, judgement: Judgement | None) -> bool:
+        """Which spares the work of putting it into words."""
         known = self.open.get(key)
-        if known is None or (known[0].event, known[1]) != (problem.event, subject):
-            self.open[key] = problem, subject
+        if known is None or judgement is None:
+            return False
+        return (known.event, known.subject) == (event, _subject_of(judgement))
+
+    def begin(self, key: str, problem: Problem) -> None:
+        known = self.open.get(key)
+        if known is None or (known.event, known.subject) != (problem.event, problem.subject):
+            self.open[key] = problem
             problem.log()
+            self._on_change()
 
     def end(self, key: str, message: str) -> None:
-        known = self.open.pop(key, None)
-        if known:
-            where = {name: value for name, value in known[0].fields.items() if name in ("LOCK", "WATCH")}
+        if known := self.open.pop(key, None):
+            where = {name: value for name, value in known.fields.items() if name in ("LOCK", "WATCH", "PROBLEM")}
             journal.log(Event.RESOLVED, message, where)
+            self._on_change()

@@ -100,7 +100,7 @@ class Summary:
             self.stuck += attention.never_goes(judgement)
         if not is_held:
             self.oldest = max(self.oldest, judgement.evidence.age or 0.0)
-        elif judgement.rule.warn_after:  # the search for a holder is slow
+        elif judgement.rule.warn_after not in (None, inf):  # or a service that holds its pid file would count
             self.oldest = max(self.oldest, attention.blocking(judgement) or 0.0)
 
     def as_unreadable(self, why: str) -> Summary:

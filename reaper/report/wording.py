@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 import time
 from binascii import b2a_base64
+from math import inf
 
-from reaper import formats
 from reaper.linux import machine
 from reaper.linux.directory import Directory
 from reaper.model import (
@@ -14,7 +14,6 @@ from reaper.model import (
     MAX_DIRECTORIES,
     Action,
     Judgement,
-    Kind,
     Outcome,
     Reason,
     Rule,
@@ -24,7 +23,7 @@ from reaper.model import (
 )
 from reaper.report import attention
 from reaper.report.summary import JobRecord, Summary
-from reaper.text import canonical_host, counted, duration, excerpt, pattern_for, printable
+from reaper.text import canonical_host, counted, duration, excerpt, printable
 
 PAUSED = "a PAUSE file stops reaping"
 CROWDED = f"it fits more than the limit of {MAX_DIRECTORIES} directories, and the rest are not watched"
@@ -93,6 +92,13 @@ def setting(rule: Rule, key: str, value: str) -> str:
     return f"`--{key.replace('_', '-')} {value}`" if rule.source == COMMAND_LINE else f"`{key}: {value}`"
 
 
+def spelled(value: object) -> str:
+    """The value of a key."""
+    if isinstance(value, float):
+        return "none" if value == inf else duration(value)
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
 def owner_name(judgement: Judgement) -> str:
     contents = judgement.contents
     if contents.pid is None:
@@ -109,23 +115,9 @@ def who_lives(judgement: Judgement) -> str:
         return f"its job has crashed, but process {pid}, which started that job, is still running"
     if owner.survivors and pid:
         return f"process {pid} has exited, but {owner.detail}"
+    if owner.is_stopped:
+        return f"{owner_name(judgement)} is stopped"
     return f"{owner_name(judgement)}: {owner.detail}" if owner.detail else f"{owner_name(judgement)} is alive"
-
-
-def how_to_declare(judgement: Judgement, likely: str) -> str:
-    """For this name alone: the same rule could be unsafe for its neighbours."""
-    rule, pattern = judgement.rule, pattern_for(judgement.name)
-    if rule.source == COMMAND_LINE:
-        from shlex import quote
-    else:
-        from json import dumps as quote  # type: ignore[assignment]
-    if formats.TABLE[likely].runs_as:
-        return f"say {setting(rule, 'format', likely)} to have it freed once no {likely} is running"
-    keys = {"match": quote(pattern), "format": likely, "if_alive": "keep"}
-    declare = f"{', '.join(setting(rule, *pair) for pair in keys.items())} and a ttl above its job's longest run"
-    if likely == "marker" and judgement.snapshot.kind is Kind.FILE:
-        return f"if jobs flock it, say {setting(rule, 'format', 'flock')}; if its existence is the lock, {declare}"
-    return f"if it is a lock, say {declare}"
 
 
 def now_a_flock_file(rule: Rule) -> str:
@@ -171,6 +163,8 @@ def why_kept(judgement: Judgement) -> str:
     wait = duration(judgement.verdict.due or 0)
     if reason is Reason.HELD:
         holder = f"process {judgement.holder}" if judgement.holder else "a process"
+        if attention.is_stopped(judgement):
+            return f"{holder} holds a kernel lock on it, and is stopped"
         if attention.is_outlived(judgement):
             return f"{owner_name(judgement)} has exited, but {holder} holds a kernel lock on it"
         return f"{holder} holds a kernel lock on it, which ends when that process does"
@@ -178,11 +172,10 @@ def why_kept(judgement: Judgement) -> str:
         return "the config excludes it"
     if reason is Reason.KERNEL_MANAGED:
         return "jobs flock this file, so it blocks nobody once its holder ends, and removing it is unsafe"
-    if reason is Reason.AMBIGUOUS and isinstance(evidence.contents, Unrecognised):
-        return f"{evidence.contents.why}: {how_to_declare(judgement, evidence.contents.likely)}"
-    if reason in (Reason.PROTECTED, Reason.UNRECOGNISED) and isinstance(evidence.contents, Unrecognised):
-        prefix = "never removed: it is" if reason is Reason.PROTECTED else "not recognised as a lock:"
-        return f"{prefix} {evidence.contents.why}"
+    if reason is Reason.PROTECTED and isinstance(evidence.contents, Unrecognised):
+        return f"never removed: it is {evidence.contents.why}"
+    if reason in (Reason.AMBIGUOUS, Reason.UNRECOGNISED) and isinstance(evidence.contents, Unrecognised):
+        return _why_unknown(judgement, evidence.contents)
     if reason is Reason.TOO_YOUNG and evidence.revived:
         return f"it was touched after {owner_name(judgement)} exited; it goes in {wait} unless touched again"
     if reason is Reason.TOO_YOUNG:
@@ -220,7 +213,7 @@ def _owner_state(judgement: Judgement) -> str:
 def _outlook(judgement: Judgement) -> str:
     evidence, other = judgement.evidence, judgement.contents.or_else
     if isinstance(other, Unrecognised) and evidence.owner.state is not State.ALIVE:
-        return f"; {other.why}: {how_to_declare(judgement, other.likely)}"
+        return f"; {other.why}"
     if judgement.verdict.due is not None:
         if evidence.age is not None and evidence.age < -2:
             return f"; its last sign of life lies {duration(-evidence.age)} in the future, so check the clocks"
@@ -229,12 +222,24 @@ def _outlook(judgement: Judgement) -> str:
         return f"; expires in {duration(judgement.verdict.due)} unless it is touched"
     if evidence.owner.state is State.ALIVE or evidence.owner.live_pid:
         return ""
-    if attention.has_lost_its_job(judgement):
-        return "; if that was not meant, mend the job and use `reaper clear --force`"
     if evidence.age is None:
         return "; the file server's clock cannot be read, so it cannot expire"
-    ttl, keep = setting(judgement.rule, "ttl", "1h"), setting(judgement.rule, "if_alive", "keep")
-    return f"; it stays until you set a time limit, such as {ttl} with {keep}"
+    return _from_before_the_boot(judgement)
+
+
+def _from_before_the_boot(judgement: Judgement) -> str:
+    return "; it is from before this boot" if judgement.evidence.predates_boot else ""
+
+
+def _why_unknown(judgement: Judgement, said: Unrecognised) -> str:
+    why = said.why if said.likely else f"not recognised as a lock: {said.why}"
+    if said.time:
+        why += f": {moment(said.time)}, {duration(max(time.time() - said.time, 0))} ago"
+    if judgement.evidence.comes_and_goes:
+        why += ", which has been seen to come and go"
+    return (
+        f"{why}; {judgement.evidence.in_use}" if judgement.evidence.in_use else why + _from_before_the_boot(judgement)
+    )
 
 
 def content_of(judgement: Judgement, limit: int | None = None) -> str:

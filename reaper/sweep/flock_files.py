@@ -42,7 +42,8 @@ def _is_worth_it(judgement: Judgement) -> bool:
         return False
     if contents.format:
         return not formats.blocks_by_existing(contents)
-    return bool(rule.ttl or rule.warn_after)  # or it could be taken neither for stale nor for stuck
+    # Without a setting, an empty file could be taken neither for stale nor for stuck.
+    return bool(rule.ttl or rule.warn_after or judgement.snapshot.size)
 
 
 def _record(visit: Visit, directory: Directory, judgement: Judgement, fd: int) -> None:

@@ -65,7 +65,7 @@ class Glance:
         for lock in locks:
             name, rule = lock
             if rule is not last_rule:
-                last_rule, youngest, oldest = rule, rule.min_age, min(rule.ttl or inf, rule.warn_after or inf)
+                last_rule, youngest, oldest = rule, rule.min_age, _left_alone_for(rule)
             info, owner = self._look(directory, name) if rule.format in ("auto", "pid") else (None, _DOUBTFUL)
             if owner is _DEAD:
                 dead.append(lock)
@@ -140,3 +140,7 @@ class Glance:
         if directory.may_have_own_files and FLOCK.name_for(name) in directory.listing:
             return False
         return info.st_ino not in self._visit.kernel_locks.inodes
+
+
+def _left_alone_for(rule: Rule) -> float:
+    return min(rule.ttl or inf, rule.warn_after or attention.STUCK_WARNING)

@@ -18,7 +18,7 @@ from reaper.model import OWN_PREFIX, PAUSE, STOP, Action, Config, Judgement, Out
 from reaper.own_files import CLAIM, JOB, PAUSED, tidying, tokens, writing
 from reaper.report import attention, wording
 from reaper.report.summary import JobRecord, Summary
-from reaper.sweep import beacon, flock_files, job_records
+from reaper.sweep import beacon, empty_files, flock_files, job_records
 from reaper.sweep.batch import Batch
 from reaper.sweep.glance import Glance, Locks
 from reaper.sweep.history import WatchHistory
@@ -223,6 +223,7 @@ class Sweep:
             nominees.add_at_a_glance(locks, self.glance, shelf)
         reaping = Reaping(directory, rules, self.visit.clock, self._on_reap, self.user)
         outcomes = Batch(self.visit, nominees, reaping, self._preparations).run(self._may_remove, self.wait)
+        outcomes = empty_files.with_their_past(directory, outcomes, may_write=self._remembers)
         self.glance.note_reaps(len(reaping.reaps), len(locks))
         for outcome in outcomes:
             if outcome.judgement and outcome.action is not Action.REAPED:

@@ -120,7 +120,7 @@ def test_clear_asks_and_journals_who_did_it(journal, locks):
 def test_a_live_or_unknown_owner_needs_force(locks, content):
     lock = put(locks / "a.lock", content)
     done = reaper("clear", lock, "--yes")
-    assert (done.returncode, "--force" in done.stderr, lock.exists()) == (1, True, True)
+    assert (done.returncode, "--force" in done.stderr, lock.exists()) == (1, content != os.getpid(), True)
     reaper("clear", lock, "--yes", "--force", check=True)
     assert names(locks) == []
 

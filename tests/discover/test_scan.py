@@ -1,9 +1,9 @@
-import json
 import os
 import shlex
 
 import pytest
 from support import ALICE, HOST, REAPER, ROOT, as_user, dead_pid, put, reaper, run, tree
+from support.admin import scan
 
 from reaper.config.files import load
 from reaper.discover.search import HINTS, PLACE_HINTS
@@ -13,15 +13,11 @@ from reaper.formats.fields import Leftover
 pytestmark = pytest.mark.host
 
 
-def scan(directory, *flags, **options):
-    found = map(json.loads, reaper("scan", directory, "--json", *flags, check=True, **options).stdout.splitlines())
-    return {os.path.relpath(each["path"], directory): each for each in found}
-
-
 @pytest.mark.parametrize(
     ("name", "program"),
     [("RUNNING_PID", "play"), (".X99-lock", "x11"), ("tmp/pids/server.pid", "rails"), ("LOCK", None),
-     ("a.lockfile", None), ("a.running", None), ("LCK..ttyS0", None), ("a.lock.d/pid", None), ("a_lock", None)],
+     ("a.lockfile", None), ("a.running", None), ("LCK..ttyS0", None), ("a.lock.d/pid", None), ("a_lock", None),
+     (".git/update.lk", None), (".billing_in_progress", None), ("sync.busy", None)],
 )  # fmt: skip
 def test_by_name(locks, name, program):
     pid = dead_pid()
@@ -51,7 +47,11 @@ def test_by_content_and_from_the_kernels_table(locks, spawn):
         "app/job.sh": "kernel",
     }
     assert (found["app/job.sh"]["pid"], found["app/job.sh"]["program"]) == (holder.pid, "sleep")
-    assert "watch: []" in reaper("scan", locks, "--suggest").stdout
+    rules = load(str(put(locks / "r.yaml", reaper("scan", locks, "--suggest").stdout))).watches
+    assert [(rule.match, rule.dry_run) for watch in rules for rule in watch.rules] == [
+        (("busy",), True),
+        (("importer",), True),
+    ]
 
 
 def test_what_is_plainly_no_lock(locks):
@@ -86,7 +86,7 @@ def test_it_changes_nothing_and_its_suggestion_is_safe_as_it_is(locks, scratch, 
     assert tree(locks) == before
     assert all(line.isprintable() for line in (shown + config.read_text()).split("\n"))
     assert not any(rule.ttl or rule.ownerless_ttl for watch in load(str(config)).watches for rule in watch.rules)
-    assert f"# {locks}/a/empty.lock: nothing can prove" in config.read_text()
+    assert f"# {locks}/a/mongod.lock: never removed" in config.read_text()
     reaper("--once", "-c", config, check=True)
     assert [path.exists() for path in goes + kept] == [False] * len(goes) + [True] * len(kept)
     assert scan(locks, "-c", config)["a/live.lock"]["watched"]

@@ -18,7 +18,7 @@ def test_one_line_with_the_next_step(lock, content):
     lock.mkdir() if content is None else put(lock, content)
     said = skip(lock)
     assert (said.count("\n"), "will not go by itself" in said) == (1, True)
-    assert said.endswith(f"see `reaper explain {lock}`\n")
+    assert f"if that job is not running, `reaper clear {lock} --force`" in said
 
 
 def test_quiet_behind_a_live_owner_or_a_time_limit(lock, spawn):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import signal
 import sys
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import NamedTuple
 
 import pytest
 from support import ROOT, backdate, is_running, names, put, reaper, run, sweep, tree, under, until, wait_until_older
+from support.admin import commands_in, scan
 from support.processes import kill
 
 from reaper.formats import PARSERS
@@ -18,6 +20,7 @@ from reaper.linux import snapshots
 
 pytestmark = pytest.mark.host
 LIBRARIES = ROOT / "build/producers"
+CONDA = LIBRARIES / "conda/bin"
 WAIT = "echo in; exec sleep 600"
 ALIVE, DEAD = "kept owner-alive", "reaped owner-exited"
 
@@ -162,8 +165,46 @@ def test_borgs_locks_are_its_own(locks, spawn, scratch):
     expected = dict.fromkeys(["lock.exclusive", "lock.roster"], "kept protected")
     assert sweep(locks, "--match", "lock*", "--ttl", "1ms", "--format", "marker", "--depth", "3") == expected
     assert tree(locks) == before
-    run("borg", "break-lock", locks, check=True, **options)
+    run("borg", "with-lock", locks, "true", check=True, **options)  # it breaks its own host's
+    elsewhere = {"env": options["env"] | {"BORG_HOST_ID": "web2@1"}}
+    crash(spawn("borg", "with-lock", locks, "sh", "-c", WAIT, ready=True, **elsewhere))
+    assert run("borg", "with-lock", locks, "true", **options).returncode == 2
+    (command,) = commands_in(scan(locks)["lock.exclusive"]["next_step"])
+    run(*command.split(), locks, check=True, **options)
     run("borg", "with-lock", locks, "true", check=True, **options)
+
+
+def test_terraforms_note_blocks_nobody(locks, spawn):
+    options = {"cwd": locks, "env": os.environ | {"CHECKPOINT_DISABLE": "1"}}
+    put(locks / "main.tf", 'resource "terraform_data" "a" {}')
+    waiting = spawn(CONDA / "terraform", "apply", **options)
+    note = locks / ".terraform.tfstate.lock.info"
+    until(note.exists)
+    crash(waiting)
+    assert scan(locks)[note.name]["next_step"].startswith("none")
+    assert reaper("status", "--health", "-w", locks, "--match", "*.info", "--ttl", "1ms").returncode == 0
+    run(CONDA / "terraform", "apply", "-auto-approve", check=True, **options)
+
+
+@pytest.mark.parametrize("expires", [True, False])
+def test_rclones_json(locks, scratch, spawn, expires):
+    put(scratch / "a/f", "1")
+    (scratch / "b").mkdir()
+    bisync = [CONDA / "rclone", "bisync", scratch / "a", scratch / "b", "--workdir", locks, "--config", os.devnull]
+    bisync += ["--max-lock", "2m"] if expires else []
+    run(*bisync, "--resync", check=True)
+    put(scratch / "a/big", os.urandom(2_000_000))
+    syncing = spawn(*bisync, "--bwlimit", "10k")
+    (lock,) = until(lambda: [path for path in locks.glob("*.lck") if path.stat().st_size])
+    assert sweep(locks) == {lock.name: "kept protected" if expires else ALIVE}
+    crash(syncing)
+    assert "prior lock file found" in run(*bisync).stderr
+    assert sweep(locks, "--ttl", "1ms") == {lock.name: "kept protected" if expires else DEAD}
+    if expires:
+        put(lock, re.sub(r'("TimeExpires":")\d{4}', r"\g<1>2001", lock.read_text()))
+        assert "--resync" in run(*bisync).stderr
+        run(*bisync, "--resync", check=True)
+    run(*bisync, check=True)
 
 
 @pytest.mark.parametrize("declared", ["auto", *PARSERS])

@@ -266,6 +266,15 @@ RECIPES = {
         "test -S mysql.sock",
         needs="/opt/mysql-server",
     ),
+    "mysqlx": Recipe(
+        "w/mysqlx.sock.lock",
+        f"{MYSQL} --socket=/w/mysql.sock --mysqlx-socket=/w/mysqlx.sock",
+        "",
+        f"{MYSQL} --initialize-insecure",
+        "test -S mysqlx.sock",
+        needs="/opt/mysql-server",
+        names="mysql",
+    ),
     "mongodb": Recipe("w/mongod.lock", "/opt/mongodb/bin/mongod --dbpath /w", needs="/opt/mongodb"),
     "postgresql": Recipe(
         "w/db/postmaster.pid", f"{POSTGRES}/postgres -D db -k /w", "", f"chmod 777 .; {POSTGRES}/initdb --no-sync db"

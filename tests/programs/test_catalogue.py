@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 from support import put, reaper, run, until, wait_until_older
+from support.admin import commands_in, follow, scan, suggested
 from support.processes import children_of, end_descendants, kill
 
 from programs.recipes import RECIPES
@@ -72,8 +73,7 @@ def locks_of(machine, recipe):
 
 
 def scanned(lock):
-    found = map(json.loads, reaper("scan", "--json", lock.parent, check=True).stdout.splitlines())
-    return next((each for each in found if each["path"] == str(lock)), {})
+    return scan(lock.parent).get(lock.name, {})
 
 
 def is_in_use(lock, row):
@@ -83,13 +83,22 @@ def is_in_use(lock, row):
 
 
 def sweep_as_suggested(lock, scratch):
-    config = put(scratch / "suggested.yaml", reaper("scan", "--suggest", lock.parent, check=True).stdout)
-    if "watch: []" not in config.read_text():
-        reaper("--once", "-c", config, check=True)
+    reaper("--once", "-c", suggested(lock.parent, scratch / "suggested.yaml", with_the_offers=True), check=True)
 
 
+def starts_again(machine, recipe, lock, row):
+    if recipe.again:
+        return machine.works(recipe.again)
+    is_kept = os.path.lexists(lock) and row.leftover is not Leftover.KERNEL_LOCK
+    before = lock.lstat().st_ctime_ns if is_kept else None
+    (machine.root / "w/in").unlink(missing_ok=True)
+    hold(machine, recipe)
+    return until(lambda: is_in_use(lock, row) and lock.lstat().st_ctime_ns != before, 60)
+
+
+@pytest.mark.parametrize("remedy", ["the step", "the config"])
 @pytest.mark.parametrize("name", RECIPES)
-def test_a_program(name, scratch):
+def test_a_program(name, remedy, scratch):
     recipe, machine = RECIPES[name], Machine(scratch)
     row = TABLE[recipe.names or name]
     if not (IMAGE / recipe.needs.lstrip("/")).exists():
@@ -101,6 +110,11 @@ def test_a_program(name, scratch):
     assert first["program"] == row.name
 
     inode = lock.lstat().st_ino
+    assert (
+        first["next_step"].startswith("none")
+        or f"if {row.name} is not running" in first["next_step"]
+        or not commands_in(first["next_step"])
+    )
     sweep_as_suggested(lock, scratch)
     reaper("--once", "-w", lock.parent, "--match", lock.name, "--ttl", "1ms", "--if-alive", "keep", check=True)
     assert lock.lstat().st_ino == inode
@@ -111,20 +125,17 @@ def test_a_program(name, scratch):
     if row.runs_as:
         wait_until_older(lock, 1)
     step = scanned(lock)["next_step"]
-    sweep_as_suggested(lock, scratch)
+    if remedy == "the config":
+        sweep_as_suggested(lock, scratch)
+    elif first["reason"] != "protected":
+        for each in scan(lock.parent).values():
+            follow(each["next_step"], "no such job", flocks=True)
     stays = first["reason"] == "protected" or row.leftover is Leftover.KERNEL_LOCK
     assert os.path.lexists(lock) == stays
-    if row.unlock and row.name != "editor":
+    if row.unlock and row.leftover is Leftover.BLOCKS:
         assert f"`{row.unlock}`" in step
         assert machine.works(recipe.unlock.format(row.unlock)), machine.said()
-
-    if recipe.again:
-        assert machine.works(recipe.again), machine.said()
-    else:
-        before = lock.lstat().st_ctime_ns if stays and row.leftover is not Leftover.KERNEL_LOCK else None
-        (machine.root / "w/in").unlink(missing_ok=True)
-        hold(machine, recipe)
-        until(lambda: is_in_use(lock, row) and lock.lstat().st_ctime_ns != before, 60)
+    assert starts_again(machine, recipe, lock, row), machine.said()
 
 
 def test_postgresql_does_not_start_beside_an_empty_lock(scratch):
@@ -134,6 +145,17 @@ def test_postgresql_does_not_start_beside_an_empty_lock(scratch):
     assert not machine.works(recipe.hold)
     assert "refuses to start" in scanned(lock)["next_step"]
     assert reaper("status", "--health", "-w", lock.parent, "--ttl", "1ms").returncode == 1
+    follow(scanned(lock)["next_step"], "no such job")
+    hold(machine, recipe)
+
+
+def test_nor_does_mysql(scratch):
+    recipe, machine = RECIPES["mysql"], Machine(scratch)
+    assert machine.works(recipe.setup)
+    lock = put(machine.root / recipe.lock)
+    assert not machine.works(recipe.hold)
+    follow(scanned(lock)["next_step"], "no such job")
+    hold(machine, recipe)
 
 
 def test_the_usual_places(scratch, installed):

@@ -1,32 +1,17 @@
 """A bare PID against the time of boot and steps of the clock, on boots staged in namespaces."""
 
 import os
-import shlex
-import sys
 import time
 
 import pytest
 from support import names, put, reaper, sweep, wait_until_older
+from support.boots import PAST_THE_SLACK, booted
 from support.inprocess import sweep_here
 
-from reaper.linux import boot, machine
-from reaper.proofs.sharing import CLOCK_SLACK
+from reaper.linux import boot
 
-PAST_THE_SLACK = CLOCK_SLACK + 1.5
 START_PID_500 = "echo 499 > /proc/sys/kernel/ns_last_pid; sleep 60 &"
 FLAGS = ["--format", "pid", "--shared", "false"]
-
-
-def booted(init, uptime=0, kernel="", step=0):
-    """The reaper, after two shell scripts and a clock step. New mounts and an uptime are all it sees of a boot."""
-    mounts = "mount -t proc proc /proc; mount -t tmpfs tmpfs /sys; mount -t tmpfs tmpfs /dev; mknod /dev/null c 1 3"
-    script = shlex.quote(f'{mounts}\n{init}\n"$@"')
-    stepped = f"import time; real = time.time; time.time = lambda: real() + {step}; import reaper.__main__"
-    return [
-        *("unshare", "--pid", "--fork", "--mount", "--kill-child", "--time"),
-        f"--boottime={uptime - int(machine.uptime())}",
-        *("sh", "-c", f'{kernel}\nexec setsid sh -c {script} sh "$@"', "sh", sys.executable, "-c", stepped),
-    ]
 
 
 @pytest.mark.root

@@ -2,7 +2,6 @@
 
 import os
 import re
-import shlex
 import sys
 import time
 
@@ -22,6 +21,7 @@ from support import (
     until,
     wait_until_older,
 )
+from support.containers import as_pid, container, end
 from support.inprocess import sweep_here
 from support.processes import children_of
 
@@ -53,6 +53,12 @@ def verdict(locks, content, *flags, name="a.lock", **options):
         "{},2026-12-25T12:00:00+01:00",
         "{} 2026/12/25",
         "{}\0",
+        "Fri Dec 25 12:00:00 UTC 2026\n{}\n",
+        "2026-12-25 12:00:00 {}",
+        "2026-12-25T12:00:00+01:00|{}",
+        "pid={}\nnightly import of the shop\n",
+        "Started by cron\r\nPID: {}\r\n",
+        "PID {}",
         f"{{}}\n{HOST}\n88644\n",
         f"{{}}\n{HOST}\n1798200000\n",
     ],
@@ -159,23 +165,6 @@ def test_a_lock_that_names_nobody_stays_while_its_program_or_an_orphan_runs(scra
     assert sweep(lock.parent, *lonely) == {"db.lck": DEAD}
     put(lock)
     assert sweep(lock.parent, *lonely, command=later(-60)) == {"db.lck": "kept owner-unknown"}
-
-
-def container(spawn, script, name="box", before=":"):
-    """Its first process runs the script, and stays."""
-    inner = f"hostname {name}; {before}; {script}; echo in; read line"
-    return spawn("unshare", "--uts", "--pid", "--fork", "--mount-proc", "--kill-child", "sh", "-c", inner, ready=True)
-
-
-def as_pid(pid, script):
-    return f"echo {pid - 1} > /proc/sys/kernel/ns_last_pid; sh -c {shlex.quote(script + '; echo in; exec sleep 600')}"
-
-
-def end(box):
-    (init,) = children_of(box.pid)
-    box.kill()
-    box.wait()
-    os.waitpid(init, 0)
 
 
 @pytest.mark.root

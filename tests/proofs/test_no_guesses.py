@@ -111,7 +111,7 @@ def test_no_hint_leads_to_removing_a_live_lock(locks, spawn):
     put(locks / "it's [1].lock")
     put(locks / "live.lock", os.getpid())
     put(locks / "dir.lock/pid", os.getpid())
-    hint = reaper("explain", locks / "it's [1].lock").stdout.partition("its existence is the lock")[2].splitlines()[0]
+    hint = reaper("explain", locks / "it's [1].lock").stdout.partition("A rule that frees it")[2].splitlines()[0]
     flags = [word for quoted in hint.split("`")[1::2] for word in shlex.split(quoted)]
     assert sweep(locks, *flags, "--ttl", "1ms") == {"it's [1].lock": "reaped expired"}
     # Even if only half of it is followed.

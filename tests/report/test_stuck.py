@@ -2,12 +2,21 @@
 
 import json
 import os
+import shlex
+import signal
+import sys
 import time
 
 import pytest
-from support import ALICE, as_user, later, put, reaper, sweep, until
+from support import ALICE, REAPER, as_user, later, put, reaper, run, sweep, until, wait_until_older
+from support.boots import PAST_THE_SLACK, booted
+from support.inprocess import sweep_here
+from support.processes import stat_of
 
-MONTH = 30 * 86400
+from reaper.linux import machine
+
+DAY = 86400
+MONTH, LONG_AGO = 30 * DAY, 3000 * DAY
 
 
 def health(locks, *flags, age=MONTH):
@@ -28,10 +37,105 @@ def stuck_metric(locks, *flags):
 )
 def test_past_a_limit_it_fails_health_and_shows_in_a_metric(locks, name, content, limit):
     put(locks / name, content)
-    assert health(locks)[0] == health(locks, limit, "1h", age=0)[0] == 0
+    assert health(locks, "--warn-after", "none")[0] == health(locks, limit, "1h", age=0)[0] == 0
     assert health(locks, limit, "1h") == (1, "REAPER WARNING: 1 stuck lock")
     assert stuck_metric(locks, limit, "1h") == 1
     assert ", STUCK" in reaper("status", "-w", locks, limit, "1h", command=later(MONTH)).stdout
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [("a.lock", "some prose"), ("a.lock", 1798200000), ("a.lock", 0), ("a.lock/data", "x"), ("a.lock", "far.example:7"),
+     ("0.output.lock", "out"), ("postmaster.pid", ""), ("mysql.sock.lock", ""), (".sync_in_progress", "")],
+)  # fmt: skip
+def test_with_no_setting_it_is_stuck_after_a_day(locks, name, content):
+    put(locks / name, str(content).replace("1798200000", str(int(time.time()))))
+    assert health(locks, "--match", "*", age=DAY - 100)[0] == 0
+    assert health(locks, "--match", "*", age=DAY + 100) == (1, "REAPER WARNING: 1 stuck lock")
+    assert health(locks, "--match", "*", "--warn-after", "2d", age=DAY + 100)[0] == 0
+
+
+@pytest.mark.parametrize("layout", ["%s", "%a %b %d %H:%M:%S %z %Y", "%FT%T%z"])
+def test_and_at_once_if_it_is_from_before_this_boot(locks, layout):
+    lock = put(locks / "a.lock", time.strftime(layout, time.localtime(time.time() - LONG_AGO)), age=LONG_AGO)
+    assert health(locks, age=0) == (1, "REAPER WARNING: 1 stuck lock")
+    assert "3000d ago; it is from before this boot" in reaper("explain", lock).stdout
+    assert health(locks, "--shared", "true", age=0)[0] == health(locks, "--warn-after", "none", age=0)[0] == 0
+
+
+@pytest.mark.root
+def test_so_is_one_that_holds_no_time(locks):
+    wait_until_older(put(locks / "a.lock", "prose"), PAST_THE_SLACK)
+    assert reaper("status", "--health", "-w", locks).returncode == 0
+    assert "1 stuck lock" in reaper("status", "--health", "-w", locks, command=booted(":")).stdout
+
+
+@pytest.mark.host
+def test_with_no_setting_these_stay_quiet(locks, spawn):
+    quiet = {"flock.lock": "", "yarn.lock": "a", "deps.lock": "a = 1\n" * 50, "service.pid": spawn().pid}
+    for name, content in (quiet | {"lock/README": "a", "tool.lock": "#!/bin/sh\n"}).items():
+        put(locks / name, content)
+    spawn("flock", locks / "held.pid", "sh", "-c", "echo in; exec sleep 600", ready=True)
+    sweep(locks)
+    (locks / "flock.lock").write_text("")
+    assert (health(locks)[0], stuck_metric(locks)) == (0, 0)
+
+
+def test_an_empty_file_counts_once_it_has_come_and_gone(locks, daemon):
+    running, lock = daemon("-w", locks), put(locks / "a.lock")
+    running.keeps(lock, "ambiguous", 0.05)
+    assert health(locks)[0] == 0
+    lock.unlink()
+    since = time.monotonic()
+    put(lock)
+    until(running.says(lock, "kept ambiguous", since))
+    running.stop()
+    assert health(locks) == (1, "REAPER WARNING: 1 stuck lock")
+    assert "seen to come and go" in reaper("explain", lock).stdout
+
+
+@pytest.mark.host
+def test_unless_its_job_flocks_it_or_a_reboot_took_it(locks, spawn, monkeypatch):
+    holder = spawn("flock", "-F", locks / "a.lock", "sh", "-c", "echo in; exec sleep 600", ready=True)
+    put(locks / "b.lock")
+    with monkeypatch.context() as last_boot:
+        last_boot.setattr(machine, "boot_id", lambda: "1" * 32)
+        sweep_here(locks, ["b.lock"])
+    for name in ("b.lock", "a.lock"):
+        put(locks / "new").replace(locks / name)
+        sweep(locks)
+    holder.kill()
+    assert health(locks)[0] == 0
+
+
+@pytest.mark.host
+@pytest.mark.parametrize(
+    "take", ["echo $$ > a.lock; exec", "exec flock a.lock", f"exec {shlex.join(REAPER)} run --lock a.lock"]
+)
+def test_a_holder_that_is_stopped(locks, spawn, take):
+    job = spawn("sh", "-c", f"{take} sh -c 'echo $$; read x; :'", cwd=locks, ready=True)
+    uptime = f"from reaper.linux import machine as m; up = m.uptime; m.uptime = lambda: up() + 601; {later(601)[-1]}"
+    command = [sys.executable, "-c", uptime]
+    flags = ["-w", locks, "--if-alive", "keep"]
+    os.killpg(job.pid, signal.SIGSTOP)
+    until(lambda: stat_of(job.pid)[0] == stat_of(job.said)[0] == "T")
+    assert health(locks, age=0)[0] == 0
+    assert "1 long-held lock" in reaper("status", "--health", *flags, command=command).stdout
+    assert "has blocked others for 10m" in reaper("--once", *flags, command=command).stderr
+    step = json.loads(reaper("scan", "--json", locks).stdout)["next_step"]
+    assert "stopped" in step
+    run("sh", "-c", step.split("`")[1], check=True)
+    job.communicate("\n", timeout=60)
+
+
+@pytest.mark.host
+def test_the_daemon_notices_that_a_holder_has_been_stopped(locks, spawn, daemon):
+    job = spawn()
+    running = daemon("-w", put(locks / "a.lock", job.pid).parent, "--interval", "50ms", command=later(601))
+    job.send_signal(signal.SIGSTOP)
+    until(lambda: "kill -CONT" in running.log())
+    job.send_signal(signal.SIGCONT)
+    until(lambda: "in order again" in running.log())
 
 
 @pytest.mark.parametrize("name", ["composer.lock", "mongod.lock", "postmaster.pid", "dpkg/lock"])

@@ -42,10 +42,11 @@ def run(*command, check=False, timeout=300, **options):
 
 
 def hide_the_machines_run():
-    """As root, keep what the reaper shares below /run to ourselves."""
+    """As root, keep what the reaper shares below /run to ourselves, and its state."""
     if os.geteuid() == 0 and ctypes.CDLL(None).unshare(CLONE_NEWNS) == 0:
         run("mount", "--make-rprivate", "/", check=True)
         run("mount", "-n", "-t", "tmpfs", "-o", "mode=755", "tmpfs", "/run", check=True)
+        os.environ["REAPER_STATE_DIRECTORY"] = "/run/reaper-state"
 
 
 def later(seconds):

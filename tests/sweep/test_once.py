@@ -40,7 +40,7 @@ def test_a_terminal_also_learns_what_was_kept_and_what_matched_nothing(locks):
     put(locks / "empty.lock")
     put(locks / "notes.txt")
     shown = on_a_terminal("--once", "-w", locks)
-    assert f"kept  {locks}/empty.lock  empty file: if jobs flock it, say `--format flock`" in shown
+    assert f"kept  {locks}/empty.lock  empty file. Next step: if jobs flock it, it blocks nobody" in shown
     assert "1 other entry matched no pattern" in shown
     assert on_a_terminal("--once", "--quiet", "-w", locks) == ""
 

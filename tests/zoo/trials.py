@@ -49,17 +49,19 @@ done 3<&0; echo"""
 class Cage:
     """One directory for a job's files, with a daemon that watches one of its two lock directories."""
 
-    def __init__(self, scratch):
+    def __init__(self, scratch, has_a_daemon=True):
         self.directory, self._earlier = scratch / "job", children_of(os.getpid())
         self._watched, self._unwatched = scratch / "watched", scratch / "unwatched"
         for directory in (self._watched, self._unwatched):
             directory.mkdir()
             directory.chmod(0o777)
             put(directory.with_suffix(".yaml"), RULES.format(directory))
+        self._daemon = None
+        if not has_a_daemon:
+            return
         if IN_GUEST:  # the real unit
             subprocess.run(["cp", self._watched.with_suffix(".yaml"), "/etc/reaper/reaper.yaml"], check=True)
             subprocess.run(["systemctl", "restart", "reaper"], check=True)
-            self._daemon = None
         else:
             with put(scratch / "daemon.log").open("a") as log:
                 command = [*DIES_WITH_ITS_PARENT, *REAPER, "-c", self._watched.with_suffix(".yaml")]
@@ -79,7 +81,7 @@ class Cage:
         self._started = []
         try:
             yield
-            assert IN_GUEST or self._daemon.poll() is None
+            assert self._daemon is None or self._daemon.poll() is None
         finally:
             put(self.directory / "finish")
             for process in self._started:
@@ -98,6 +100,22 @@ class Cage:
         }
         self._started.append(subprocess.Popen(["sh", "-c", launcher], env=environment, start_new_session=True, **QUIET))
         return self._started[-1]
+
+    def start_anew(self, launcher):
+        """Returns once the work runs, and will go on."""
+        put(self._log)
+        self.launch(launcher)
+        until(self.runs)
+
+    def crash(self, spared=()):
+        """All at once, so that none cleans up after another."""
+        doomed = list(children_of(os.getpid()) - self._earlier - set(spared))
+        for pid in doomed:
+            kill(pid, signal.SIGSTOP)
+            doomed += children_of(pid)
+        for pid in reversed(doomed):
+            kill(pid)
+        until(lambda: not any(map(is_running, doomed)))
 
     def runs(self):
         return [line.split() for line in self._log.read_text().splitlines()]

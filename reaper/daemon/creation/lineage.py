@@ -52,7 +52,7 @@ def _by_proc(pid: int, seconds_ago: float) -> Iterator[Link]:
         if ticks is None or ticks / processes.TICKS_PER_SECOND > latest_start:
             return
         yield Link(pid, ticks)
-        pid = _parent_of(pid)
+        pid = processes.parent_of(pid)
 
 
 def _by_birth(tree: Tree, creator: int, made_at: float) -> Iterator[Link]:
@@ -66,7 +66,7 @@ def _by_birth(tree: Tree, creator: int, made_at: float) -> Iterator[Link]:
             ticks = _start_of(node.pid)
         if ticks is not None and family.is_running(node):
             yield Link(node.pid, ticks, node)
-            above = node.parent if node.is_whole else tree.find(_parent_of(node.pid))
+            above = node.parent if node.is_whole else tree.find(processes.parent_of(node.pid))
         else:
             yield Link(node.pid, family.ticks_before(node), node)
             above = node.parent
@@ -88,10 +88,6 @@ def _may_be_the_first(link: Link) -> bool:
     node = link.node
     is_a_new_session = node and node.is_whole and node.leads_a_session and time.monotonic_ns() - node.born < FRESH * 1e9
     return bool(is_a_new_session) or link.is_running
-
-
-def _parent_of(pid: int) -> int:
-    return next(iter(processes.status_numbers(pid, b"PPid")), 0)
 
 
 def _may_own(pid: int) -> bool:

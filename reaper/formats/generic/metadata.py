@@ -10,6 +10,8 @@ from reaper.formats.fields import Entry, as_boot_id, as_count, as_host, as_pid, 
 from reaper.model import Contents
 from reaper.text import parse_duration
 
+_NOTE_LINES = 4
+
 
 def _as_ttl(text: str) -> float | None:
     return parse_duration(text) or None  # writers mean "no limit" by 0
@@ -70,8 +72,17 @@ def parse(entry: Entry) -> Contents | None:
 
 
 def _line_pairs(text: str) -> Iterable[tuple[str, str]]:
-    found = [re.fullmatch(r"([\w.-]+) *[=:](.*)", line) for line in text.split("\n") if not line.startswith("#")]
-    return [(pair[1], pair[2].strip().strip("\"'")) for pair in found if pair] if all(found) else []
+    lines = [line for line in text.split("\n") if not line.startswith("#")]
+    found = [re.fullmatch(r"([\w.-]+) *[=:](.*)", line) or re.fullmatch("(?i)(pid) +([0-9]+)", line) for line in lines]
+    prose = [line for line, pair in zip(lines, found) if not pair]
+    if prose and not _is_a_short_note(text, prose):
+        return []
+    return [(pair[1], pair[2].strip().strip("\"'")) for pair in found if pair]
+
+
+def _is_a_short_note(text: str, prose: list[str]) -> bool:
+    """A single word may be a host's name, and more lines may be a script or a log."""
+    return len(prose) == 1 and " " in prose[0] and text.count("\n") < _NOTE_LINES and not text.startswith("#!")
 
 
 def _json_pairs(text: str) -> Iterable[tuple[str, str]]:

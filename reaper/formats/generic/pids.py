@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from contextlib import suppress
 
 from reaper.formats.fields import HOST, PID, Entry, as_pid, as_time
 from reaper.model import Contents, Reason, Unrecognised
@@ -19,10 +18,15 @@ _DATES = (
     r"20\d\d[-/]\d\d[-/]\d\d(?:[ Tt_]\d\d:\d\d[\d:.,]*)?(?: ?(?:[+-][\d:]+|[A-Z]{1,5}))?",
     rf"{_WORD},? (?:{_WORD} +\d\d?| ?\d\d?\.? {_WORD}(?: \d{{4}})?) {_CLOCK}(?: [A-Z]{{2,5}}| [+-]\d+)?(?: \d{{4}})?",
 )
+_TIME = "|".join([_EPOCH, *_DATES])
 _PID_AND_TIME = (
-    rf"(?P<pid>[0-9]{{1,7}})(?: *[:|,;] *|\s+)(?P<time>{'|'.join([_EPOCH, *_DATES])})",
+    rf"(?P<pid>[0-9]{{1,7}})(?: *[:|,;] *|\s+)(?P<time>{_TIME})",
     rf"(?P<time>{_EPOCH})(?: *[:|,;] *|\s+)(?P<pid>[0-9]{{1,7}})",
+    # With a clock time, or `2026-12-25 1230` would have a PID.
+    rf"(?=.*\d:\d\d)(?P<time>{'|'.join(_DATES)})(?: *[|,;] *|\s+)(?P<pid>[0-9]{{1,7}})",
 )
+_PID_AND_MACHINE = rf"{PID}\s+(?P<machine>[0-9a-fA-F]{{32}})"
+_LONGEST = 100
 _TICKS_PER_SECOND = 100
 _PORTS = (80, 443, 3000, 3306, 5000, 5432, 6379, 8000, 8080, 8443, 8888, 9000, 9090, 9200, 11211, 27017)
 _FLAG = Unrecognised(Reason.AMBIGUOUS, "it holds 1, which may be a flag and not a PID", "pid")
@@ -35,19 +39,37 @@ def pid(entry: Entry) -> Contents | None:
     if not text.isdigit():
         text = text.removesuffix("\0")  # as a C program leaves it
         if not text.isdigit():
-            return _with_time(text) if text[:1].isdigit() else None
+            return _with_machine(text) or _with_time(text)
     if text == "1" and not (entry.declared or re.search("(?i)(?<![a-z])pid", entry.name)):
         return Contents("pid", 1, or_else=_FLAG)
     return Contents("pid", as_pid(text))
 
 
+def only_a_time(entry: Entry) -> Unrecognised | None:
+    """As `date > LOCK` leaves it."""
+    if not (entry.text and re.fullmatch(_TIME, entry.text)):
+        return None
+    return Unrecognised(Reason.UNRECOGNISED, "it holds a time, and no PID", "marker", time=_as_time(entry.text))
+
+
+def _as_time(text: str) -> float | None:
+    try:
+        return as_time(text)
+    except ValueError:  # no removal depends on it
+        return None
+
+
+def _with_machine(text: str) -> Contents | None:
+    found = re.fullmatch(_PID_AND_MACHINE, text)
+    return Contents("pid", as_pid(found["pid"]), machine_id=found["machine"].lower()) if found else None
+
+
 def _with_time(text: str) -> Contents | None:
+    if len(text) > _LONGEST or text[0] == "{" or re.fullmatch(_TIME, text):  # a year is no PID
+        return None
     for layout in _PID_AND_TIME:
         if found := re.fullmatch(layout, text):
-            started = None
-            with suppress(ValueError):  # only ever shown
-                started = as_time(found["time"])
-            return Contents("pid", as_pid(found["pid"]), started=started)
+            return Contents("pid", as_pid(found["pid"]), started=_as_time(found["time"]))
     return None
 
 

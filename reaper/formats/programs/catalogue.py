@@ -23,10 +23,8 @@ def _row(program: str, leftover: Leftover, names: str, **traits: Any) -> Format:
     return Format(program, names=tuple(names.split()), leftover=leftover, **traits)
 
 
-def _protected(program: str, leftover: Leftover, names: str, advice: str, unlock: str = "", query: str = "") -> Format:
-    if unlock:
-        advice += f"; use `{unlock}`"
-    return _row(program, leftover, names, protected=True, advice=advice, unlock=unlock, query=query)
+def _protected(program: str, leftover: Leftover, names: str, advice: str, unlock: str = "", **traits: Any) -> Format:
+    return _row(program, leftover, names, protected=True, advice=advice, unlock=unlock, **traits)
 
 
 def _empty(program: str, names: str) -> Format:
@@ -38,7 +36,21 @@ def _empty(program: str, names: str) -> Format:
 
 def _restic(entry: Entry) -> Unrecognised | None:
     encrypted = entry.snapshot.kind is Kind.FILE and entry.text is None
-    return Unrecognised(Reason.PROTECTED, "restic's encrypted lock; use `restic unlock`") if encrypted else None
+    return Unrecognised(Reason.PROTECTED, "restic's encrypted lock") if encrypted else None
+
+
+def _rclone(entry: Entry) -> Unrecognised | None:
+    """With --max-lock. Without it, the expiry is 200 years off."""
+    years = [re.search(rf'"Time{key}": *"([0-9]{{4}})', entry.text or "") for key in ("Renewed", "Expires")]
+    if not (years[0] and years[1]) or int(years[1][1]) - int(years[0][1]) > 100:
+        return None
+    why = "rclone's lock with an expiry; rclone then takes it over, and asks for --resync to mend a cut-off sync"
+    return Unrecognised(Reason.PROTECTED, why, blocks=False)
+
+
+def _mysqlx(entry: Entry) -> Contents | None:
+    found = re.fullmatch(f"X{PID}", entry.text or "")
+    return Contents("pid", as_pid(found["pid"])) if found else None
 
 
 def _fetchmail(entry: Entry) -> Contents | None:
@@ -55,7 +67,7 @@ def _ccache(entry: Entry) -> Contents | None:
 STOP_FILE = _protected("stop", NO_LOCK, "", "the file that stops the jobs of `reaper run`; remove it to resume them")
 
 ROWS = (
-    _row("rclone", BLOCKS, "*..*.lck"),
+    _row("rclone", BLOCKS, "*..*.lck", protects=_rclone),
     _empty("pacman", "pacman/db.lck"),
     _empty("unison", "*unison/lk" + "?" * 32),
     _protected(
@@ -65,9 +77,18 @@ ROWS = (
         "snakemake's list of files in use",
         "snakemake --unlock",
     ),
-    _row("restic", BLOCKS, "locks/" + "?" * 64, parse=_restic, unlock="restic unlock"),
-    _protected("svn", BLOCKS, ".svn/wc.db", "Subversion's database", "svn cleanup", "SELECT 1 FROM wc_lock"),
-    _protected("borg", BLOCKS, "lock.exclusive lock.roster", "borg's lock", "borg break-lock"),
+    _row("restic", BLOCKS, "locks/" + "?" * 64, protects=_restic, unlock="restic unlock"),
+    _protected("svn", BLOCKS, ".svn/wc.db", "Subversion's database", "svn cleanup", query="SELECT 1 FROM wc_lock"),
+    _protected(
+        "borg",
+        BLOCKS,
+        "lock.exclusive lock.roster",
+        "borg's lock, which borg breaks by itself if its process on the same host has died",
+        "borg break-lock",
+    ),
+    _protected(
+        "R", BLOCKS, "00LOCK*", "R's lock for an installation, with any earlier version of the package", "rm -r {path}"
+    ),
     _row("play", BLOCKS, "RUNNING_PID"),
     _protected(
         "libreoffice",
@@ -78,10 +99,10 @@ ROWS = (
     _protected(
         "puppet", BLOCKS, "agent_disabled.lock", "the sign that Puppet was disabled on purpose", "puppet agent --enable"
     ),
-    _protected("terraform", BLOCKS, "*.tfstate.lock.info", "Terraform's note of its lock", "terraform force-unlock"),
     _protected(
-        "terraform-state", NO_LOCK, "*.tfstate*", "Terraform's state; for its lock, use `terraform force-unlock`"
+        "terraform", TAKEN_OVER, "*.tfstate.lock.info", "Terraform's note of its kernel lock, and blocks nobody"
     ),
+    _protected("terraform-state", NO_LOCK, "*.tfstate*", "Terraform's state"),
     # Removing these loses data, or hides the crash.
     _protected("editor", NEEDED, ".*.sw[m-p]", "vim's or nano's swap file, which may hold unsaved text", "vim -r"),
     _protected(
@@ -101,8 +122,9 @@ ROWS = (
         "postgresql",
         NEEDED,
         "postmaster.pid .s.PGSQL.*.lock",
-        "PostgreSQL's lock, which pg_ctl takes over after a crash. If the file is empty, PostgreSQL refuses to start: "
-        "make sure that no postgres process runs, and delete it yourself",
+        "PostgreSQL's lock, which the server takes over after a crash, but if it is empty the server refuses to start",
+        "rm {path}",
+        blocks_when_empty=True,
     ),
     _protected(
         "mysqld_safe",
@@ -143,7 +165,7 @@ ROWS = (
     _row("dnf", TAKEN_OVER, "metadata_lock.pid download_lock.pid rpmdb_lock.pid log_lock.pid"),
     _row("rails", TAKEN_OVER, "tmp/pids/server.pid"),
     _row("chromium", TAKEN_OVER, "SingletonLock", parse=symlink),
-    _row("mysql", TAKEN_OVER, "mysql*.sock.lock"),
+    _row("mysql", TAKEN_OVER, "mysql*.sock.lock", parse=_mysqlx, blocks_when_empty=True),
     _row("apache", TAKEN_OVER, "apache2.pid httpd.pid"),
     _row("emacs", TAKEN_OVER, ".#*"),
     _row("mercurial", TAKEN_OVER, ".hg/wlock .hg/store/lock"),

@@ -1,0 +1,73 @@
+"""The keys that would have a lock freed after a crash, where its rule cannot do that."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from reaper import formats
+from reaper.model import Contents, Judgement, Kind, Reason, State
+from reaper.report import attention, looks
+
+_SHORT_RUNS = "no run of its job takes a day"
+_A_DAY = {"ttl": "1d", "if_alive": "keep"}
+
+
+class Cure(NamedTuple):
+    condition: str
+    keys: dict[str, str]
+
+
+def cure_for(judgement: Judgement) -> Cure | None:
+    evidence, contents = judgement.evidence, judgement.contents
+    if evidence.owner.is_a_worker:
+        return Cure("if no request takes an hour", {"ttl": "1h", "if_alive": "reap"})
+    is_undecided = judgement.verdict.reason is Reason.OWNER_UNKNOWN and judgement.verdict.due is None
+    if not (attention.never_goes(judgement) or is_undecided):
+        return None
+    if judgement.verdict.reason in (Reason.PROTECTED, Reason.HELD) or looks.is_plainly_no_lock(judgement):
+        return None
+    likely = looks.likely_format(judgement)
+    if "git" in (likely, contents.format):
+        return Cure("and waits for any git that is at work", {"format": "git", "ttl": "10m"})
+    if likely not in ("", "marker"):
+        return _declared(judgement, likely)
+    if contents.pid:
+        return _for_an_owner_out_of_sight(judgement)
+    if contents.format and formats.TABLE[contents.format].runs_as:
+        return None
+    return _for_a_lock_without_an_owner(judgement)
+
+
+def _declared(judgement: Judgement, likely: str) -> Cure:
+    if formats.TABLE[likely].runs_as:
+        return Cure(f"if {likely} runs under its own name", {"format": likely})
+    if judgement.snapshot.kind is Kind.FILE and not judgement.snapshot.content.strip(b"\0 \n"):
+        return Cure("since a crash can leave it empty", {"format": likely, "ownerless_ttl": "1m"})
+    keys = {"format": likely}
+    if judgement.contents.pid == 1:
+        keys["shared"] = "false"
+    return Cure("if it is a lock that names its owner", keys)
+
+
+def _for_an_owner_out_of_sight(judgement: Judgement) -> Cure | None:
+    evidence, host = judgement.evidence, judgement.contents.host or ""
+    if evidence.owner.state is not State.UNKNOWN:
+        return None
+    if evidence.is_shared or "." in host:
+        return Cure(f"if {_SHORT_RUNS}", _A_DAY)
+    if judgement.rule.shared is False:
+        return None
+    return Cure("if all its jobs run on this host, in containers or not", {"shared": "false"})
+
+
+def _for_a_lock_without_an_owner(judgement: Judgement) -> Cure | None:
+    if judgement.contents.format == "dir":
+        return Cure("if its job writes its PID at once", {"ownerless_ttl": "1m"})
+    if not isinstance(formats.recognise(judgement.name, judgement.snapshot, "marker"), Contents):
+        return None
+    exists = [] if judgement.contents.format else ["its existence is the lock"]
+    if judgement.evidence.is_shared or judgement.rule.owner == "creator":
+        return Cure("if " + " and ".join([*exists, _SHORT_RUNS]), {"format": "marker", **_A_DAY})
+    return Cure(
+        "if " + " and ".join([*exists, "the daemon has creator.conf"]), {"format": "marker", "owner": "creator"}
+    )

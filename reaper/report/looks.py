@@ -1,0 +1,60 @@
+"""What a file looks like that the gate could not read as a lock. This guess only shapes warnings and advice."""
+
+from __future__ import annotations
+
+import re
+
+from reaper.formats.fields import MAX_PID, is_named_as_a_lock, is_named_as_a_sign_of_work, may_be_a_locks_name
+from reaper.model import Judgement, Kind, Reason, Unrecognised
+
+SMALL = 1024
+LOWEST_LIKELY_PID = 300  # on a host, lower ones go to kernel threads
+_FEW_LINES = 5
+
+
+def likely_format(judgement: Judgement) -> str:
+    """The one to declare, if its content gives a hint."""
+    for said in (judgement.evidence.contents, judgement.contents.or_else):
+        if isinstance(said, Unrecognised):
+            return said.likely
+    return ""
+
+
+def is_named_as_a_script(name: str) -> bool:
+    return bool(re.search(r"(?i)\.(sh|bash|py|php|pl|rb|js)\Z", name))
+
+
+def is_plainly_no_lock(judgement: Judgement) -> bool:
+    snapshot, name = judgement.snapshot, judgement.name
+    if judgement.verdict.reason is not Reason.UNRECOGNISED or likely_format(judgement):
+        return False
+    if snapshot.kind is Kind.DIRECTORY:
+        return not (is_named_as_a_lock(name) or is_named_as_a_sign_of_work(name))
+    if snapshot.kind is Kind.SYMLINK:
+        return b"/" in snapshot.content and not snapshot.content.startswith(b"/proc/")
+    if snapshot.kind is not Kind.FILE or snapshot.size > SMALL or snapshot.content.count(b"\n") > _FEW_LINES:
+        return True
+    return snapshot.content.startswith((b"#!", b"<?php", b"\x7fELF")) or is_named_as_a_script(name)
+
+
+def is_some_other_file(judgement: Judgement) -> bool:
+    """For one that no rule calls a lock, where its name must speak for it."""
+    is_unknown = judgement.verdict.reason is Reason.UNRECOGNISED and not likely_format(judgement)
+    return is_unknown and not (may_be_a_locks_name(judgement.name) or is_named_as_a_lock(judgement.name))
+
+
+def is_only_empty(judgement: Judgement) -> bool:
+    """As a crashed `touch` lock is, and also an idle flock file."""
+    return judgement.verdict.reason is Reason.AMBIGUOUS and likely_format(judgement) == "marker"
+
+
+def seems_to_block(judgement: Judgement) -> bool:
+    if is_only_empty(judgement):
+        return judgement.evidence.comes_and_goes or is_named_as_a_sign_of_work(judgement.name)
+    return not is_plainly_no_lock(judgement)
+
+
+def pid_in(name: str) -> int | None:
+    """Not a part of a version or a date, nor a number so low that it more likely counts something."""
+    found = re.search(r"(?<![0-9][._-])(?<![^._-])([1-9][0-9]{2,6})(?![^._-])(?![._-][0-9])", name)
+    return int(found[1]) if found and LOWEST_LIKELY_PID <= int(found[1]) <= MAX_PID else None
