@@ -12,19 +12,20 @@ _reaper() {
     esac
     if [[ -z $choices && $word == -* ]]; then
         case ${COMP_WORDS[1]} in
+            cron) choices="--help --json --suggest --config" ;;
             scan) choices="--help --json --suggest --config --timeout" ;;
-            status) choices="--help --health --json --hosts --config --watch --match --exclude --depth --format --ttl --ownerless-ttl --if-alive --min-age --warn-after --shared --owner --children --max-reaps --before-reap --on-reap --on-problem --on-reap-timeout --interval --host-alias --metrics-file --timeout" ;;
-            explain) choices="--help --config --watch --match --exclude --depth --format --ttl --ownerless-ttl --if-alive --min-age --warn-after --shared --owner --children --max-reaps --before-reap --on-reap --on-problem --on-reap-timeout --interval --host-alias --metrics-file" ;;
-            clear) choices="--help --force --yes --host --config --watch --match --exclude --depth --format --ttl --ownerless-ttl --if-alive --min-age --warn-after --shared --owner --children --max-reaps --before-reap --on-reap --on-problem --on-reap-timeout --interval --host-alias --metrics-file" ;;
-            check) choices="--help --syntax-only --config --watch --match --exclude --depth --format --ttl --ownerless-ttl --if-alive --min-age --warn-after --shared --owner --children --max-reaps --before-reap --on-reap --on-problem --on-reap-timeout --interval --host-alias --metrics-file --timeout" ;;
+            status) choices="--help --health --json --hosts --config --watch --match --exclude --depth --format --ttl --ownerless-ttl --if-alive --min-age --warn-after --expect-every --shared --owner --children --max-reaps --before-reap --on-reap --on-problem --on-reap-timeout --interval --host-alias --metrics-file --timeout" ;;
+            explain) choices="--help --config --watch --match --exclude --depth --format --ttl --ownerless-ttl --if-alive --min-age --warn-after --expect-every --shared --owner --children --max-reaps --before-reap --on-reap --on-problem --on-reap-timeout --interval --host-alias --metrics-file" ;;
+            clear) choices="--help --force --yes --host --config --watch --match --exclude --depth --format --ttl --ownerless-ttl --if-alive --min-age --warn-after --expect-every --shared --owner --children --max-reaps --before-reap --on-reap --on-problem --on-reap-timeout --interval --host-alias --metrics-file" ;;
+            check) choices="--help --syntax-only --config --watch --match --exclude --depth --format --ttl --ownerless-ttl --if-alive --min-age --warn-after --expect-every --shared --owner --children --max-reaps --before-reap --on-reap --on-problem --on-reap-timeout --interval --host-alias --metrics-file --timeout" ;;
             report) choices="--help --since --json" ;;
-            pause) choices="--help --for --config --watch --match --exclude --depth --format --ttl --ownerless-ttl --if-alive --min-age --warn-after --shared --owner --children --max-reaps --before-reap --on-reap --on-problem --on-reap-timeout --interval --host-alias --metrics-file" ;;
-            resume) choices="--help --config --watch --match --exclude --depth --format --ttl --ownerless-ttl --if-alive --min-age --warn-after --shared --owner --children --max-reaps --before-reap --on-reap --on-problem --on-reap-timeout --interval --host-alias --metrics-file" ;;
+            pause) choices="--help --for --config --watch --match --exclude --depth --format --ttl --ownerless-ttl --if-alive --min-age --warn-after --expect-every --shared --owner --children --max-reaps --before-reap --on-reap --on-problem --on-reap-timeout --interval --host-alias --metrics-file" ;;
+            resume) choices="--help --config --watch --match --exclude --depth --format --ttl --ownerless-ttl --if-alive --min-age --warn-after --expect-every --shared --owner --children --max-reaps --before-reap --on-reap --on-problem --on-reap-timeout --interval --host-alias --metrics-file" ;;
             run) choices="--help --lock --mkdir --ttl --wait --min-interval --expect-every --timeout --kill-after --slots --children --busy-exit --stop-file --log --config" ;;
-            *) choices="--help --version --once --dry-run --json --quiet --log-format --config --watch --match --exclude --depth --format --ttl --ownerless-ttl --if-alive --min-age --warn-after --shared --owner --children --max-reaps --before-reap --on-reap --on-problem --on-reap-timeout --interval --host-alias --metrics-file --timeout" ;;
+            *) choices="--help --version --once --dry-run --json --quiet --log-format --config --watch --match --exclude --depth --format --ttl --ownerless-ttl --if-alive --min-age --warn-after --expect-every --shared --owner --children --max-reaps --before-reap --on-reap --on-problem --on-reap-timeout --interval --host-alias --metrics-file --timeout" ;;
         esac
     elif [[ $COMP_CWORD == 1 ]]; then
-        choices="scan status explain clear check report pause resume run"
+        choices="cron scan status explain clear check report pause resume run"
     fi
     mapfile -t COMPREPLY < <(compgen -W "$choices" -- "$word")
 }

@@ -6,12 +6,13 @@ Name: lock-reaper
 Version: %{reaper_version}
 Release: 1
 Summary: Removes the lock files of dead jobs, and no others
-License: MIT AND Apache-2.0
+License: MIT AND Apache-2.0 AND BSD-3-Clause
 BuildArch: noarch
 AutoReqProv: no
 Requires: python3 >= 3.9, python3-psutil >= 5.8.0, python3-pyyaml >= 5.3.1, findutils
 Recommends: python3-systemd
 Provides: bundled(python3dist(watchdog)) = 6.0.0
+Provides: bundled(python3dist(cronsim)) = 2.6
 
 %description
 Watches the directories where cron jobs keep their locks, removes a lock when

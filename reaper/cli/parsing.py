@@ -8,7 +8,7 @@ from typing import NoReturn, TypeVar
 
 from reaper.text import printable
 
-COMMANDS = ("scan", "status", "explain", "clear", "check", "report", "pause", "resume", "run")
+COMMANDS = ("cron", "scan", "status", "explain", "clear", "check", "report", "pause", "resume", "run")
 _T = TypeVar("_T")
 
 

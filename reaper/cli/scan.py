@@ -5,30 +5,22 @@ from __future__ import annotations
 import json
 import os
 import sys
-import time
-from argparse import Namespace
-from collections.abc import Iterator
-from contextlib import suppress
 from functools import partial
 
-from reaper.cli import options, table
+from reaper.cli import options, surveying, table
 from reaper.cli.parsing import Parser, explained
-from reaper.config import ConfigError, paths
 from reaper.config.keys import positive_duration
 from reaper.discover import USUAL_PLACES, Scan, suggesting, wishes
 from reaper.discover.findings import BY_CONTENT, Found
-from reaper.linux.directory import Directory
-from reaper.model import DEFAULT_FILE, Config, Rule
+from reaper.linux import mounts
+from reaper.model import DEFAULT_FILE, Config
 from reaper.report import advice, journal, wording
 from reaper.report.summary import JobRecord
-from reaper.sweep import job_records, rules
 from reaper.text import counted, printable
 
 _DESCRIPTION = "Finds locks, and says whose each is and what to do about it. It needs no config and changes nothing."
 _EXAMPLES = """\
-examples:
-  sudo reaper scan
-  reaper scan /srv/app /mnt/shared --json
+example:
   sudo reaper scan --suggest | sudo tee /etc/reaper/reaper.d/scan.yaml
 
 exit status: 0 done, 1 a directory was missing or did not answer, 2 bad usage"""
@@ -51,17 +43,16 @@ def parser() -> Parser:
 def main(arguments: list[str]) -> int:
     command = parser()
     args = command.parse_intermixed_args(arguments)
-    config = _config(command, args)
-    scan = Scan(config, partial(_rule_for, config), args.timeout, _show_progress)
+    config = surveying.config_of(command, args)
+    scan = Scan(config, partial(surveying.rule_for, config), args.timeout, _show_progress)
     try:
         found = scan.run(args.directories)
     finally:
         _overwrite("")
     found.sort(key=lambda each: (-table.severity_of(each.outcome), each.outcome.path))
-    jobs = list(_overdue(scan.jobs))
+    jobs = _overdue(scan, config, args.directories)
     if args.suggest:
-        in_use = sum(len(watch.rules) for watch in config.watches)
-        print(*suggesting.config("scan", *wishes.of(found), rules_in_use=in_use), sep="\n")
+        print(*suggesting.config("scan", *wishes.of(found), surveying.rules_in(config)), sep="\n")
     elif args.json:
         for said in (*map(_job_as_json, jobs), *(_as_json(each, config) for each in found)):
             print(json.dumps(said))
@@ -80,28 +71,6 @@ def main(arguments: list[str]) -> int:
     return int(bool(scan.failures))
 
 
-def _config(command: Parser, args: Namespace) -> Config:
-    if args.config is None and not os.path.lexists(DEFAULT_FILE):
-        return Config()
-    from reaper.config import files
-
-    try:
-        return paths.expanded(files.load(args.config or DEFAULT_FILE), paths.PLAIN_PATIENCE)
-    except ConfigError as error:
-        if args.config is not None:
-            command.refuse(str(error))
-        journal.complain(f"going on without the config: {error}")
-        return Config()
-
-
-def _rule_for(config: Config, directory: str, name: str) -> Rule | None:
-    located = rules.locate(config, directory, name, Rule()) if config.watches else None
-    if located is None or located.uncovered:
-        return None
-    reaching = [rule for rule in located.watch.rules if rule.depth > located.relative.count("/")]
-    return rules.rule_for(reaching, name)
-
-
 def _show_progress(entries: int, locks: int, directory: str) -> None:
     _overwrite(printable(f"{entries:,} files, {counted(locks, 'lock')}: {directory}"))
 
@@ -113,12 +82,11 @@ def _overwrite(line: str) -> None:
         sys.stderr.flush()
 
 
-def _overdue(locks: list[str]) -> Iterator[JobRecord]:
-    for lock in locks:
-        with suppress(OSError), Directory.open(os.path.dirname(lock)) as directory:
-            job = job_records.read(directory, os.path.basename(lock), time.time(), None)
-            if job and job.is_overdue:
-                yield job
+def _overdue(scan: Scan, config: Config, directories: list[str]) -> list[JobRecord]:
+    expected = surveying.expected_in(config)
+    if directories:
+        expected = [job for job in expected if any(mounts.is_within(job.path, each) for each in directories)]
+    return [job for job in (*map(surveying.record_of, scan.jobs), *expected) if job and job.is_overdue]
 
 
 def _next_step(found: Found, config: Config) -> str:

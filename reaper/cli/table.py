@@ -51,10 +51,14 @@ def verdict_of(outcome: Outcome) -> str:
 def show(headings: Sequence[str], rows: Sequence[tuple[Severity, Sequence[str]]]) -> None:
     lines = [(severity, [printable(cell) or "-" for cell in row]) for severity, row in [(Severity.OK, headings), *rows]]
     widths = [min(max(map(_width, column)), _WIDEST) for column in zip(*(row for _, row in lines))]
-    coloured = os.isatty(1) and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
     for severity, row in lines:
         line = "  ".join(cell + " " * (width - _width(cell)) for cell, width in zip(row, widths)).rstrip()
-        print(f"{_COLOURS[severity]}{line}\033[0m" if coloured and severity else line)
+        print(coloured(line, severity))
+
+
+def coloured(line: str, severity: Severity) -> str:
+    is_wanted = severity and os.isatty(1) and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+    return f"{_COLOURS[severity]}{line}\033[0m" if is_wanted else line
 
 
 def _width(text: str) -> int:

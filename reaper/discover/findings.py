@@ -56,25 +56,29 @@ class Examiner:
         path = candidates.directory
         names = dict.fromkeys(candidates.by_name, found_by)
         names |= {name: BY_CONTENT for name in candidates.others if _names_an_owner(path, name)}
-        wanted = sorted(name for name in names if not _is_no_lock(formats.named(path, name)))
+        names = {name: how for name, how in names.items() if not _is_no_lock(formats.named(path, name))}
+        return (found for found in self.judge(path, names) if _is_likely(found, candidates.is_for_locks))
+
+    def judge(self, path: str, names: dict[str, str], declared: str = "") -> Iterator[Found]:
+        """`names` says how each was found. `declared` is the format of those that no rule covers."""
+        wanted = sorted(names)
         if not wanted:
             return
         with Directory.open(path) as directory:
             hosts = Hosts(directory, (Rule(),), self._config.host_aliases, beacon_names(directory))
             site = Site(hosts, hosts.last_known_time(), self._config.file)
             for start in range(0, len(wanted), _BATCH):
-                rules = {name: self._rule(path, name) for name in wanted[start : start + _BATCH]}
+                rules = {name: self._rule(path, name, declared) for name in wanted[start : start + _BATCH]}
                 find = self.kernel_locks.find
                 nominations = [Nomination(name, rule, find_kernel_lock=find) for name, (rule, _) in rules.items()]
                 for result in verdict.judge(site, directory, nominations):
-                    found = _found(directory, result, names[result.name])
-                    if found and _is_likely(found, candidates.is_for_locks):
+                    if found := _found(directory, result, names[result.name]):
                         yield found._replace(is_watched=rules[result.name][1])
 
-    def _rule(self, directory: str, name: str) -> tuple[Rule, bool]:
+    def _rule(self, directory: str, name: str, declared: str) -> tuple[Rule, bool]:
         if rule := self._rule_for(directory, name):
             return rule, True
-        return Rule(match=("*",), format=reading.usual_format(directory, name)), False
+        return Rule(match=("*",), format=declared or reading.usual_format(directory, name)), False
 
 
 def _is_no_lock(program: Format | None) -> bool:

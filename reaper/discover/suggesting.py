@@ -38,6 +38,7 @@ class _Place(NamedTuple):
     directory: str
     settings: tuple[Setting, ...]
     depth: int = 1
+    only: str = ""  # the pattern, if the rule can have no other
 
 
 _Rules = dict[_Place, dict[str, str]]  # each pattern, and what it is
@@ -51,8 +52,8 @@ def pattern_like(name: str) -> str:
 
 def config(command: str, wishes: Iterable[Wish], left_out: list[str], rules_in_use: int = 0) -> Iterator[str]:
     rules = _grouped(wishes)
-    most = max(min(MAX_RULES - rules_in_use, MAX_RULES // 2), 1)
-    while len(rules) > most and (fewer := _one_level_up(rules)) != rules:
+    most = max(MAX_RULES - rules_in_use, 1)
+    while len(rules) > most // 2 and (fewer := _one_level_up(rules)) != rules:
         rules = fewer
     yield f"# Made by `reaper {command} --suggest`. It removes a lock only once its whole job is proven dead,"
     yield "# and warns of the rest. Where keys are commented out, read the comment, and take the # away if it holds."
@@ -81,7 +82,9 @@ def config(command: str, wishes: Iterable[Wish], left_out: list[str], rules_in_u
 def _grouped(wishes: Iterable[Wish]) -> _Rules:
     rules: _Rules = {}
     for wish in sorted(wishes, key=lambda wish: wish[:2]):
-        rules.setdefault(_Place(_with_any_date(wish.directory), wish.settings), {})[wish.pattern] = wish.what
+        is_for_one_lock = any(setting.key == "expect_every" for setting in wish.settings)
+        place = _Place(_with_any_date(wish.directory), wish.settings, only=wish.pattern if is_for_one_lock else "")
+        rules.setdefault(place, {})[wish.pattern] = wish.what
     return _in_order(rules)
 
 
@@ -120,7 +123,7 @@ def _one_level_up(rules: _Rules) -> _Rules:
     deepest = max(place.directory.count("/") for place in rules)
     merged: _Rules = {}
     for place, patterns in rules.items():
-        if place.directory.count("/") == deepest > 1 and place.depth < MAX_DEPTH:
+        if place.directory.count("/") == deepest > 1 and place.depth < MAX_DEPTH and not place.only:
             place = _Place(os.path.dirname(place.directory), place.settings, place.depth + 1)
         merged.setdefault(place, {}).update(patterns)
     return _in_order(merged)

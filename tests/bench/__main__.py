@@ -1,7 +1,8 @@
 """usage: python tests/bench [SECTION...]
 
-Runs the reaper beside its peers, on the same locks. Sections: sweeps startup scale scan recovery recovery-on-disk
-storm idle forks churn. CHURN=SECONDS shortens the last. As root, journal entries go to a real, private journald.
+Runs the reaper beside its peers, on the same locks. Sections: sweeps startup scale scan cron recovery
+recovery-on-disk storm idle forks churn. CHURN=SECONDS shortens the last.
+As root, journal entries go to a real, private journald.
 """
 
 import os
@@ -19,6 +20,7 @@ SECTIONS = {
     "startup": single_runs.startup,
     "scale": single_runs.scale,
     "scan": single_runs.scan,
+    "cron": single_runs.cron,
     "recovery": daemon_runs.recovery,
     "recovery-on-disk": daemon_runs.recovery,
     "storm": daemon_runs.storm,

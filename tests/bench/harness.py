@@ -31,6 +31,7 @@ def isolate():
     subprocess.run(["mount", "--make-rprivate", "/"], check=True)
     for directory in filter(os.path.isdir, ["/run", "/var/log/journal"]):
         subprocess.run(["mount", "-n", "-t", "tmpfs", "tmpfs", directory], check=True)
+    os.environ["REAPER_STATE_DIRECTORY"] = "/run/reaper-state"
 
 
 @contextlib.contextmanager

@@ -152,3 +152,21 @@ def scan(scratch):
         for name, seconds in zip(commands, medians):
             row(name, f"{seconds:7.2f} s  {seconds / medians[0]:6.2f} x find")
         subprocess.run(["rm", "-r", top], check=True)
+
+
+def cron(scratch):
+    print("reaper cron on 1,000 jobs, each with a schedule and a script of 100 lines of its own")
+    guards = ("exec 9>$L; flock -n 9 || exit", "[ -e $L ] && exit; echo $$ > $L; trap 'rm $L' EXIT", "true")
+    work = 'if [ -d "$D/in" ]; then\n  rsync -a "$D/in/" /srv/out >> "$D/log"\nfi\n# the next part\n' * 24
+    lines = []
+    for number in range(1000):
+        script = scratch / f"job{number}.sh"
+        script.write_text(f"#!/bin/sh\nD=/srv/{number}\nL={scratch}/{number}.lock\n{guards[number % 3]}\n{work}")
+        if number % 10 == 0:
+            (scratch / f"{number}.lock").touch()
+        days = ("* * *", "* * 1-5", f"{number % 28 + 1} * *")[number % 7 % 3]
+        lines.append(f"{number % 60} {number % 24} {days} root nice sh {script} > /dev/null\n")
+    (scratch / "table").write_text("".join(lines))
+    for flags in ([], ["--suggest"]):
+        seconds = median(timed([REAPER, "cron", *flags, scratch / "table"]) for _ in range(5))
+        row(" ".join(["reaper cron", *flags]), f"{seconds:7.2f} s")

@@ -1,0 +1,53 @@
+"""What `scan` and `cron` share: they need no config, and use one if there is one."""
+
+from __future__ import annotations
+
+import os
+import time
+from argparse import Namespace
+from contextlib import suppress
+
+from reaper.cli.parsing import Parser
+from reaper.config import ConfigError, paths
+from reaper.linux.directory import Directory
+from reaper.model import DEFAULT_FILE, Config, Rule
+from reaper.report import journal
+from reaper.report.summary import JobRecord
+from reaper.sweep import expected_jobs, job_records, rules
+
+
+def config_of(command: Parser, args: Namespace) -> Config:
+    if args.config is None and not os.path.lexists(DEFAULT_FILE):
+        return Config()
+    from reaper.config import files
+
+    try:
+        return paths.expanded(files.load(args.config or DEFAULT_FILE), paths.PLAIN_PATIENCE)
+    except ConfigError as error:
+        if args.config is not None:
+            command.refuse(str(error))
+        journal.complain(f"going on without the config: {error}")
+        return Config()
+
+
+def rule_for(config: Config, directory: str, name: str) -> Rule | None:
+    located = rules.locate(config, directory, name, Rule()) if config.watches else None
+    if located is None or located.uncovered:
+        return None
+    reaching = [rule for rule in located.watch.rules if rule.depth > located.relative.count("/")]
+    return rules.rule_for(reaching, name)
+
+
+def rules_in(config: Config) -> int:
+    return sum(len(watch.rules) for watch in config.watches)
+
+
+def record_of(lock: str) -> JobRecord | None:
+    """That of `reaper run`."""
+    with suppress(OSError), Directory.open(os.path.dirname(lock)) as directory:
+        return job_records.read(directory, os.path.basename(lock), time.time(), None)
+    return None
+
+
+def expected_in(config: Config) -> list[JobRecord]:
+    return [job for watch in config.watches for job in expected_jobs.of(watch)]

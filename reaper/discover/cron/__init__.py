@@ -1,0 +1,1 @@
+"""`reaper cron`: the scheduled jobs, and how each is guarded. It reads their text, and runs nothing."""

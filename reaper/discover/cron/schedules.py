@@ -1,0 +1,104 @@
+"""Which schedules cron takes, and how long one can go without a run."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from datetime import datetime, timedelta
+from functools import cache
+from itertools import takewhile
+
+NICKNAMES = {
+    "@reboot": "",
+    "@hourly": "0 * * * *",
+    "@daily": "0 0 * * *",
+    "@midnight": "0 0 * * *",
+    "@weekly": "0 0 * * 0",
+    "@monthly": "0 0 1 * *",
+    "@yearly": "0 0 1 1 *",
+    "@annually": "0 0 1 1 *",
+}
+_FIELDS = (
+    ("minute", 0, 59, ""),
+    ("hour", 0, 23, ""),
+    ("day of the month", 1, 31, ""),
+    ("month", 1, 12, "jan feb mar apr may jun jul aug sep oct nov dec"),
+    ("day of the week", 0, 7, "sun mon tue wed thu fri sat"),
+)
+_START = datetime(2023, 12, 31, 23, 59)
+_HOUR, _DAY = 3600, 86400
+
+
+def fault_in(schedule: str, is_cronie: bool) -> str:
+    """Why cron would refuse it, or "". cronsim takes more than cron does."""
+    if schedule.startswith("@"):
+        return "" if schedule in NICKNAMES else f"{schedule[:20]} is no schedule"
+    for field, (name, lowest, highest, words) in zip(schedule.split(), _FIELDS):
+        for part in field.lower().split(","):
+            ends = _ends_of(part, is_cronie)
+            if ends is None or not all(_is_within(end, lowest, highest, words) for end in ends):
+                return f"{field[:20]!r} is no {name}"
+    return ""
+
+
+def _ends_of(part: str, is_cronie: bool) -> list[str] | None:
+    layouts = [r"(?:\*|(\w+)-(\w+))(?:/0*[1-9][0-9]{0,3})?", r"(\w+)"]
+    if is_cronie:
+        layouts.append(r"(\w*)~(\w*)")  # a moment that it picks at random
+    found = next(filter(None, (re.fullmatch(layout, part, re.ASCII) for layout in layouts)), None)
+    return list(filter(None, found.groups())) if found else None
+
+
+def _is_within(end: str, lowest: int, highest: int, words: str) -> bool:
+    if end.isdigit():
+        return len(end) < 9 and lowest <= int(end) <= highest
+    return end in words.split()
+
+
+def expect_every(schedule: str) -> float | None:
+    """Its longest gap, and room for a slow run, a late start and a change of the clocks."""
+    gap = longest_gap(schedule)
+    if gap is None:
+        return None
+    return gap + min(gap, max(gap / 4, 2 * _HOUR))
+
+
+@cache
+def longest_gap(schedule: str) -> float | None:
+    """None if it has no rhythm, as with @reboot, or never comes."""
+    from cronsim import CronSimError
+
+    fields = re.sub(r"(\w*)~\w*", lambda found: found[1] or "1", NICKNAMES.get(schedule, schedule)).split()
+    if not fields:
+        return None
+    try:
+        minutes = [moment.minute for moment in _moments(f"{fields[0]} * * * *", _HOUR)]
+        hours = [moment.hour for moment in _moments(f"0 {fields[1]} * * *", _DAY)]
+        days = _most_days_between(*fields[2:])
+    except CronSimError:
+        return None
+    if not (minutes and hours and days):
+        return None
+    times = [hour * _HOUR + minute * 60 for hour in hours for minute in minutes]
+    return max([days * _DAY - times[-1] + times[0], *(late - early for early, late in zip(times, times[1:]))])
+
+
+@cache
+def _most_days_between(day: str, month: str, weekday: str) -> int:
+    """Weekdays and leap years fall alike every 28 years."""
+    if day == month == "*":
+        span = 15
+    elif weekday == "*":
+        span = 5 * 366
+    else:
+        span = 28 * 366
+    moments = _moments(f"0 0 {day} {month} {weekday}", span * _DAY)
+    return max(((late - early).days for early, late in zip(moments, moments[1:])), default=0)
+
+
+@cache
+def _moments(schedule: str, seconds: int) -> list[datetime]:
+    from cronsim import CronSim
+
+    runs: Iterator[datetime] = CronSim(schedule, _START)
+    return list(takewhile(lambda moment: moment <= _START + timedelta(seconds=seconds), runs))

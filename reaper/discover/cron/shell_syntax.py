@@ -1,0 +1,98 @@
+"""Split shell code into simple commands. Words stay as they are written, and nothing is expanded here."""
+
+from __future__ import annotations
+
+import re
+from typing import NamedTuple
+
+_SIMPLE_WORD = r"""(?:[^\s;&|()<>'"`$\\]|\$(?![({])|'[^']*'|"(?:[^"`$\\]|\$(?![({]))*")+(?=[\s;&|()<>])"""
+_TOKEN = re.compile(
+    r"[ \t]*(?:(?P<skip>\r|\\\n|#[^\n]*)"
+    r"|(?P<redirect>(?:[0-9]+|\{\w+\}|&)?(?:<<<|<<-?|>>|>\||<>|[<>]&|[<>]))"
+    r"|(?P<operator>&&|\|\||;;|[;&|()\n])"
+    rf"|(?P<word>{_SIMPLE_WORD})"
+    r"|(?P<blank>))"  # before a word with a substitution in it
+)
+_PLAIN = re.compile(r"""[^\s;&|()<>'"`$\\]+""")
+_CLOSERS = {"'": "'", '"': '"', "`": "`", "$(": ")", "${": "}", "(": ")"}
+_MARK = re.compile(r"""\\.|\$[({]|['"`()}]""", re.DOTALL)
+KEYWORDS = {"if", "then", "elif", "else", "fi", "while", "until", "do", "done", "!", "{", "}", "esac"}
+
+
+class Redirect(NamedTuple):
+    fd: str
+    operator: str
+    target: str
+
+
+class Command(NamedTuple):
+    keywords: list[str]
+    words: list[str]
+    redirects: list[Redirect]
+    then: str  # the operator that follows
+
+
+def commands_in(code: str) -> list[Command]:
+    found, at, here_documents = [], 0, list[str]()
+    keywords, words, redirects, pending = list[str](), list[str](), list[Redirect](), ""
+    code += "\n"
+    while at < len(code):
+        token = _TOKEN.match(code, at)
+        kind, end = (token.lastgroup, token.end()) if token and token[0] else ("word", _end_of_word(code, at))
+        text, at = code[at:end].lstrip(" \t"), end
+        if kind == "word" and pending:
+            operator = re.sub("^[^<>]*", "", pending)
+            redirects.append(Redirect(pending.removesuffix(operator), operator, text))
+            if operator in ("<<", "<<-"):
+                here_documents.append(text)
+            pending = ""
+        elif kind == "word":
+            (keywords if text in KEYWORDS and not words else words).append(text)
+        elif kind == "redirect":
+            pending = text
+        elif kind == "operator":
+            if keywords or words or redirects or text != "\n":
+                found.append(Command(keywords, words, redirects, text))
+                keywords, words, redirects = [], [], []
+            pending = ""
+            while text == "\n" and here_documents:
+                at = _past_the_here_document(code, at, here_documents.pop(0))
+    return [*found, Command(keywords, words, redirects, "")] if words else found  # a quote was left open
+
+
+def _past_the_here_document(code: str, at: int, word: str) -> int:
+    last_line = re.escape(re.sub("['\"\\\\]", "", word))
+    found = re.compile(f"(?m)^\t*{last_line}\r?$").search(code, at)
+    return found.end() if found else len(code)
+
+
+def _end_of_word(code: str, at: int) -> int:
+    start = at
+    while at < len(code):
+        if plain := _PLAIN.match(code, at):
+            at = plain.end()
+        elif code[at] == "\\":
+            at += 2
+        elif code[at] in "'\"`" or code[at : at + 2] in ("$(", "${"):
+            at = end_of_group(code, at)
+        elif code[at] == "$":
+            at += 1
+        else:
+            break
+    return max(at, start + 1)
+
+
+def end_of_group(code: str, at: int) -> int:
+    """Just past the quotes or the substitution that begin there."""
+    opened: list[str] = []
+    while mark := _MARK.search(code, at):
+        text, at, inside = mark[0], mark.end(), opened[-1] if opened else ""
+        if inside and text == _CLOSERS[inside]:
+            opened.pop()
+        elif text == "'" and inside not in ('"', "${"):
+            at = code.find("'", at) + 1 or len(code)
+        elif text in _CLOSERS and text != "'" and (text != "(" or inside in ("$(", "(")):
+            opened.append(text)
+        if not opened:
+            return at
+    return len(code)
