@@ -29,6 +29,7 @@ class Rule(NamedTuple):
     if_alive: str = "reap"
     min_age: float = 0.0
     warn_after: float | None = None  # None for the defaults, and infinite for `none`
+    expect_every: float | None = None
     shared: bool | None = None  # None is "auto"
     owner: str = "content"
     children: str = "wait"

@@ -16,7 +16,7 @@ from yaml import MappingNode, Node, ScalarNode, SequenceNode
 
 from reaper import formats
 from reaper.config import MAX_BYTES, MAX_RULES, ConfigError
-from reaper.config.keys import COMMAND_KEYS, GLOBAL_KEYS, RULE_KEYS, Key, suggest, watch_path
+from reaper.config.keys import COMMAND_KEYS, GLOBAL_KEYS, RULE_KEYS, Key, check_expectation, suggest, watch_path
 from reaper.model import Config, Rule, Watch
 
 MAX_VALUES = 50_000  # with aliases expanded
@@ -81,7 +81,7 @@ class _File:
             return settings, []
         if not _items(watch):
             settings["is_empty_on_purpose"] = True
-        return settings, [self._rule(node) for node in _items(watch)]
+        return settings, [self._checked_rule(node) for node in _items(watch)]
 
     def _compose(self) -> Node | None:
         try:
@@ -116,6 +116,14 @@ class _File:
             )
         if info.st_mode & stat.S_IWOTH and not (info.st_mode & stat.S_ISVTX or stat.S_ISLNK(info.st_mode)):
             raise ConfigError(f"{path}: anyone can write to it, and could then act as root; use `chmod o-w`")
+
+    def _checked_rule(self, node: Node) -> tuple[str, Rule]:
+        path, rule = self._rule(node)
+        try:
+            check_expectation(path, rule)
+        except ValueError as error:
+            raise self._error(node, "expect_every", str(error)) from None
+        return path, rule
 
     def _rule(self, node: Node) -> tuple[str, Rule]:
         source = f"{self._path}:{node.start_mark.line + 1}"

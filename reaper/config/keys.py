@@ -8,7 +8,9 @@ from math import inf
 from typing import Any, NamedTuple
 
 from reaper import formats
+from reaper.formats.fields import looks_like_a_lock
 from reaper.formats.generic.regex import check_regex
+from reaper.model import Rule
 from reaper.text import parse_duration
 
 MAX_DEPTH = 32
@@ -113,6 +115,13 @@ def _format(text: str) -> str:
     return _one_of("auto", *formats.PARSERS)(text)
 
 
+def check_expectation(path: str, rule: Rule) -> None:
+    directory, name = os.path.split(path)
+    may_be_one_lock = ("." in name and looks_like_a_lock(name)) or formats.named(directory, name)
+    if rule.expect_every and (rule.depth > 1 or (len(rule.match) > 1 and not may_be_one_lock)):
+        raise ValueError("is for one lock: name its own directory, and give `match` a single name")
+
+
 COMMAND_KEYS = ("before_reap", "on_reap", "on_problem")
 
 GLOBAL_KEYS = {
@@ -133,6 +142,7 @@ RULE_KEYS = {
     "warn_after": Key(
         _warning, "DURATION", "warn of a lock that has blocked others this long (default: only if stuck)"
     ),
+    "expect_every": Key(_limit, "DURATION", "for one lock: its job is overdue if not seen to run for this long"),
     "shared": Key(_shared, "auto|true|false", "do other hosts write here? (default auto)"),
     "owner": Key(_one_of("content", "creator"), "content|creator", "creator: whoever made an ownerless lock owns it"),
     "children": Key(_one_of("wait", "ignore"), "wait|ignore", "for a dead owner's children to end (default wait)"),

@@ -8,9 +8,19 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-from reaper.daemon.inotify import ARRIVES, CREATED, INOTIFY, IS_DIRECTORY, ITSELF_GOES, LEAVES, LOST, Subscription
+from reaper.daemon.inotify import (
+    ARRIVES,
+    CLOSED,
+    CREATED,
+    INOTIFY,
+    IS_DIRECTORY,
+    ITSELF_GOES,
+    LEAVES,
+    LOST,
+    Subscription,
+)
 from reaper.linux.directory import Directory
-from reaper.model import OWN_PREFIX, PAUSE, STOP
+from reaper.model import OWN_PREFIX, PAUSE, STOP, Rule
 from reaper.own_files import BEACON, JOB, PAUSED
 from reaper.proofs.sharing import own_beacon_names
 from reaper.sweep.rules import Rules, rule_for, rules_below
@@ -25,6 +35,7 @@ class Events:
         self.on_name: OnName | None = None
         self.jobs_on_time: set[str] = set()  # the sweep is due when the first of them is
         self.turnover: deque[tuple[str, float, int]] = deque(maxlen=MAX_DIRTY)  # locks that came or went: when, and how
+        self.closed: set[str] = set()  # flock files
         self._wake = wake
         self._followed: list[Subscription] = []
         self._outdated: list[Subscription] = []
@@ -33,7 +44,8 @@ class Events:
         self.lost = False  # only a sweep can tell what happened
 
     def follow(self, directory: Directory, rules: Rules) -> None:
-        watch, listener = INOTIFY.subscribe(directory.fd, _Listener(self, directory, rules))
+        wants_closes = any(map(_counts_closes, rules))
+        watch, listener = INOTIFY.subscribe(directory.fd, _Listener(self, directory, rules), wants_closes)
         self._followed.append((watch, listener))
         # The top of a watch is listed before it is followed. The first time, no event tells what came in between.
         is_new = not directory.parent and all(watch != earlier for earlier, _ in self._outdated)
@@ -59,6 +71,11 @@ class Events:
         if first:
             self._wake()
 
+    def note_close(self, path: str) -> None:
+        if len(self.closed) < MAX_DIRTY:
+            self.closed.add(path)
+        self.mark(path)
+
     def lose(self) -> None:
         self.lost = True
         self._wake()
@@ -76,6 +93,11 @@ class Events:
         INOTIFY.cancel([*self._followed, *self._outdated])
 
 
+def _counts_closes(rule: Rule | None) -> bool:
+    """A job that flocks its file leaves no other trace."""
+    return rule is not None and rule.format == "flock" and rule.expect_every is not None
+
+
 class _Listener:
     def __init__(self, events: Events, directory: Directory, rules: Rules) -> None:
         self._events = events
@@ -85,7 +107,10 @@ class _Listener:
 
     def __call__(self, name: str, mask: int) -> None:
         events = self._events
-        if not name:
+        if mask & CLOSED:
+            if _counts_closes(rule_for(self._rules, name)):
+                events.note_close(self._prefix + name)
+        elif not name:
             if mask & LOST or (self._depth == 1 and mask & ITSELF_GOES):
                 events.lose()
         elif name in (PAUSE, STOP) or name.startswith(PAUSED.prefix):

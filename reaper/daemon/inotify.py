@@ -22,7 +22,7 @@ from watchdog.observers.inotify_c import inotify_add_watch, inotify_init, inotif
 CREATED, MOVED_AWAY, IS_DIRECTORY, LOST = In.IN_CREATE, In.IN_MOVED_FROM, In.IN_ISDIR, In.IN_Q_OVERFLOW
 ARRIVES, LEAVES = In.IN_CREATE | In.IN_MOVED_TO, In.IN_DELETE | In.IN_MOVED_FROM
 ITSELF_GOES = In.IN_DELETE_SELF | In.IN_MOVE_SELF | In.IN_UNMOUNT
-# No open or close events: our own reading would wake us again, for ever.
+CLOSED = In.IN_CLOSE_WRITE | In.IN_CLOSE_NOWRITE  # only for files that we never open, or we would wake ourselves
 _MASK = ARRIVES | LEAVES | In.IN_MODIFY | In.IN_ATTRIB | In.IN_DELETE_SELF | In.IN_MOVE_SELF
 _GATHERING = 0.002  # seconds
 _HEAD = struct.Struct("iIII")  # watch, mask, cookie, length of the name
@@ -46,15 +46,15 @@ class _Inotify:
         self._listeners: dict[int, list[Listener]] = {}
         self._adding = 0
 
-    def subscribe(self, dir_fd: int, listener: Listener) -> Subscription:
+    def subscribe(self, dir_fd: int, listener: Listener, wants_closes: bool) -> Subscription:
         """By descriptor, so that it is the very directory we sweep, even behind a symlink."""
         with self._guard:
             if self._fd < 0:
                 self._start()
             self._adding += 1
-        watch = -1
+        watch, mask = -1, _MASK | In.IN_MASK_ADD | (CLOSED if wants_closes else 0)
         try:  # outside the guard, since it can hang with its mount
-            watch = _checked(inotify_add_watch(self._fd, b"/proc/self/fd/%d" % dir_fd, _MASK))
+            watch = _checked(inotify_add_watch(self._fd, b"/proc/self/fd/%d" % dir_fd, mask))
         finally:
             with self._guard:
                 self._adding -= 1

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Callable
 
 from reaper.daemon.events import Events
 from reaper.daemon.inotify import ARRIVES, MOVED_AWAY
@@ -15,8 +16,8 @@ from reaper.text import printable
 
 
 class Observations:
-    def __init__(self, watch: str, events: Events) -> None:
-        self._watch, self._events = watch, events
+    def __init__(self, watch: str, events: Events, on_release: Callable[[str], None]) -> None:
+        self._watch, self._events, self._on_release = watch, events, on_release
         self._observer, self._moved = Observer({}), set[str]()
         self._observer.moved_away = self._moved
         self._has_read_the_journal = False
@@ -46,6 +47,8 @@ class Observations:
             if mask & ARRIVES:
                 self.holds.begin(path, when)
             else:
+                if not self.holds.is_abandoned(path):
+                    self._on_release(path)
                 self.holds.end(path, when)
                 if mask & MOVED_AWAY and printable(path) in self._observer.open:
                     self._moved.add(path)

@@ -12,6 +12,7 @@ from reaper.background import Call
 from reaper.daemon.agenda import Agenda, descriptors_for_sweeps
 from reaper.daemon.creation import Creations
 from reaper.daemon.events import Events
+from reaper.daemon.expectations import Expectations
 from reaper.daemon.observations import Observations
 from reaper.linux import kernel_locks, machine, mounts
 from reaper.linux.directory import Directory
@@ -51,7 +52,8 @@ class Worker(threading.Thread):
         self._agenda = Agenda()
         self._events = Events(self._agenda.wake)
         self._creations = Creations(watch.path, self._events, tree)
-        self._observations = Observations(watch.path, self._events)
+        self._expectations = Expectations(self._events)
+        self._observations = Observations(watch.path, self._events, self._expectations.note_release)
         self._preparations = Preparations(config.interval, self._agenda.wake)
         self._lock_problems, self._watch_problems, self._job_problems = (OpenProblems(on_news) for _ in range(3))
         self._problems: set[str] = set()
@@ -202,6 +204,8 @@ class Worker(threading.Thread):
         self._creations.begin_sweep()
         self._observations.begin_sweep(self._watch, self._config)
         self._problems, self._agenda.overflowed, self.history.beacon_names = set(), False, None
+        if problem := self._expectations.begin_sweep(self._watch, self._config):
+            self._problems.add(problem)
         self._unseen, summary = {*self.history.locks, *self._lock_problems.open}, Summary(self.summary)
         with self._begin(hurried=False) as sweep:
             visit, sweep.on_awaited = sweep.visit, self._unseen.difference_update
@@ -220,6 +224,7 @@ class Worker(threading.Thread):
         if self._agenda.awaits_exits:
             TABLE.keep_warm()
         self._next_sweep = min(time.monotonic() + self._config.interval, visit.began + visit.next_resume + 0.01)
+        self._observations.take_events()
         self.summary = sweep.conclude(summary)
         self._observations.end_sweep(summary)
         self._review_jobs()
@@ -275,6 +280,7 @@ class Worker(threading.Thread):
             path, action, reason, judgement = outcome[:4]
             self._unseen.discard(path)
             self._observations.see(outcome)
+            self._expectations.see(outcome, visit)
             if action is Action.REAPED:
                 self._forget(path, is_reaped=True)
                 self._events.mark(path)  # if it came from a slot, its successor may be here already

@@ -61,6 +61,7 @@ class Guard:
         if self._shell:
             self._shell.kill()  # does nothing once it has been collected
             self._shell.wait()
+            self._shell = None  # here, since on the caller's thread its finalizer could swallow a signal's exception
 
 
 def _would_an_orphan_be_collected() -> bool:

@@ -33,6 +33,8 @@ def next_step(outcome: Outcome, config_file: str | None, is_watched: bool = True
 def next_step_for(job: JobRecord) -> str:
     if not job.is_overdue:
         return "none: it is on time"
+    if job.is_only_watched:
+        return "see in cron's log whether it still starts; if it is retired, take `expect_every` out of its rule"
     return f"see why in `journalctl REAPER_LOCK={shell_word(job.path)}` and in cron's log"
 
 
@@ -115,10 +117,10 @@ class _Adviser:
     def _for_a_protected_file(self) -> str:
         program, said = formats.named(*os.path.split(self._path)), self._evidence.contents
         assert isinstance(said, Unrecognised)
-        if not said.blocks:
-            return f"none: it is {said.why}"
         if not (program and program.unlock):
-            return f"it is {said.why}"
+            return f"it is {said.why}" if said.blocks else f"none: it is {said.why}"
+        if program.blocks_when_empty and not said.blocks:
+            return f"none: it is {said.why}"
         unlock = program.unlock.format(path=shell_word(self._path))
         return f"it is {said.why}; if {program.name} is not running, here or on another host, `{unlock}`"
 

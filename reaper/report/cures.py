@@ -9,12 +9,16 @@ from reaper.model import Contents, Judgement, Kind, Reason, State
 from reaper.report import attention, looks
 
 _SHORT_RUNS = "no run of its job takes a day"
+_HAS_THE_RIGHT = "the daemon has creator.conf"
 _A_DAY = {"ttl": "1d", "if_alive": "keep"}
 
 
 class Cure(NamedTuple):
     condition: str
     keys: dict[str, str]
+
+
+BY_ITS_CREATOR = Cure(f"if {_HAS_THE_RIGHT}", {"format": "marker", "owner": "creator"})
 
 
 def cure_for(judgement: Judgement) -> Cure | None:
@@ -68,6 +72,4 @@ def _for_a_lock_without_an_owner(judgement: Judgement) -> Cure | None:
     exists = [] if judgement.contents.format else ["its existence is the lock"]
     if judgement.evidence.is_shared or judgement.rule.owner == "creator":
         return Cure("if " + " and ".join([*exists, _SHORT_RUNS]), {"format": "marker", **_A_DAY})
-    return Cure(
-        "if " + " and ".join([*exists, "the daemon has creator.conf"]), {"format": "marker", "owner": "creator"}
-    )
+    return Cure("if " + " and ".join([*exists, _HAS_THE_RIGHT]), BY_ITS_CREATOR.keys)

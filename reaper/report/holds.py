@@ -64,6 +64,9 @@ class Holds:
         if when is None or path not in self._since:  # a lock that is renamed over itself is still the same hold
             self._since[path] = when
 
+    def is_abandoned(self, path: str) -> bool:
+        return self._since.get(path, 0.0) is None
+
     def end(self, path: str, when: float | None) -> None:
         since = self._since.pop(path, None)
         if since is not None and when is not None:

@@ -33,8 +33,8 @@ METRICS = {
     "reaper_failures_total": ("counter", "Times that a lock could not be read or removed, or a hook failed."),
     "reaper_last_sweep_timestamp_seconds": ("gauge", "When the last complete sweep ended."),
     "reaper_paused": ("gauge", "1 if reaping is paused in the watch, or for one of its locks."),
-    "reaper_job_overdue": ("gauge", "1 if a job of reaper run has not succeeded as often as it expects to."),
-    "reaper_job_last_success_timestamp_seconds": ("gauge", "When a job of reaper run last succeeded."),
+    "reaper_job_overdue": ("gauge", "1 if a job has not succeeded as often as it is expected to."),
+    "reaper_job_last_success_timestamp_seconds": ("gauge", "When a job last succeeded."),
     "reaper_silent_host_locks": ("gauge", "Locks of a host whose reaper has been silent for 10 minutes."),
     "reaper_blind_watches": ("gauge", "Watches that are missing, unreadable or hung."),
 }

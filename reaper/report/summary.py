@@ -27,6 +27,7 @@ class JobRecord(NamedTuple):
     duration: float | None = None
     last_success: float | None = None
     damage: str = ""
+    is_only_watched: bool = False  # by a rule's `expect_every`; then a success is a release of its lock
 
     @property
     def due_in(self) -> float:

@@ -304,12 +304,18 @@ def as_json(outcome: Outcome) -> dict[str, object]:
 
 
 def result_of(job: JobRecord) -> str:
+    if job.is_only_watched:
+        return "released" if job.last_success else "not seen"
     if job.outcome == "exited":
         return f"exit {job.exit_status}" if job.exit_status else "success"
     return job.outcome or ("unfinished" if job.started else "never started")
 
 
 def how_it_goes(job: JobRecord) -> str:
+    if job.is_only_watched:
+        ago = duration(job.now - (job.last_success or job.since))
+        said = f"last taken and released {ago} ago" if job.last_success else f"not seen in use for {ago}"
+        return f"its lock was {said}, and its job should run every {duration(job.expect_every or 0)}"
     if job.damage:
         return f"its job may be overdue, but {job.damage}; its next run writes that anew"
     success = (

@@ -18,7 +18,7 @@ from reaper.model import OWN_PREFIX, PAUSE, STOP, Action, Config, Judgement, Out
 from reaper.own_files import CLAIM, JOB, PAUSED, tidying, tokens, writing
 from reaper.report import attention, wording
 from reaper.report.summary import JobRecord, Summary
-from reaper.sweep import beacon, empty_files, flock_files, job_records
+from reaper.sweep import beacon, empty_files, expected_jobs, flock_files, job_records
 from reaper.sweep.batch import Batch
 from reaper.sweep.glance import Glance, Locks
 from reaper.sweep.history import WatchHistory
@@ -118,7 +118,9 @@ class Sweep:
 
     def conclude(self, summary: Summary) -> Summary:
         """After a run through all of the watch."""
-        summary.problems, summary.paused, summary.jobs = self.visit.problems, self.visit.paused, self.jobs
+        jobs = {job.path: job for job in (*expected_jobs.of(self.visit.watch), *self.jobs) if job.expect_every}
+        summary.jobs = [*jobs.values(), *(job for job in self.jobs if job.path not in jobs)]
+        summary.problems, summary.paused = self.visit.problems, self.visit.paused
         summary.stops, summary.paused_locks, summary.unfinished = self.stops, self.paused_locks, self.unfinished
         summary.hosts = beacon.hosts_of(self.visit, self._named_hosts)
         summary.unmatched, summary.failed, summary.finished = self.unmatched, self.failed, time.time()
