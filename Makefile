@@ -7,13 +7,14 @@ LIB := $(PREFIX)/lib/reaper
 SHARE := $(PREFIX)/share
 UNITS := reaper.service reaper@.service reaper-once.service reaper-once.timer
 NEED := packaging/need-packages
-RELEASES := $(patsubst %,build/releases/%/ready,6786e26 b874ff9)
+COMMITS := 6786e26 b874ff9
+RELEASES := $(patsubst %,build/releases/%/ready,$(COMMITS))
 ZOO_PACKAGES := php-cli perl sudo cron
 PROGRAMS_ROOT ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/lock-reaper/programs-$(firstword $(shell cksum tests/programs/build-root))
 OLDEST_PYTHON := 3.9
 NEWEST_PYTHON := 3.15
 OLDEST := $(shell sed -n 's/^    "\([A-Za-z]*\)>=\([0-9.]*\).*/\1==\2/p' pyproject.toml)
-OLDEST_WATCHDOG := $(patsubst watchdog==%,%,$(filter watchdog==%,$(OLDEST)))
+VENDORED := $(filter watchdog==% cronsim==%,$(OLDEST))
 TEST_PYTHON ?= $(VENV)/bin/python
 # pytest exits 5 if TESTS selects nothing of one kind.
 PYTEST = sh -c '"$$@" || test $$? = 5 -a -n "$(if $(TESTS),selected)"' sh $(TEST_PYTHON) -m pytest
@@ -31,11 +32,11 @@ $(VENV)/ready: pyproject.toml
 	$(VENV)/bin/python $(PIP) --use-pep517 --editable '.[journal,test,lint]'
 	touch $@
 
-# Distributions have no watchdog or an untested one, so an installed reaper has a copy that runs on every Python.
+# Distributions lack these or have untested versions, so an installed reaper has copies that run on every Python.
 build/vendor/ready: pyproject.toml
 	$(NEED) python3-venv
 	rm -rf build/vendor build/pip && $(PYTHON) -m venv build/pip
-	build/pip/bin/python $(PIP) --no-compile --no-deps --target build/vendor watchdog==$(OLDEST_WATCHDOG)
+	build/pip/bin/python $(PIP) --no-compile --no-deps --target build/vendor $(VENDORED)
 	rm -rf build/pip build/vendor/bin && touch $@
 	test "$$(id -u)" != 0 || chown -R --reference=. build
 
@@ -46,11 +47,12 @@ build/promtool/usr/bin/promtool:
 build/sshd/usr/sbin/sshd:
 	$(NEED) --unpack build/sshd openssh-server
 
-build/producers/ready: $(VENV)/ready
+build/producers/ready: $(VENV)/ready Makefile
 	command -v npm >/dev/null || $(NEED) npm
 	$(VENV)/bin/python $(PIP) --upgrade --target build/producers/current 'filelock>=4' flufl.lock fasteners pid PySide6-Essentials
 	$(VENV)/bin/python $(PIP) --upgrade --target build/producers/old 'filelock==3.12.*'
 	rm -rf $(@D)/conda && micromamba create --quiet --yes --channel conda-forge --prefix $(CURDIR)/$(@D)/conda terraform rclone
+	for package in $$(cut -d ' ' -f 1 tests/producers/cron-jobs | uniq); do $(NEED) --unpack $(@D)/debian $$package || exit; done
 	npm install --silent --no-audit --no-fund --prefix build/producers proper-lockfile
 	touch $@
 
@@ -68,7 +70,7 @@ demo: $(VENV)/ready
 	@PATH="$(CURDIR)/$(VENV)/bin:$$PATH" docs/examples/demo.sh
 
 test-tools: $(VENV)/ready build/vendor/ready $(RELEASES) build/promtool/usr/bin/promtool build/sshd/usr/sbin/sshd
-	$(NEED) php-cli php-symfony-console systemd git procps python3-psutil python3-yaml python3-systemd groff-base btrfs-progs gpg-agent gpgconf openssh-client libwrap0 $(ZOO_PACKAGES)
+	$(NEED) php-cli php-symfony-console systemd git procps python3-psutil python3-yaml python3-systemd groff-base btrfs-progs gpg-agent gpgconf openssh-client libwrap0 curl moreutils $(ZOO_PACKAGES)
 	$(TEST_PYTHON) -m compileall -q reaper # or under PYTHONDONTWRITEBYTECODE, each run of the reaper would compile it
 
 # Seen from the machine, the workers' own hosts are containers, so the two kinds of test cannot run side by side.
@@ -126,7 +128,12 @@ guest: root-tools
 	$(NEED) qemu-system-x86 gcc libc6-dev
 	tests/vm/run --build-only
 
-test-vm: deb $(RELEASES) guest
+# The guest upgrades from the package of the last release.
+build/releases/last.deb:
+	rm -rf build/last && mkdir -p build/last $(@D) && git archive $(lastword $(COMMITS)) | tar -x -C build/last
+	$(MAKE) -C build/last deb && mv build/last/dist/*.deb $@ && rm -rf build/last
+
+test-vm: deb $(RELEASES) build/releases/last.deb guest
 	tests/vm/run $(TESTS)
 
 zoo: $(VENV)/ready
@@ -149,7 +156,7 @@ install: build/vendor/ready
 	$(if $(DESTDIR),,$(NEED) python3-psutil python3-yaml python3-systemd)
 	rm -rf "$(DESTDIR)$(LIB)"
 	install -d "$(DESTDIR)$(LIB)" "$(DESTDIR)$(PREFIX)/bin" "$(DESTDIR)$(UNITDIR)"
-	cp -R reaper build/vendor/watchdog* "$(DESTDIR)$(LIB)"
+	cp -R reaper build/vendor/watchdog* build/vendor/cronsim* "$(DESTDIR)$(LIB)"
 	find "$(DESTDIR)$(LIB)" -name __pycache__ -prune -exec rm -r {} +
 	$(PYTHON) -m compileall -q -d "$(LIB)" "$(DESTDIR)$(LIB)"
 	chmod -R u=rwX,go=rX "$(DESTDIR)$(LIB)"
@@ -168,7 +175,7 @@ install: build/vendor/ready
 	    install -m 644 config/reaper.yaml "$(DESTDIR)/etc/reaper/reaper.yaml"
 ifeq ($(DESTDIR),)
 	if test -d /run/systemd/system; then systemctl daemon-reload && journalctl --update-catalog; fi
-	@echo "Next: 'reaper scan' finds locks. Add a watch to /etc/reaper/reaper.yaml, then 'systemctl enable --now reaper'."
+	@echo "Next: 'reaper cron' and 'reaper scan' find jobs and locks, and with --suggest print a config. Then 'systemctl enable --now reaper'."
 endif
 
 # The config stays.

@@ -21,7 +21,10 @@ watch:
 #    format: flock
 #    warn_after: 2h               # warn of a holder that has blocked others this long
 
-#  - path: /mnt/shared/locks      # every key, with its default where it has one
+#  - path: /run/lock/backup.lock  # one lock
+#    expect_every: 30h            # its job is overdue once the daemon has not seen it run for this long
+
+#  - path: /mnt/shared/locks      # every other key, with its default where it has one
 #    match: ["*.lock", "*.pid", "*.lockdir", "*.lck", "LCK..*", "lock"]
 #    exclude: ["keep-*"]
 #    depth: 1                     # 1 is the path itself; never into a lock or across a mount
@@ -30,7 +33,7 @@ watch:
 #    ownerless_ttl: 30m           # for a lock that names no owner; default: the ttl
 #    if_alive: reap               # past its ttl with a live owner: reap or keep
 #    min_age: 0s                  # a lock must have been untouched this long before any reap
-#    warn_after: 2h               # no default
+#    warn_after: 2h               # default: only a stuck lock, after a day; `none` for never
 #    shared: auto                 # do other hosts write here? auto, true or false
 #    owner: content               # or creator: whoever made an ownerless lock owns it
 #    children: wait               # or ignore: reap although a dead owner's children still run
@@ -38,4 +41,5 @@ watch:
 #    max_reaps: 3/1h              # no default; past it the lock stays as a crash loop
 #    before_reap: [/usr/local/bin/clean-up]   # no default; if it fails, the lock stays
 #    on_reap: [/usr/local/bin/notify]   # no default, and no shell
+#    on_problem: [/usr/local/bin/notify]   # when a problem begins, and when it ends
 #    on_reap_timeout: 30s

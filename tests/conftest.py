@@ -96,7 +96,8 @@ def scratch(monkeypatch):
     path.chmod(0o755)
     state = Path(tempfile.mkdtemp(prefix="reaper-state-"))
     state.chmod(0o1777)
-    monkeypatch.setenv("REAPER_STATE_DIRECTORY", str(state / "state"))
+    if not IN_GUEST:
+        monkeypatch.setenv("REAPER_STATE_DIRECTORY", str(state / "state"))
     yield path
     end_descendants(earlier)
     for point in reversed([line.split()[4] for line in Path("/proc/self/mountinfo").read_text().splitlines()]):

@@ -16,15 +16,15 @@ from reaper.linux.directory import Directory
 from reaper.model import Action, Config, Judgement, Outcome, Reason, Rule, State, Watch
 from reaper.own_files import state
 from reaper.proofs import sightings
-from reaper.report import advice, attention, journal, wording
+from reaper.report import advice, attention, journal, looks, wording
 from reaper.report.summary import Summary
+from reaper.sweep import expected_jobs
 from reaper.sweep.once import Once
 from reaper.sweep.walk import Access, Sweep
 from reaper.text import counted, duration, printable
 
 _EXAMPLES = """\
-examples:
-  sudo reaper check
+example:
   reaper check --syntax-only -c /etc/reaper/reaper.d/myapp.yaml
 
 exit status: 0 fine or only warnings, 1 something will not work, 2 the config is wrong"""
@@ -154,12 +154,35 @@ def _locks(
     unmatched = f"{counted(summary.unmatched, 'other entry', 'other entries')} matched no pattern"
     counts = f"{counted(len(outcomes), 'lock')}, {summary.states['stale']} stale; {unmatched}"
     yield WARNING if summary.unmatched and not outcomes else OK, counts
+    yield from _expectations(watch, summary, judged, root.network)
     for number, rule in enumerate(watch.rules):
         hidden = list(_hidden(rule, watch.rules[:number]))
         yield from hidden
         if rule.dry_run and not hidden:
             yield WARNING, f"{rule.source}: dry_run is on, so this rule removes nothing"
         yield from _rule(rule, [(outcome, judgement) for outcome, judgement in judged if judgement.rule is rule], file)
+
+
+def _expectations(
+    watch: Watch, summary: Summary, judged: list[tuple[Outcome, Judgement]], is_remote: bool
+) -> Iterator[Remark]:
+    watched = {job.path for job in summary.jobs}
+    paths = {rule: path for path, rule in expected_jobs.rules_of(watch).items()}
+    for rule in (rule for rule in watch.rules if rule.expect_every):
+        if rule not in paths:
+            yield ERROR, f"{rule.source}: expect_every is for one lock, so give `match` a single name"
+        elif paths[rule] not in watched:
+            why = "only a daemon sees a lock come and go, and none watches it"
+            yield WARNING, f"{rule.source}: expect_every raises no alarm for {paths[rule]}: {why}"
+        if is_remote:
+            yield WARNING, f"{rule.source}: expect_every counts only the runs on this host"
+        may_be_flocked = (
+            j.evidence.kernel_lock or j.evidence.flock_file or looks.is_only_empty(j)
+            for _, j in judged
+            if j.rule is rule
+        )
+        if rule.format != "flock" and any(may_be_flocked):
+            yield WARNING, f"{rule.source}: if its job flocks the file, expect_every needs `format: flock`"
 
 
 def _hidden(rule: Rule, earlier: tuple[Rule, ...]) -> Iterator[Remark]:

@@ -21,9 +21,8 @@ from reaper.sweep.walk import Access, Sweep
 from reaper.text import printable
 
 _EXAMPLES = """\
-examples:
+example:
   reaper clear /run/lock/myapp/import.lock
-  reaper clear --host web3                               that host is gone for good
 
 If the lock is free, this forgets the record of its job, so that a retired job is not overdue.
 A lock that a process holds in the kernel, or a protected file, is refused even with --force."""

@@ -15,6 +15,7 @@ from reaper.cli.parsing import Parser
 from reaper.linux import machine
 from reaper.model import Judgement, Outcome, Reason, Rule
 from reaper.report import advice, attention, journal, past, wording
+from reaper.sweep import expected_jobs
 from reaper.sweep.once import Once
 from reaper.sweep.rules import Located
 from reaper.sweep.visit import Visit
@@ -23,9 +24,8 @@ from reaper.text import duration, printable, shell_word
 
 _PATIENCE = 5.0
 _EXAMPLES = """\
-examples:
-  reaper explain /run/lock/myapp/import.lock
-  reaper explain import.lock --format marker --ttl 1h      try out a rule"""
+example:
+  reaper explain /run/lock/myapp/import.lock"""
 
 
 def parser() -> Parser:
@@ -42,6 +42,8 @@ def main(arguments: list[str]) -> int:
     try:
         with Sweep(located.watch, located.config, Access.LEARN) as sweep:
             outcomes, job = single.sweep_one(sweep, located), single.job_of(args.lock, sweep)
+        path = os.path.join(located.watch.path, located.relative)
+        job = job or next((each for each in expected_jobs.of(located.watch) if each.path == path), None)
         if not (outcomes or job):
             raise FileNotFoundError
         if outcomes and outcomes[0].error:

@@ -10,7 +10,7 @@ from typing import Any
 
 from reaper.cli.parsing import Parser, explained
 from reaper.config import ConfigError, paths
-from reaper.config.keys import COMMAND_KEYS, GLOBAL_KEYS, RULE_KEYS, positive_duration, watch_path
+from reaper.config.keys import COMMAND_KEYS, GLOBAL_KEYS, RULE_KEYS, check_expectation, positive_duration, watch_path
 from reaper.model import COMMAND_LINE, DEFAULT_FILE, Config, Rule, Watch
 from reaper.sweep.once import DEFAULT_TIMEOUT
 
@@ -33,13 +33,14 @@ def _command(text: str) -> list[str]:
     raise ValueError("the command is empty")
 
 
-def add_to(parser: Parser, timeout: bool = True) -> None:
+def add_to(parser: Parser, timeout: bool = True, lists_the_keys: bool = False) -> None:
     where = parser.add_argument_group("where to look").add_mutually_exclusive_group()
     where.add_argument("-c", "--config", metavar="FILE", help=f"the config file (default {DEFAULT_FILE})")
     where.add_argument(
         "-w", "--watch", metavar="DIR", action="append", type=explained(path_of), help="in place of a file; repeatable"
     )
-    keys = parser.add_argument_group("with -w, the keys of the config file")
+    elsewhere = None if lists_the_keys else "such as --ttl 1h or --format marker; `reaper --help` lists them"
+    keys = parser.add_argument_group("with -w, the keys of the config file", elsewhere)
     for key, kind in (RULE_KEYS | GLOBAL_KEYS).items():
         if key != "dry_run":
             parse = _command if key in COMMAND_KEYS else path_of if key == "metrics_file" else kind.parse
@@ -50,7 +51,7 @@ def add_to(parser: Parser, timeout: bool = True) -> None:
                 type=explained(parse),
                 action="append" if kind.many and key not in COMMAND_KEYS else "store",
                 default=SUPPRESS,
-                help=kind.help,
+                help=kind.help if lists_the_keys else SUPPRESS,
             )
     if timeout:
         parser.add_argument(
@@ -80,6 +81,11 @@ def names_a_config(args: Namespace) -> bool:
 def load(args: Namespace) -> Config:
     if args.watch:
         config = Config(tuple(Watch(path, (rule_of(args),)) for path in dict.fromkeys(args.watch)))
+        try:
+            for path in args.watch:
+                check_expectation(path, rule_of(args))
+        except ValueError as error:
+            raise ConfigError(f"--expect-every {error}") from None
     elif given := _given(args, RULE_KEYS):
         raise ConfigError(f"{flag_of(next(iter(given)))} needs -w DIR; with a config file, set the key there")
     elif not names_a_config(args):

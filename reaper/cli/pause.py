@@ -20,9 +20,8 @@ from reaper.sweep.walk import Access, Sweep
 from reaper.text import duration, printable
 
 _EXAMPLES = """\
-examples:
-  reaper pause /mnt/locks/import.lock --for 2h
-  reaper pause /mnt/locks                          until `reaper resume /mnt/locks`"""
+example:
+  reaper pause /mnt/locks/import.lock --for 2h"""
 
 
 def parser() -> Parser:

@@ -17,9 +17,8 @@ from reaper.text import counted, duration, printable
 
 _DESCRIPTION = "Sums up this host's journal for each lock: reaps, would-be reaps, and how long it is held."
 _EXAMPLES = """\
-examples:
-  sudo reaper report
-  reaper report --since 30d /mnt/shared/locks --json
+example:
+  sudo reaper report --since 30d /mnt/shared/locks
 
 WRONG counts the would-be reaps after which the owner released or renewed the lock.
 UNCLEAR counts those after which the lock went, but perhaps not by its owner's hand."""

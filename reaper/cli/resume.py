@@ -15,7 +15,7 @@ from reaper.text import printable
 
 
 def parser() -> Parser:
-    usage, examples = "reaper resume PATH [-c FILE | -w DIR ...]", "examples:\n  reaper resume /mnt/locks/import.lock"
+    usage, examples = "reaper resume PATH [-c FILE | -w DIR ...]", "example:\n  reaper resume /mnt/locks/import.lock"
     parser = Parser("resume", usage, "Ends a pause, also that of a plain PAUSE file.", examples)
     pause.add_to(parser)
     return parser

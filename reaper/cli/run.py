@@ -15,9 +15,8 @@ from reaper.text import duration, parse_duration
 
 _DESCRIPTION = "Runs COMMAND while holding a lock that carries its owner and a heartbeat: one at a time, across hosts."
 _EXAMPLES = """\
-examples:
+example:
   reaper run --lock /mnt/locks/import.lock --min-interval 50s --expect-every 10m -- php import.php
-  reaper run --lock /run/lock/backup.lock --wait 10m --timeout 2h -- ./backup.sh
 
 A job adds counts to its last log entry with:  echo processed=12 >> "$REAPER_COUNTS"
 

@@ -18,10 +18,8 @@ from reaper.sweep.walk import Access
 from reaper.text import counted, duration, printable
 
 _EXAMPLES = """\
-examples:
-  reaper status
-  reaper status /run/lock/myapp --json
-  reaper status --health
+example:
+  reaper status /run/lock/myapp
 
 --health exits 0 if all is well, 1 for a stuck or long-held lock, a silent host, a pause or a STOP file,
 and 2 for a stale lock that is still there, a crash loop, an overdue job, a blind watch or a bad config."""

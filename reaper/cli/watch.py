@@ -23,6 +23,7 @@ from reaper.text import counted, printable
 
 _USAGE = """\
 reaper [-c FILE | -w DIR ...]          watch for stale locks, as a daemon
+       reaper cron [FILE|DIR ...]             every cron job, and how it is guarded
        reaper scan [DIR ...]                  find the locks on this machine
        reaper --once [...]                    one sweep, for cron
        reaper status [--health] [DIR ...]     every lock: who holds it, what will happen
@@ -51,7 +52,7 @@ def parser() -> Parser:
     parser.add_argument("-q", "--quiet", action="store_true", help="print only errors")
     as_json = "json: also write each event to standard output, as a JSON object (default text)"
     parser.add_argument("--log-format", metavar="text|json", type=str.lower, choices=("text", "json"), help=as_json)
-    options.add_to(parser)
+    options.add_to(parser, lists_the_keys=True)
     return parser
 
 

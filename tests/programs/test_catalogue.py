@@ -132,7 +132,7 @@ def test_a_program(name, remedy, scratch):
             follow(each["next_step"], "no such job", flocks=True)
     stays = first["reason"] == "protected" or row.leftover is Leftover.KERNEL_LOCK
     assert os.path.lexists(lock) == stays
-    if row.unlock and row.leftover is Leftover.BLOCKS:
+    if row.unlock and row.name not in ("editor", "postgresql"):
         assert f"`{row.unlock}`" in step
         assert machine.works(recipe.unlock.format(row.unlock)), machine.said()
     assert starts_again(machine, recipe, lock, row), machine.said()

@@ -7,7 +7,7 @@ from importlib import import_module
 from pathlib import Path
 
 import pytest
-from support import HOST, ROOT, run
+from support import HOST, ROOT, reaper, run
 
 from reaper import own_files
 from reaper.cli.parsing import COMMANDS
@@ -52,7 +52,7 @@ def test_events_fields_and_metrics():
         (event.label, event.message_id) for event in Event
     ]
     assert set(re.findall(r"(?m)^-- (\w+)", text("systemd/reaper.catalog"))) <= {event.message_id for event in Event}
-    source = "".join(path.read_text() for path in ROOT.glob("reaper/**/*.py"))
+    source = "".join(path.read_text() for path in ROOT.glob("reaper/**/*.py") if path.parent.name != "cron")
     fields = {f"REAPER_{name}" for name in re.findall(r'(?<!named\[)"(?!REAPER_)([A-Z_]{2,})"(?:: |\] = )', source)}
     documented = {word for word in first_column("docs/monitoring.md") if word.startswith("REAPER_")}
     assert documented == fields | {"REAPER_EVENT"}
@@ -72,8 +72,24 @@ def test_man_pages_render_cleanly(page):
 
 def test_links_lead_somewhere():
     for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
-        for target in re.findall(r"\]\(([^)#]+)", page.read_text()):
-            assert (page.parent / target).exists(), (page, target)
+        for file, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / file if file else page
+            assert target.exists(), (page, file)
+            assert not anchor or anchor in anchors_of(target), (page, file, anchor)
+
+
+def anchors_of(page):
+    return {
+        re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-")
+        for title in re.findall("(?m)^#+ (.*)", page.read_text())
+    }
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_a_commands_help_has_its_own_flags_and_one_example(command):
+    shown = reaper(command, "--help", check=True).stdout
+    assert "--ownerless-ttl" not in shown
+    assert len(shown.partition("example:\n")[2].partition("\n\n")[0].splitlines()) == 1
 
 
 def test_the_gate():

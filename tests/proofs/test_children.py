@@ -124,7 +124,7 @@ def test_status_and_explain_name_them(start, locks):
     shown = reaper("explain", locks / "a.lock").stdout
     assert f"PID {work}, `sleep 600`" in shown
     assert ("possibly its child" in shown, f"`ps -f {work}`" in shown) == (True, True)
-    assert "--force" in reaper("clear", "-y", locks / "a.lock").stderr
+    assert "could run twice" in reaper("clear", "-y", locks / "a.lock").stderr
 
 
 def test_they_count_as_a_live_owner(start, locks):

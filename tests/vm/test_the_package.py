@@ -1,9 +1,10 @@
 """Runs last, since it takes the place of what `make install` put there."""
 
+import re
 import shutil
 from pathlib import Path
 
-from support import ROOT, dead_pid, gone, put, run
+from support import ROOT, dead_pid, gone, put, run, until
 
 from vm.units import CONFIG, show, systemctl
 
@@ -35,3 +36,62 @@ def test_install_upgrade_and_removal(locks, scratch):
     assert list(Path("/etc/systemd/system").rglob("reaper*")) == []
     run("dpkg", "--purge", "lock-reaper", check=True)
     assert not Path("/etc/reaper").exists()
+
+
+def test_getting_started_as_it_is_written(journal):
+    assert run("apt", "install", *(ROOT / "dist").glob("*.deb")).returncode == 0
+    systemctl("start", "cron")
+    *steps, clean_up = re.findall("(?s)```sh\n(.*?)```", (ROOT / "docs/getting-started.md").read_text())
+
+    def follow(lines):
+        return run("bash", "-e", "-o", "pipefail", "-c", f'sudo() {{ "$@"; }}\n{lines}', check=True, timeout=600).stdout
+
+    assert "Guard:   lock-file /run/lock/try.lock (keep: owner-alive)" in follow("".join(steps))
+    assert [entry["REAPER_LOCK"] for entry in journal.wait_for("reaped")] == ["/run/lock/try.lock"]
+    lock = Path("/run/lock/try.lock")
+    until(lambda: lock.exists() and lock.read_text())
+    follow(clean_up)
+    run("pkill", "--session", lock.read_text().strip())
+    systemctl("stop", "cron")
+    run("dpkg", "--purge", "lock-reaper", check=True)
+    shutil.rmtree("/etc/reaper")
+    assert not Path("/var/lib/reaper").exists()
+
+
+def test_an_upgrade_from_the_last_release_while_it_runs(locks, spawn, journal):
+    run("dpkg", "--install", ROOT / "build/releases/last.deb", check=True)
+    edited = put(CONFIG, f"{CONFIG.read_text()}  - {locks}\n").read_text()
+    systemctl("enable", "--now", "reaper")
+    owner = spawn()
+    put(locks / "a.lock", owner.pid)
+    job = spawn(
+        "/usr/bin/reaper",
+        "run",
+        "--lock",
+        locks / "b.lock",
+        "--expect-every",
+        "1h",
+        "sh",
+        "-c",
+        "echo in; read x",
+        ready=True,
+    )
+    before = show("MainPID")
+
+    run("dpkg", "--force-confold", "--install", *(ROOT / "dist").glob("*.deb"), check=True)
+    assert (CONFIG.read_text(), show("MainPID") in (before, "0")) == (edited, False)
+    assert "follows the kernel's process events, so it knows" in run("/usr/bin/reaper", "check", check=True).stdout
+    assert (locks / "a.lock").exists()
+    job.communicate("\n")
+    assert (job.returncode, (locks / "b.lock").exists()) == (0, False)
+    assert "success" in run("/usr/bin/reaper", "status", check=True).stdout
+    owner.kill()
+    gone(locks / "a.lock")
+    assert len(journal.wait_for("reaped")) == 1
+
+    heard = locks / "heard"
+    put(CONFIG, f"watch: [{{path: {locks}, warn_after: 1s, on_problem: [touch, {heard}]}}]")
+    systemctl("reload", "reaper")
+    put(locks / "c.lock", "prose")
+    until(lambda: heard.exists() and list(Path("/var/lib/reaper").glob("problems.*")))
+    run("dpkg", "--purge", "lock-reaper", check=True)
