@@ -182,7 +182,8 @@ class Daemon:
                 continue
             if worker := self._workers.get(watch.path):
                 hung = [self._problems.open[watch.path]] if watch.path in self._problems.open else []
-                reports.append(Report(watch, [*worker.open_problems(), *hung], worker.has_seen_all))
+                is_complete = worker.has_seen_all  # first, or it could be true of a later list than ours
+                reports.append(Report(watch, [*worker.open_problems(), *hung], is_complete))
             else:
                 reports.append(
                     Report(watch, [about_watch(Event.BLIND, watch.path, self._unwatched[watch.path])], False)

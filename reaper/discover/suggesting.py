@@ -15,6 +15,7 @@ from reaper.text import counted, pattern_for, printable, yaml_word
 _MANY = 20  # names with one ending in one directory, past which a wildcard is easier to read
 _MOST_PATTERNS = 100  # in one rule
 _MOST_LEFT_OUT = 50
+_LONGEST_PATTERN = 255
 _DATE = r"20[0-9]{2}-?[01][0-9]-?[0-3][0-9]"
 
 
@@ -47,11 +48,15 @@ _Rules = dict[_Place, dict[str, str]]  # each pattern, and what it is
 def pattern_like(name: str) -> str:
     """The next lock may have another date or number. A long run of hex digits is a digest, and stays."""
     parts = re.split(r"((?<![0-9a-zA-Z])[0-9a-fA-F]{16,})|([0-9]+(?:[._:T-][0-9]+)*)", name)
-    return "".join("[0-9]*" if at % 3 == 2 else pattern_for(part) for at, part in enumerate(parts) if part)[:255]
+    return "".join("[0-9]*" if at % 3 == 2 else pattern_for(part) for at, part in enumerate(parts) if part)
 
 
-def config(command: str, wishes: Iterable[Wish], left_out: list[str], rules_in_use: int = 0) -> Iterator[str]:
-    rules = _grouped(wishes)
+def config(command: str, wishes: list[Wish], left_out: list[str], rules_in_use: int = 0) -> Iterator[str]:
+    rules = _grouped(filter(_fits_a_config, wishes))
+    left_out = [
+        *(f"a name in {wish.directory} that is too long" for wish in wishes if not _fits_a_config(wish)),
+        *left_out,
+    ]
     most = max(MAX_RULES - rules_in_use, 1)
     while len(rules) > most // 2 and (fewer := _one_level_up(rules)) != rules:
         rules = fewer
@@ -79,6 +84,10 @@ def config(command: str, wishes: Iterable[Wish], left_out: list[str], rules_in_u
         yield f"# and {len(left_out) - _MOST_LEFT_OUT} more"
 
 
+def _fits_a_config(wish: Wish) -> bool:
+    return 0 < len(wish.pattern) <= _LONGEST_PATTERN
+
+
 def _grouped(wishes: Iterable[Wish]) -> _Rules:
     rules: _Rules = {}
     for wish in sorted(wishes, key=lambda wish: wish[:2]):
@@ -102,8 +111,7 @@ def _in_order(rules: _Rules) -> _Rules:
 
 
 def _with_any_date(directory: str) -> str:
-    if not re.search(f"/{_DATE}(/|$)", directory):
-        return directory
+    """And with no other wildcard, whatever is in its name."""
     return re.sub(f"(?<=/){_DATE}(?=/|$)", "20[0-9]*", pattern_for(directory))
 
 

@@ -17,7 +17,7 @@ from reaper.linux.processes import Presence
 from reaper.model import COMMAND_LINE, DEFAULT_FILE, Judgement, Kind, Outcome, Reason, Rule, State, Unrecognised
 from reaper.report import attention, cures, looks, wording
 from reaper.report.summary import JobRecord
-from reaper.text import pattern_for, shell_word, yaml_word
+from reaper.text import duration, pattern_for, shell_word, yaml_word
 
 _MOST_PIDS = 20
 
@@ -112,7 +112,10 @@ class _Adviser:
             return f"`{self._clear}`"
         if reason in (Reason.TOO_YOUNG, Reason.SETTLING):
             return f"none: {wording.why_kept(judgement)}"
-        return self._without_proof() + self._cure()
+        step = self._without_proof()
+        if judgement.verdict.due is not None and not step.startswith("none"):
+            return f"none: it expires in {duration(judgement.verdict.due)} unless it is touched. To be sooner, {step}"
+        return step + self._cure()
 
     def _for_a_protected_file(self) -> str:
         program, said = formats.named(*os.path.split(self._path)), self._evidence.contents
@@ -139,7 +142,7 @@ class _Adviser:
         if self._owner.is_a_worker:
             worker = f"process {holders[0]} is a {processes.name_of(holders[0])} worker, which outlives its request"
             return f"{worker}, so the lock may be stale although it lives{self._cure()}"
-        if attention.is_long_held(judgement) or self._reason is Reason.OVERDUE:
+        if attention.is_long_held(judgement) or self._reason in (Reason.OVERDUE, Reason.EXPIRED):
             return how_to_end(judgement)
         return f"none: {wording.why_kept(judgement) if self._evidence.kernel_lock else wording.who_lives(judgement)}"
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from reaper import formats
+from reaper.formats.generic import directory
 from reaper.model import Contents, Judgement, Kind, Reason, State
 from reaper.report import attention, looks
 
@@ -65,7 +66,8 @@ def _for_an_owner_out_of_sight(judgement: Judgement) -> Cure | None:
 
 
 def _for_a_lock_without_an_owner(judgement: Judgement) -> Cure | None:
-    if judgement.contents.format == "dir":
+    has_a_pid_file = any(directory.role_of(name) == "pid" for name, _ in judgement.snapshot.entries)
+    if judgement.contents.format == "dir" and has_a_pid_file:
         return Cure("if its job writes its PID at once", {"ownerless_ttl": "1m"})
     if not isinstance(formats.recognise(judgement.name, judgement.snapshot, "marker"), Contents):
         return None

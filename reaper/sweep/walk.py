@@ -225,7 +225,7 @@ class Sweep:
             nominees.add_at_a_glance(locks, self.glance, shelf)
         reaping = Reaping(directory, rules, self.visit.clock, self._on_reap, self.user)
         outcomes = Batch(self.visit, nominees, reaping, self._preparations).run(self._may_remove, self.wait)
-        outcomes = empty_files.with_their_past(directory, outcomes, may_write=self._remembers)
+        outcomes = empty_files.with_their_past(directory, outcomes, may_write=self._access is Access.WATCH)
         self.glance.note_reaps(len(reaping.reaps), len(locks))
         for outcome in outcomes:
             if outcome.judgement and outcome.action is not Action.REAPED:

@@ -6,6 +6,7 @@ import re
 import signal
 import sys
 import time
+from importlib import import_module
 
 import pytest
 from support import (
@@ -240,7 +241,9 @@ def test_flags_fields_metrics_and_names_are_all_still_there(old, scratch):
     commands = sorted(each for listed in commands for each in listed.split("|"))
     released = what_programs_rely_on(old, scratch / "old", commands)
     assert (len(commands) >= 5, len(released) > 150) == (True, True)
-    assert released - what_programs_rely_on(NEW, scratch / "new", commands) == set()
+    parsers = {name: import_module(f"reaper.cli.{name}").parser() for name in commands}
+    accepted = {(name, flag) for name in commands for flag in parsers[name]._option_string_actions}  # not all in --help
+    assert released - what_programs_rely_on(NEW, scratch / "new", commands) - accepted == set()
 
 
 @pytest.mark.host

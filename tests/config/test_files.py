@@ -121,7 +121,7 @@ def test_the_example_watches_nothing_and_is_valid_when_uncommented(tmp_path):
     lines = [
         line if line[1:2] == " " and line[2:3] != " " else line.lstrip("#") for line in example.read_text().split("\n")
     ]
-    assert len(load(str(put(tmp_path / "r.yaml", "\n".join(lines)))).watches) == 5
+    assert len(load(str(put(tmp_path / "r.yaml", "\n".join(lines)))).watches) == 6
 
 
 @pytest.mark.parametrize(("text", "seconds"), [("250ms", 0.25), ("1.5s", 1.5), ("1h30m", 5400), ("2d3h", 183600)])

@@ -43,6 +43,7 @@ def test_the_daemon_follows_directories_as_they_come_and_go(scratch, daemon):
     for user in ("a", "b", "a"):
         gone(put(scratch / "home" / user / "locks/x.lock", dead_pid()))
         until(lambda: "Watching 1 directory" in running.status())
+        until(lambda user=user: not names(scratch / "home" / user / "locks"))  # the claim goes after the lock
         shutil.rmtree(scratch / "home" / user)
         until(lambda: "Watching 0 directories" in running.status())
     assert "no such directory" not in running.log()

@@ -125,6 +125,21 @@ def test_the_step_frees_it(locks, name, content):
     assert not os.path.lexists(locks / path)
 
 
+def test_a_directory_with_notes_and_no_pid_gets_no_time_limit(locks):
+    put(locks / "a.lock/owner", "backup")
+    assert "ttl" not in scan(locks)["a.lock"]["next_step"]
+
+
+def test_a_wildcard_in_a_directorys_name_stays_a_name(locks, scratch):
+    put(locks / "*/a.lock", dead_pid())
+    put(locks / "**/a.lock", dead_pid())
+    config = suggested(locks, scratch / "r.yaml")
+    shutil.rmtree(locks / "*")
+    other = put(locks / "other/a.lock", dead_pid())
+    reaper("--once", "-c", config, check=True)
+    assert (other.exists(), names(locks / "**")) == (True, [])
+
+
 def test_the_step_keeps_the_flags_by_which_it_is_stale(locks):
     lock = put(locks / "a.lock", "prose")
     (command,) = commands_in(explained(lock, "-w", locks, "--format", "marker", "--ttl", "1ms"))

@@ -71,7 +71,7 @@ SCHEDULES = [
 
 
 def test_a_line_is_refused_just_if_cron_refuses_it(scratch):
-    file = put(scratch / "cron/nobody", "".join(f"{schedule} true\n" for schedule in SCHEDULES))
+    file = put(scratch / "crontabs/nobody", "".join(f"{schedule} true\n" for schedule in SCHEDULES))
     done = reaper("cron", "--json", file, check=True)
     refused = [int(number) for number in re.findall(r":([0-9]+): cron refuses", done.stderr)]
     checked = [run("crontab", "-n", put(scratch / "one", f"{each} true\n")).returncode for each in SCHEDULES]
@@ -196,9 +196,9 @@ def test_a_wrapped_line_does_under_the_real_cron_what_the_original_did(scratch, 
 
 
 def test_the_wrapped_line_expects_its_schedule_and_is_then_known_as_guarded(scratch):
-    (job,) = jobs_in(put(scratch / "cron/nobody", "*/5 * * * * rsync -a /a /b > /dev/null\n"))
+    (job,) = jobs_in(put(scratch / "crontabs/nobody", "*/5 * * * * rsync -a /a /b > /dev/null\n"))
     assert "--expect-every 10m -- " in job["next_step"]
-    (again,) = jobs_in(put(scratch / "cron/nobody", job["next_step"] + "\n"))
+    (again,) = jobs_in(put(scratch / "crontabs/nobody", job["next_step"] + "\n"))
     assert (again["guard"], again["locks"]) == ("reaper", re.findall(r"--lock (\S+)", job["next_step"]))
 
 
@@ -234,7 +234,7 @@ def test_the_suggestion_is_for_locks_that_do_not_exist_now(scratch, locks):
 def test_a_users_crontab_gets_nothing_of_anothers_read_or_removed(scratch, locks):
     secret = script(scratch, "flock /secret-name true")
     secret.chmod(0o700)
-    file = put(scratch / "cron/nobody", f"@daily {secret}\n@daily dotlockfile {locks}/roots.lock\n")
+    file = put(scratch / "crontabs/nobody", f"@daily {secret}\n@daily dotlockfile {locks}/roots.lock\n")
     assert "secret-name" not in reaper("cron", file).stdout
     assert f"{locks}/roots.lock: nobody may not write" in reaper("cron", "--suggest", file).stdout
     locks.chmod(0o1777)

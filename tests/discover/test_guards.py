@@ -150,10 +150,11 @@ def test_a_script_is_untrusted_text(scratch):
         script(scratch, "#\n" * 600_000),
         script(scratch, f". {scratch}/fifo"),
         loop,
+        script(scratch, PYTHON + "exists(" * 140_000),
         script(scratch, f"{bomb}flock /${'a' * 61} $(touch {ran})"),
         script(scratch, "flock " + "$(" * 50_000),
     ]
-    assert guards(scratch, lines) == [UNKNOWN] * 5 + [SOME_FLOCK] * 2
+    assert guards(scratch, lines) == [UNKNOWN] * 6 + [SOME_FLOCK] * 2
     assert not ran.exists()
 
 

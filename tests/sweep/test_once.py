@@ -119,8 +119,8 @@ def test_bad_usage(arguments, message):
 
 def test_version_and_help():
     assert reaper("--version").stdout.startswith("reaper 0.")
-    for command in ([], ["status"], ["explain"], ["clear"], ["check"], ["run"]):
-        assert "examples:" in reaper(*command, "--help", check=True).stdout
+    shown = reaper("--help", check=True).stdout
+    assert ("examples:" in shown, "--ownerless-ttl" in shown) == (True, True)
 
 
 def test_a_missing_watch_fails_alone(scratch, locks):

@@ -28,7 +28,7 @@ class User(NamedTuple):
 
     def may(self, right: int, path: str) -> bool:
         """By the modes alone. `right` is os.R_OK or os.W_OK."""
-        if self.uid == 0:
+        if self.uid in (0, None):  # None for a table from another host, which no user here can run
             return True
         path = os.path.realpath(path)
         while True:

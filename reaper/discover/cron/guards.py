@@ -5,8 +5,9 @@ from __future__ import annotations
 import os
 import re
 import shlex
-from collections.abc import Sequence
-from contextlib import suppress
+import signal
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import cache, partial
 
 from reaper.discover.cron import files, languages, shell, signs, tools
@@ -18,8 +19,28 @@ from reaper.discover.cron.tools import Word
 
 _DEEPEST = 3  # scripts that call scripts
 _MOST_SCRIPTS = 10
+_MOST_SECONDS = 2
 _PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _INTERPRETERS_OPTIONS = tools.Tool("-d -c -W -X -I -M")
+
+
+class _TooSlow(Exception):
+    pass
+
+
+@contextmanager
+def _little_time() -> Iterator[None]:
+    """A script can be written to waste it. This counts processor time, so a busy machine changes nothing."""
+
+    def give_up(*_: object) -> None:
+        raise _TooSlow
+
+    signal.signal(signal.SIGVTALRM, give_up)
+    signal.setitimer(signal.ITIMER_VIRTUAL, _MOST_SECONDS)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
 
 
 class Inspection:
@@ -34,7 +55,11 @@ class Inspection:
         variables = {"HOME": self.user.home, "LOGNAME": entry.user, "SHELL": "/bin/sh", **dict(entry.settings)}
         code = entry.for_the_shell if entry.line else shlex.quote(entry.command)
         directory = variables["HOME"] if entry.line else "/"
-        self._read_shell(code, Scene(tuple(variables.items()), directory), "its line", 0)
+        try:
+            with _little_time():
+                self._read_shell(code, Scene(tuple(variables.items()), directory), "its line", 0)
+        except _TooSlow:
+            self.doubts.insert(0, f"its scripts take more than the limit of {_MOST_SECONDS}s to read")
 
     @property
     def kind(self) -> Kind:

@@ -8,6 +8,8 @@ from datetime import datetime, timedelta
 from functools import cache
 from itertools import takewhile
 
+from reaper.text import MAX_DURATION
+
 NICKNAMES = {
     "@reboot": "",
     "@hourly": "0 * * * *",
@@ -58,7 +60,7 @@ def _is_within(end: str, lowest: int, highest: int, words: str) -> bool:
 def expect_every(schedule: str) -> float | None:
     """Its longest gap, and room for a slow run, a late start and a change of the clocks."""
     gap = longest_gap(schedule)
-    if gap is None:
+    if gap is None or gap > MAX_DURATION / 2:
         return None
     return gap + min(gap, max(gap / 4, 2 * _HOUR))
 

@@ -69,7 +69,7 @@ class Tables:
     def _read_directory(self, directory: str) -> None:
         names = sorted(os.listdir(directory))
         places = [name for name in names if name in ("cron.d", "crontabs", *_PERIODS)]
-        if os.path.basename(directory) != "cron" and places:  # as in /etc
+        if places and not _is_a_spool(directory):  # as in /etc
             names = [*(name for name in names if name == "crontab"), *places]
         for name in names:
             path = os.path.join(directory, name)
@@ -82,7 +82,7 @@ class Tables:
 
     def _why_ignored(self, path: str) -> str:
         name, parent = os.path.basename(path), _parent_of(path)
-        if parent in ("cron", "crontabs"):
+        if _is_a_spool(os.path.dirname(path)):
             return "no user has that name" if self._is_live and files.user(name).uid is None else ""
         if name.startswith("#") or name.endswith(_LEFT_BY_TOOLS):
             return "it is named like a backup"
@@ -137,8 +137,10 @@ class Tables:
             raise ValueError(f"its command is longer than the limit of {MAX_LINE} characters")
         if not re.fullmatch(r"[\w.@$\\-]+", user):
             raise ValueError(f"{user[:40]!r} is no user; a line in this file has one before its command")
-        if self._is_live and files.user(user).uid is None:
-            raise ValueError(f"there is no user {user}")
+        if not raw.user and files.user(user).uid is None:
+            if self._is_live:
+                raise ValueError(f"there is no user {user}")
+            self.remarks.append(f"{raw.file}:{raw.line}: cron refuses this line on a host that has no user {user}")
         if self._is_cronie and rest.startswith("-n "):  # for no mail on success
             lead, rest = f"{lead} -n", _first_word(rest)[1]
         return raw._replace(user=user, schedule=schedule, command=rest, lead=lead)
@@ -175,9 +177,14 @@ def _parent_of(path: str) -> str:
     return os.path.basename(os.path.dirname(path))
 
 
+def _is_a_spool(directory: str) -> bool:
+    """With a table for each user."""
+    return directory.endswith(("/crontabs", "/spool/cron"))
+
+
 def _whose(path: str, lines: list[str]) -> str:
     """Empty for a table in which each line names its user."""
-    if _parent_of(path) in ("cron", "crontabs"):
+    if _is_a_spool(os.path.dirname(path)):
         return os.path.basename(path)
     if _parent_of(path) == "cron.d" or path.endswith("/etc/crontab"):
         return ""

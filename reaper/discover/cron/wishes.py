@@ -43,9 +43,11 @@ def of(jobs: Iterable[tuple[Entry, Inspection]], is_watched: Callable[[str], boo
 
 def _why_unsafe(lock: str, guard: Guard, user: User) -> str:
     """Or a user's crontab could have root remove any file."""
-    if guard.kind is Kind.FLOCK or user.uid == 0:
+    if guard.kind is Kind.FLOCK or user.uid in (0, None):
         return ""
     directory = os.path.dirname(lock)
+    while not os.path.exists(directory):  # its job may make it
+        directory = os.path.dirname(directory)
     if not user.may(os.W_OK, directory):
         return f"{user.name} may not write to its directory"
     if os.stat(directory).st_mode & stat.S_ISVTX and os.path.lexists(lock) and os.lstat(lock).st_uid != user.uid:
