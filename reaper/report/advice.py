@@ -148,6 +148,8 @@ class _Adviser:
 
     def _without_proof(self) -> str:
         judgement, contents = self._judgement, self._judgement.contents
+        if self._evidence.in_use and self._evidence.is_shared:
+            return self._after("run `pgrep -a git` on every host")
         if self._evidence.in_use:
             return f"none while git runs: {self._evidence.in_use}"
         if users := self._users():

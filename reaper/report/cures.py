@@ -33,7 +33,10 @@ def cure_for(judgement: Judgement) -> Cure | None:
         return None
     likely = looks.likely_format(judgement)
     if "git" in (likely, contents.format):
-        return Cure("and waits for any git that is at work", {"format": "git", "ttl": "10m"})
+        keys = {"format": "git", "ttl": "10m"}
+        if evidence.is_shared:
+            return Cure("if only this host runs git there", {**keys, "shared": "false"})
+        return Cure("and waits for any git that is at work", keys)
     if likely not in ("", "marker"):
         return _declared(judgement, likely)
     if contents.pid:

@@ -86,6 +86,7 @@ def test_gits_lock(scratch, spawn):
     reaper("--once", "-c", config, command=later(700), check=True)
     assert lock.exists()
     git.communicate()
+    assert "on every host; if that job is not running" in explained(lock, "-w", git_directory, "--shared", "true")
     reaper("--once", "-c", config, command=later(700), check=True)
     assert not lock.exists()
     follow(scan(put(lock, "[core]").parent)[lock.name]["next_step"], "hash-object")

@@ -1,4 +1,4 @@
-"""docs/rollout.md, followed on NFS with the guest's journal, and with one host on the first release."""
+"""The roll-out in docs/hosts.md, followed on NFS with the guest's journal, and with one host on the first release."""
 
 import json
 import shlex
