@@ -52,8 +52,7 @@ def test_a_reap_is_no_release(locks, daemon):
     config = config_for(locks, "expect_every: 1h")
     running = daemon("-c", config)
     gone(put(locks / "a.lock", dead_pid()))
-    running.reload()
-    stays(lambda: not record(config)["last_success"], lambda: "reaped" in running.outcomes(locks / "a.lock")[-1])
+    stays(lambda: not record(config)["last_success"], running.says(locks / "a.lock", "reaped owner-exited"))
 
 
 def test_nor_is_a_run_that_finds_the_flock_taken(locks, daemon, spawn):

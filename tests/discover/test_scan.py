@@ -78,7 +78,12 @@ def test_it_changes_nothing_and_its_suggestion_is_safe_as_it_is(locks, scratch, 
     odd = "it's [1] \"é😀\udcff\n#"
     goes = [put(locks / name, dead_pid()) for name in ("a/dead.lock", "b/RUNNING_PID", f"{odd}/{odd}.lock")]
     kept = {"a/live.lock": live.pid, "a/empty.lock": "", "a/zero.lock": 0, "a/far.lock": "elsewhere:7"}
-    kept |= {"a/mongod.lock": dead_pid(), "a/install.lock": 1, "a/lease.lock": f"pid={live.pid}\nttl=1ms"}
+    kept |= {
+        "a/mongod.lock": dead_pid(),
+        "a/sm-notify.pid": dead_pid(),
+        "a/install.lock": 1,
+        "a/lease.lock": f"pid={live.pid}\nttl=1ms",
+    }
     kept = [put(locks / name, content) for name, content in kept.items()]
     before = tree(locks)
     shown = reaper("scan", locks, check=True).stdout

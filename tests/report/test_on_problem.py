@@ -17,8 +17,9 @@ def config(scratch, locks, heard):
         scratch / "hook",
         f'echo "$REAPER_EVENT $REAPER_PROBLEM $(basename "${{REAPER_LOCK:-$REAPER_WATCH}}")" >> {heard}',
     )
-    rule = f"path: {locks}, warn_after: 1ms, max_reaps: 1/1h, on_problem: [sh, {hook}]"
-    return put(scratch / "r.yaml", f"watch: [{{{rule}}}]")
+    # A sweep may meet job.lock while it is held, and must not warn of that.
+    rule = f"path: {locks}, max_reaps: 1/1h, on_problem: [sh, {hook}]"
+    return put(scratch / "r.yaml", f"watch: [{{{rule}, match: job.lock}}, {{{rule}, warn_after: 1ms}}]")
 
 
 def stuck(locks, spawn):
@@ -30,8 +31,8 @@ def long_held(locks, spawn):
 
 
 def job_overdue(locks, spawn):
-    under(locks / "a.lock", "--expect-every", "1ms", "false")
-    return lambda: under(locks / "a.lock", "--expect-every", "1h", "true")
+    under(locks / "job.lock", "--expect-every", "1ms", "false")
+    return lambda: under(locks / "job.lock", "--expect-every", "1h", "true")
 
 
 def crash_loop(locks, spawn):
@@ -50,7 +51,7 @@ KINDS = pytest.mark.parametrize("cause", [stuck, long_held, job_overdue, crash_l
 
 
 def both_ends(cause):
-    kind, name = cause.__name__.replace("_", "-"), "locks" if cause is blind else "a.lock"
+    kind, name = cause.__name__.replace("_", "-"), {blind: "locks", job_overdue: "job.lock"}.get(cause, "a.lock")
     return [f"{kind.replace('stuck', 'long-held')} {kind} {name}", f"resolved {kind} {name}"]
 
 

@@ -59,6 +59,8 @@ def test_getting_started_as_it_is_written(journal):
 
 
 def test_an_upgrade_from_the_last_release_while_it_runs(locks, spawn, journal):
+    run("dpkg", "--purge", "lock-reaper")
+    shutil.rmtree("/etc/reaper", ignore_errors=True)
     run("dpkg", "--install", ROOT / "build/releases/last.deb", check=True)
     edited = put(CONFIG, f"{CONFIG.read_text()}  - {locks}\n").read_text()
     systemctl("enable", "--now", "reaper")

@@ -133,6 +133,12 @@ ROWS = (
         "how mysqld_safe learns that the server crashed, and restarts it",
     ),
     _protected(
+        "sm-notify",
+        NEEDED,
+        "sm-notify.pid",
+        "how NFS knows that it has told its peers of this boot; if it told them again, they would drop its locks",
+    ),
+    _protected(
         "init",
         NEEDED,
         "run/lock/subsys*/* var/lock/subsys*/*",
