@@ -83,7 +83,10 @@ def _objection(located: Located, path: str, judgement: Judgement, force: bool) -
         for outcome in single.carry_out(located.watch, located.config, orders, Access.READ):
             if outcome.action is Action.WOULD_REAP or outcome.reason is Reason.PREPARING:
                 continue
-            if outcome.reason in (Reason.PROTECTED, Reason.HELD, Reason.CHANGED, Reason.ERROR):
+            step = advice.next_step(outcome._replace(judgement=judgement), located.config.file, not located.uncovered)
+            if outcome.reason is Reason.PROTECTED:
+                return f"it is protected. Next step: {step}"
+            if outcome.reason in (Reason.HELD, Reason.CHANGED, Reason.ERROR):
                 return wording.why(outcome)
             if isinstance(grounds, Forced):
                 return f"{wording.why_kept(judgement)}; the reaper does not delete that"
@@ -91,7 +94,6 @@ def _objection(located: Located, path: str, judgement: Judgement, force: bool) -
                 return "the config excludes it; if you are sure that it is a stale lock, use --force"
             if judgement.evidence.owner.state is State.ALIVE:
                 return f"{wording.who_lives(judgement)}, so the job could run twice; `reaper explain` has the next step"
-            step = advice.next_step(outcome._replace(judgement=judgement), located.config.file, not located.uncovered)
             return f"nothing proves that it is stale. Next step: {step}"
     return ""
 

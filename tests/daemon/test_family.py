@@ -157,7 +157,7 @@ def test_every_command_agrees_with_the_daemon_that_the_job_runs(daemon, spawn, l
     assert f"`kill {job.work}`" in reaper("explain", job.lock).stdout
     assert sweep(locks) == {"a.lock": "kept children-running"}
     assert reaper("run", "--lock", job.lock, "--", "echo", "ran").stdout == ""
-    assert "--force" in reaper("clear", "-y", job.lock).stderr
+    assert "could run twice" in reaper("clear", "-y", job.lock).stderr
     end(job.work)
     assert sweep(locks) == {"a.lock": "reaped owner-exited"}
 

@@ -30,9 +30,9 @@ def records(locks):
     return {each["lock"]: each for each in found}
 
 
-def start_all(spawn, locks, rest):
+def start_all(spawn, locks, rest, ways=WAYS):
     """At once, since each must wait out its probation."""
-    jobs = [Job(spawn, locks / f"{name}.lock", f"echo $$; {way}; {rest}") for name, way in WAYS.items()]
+    jobs = [Job(spawn, locks / f"{name}.lock", f"echo $$; {way}; {rest}") for name, way in ways.items()]
     for job in jobs:
         job.script, job.work = job.work, int(job.process.stdout.readline())
     until(lambda: len(records(locks)) == len(jobs))
@@ -54,7 +54,8 @@ def test_it_stays_while_any_of_the_job_runs_and_goes_when_that_is_killed(daemon,
 
 def test_one_that_a_finished_job_left_behind_stays_and_is_reported(daemon, spawn, locks):
     running = daemon("-w", locks, *MARKERS)
-    left = [job.lock for job in start_all(spawn, locks, "echo $$") if job.lock.stem != "slow-helper"]
+    ways = {name: way for name, way in WAYS.items() if name != "slow-helper"}  # that counts as a program's lock
+    left = [job.lock for job in start_all(spawn, locks, "echo $$", ways)]
     for lock in left:
         until(lambda lock=lock: records(locks)[lock.name]["job_state"] == "finished")
         running.keeps(lock, "owner-unknown", 0)
