@@ -11,7 +11,7 @@ from typing import NamedTuple
 from reaper.compat import cached_property
 from reaper.discover.cron import signs, tools
 from reaper.discover.cron.files import MISSING, Unreadable
-from reaper.discover.cron.shell_syntax import Command, commands_in
+from reaper.discover.cron.shell_syntax import Command, commands_in, function_named_by, without_unused_functions
 from reaper.discover.cron.shell_words import Scope, Value
 from reaper.discover.cron.signs import Act, Deed, Guard, Path
 from reaper.discover.cron.tools import Word
@@ -45,14 +45,16 @@ class Reading:
         self.doubt = ""
         self._read, self._directory, self._sourced = read, scene.directory, 0
         self._scope = Scope(dict(scene.variables), scene.knows_all)
-        self._commands = list(self._with_sourced_files(commands_in(code)))
+        self._commands = without_unused_functions(list(self._with_sourced_files(commands_in(code))))
         self.mentions_a_lock = signs.mentions_a_lock(" ".join(word for each in self._commands for word in each.words))
         self._settle_the_variables(scene)
         self._deeds: list[Deed] = []
         self._words: dict[str, Word] = {}
         self._clobbers = True
         self._moves = sum(command.words[:1] in (["cd"], ["pushd"]) for command in self._commands)
+        self._open_cases = 0
         for at, command in enumerate(self._commands):
+            self._open_cases += (command.words[:1] == ["case"]) - command.keywords.count("esac")
             if command.words or command.redirects:
                 self._read_command(at, command)
         taken = {guard.lock for guard in self.guards}
@@ -97,6 +99,7 @@ class Reading:
                 value = self._scope.value_of(written)
                 is_overridden = variables.get(name) not in (None, value)  # perhaps only if it is not set
                 variables[name] = None if name in unsure or is_overridden else value
+                self._scope.may_be_unset.add(name)
 
     def _word(self, written: str) -> Word:
         if written not in self._words:
@@ -104,7 +107,11 @@ class Reading:
         return self._words[written]
 
     def _path(self, word: Word) -> Path:
-        return signs.path_from(word.written, word.value, self._directory)
+        return self._path_in(self._directory, word)
+
+    def _path_in(self, directory: str | None, word: Word) -> Path:
+        """A branch of a `case` is usually for other arguments, and so for another job."""
+        return signs.path_from(word.written, None if self._open_cases else word.value, directory)
 
     def _note(self, act: Act, words: Sequence[Word]) -> None:
         self._deeds += [Deed(act, self._path(word)) for word in words if not word.written.startswith("-")]
@@ -223,9 +230,11 @@ class Reading:
         if name in ("flock", "dotlockfile") and options & {"-u", "--unlock", "-s", "--shared", "-t"}:
             return
         lock = call.options.get(tool.lock_option) or next(iter(call.operands), None)
+        if tool.operands and not lock:
+            return
         if name == "flock" and lock and not (call.command or call.code):
             lock = self._opened_as(lock)
-        path = signs.path_from(*lock, scene.directory).value if lock else None
+        path = self._path_in(scene.directory, lock).value if lock else None
         if path and name == "lockfile-create" and not options & {"-l", "--lock-name"}:
             path += ".lock"
         self.guards.append(Guard(tool.guard, path, names_its_owner=bool(options & {"-p", "--use-pid"})))
@@ -254,5 +263,4 @@ def _assignments(command: Command) -> Iterator[tuple[str, str]]:
 
 def _changes_the_arguments(command: Command) -> bool:
     """A function has arguments of its own."""
-    defines_a_function = command.words[:1] == ["function"] or (len(command.words) == 1 and command.then == "(")
-    return defines_a_function or command.words[:1] == ["shift"] or command.words[:2] == ["set", "--"]
+    return bool(function_named_by(command)) or command.words[:1] == ["shift"] or command.words[:2] == ["set", "--"]

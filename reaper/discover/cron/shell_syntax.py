@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from typing import NamedTuple
 
 _SIMPLE_WORD = r"""(?:[^\s;&|()<>'"`$\\]|\$(?![({])|'[^']*'|"(?:[^"`$\\]|\$(?![({]))*")+(?=[\s;&|()<>])"""
@@ -58,6 +59,31 @@ def commands_in(code: str) -> list[Command]:
             while text == "\n" and here_documents:
                 at = _past_the_here_document(code, at, here_documents.pop(0))
     return [*found, Command(keywords, words, redirects, "")] if words else found  # a quote was left open
+
+
+def function_named_by(command: Command) -> str:
+    """If it begins the definition of one."""
+    if command.words[:1] == ["function"]:
+        return "".join(command.words[1:2])
+    return command.words[0] if len(command.words) == 1 and command.then == "(" and "=" not in command.words[0] else ""
+
+
+def without_unused_functions(commands: list[Command]) -> list[Command]:
+    """A library may have one that takes a lock."""
+    if not any(map(function_named_by, commands)):
+        return commands
+    mentions = Counter(re.findall(r"[\w.:-]+", " ".join(word for command in commands for word in command.words)))
+    kept, depth = [], None  # of the braces in an unused one
+    for command in commands:
+        if depth is None and mentions[function_named_by(command)] == 1:
+            depth = 0
+        if depth is None:
+            kept.append(command)
+            continue
+        depth += command.keywords.count("{") + command.words.count("{") - command.keywords.count("}")
+        if depth <= 0 and "}" in command.keywords:
+            depth = None
+    return kept if depth is None else commands  # its body was not in braces
 
 
 def _past_the_here_document(code: str, at: int, word: str) -> int:

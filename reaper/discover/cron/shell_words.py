@@ -21,6 +21,7 @@ class Scope:
     def __init__(self, variables: dict[str, Value], knows_all: bool) -> None:
         self.variables = variables
         self.knows_all = knows_all  # so a variable that is missing is unset
+        self.may_be_unset: set[str] = set()  # since the line that sets it may not have run
 
     def value_of(self, word: str, depth: int = 0) -> Value:
         if len(word) > _LONGEST or depth > _DEEPEST:
@@ -71,6 +72,8 @@ class Scope:
         if not operator:
             return value
         if operator[-1] in "-=":
+            if name in self.may_be_unset:
+                return None
             is_unset = self.knows_all and name not in self.variables
             return self.value_of(operand, depth) if is_unset or (value == "" and operator[0] == ":") else value
         return (
