@@ -20,6 +20,8 @@ TEST_PYTHON ?= $(VENV)/bin/python
 PYTEST = sh -c '"$$@" || test $$? = 5 -a -n "$(if $(TESTS),selected)"' sh $(TEST_PYTHON) -m pytest
 PARALLEL := --numprocesses auto --dist worksteal
 PIP := -m pip install --quiet --disable-pip-version-check
+# A plain path. The default is an import hook, which slows each of the thousands of Pythons that the tests start.
+EDITABLE := --use-pep517 --config-settings editable_mode=compat --editable
 
 .PHONY: help demo test test-tools test-long test-all lint generated test-oldest test-newest test-container test-producers root-tools test-programs guest test-vm zoo soak bench install uninstall deb rpm clean
 
@@ -29,7 +31,7 @@ help:
 $(VENV)/ready: pyproject.toml
 	$(NEED) python3-venv python3-dev gcc libc6-dev pkg-config libsystemd-dev
 	$(PYTHON) -m venv $(VENV)
-	$(VENV)/bin/python $(PIP) --use-pep517 --editable '.[journal,test,lint]'
+	$(VENV)/bin/python $(PIP) $(EDITABLE) '.[journal,test,lint]'
 	touch $@
 
 # Distributions lack these or have untested versions, so an installed reaper has copies that run on every Python.
@@ -96,7 +98,7 @@ test-all:
 # From conda-forge, whose Pythons have no pidfd. The oldest also goes without systemd-python.
 build/python-%/ready: pyproject.toml $(VENV)/ready
 	rm -rf $(@D) && micromamba create --quiet --yes --channel conda-forge --prefix $(CURDIR)/$(@D) python=$* pip
-	$(@D)/bin/python $(PIP) --editable $(if $(filter $(OLDEST_PYTHON),$*),'.[test]' $(OLDEST),'.[test,journal]')
+	$(@D)/bin/python $(PIP) $(EDITABLE) $(if $(filter $(OLDEST_PYTHON),$*),'.[test]' $(OLDEST),'.[test,journal]')
 	touch $@
 
 # The first release needs Python 3.11 and a pidfd, so the releases always run under the system's.
