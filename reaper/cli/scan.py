@@ -131,7 +131,8 @@ def _table(found: list[Found], jobs: list[JobRecord], scan: Scan, config: Config
         table.show(_HEADINGS, rows)
         print()
     stale = sum(bool(each.outcome.judgement and each.outcome.judgement.verdict.reap) for each in found)
-    total = f"{counted(len(found), 'lock')} among {scan.entries:,} files, {stale} stale."
+    files = "1 file" if scan.entries == 1 else f"{scan.entries:,} files"
+    total = f"{counted(len(found), 'lock')} among {files}, {stale} stale."
     if not all(each.is_watched for each in found):
         total += " `reaper scan --suggest` prints a config that watches them."
     print(total)
