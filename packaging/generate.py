@@ -134,8 +134,7 @@ def schema() -> Iterator[str]:
 def audit() -> Iterator[str]:
     entrance = "reaper.gate.removing"
     names = {entrance, *grimp.build_graph("reaper", cache_dir=None).find_upstream_modules(entrance)}
-    modules = {name: import_module(name) for name in sorted(names)}
-    paths = {name: Path(module.__file__ or "") for name, module in modules.items()}
+    paths = {name: Path(import_module(name).__file__ or "") for name in sorted(names)}
     top = paths[entrance].parents[1]
 
     def lines_in(package: str) -> int:
@@ -147,9 +146,11 @@ def audit() -> Iterator[str]:
     rest = lines_in("reaper.") - parsers
     yield "These are all that [the gate](architecture.md#the-gate) imports. With blank lines and comments, they come to"
     yield f"about {round(rest, -2):,} lines, and {round(parsers, -2):,} more in the parsers of `formats/`.\n"
-    yield "| File in `reaper/` | Its job |\n|---|---|"
-    for name in sorted(paths, key=lambda name: not name.startswith("reaper.gate")):
-        yield f"| `{paths[name].relative_to(top)}` | {(modules[name].__doc__ or '').splitlines()[0]} |"
+    yield "Each file begins with a sentence that says what it is for.\n"
+    yield "| Directory | Files |\n|---|---|"
+    for directory in sorted({path.parent for path in paths.values()}):
+        files = ", ".join(f"`{path.name}`" for path in paths.values() if path.parent == directory)
+        yield f"| `{directory.relative_to(top.parent)}/` | {files} |"
 
 
 FILES = {
