@@ -46,6 +46,16 @@ CROWD = """for n in $(seq 19); do
 done 3<&0; echo"""
 
 
+def kill_at_once(doomed):
+    """With their descendants, so that none cleans up after another."""
+    for pid in doomed:
+        kill(pid, signal.SIGSTOP)
+        doomed += children_of(pid)
+    for pid in reversed(doomed):
+        kill(pid)
+    until(lambda: not any(map(is_running, doomed)))
+
+
 class Cage:
     """One directory for a job's files, with a daemon that watches one of its two lock directories."""
 
@@ -108,14 +118,9 @@ class Cage:
         until(self.runs)
 
     def crash(self, spared=()):
-        """All at once, so that none cleans up after another."""
-        doomed = list(children_of(os.getpid()) - self._earlier - set(spared))
-        for pid in doomed:
-            kill(pid, signal.SIGSTOP)
-            doomed += children_of(pid)
-        for pid in reversed(doomed):
-            kill(pid)
-        until(lambda: not any(map(is_running, doomed)))
+        """One that is forked meanwhile comes to us as an orphan, and goes in a further round."""
+        while running := list(filter(is_running, children_of(os.getpid()) - self._earlier - set(spared))):
+            kill_at_once(running)
 
     def runs(self):
         return [line.split() for line in self._log.read_text().splitlines()]
