@@ -2,12 +2,14 @@ import contextlib
 import ctypes
 import json
 import os
+import select
 import shutil
 import signal
 import socket
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from pathlib import Path
 
@@ -145,6 +147,9 @@ class Daemon:
         self._socket.bind(str(directory / "notify"))
         (directory / "notify").chmod(0o777)
         self._socket.setblocking(False)
+        self._hearing, self._is_listening = threading.Lock(), True
+        self._listener = threading.Thread(target=self._listen, daemon=True)
+        self._listener.start()
         env = os.environ | {"NOTIFY_SOCKET": str(directory / "notify")} | env
         self._outcomes = put(directory / "outcomes")
         if command[-len(REAPER) :] == REAPER:
@@ -179,10 +184,24 @@ class Daemon:
 
     def heard(self):
         """All it has told systemd."""
-        with contextlib.suppress(BlockingIOError):
-            while True:
-                self._heard.append(self._socket.recv(4096).decode())
+        with self._hearing, contextlib.suppress(BlockingIOError):
+            while note := self._socket.recv(4096):
+                self._heard.append(note.decode())
         return self._heard
+
+    def _listen(self):
+        """As systemd does. With ten notes unread, the daemon would wait."""
+        poll = select.poll()
+        poll.register(self._socket, select.POLLIN)
+        while self._is_listening:
+            poll.poll()
+            self.heard()
+
+    def stop_listening(self):
+        self._is_listening = False
+        self._socket.shutdown(socket.SHUT_RD)  # which ends its wait
+        self._listener.join()
+        self._socket.close()
 
     def status(self):
         return [note for note in self.heard() if note.startswith("STATUS=")][-1]
@@ -212,7 +231,8 @@ def daemon(spawn, scratch):
 
     yield start
     for each in daemons:
-        each._socket.close()
+        each.stop_listening()
+    for each in daemons:
         assert "Traceback" not in each.log(), each.log()
 
 
