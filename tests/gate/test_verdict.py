@@ -111,7 +111,7 @@ rules = st.builds(
 reasons_not_to_read_it = st.sampled_from([Reason.PROTECTED, Reason.UNRECOGNISED, Reason.AMBIGUOUS])
 cases = st.fixed_dictionaries(
     {
-        "said": all_contents | st.builds(Unrecognised, reasons_not_to_read_it),
+        "said": all_contents | st.builds(Unrecognised, reasons_not_to_read_it, st.just("")),
         "owner": st.sampled_from([ALIVE, GONE, FOREIGN, NOBODY, FOREIGN._replace(host_up=True)]),
         "age": st.none() | st.floats(-1e9, 1e9),
         "users": st.sampled_from([NO_USERS, OPEN]),
