@@ -131,6 +131,7 @@ def test_check_names_the_rule_that_hides_another(locks, scratch):
     assert "earlier rule" not in reaper("check", "-c", config).stdout
 
 
+@pytest.mark.long
 def test_a_thousand_health_checks_beside_healthy_short_jobs(locks, spawn):
     ways = ["echo $$ > $0; sleep 0.1; rm $0", "mkdir $0; echo $$ > $0/pid; sleep 0.1; rm -r $0", "echo $$ > $0; rm $0"]
     for number in range(12):

@@ -28,7 +28,8 @@ def test_a_process_that_left_its_session_is_ended_too():
 
 
 @pytest.mark.parametrize("flags", [[], ["--noconftest"]])
-def test_the_guests_tests_refuse_to_load_outside_it(flags):
+def test_the_guests_tests_refuse_to_load_outside_it(flags, monkeypatch):
+    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")  # they take most of the time
     for file in (ROOT / "tests/vm").glob("test_*.py"):
         done = run(
             sys.executable, "-m", "pytest", "--collect-only", "--tb=line", "-p", "no:cacheprovider", *flags, file

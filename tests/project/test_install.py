@@ -22,7 +22,7 @@ def clone(scratch):
     return scratch / "clone"
 
 
-@pytest.mark.parametrize("way", ["wheel", "git"])
+@pytest.mark.parametrize("way", ["wheel", pytest.param("git", marks=pytest.mark.long)])
 def test_pip_needs_no_compiler_and_the_result_reaps(clone, scratch, locks, daemon, spawn, way):
     run(sys.executable, "-m", "venv", scratch / "venv", check=True)
     pip, source = scratch / "venv/bin/pip", f"git+file://{clone}"
