@@ -97,10 +97,15 @@ def test_it_says_when_time_alone_will_change_the_verdict():
     assert verdict_on(TTL, PID, GONE, 45, users=OPEN).due == 15
 
 
+def built(record, *values, **fields):
+    """Given a named tuple itself, Hypothesis would also make up the fields that have a default."""
+    return st.builds(lambda *values, **fields: record(*values, **fields), *values, **fields)
+
+
 seconds = st.floats(0.001, 1e9)
 formats = st.sampled_from(["pid", "dir", "marker", "flock", "git"])
-all_contents = st.builds(Contents, formats, st.none() | st.just(7), ttl=st.none() | seconds, outlives_ttl=st.booleans())
-rules = st.builds(
+all_contents = built(Contents, formats, st.none() | st.just(7), ttl=st.none() | seconds, outlives_ttl=st.booleans())
+rules = built(
     Rule,
     format=formats | st.just("auto"),
     ttl=st.none() | seconds,
@@ -111,7 +116,7 @@ rules = st.builds(
 reasons_not_to_read_it = st.sampled_from([Reason.PROTECTED, Reason.UNRECOGNISED, Reason.AMBIGUOUS])
 cases = st.fixed_dictionaries(
     {
-        "said": all_contents | st.builds(Unrecognised, reasons_not_to_read_it, st.just("")),
+        "said": all_contents | built(Unrecognised, reasons_not_to_read_it, st.just("")),
         "owner": st.sampled_from([ALIVE, GONE, FOREIGN, NOBODY, FOREIGN._replace(host_up=True)]),
         "age": st.none() | st.floats(-1e9, 1e9),
         "users": st.sampled_from([NO_USERS, OPEN]),
