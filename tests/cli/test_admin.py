@@ -114,13 +114,11 @@ def test_clear_asks_and_journals_who_did_it(journal, locks):
     assert "no such lock" in reaper("clear", lock).stderr
 
 
-@pytest.mark.parametrize(
-    "content", [os.getpid(), "elsewhere:7", "", "prose"], ids=["alive", "foreign", "empty", "prose"]
-)
-def test_a_live_or_unknown_owner_needs_force(locks, content):
-    lock = put(locks / "a.lock", content)
+@pytest.mark.parametrize("content", [None, "elsewhere:7", "", "prose"], ids=["alive", "foreign", "empty", "prose"])
+def test_a_live_or_unknown_owner_needs_force(locks, spawn, content):
+    lock = put(locks / "a.lock", spawn().pid if content is None else content)
     done = reaper("clear", lock, "--yes")
-    assert (done.returncode, "--force" in done.stderr, lock.exists()) == (1, content != os.getpid(), True)
+    assert (done.returncode, "--force" in done.stderr, lock.exists()) == (1, content is not None, True)
     reaper("clear", lock, "--yes", "--force", check=True)
     assert names(locks) == []
 
