@@ -82,7 +82,7 @@ def _trouble(outcome: Outcome, judgement: Judgement) -> str:
     if attention.is_stopped(judgement) and attention.is_long_held(judgement):
         return f"is held by a job that makes no progress: {why}"
     unknown = owner.state is State.UNKNOWN and outcome.reason is owner.reason and judgement.verdict.due is None
-    may_be_alive = owner.live_pid or (owner.host_up and owner.reason is Reason.FOREIGN_HOST)
+    may_be_alive = owner.live_pid or attention.is_left_to_its_host(judgement)
     if outcome.reason in _NEEDS_AN_ADMIN or (unknown and not may_be_alive):
         return f"is in the way and will not go by itself ({outcome.reason}): {why}"
     return ""

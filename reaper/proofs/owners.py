@@ -151,8 +151,10 @@ class Owners:
             return owner
         if not (foreign.host_up or self._directory.network) and _was_made_here(contents, this_boot, sharing):
             return owner
+        if owner.state is State.GONE:
+            return foreign
         # The name may be a container's, or no host's at all. That is enough to keep the lock, but not to reap it.
-        return foreign if owner.state is State.GONE else foreign._replace(host_up=True, live_pid=owner.live_pid)
+        return foreign._replace(host_up=True, live_pid=owner.live_pid, doubt=owner.doubt)
 
     def _of_guard(self, guard: str) -> Owner:
         holder = kernel_locks.posix_holder(self._directory, guard)

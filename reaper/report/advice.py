@@ -157,7 +157,7 @@ class _Adviser:
         if self._owner.live_pid:
             return f"none while it may be in use: {self._owner.detail}; see `ps -f {self._owner.live_pid}`"
         if self._owner.reason is Reason.FOREIGN_HOST and contents.pid:
-            if self._owner.host_up and self._evidence.is_shared:
+            if attention.is_left_to_its_host(judgement):
                 return f"none: the reaper on {contents.host} looks after it"
             return self._after(f"run `ps -f {contents.pid}` on {contents.host}, unless that host or container has gone")
         if "git" in (contents.format, looks.likely_format(judgement)):

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from reaper import formats
 from reaper.formats.generic import directory
+from reaper.linux import machine
 from reaper.model import Contents, Judgement, Kind, Reason, State
 from reaper.report import attention, looks
 
@@ -26,8 +27,7 @@ def cure_for(judgement: Judgement) -> Cure | None:
     evidence, contents = judgement.evidence, judgement.contents
     if evidence.owner.is_a_worker:
         return Cure("if no request takes an hour", {"ttl": "1h", "if_alive": "reap"})
-    is_undecided = judgement.verdict.reason is Reason.OWNER_UNKNOWN and judgement.verdict.due is None
-    if not (attention.never_goes(judgement) or is_undecided):
+    if not (attention.never_goes(judgement) or _is_undecided(judgement)):
         return None
     if judgement.verdict.reason in (Reason.PROTECTED, Reason.HELD) or looks.is_plainly_no_lock(judgement):
         return None
@@ -46,26 +46,45 @@ def cure_for(judgement: Judgement) -> Cure | None:
     return _for_a_lock_without_an_owner(judgement)
 
 
+def _is_undecided(judgement: Judgement) -> bool:
+    verdict = judgement.verdict
+    if verdict.due is not None:
+        return False
+    if verdict.reason is Reason.FOREIGN_HOST:
+        return attention.is_kept_by_a_guess(judgement)
+    return verdict.reason is Reason.OWNER_UNKNOWN
+
+
 def _declared(judgement: Judgement, likely: str) -> Cure:
     if formats.TABLE[likely].runs_as:
         return Cure(f"if {likely} runs under its own name", {"format": likely})
     if judgement.snapshot.kind is Kind.FILE and not judgement.snapshot.content.strip(b"\0 \n"):
         return Cure("since a crash can leave it empty", {"format": likely, "ownerless_ttl": "1m"})
-    keys = {"format": likely}
+    names_its_owner = "if it is a lock that names its owner"
     if judgement.contents.pid == 1:
-        keys["shared"] = "false"
-    return Cure("if it is a lock that names its owner", keys)
+        return Cure(f"{names_its_owner}, and {_all_jobs_are_in_sight()}", {"format": likely, "shared": "false"})
+    return Cure(names_its_owner, {"format": likely})
 
 
 def _for_an_owner_out_of_sight(judgement: Judgement) -> Cure | None:
     evidence, host = judgement.evidence, judgement.contents.host or ""
     if evidence.owner.state is not State.UNKNOWN:
         return None
-    if evidence.is_shared or "." in host:
+    if evidence.is_shared:
         return Cure(f"if {_SHORT_RUNS}", _A_DAY)
+    if evidence.owner.reason is Reason.FOREIGN_HOST and ("." in host or machine.in_container()):
+        # `keep` would spare it for good where its PID cannot be ruled out here.
+        return Cure(f"if {_SHORT_RUNS}", {**_A_DAY, "if_alive": "reap" if evidence.owner.host_up else "keep"})
     if judgement.rule.shared is False:
         return None
-    return Cure("if all its jobs run on this host, in containers or not", {"shared": "false"})
+    return Cure(f"if {_all_jobs_are_in_sight()}", {"shared": "false"})
+
+
+def _all_jobs_are_in_sight() -> str:
+    """What `shared: false` promises."""
+    if machine.in_container():
+        return "all its jobs run in this very container"
+    return "all its jobs run on this host, in containers or not"
 
 
 def _for_a_lock_without_an_owner(judgement: Judgement) -> Cure | None:

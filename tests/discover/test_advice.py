@@ -94,6 +94,28 @@ def test_gits_lock(scratch, spawn):
 
 
 @pytest.mark.root
+@pytest.mark.parametrize("content", ["pod-a:1", "far.example:1", "pod-a:43"])
+def test_a_lock_of_a_pod_that_has_gone_is_reported_although_others_have_its_pid(locks, scratch, spawn, content):
+    run("mount", "-t", "tmpfs", "tmpfs", locks, check=True)
+    container(spawn, as_pid(43, ":"), before=f"umount {locks}")
+    put(locks / "a.lock", content)
+    for flags in ([], ["--ttl", "1d", "--if-alive", "keep"]):
+        assert reaper("status", "--health", "-w", locks, *flags, command=later(TWO_DAYS)).returncode == 1
+    config = suggested(locks, scratch / "r.yaml", with_the_offers=True)
+    reaper("--once", "-c", config, command=later(TWO_DAYS), check=True)
+    assert names(locks) == []
+
+
+@pytest.mark.root
+@pytest.mark.parametrize(("content", "offer"), [("4321", "in this very container"), ("pod-a:4321", "`if_alive: reap`")])
+def test_a_sidecar_reports_what_it_cannot_see_and_says_what_its_offer_promises(locks, content, offer):
+    put(locks / "a.lock", content)
+    sidecar = ["unshare", "--pid", "--fork", "--mount-proc", *later(TWO_DAYS)]
+    assert reaper("status", "--health", "-w", locks, command=sidecar).returncode == 1
+    assert offer in json.loads(reaper("scan", "--json", locks, command=sidecar).stdout)["next_step"]
+
+
+@pytest.mark.root
 @pytest.mark.parametrize("pid", [1, 43])
 def test_a_containers_pid_file(locks, scratch, spawn, pid):
     run("mount", "-t", "tmpfs", "tmpfs", locks, check=True)
