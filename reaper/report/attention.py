@@ -37,8 +37,10 @@ def never_goes(judgement: Judgement) -> bool:
 
 def is_left_to_its_host(judgement: Judgement) -> bool:
     """Whether it names another host, whose reaper is up. Without a shared directory, that would be this reaper."""
-    evidence = judgement.evidence
-    return evidence.owner.reason is Reason.FOREIGN_HOST and evidence.owner.host_up and evidence.is_shared
+    owner = judgement.evidence.owner
+    if owner.reason is not Reason.FOREIGN_HOST or owner.live_pid:
+        return False
+    return owner.host_up and judgement.evidence.is_shared
 
 
 def blocks_by_existing(judgement: Judgement) -> bool:
@@ -102,8 +104,7 @@ def warn_after(judgement: Judgement) -> float:
     if has_lost_its_job(judgement):
         is_known = judgement.contents.job_state is JobState.FINISHED
         return 0.0 if is_known else min(limit, DOUBT_WARNING)
-    is_ours_to_judge = judgement.evidence.owner.live_pid or not judgement.evidence.is_shared
-    is_spared = judgement.verdict.reason is Reason.OVERDUE and is_ours_to_judge
+    is_spared = judgement.verdict.reason is Reason.OVERDUE and not is_left_to_its_host(judgement)
     if is_spared or never_goes(judgement):  # a lock that is past its ttl and stays is what the ttl was set to prevent
         return min(limit, rule.ttl_for(judgement.contents) or inf)
     return limit

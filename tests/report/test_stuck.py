@@ -8,7 +8,7 @@ import sys
 import time
 
 import pytest
-from support import ALICE, REAPER, as_user, later, put, reaper, run, sweep, until, wait_until_older
+from support import ALICE, HOST, REAPER, as_user, later, put, reaper, run, sweep, until, wait_until_older
 from support.boots import PAST_THE_SLACK, booted
 from support.inprocess import sweep_here
 from support.processes import stat_of
@@ -53,6 +53,12 @@ def test_with_no_setting_it_is_stuck_after_a_day(locks, name, content):
     assert health(locks, "--match", "*", age=DAY - 100)[0] == 0
     assert health(locks, "--match", "*", age=DAY + 100) == (1, "REAPER WARNING: 1 stuck lock")
     assert health(locks, "--match", "*", "--warn-after", "2d", age=DAY + 100)[0] == 0
+
+
+@pytest.mark.parametrize("shared", ["auto", "true"])
+def test_a_lock_that_is_spared_past_its_ttl_is_reported_even_if_no_owner_is_in_sight(locks, shared):
+    put(locks / "a.lock", f"{HOST}:1")
+    assert health(locks, "--ttl", "1h", "--if-alive", "keep", "--shared", shared)[0] == 1
 
 
 @pytest.mark.parametrize("layout", ["%s", "%a %b %d %H:%M:%S %z %Y", "%FT%T%z"])
