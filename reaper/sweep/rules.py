@@ -23,9 +23,7 @@ from reaper.text import pattern_for
 
 Rules = tuple[Rule, ...]
 _one_at_a_time = shared_lock()
-os.register_at_fork(
-    before=_one_at_a_time.acquire, after_in_parent=_one_at_a_time.release, after_in_child=_one_at_a_time.release
-)
+os.register_at_fork(before=_one_at_a_time.acquire, after_in_parent=_one_at_a_time.release)
 
 
 def rule_for(rules: Sequence[Rule], name: str) -> Rule | None:

@@ -8,7 +8,7 @@ from datetime import timedelta
 import pytest
 from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
-from support import HOST, dead_pid, gone, is_running, names, put, stays, sweep, until, wait_for_heartbeats
+from support import HOST, dead_pid, gone, is_running, names, put, run, stays, sweep, until, wait_for_heartbeats
 from support.inprocess import before, sweep_here
 from support.processes import children_of, kill
 from support.tries import refused
@@ -134,6 +134,15 @@ def holding(spawn, lock, body, *prefix, setup=""):
     script = f"import os, reaper, signal, subprocess, sys, time\n{setup}\n"
     script += f"with reaper.hold('{lock}', ttl=5) as lock:\n {body}"
     return spawn(*prefix, sys.executable, "-c", script, "--password=secret", ready=True)
+
+
+@pytest.mark.parametrize("obstacle", [False, True], ids=["free", "after a reap"])
+def test_a_fork_inside_prints_nothing(lock, obstacle):
+    if obstacle:
+        put(lock, dead_pid())
+    script = f"import os, reaper\nwith reaper.hold('{lock}'):\n os.write(2, b'fork:')\n"
+    done = run(sys.executable, "-c", script + " os.wait() if os.fork() else os._exit(0)", check=True)
+    assert done.stderr.partition("fork:")[2] == ""
 
 
 @pytest.mark.parametrize("setup", ["", "signal.signal(15, lambda *_: sys.exit(1))"], ids=["killed", "unwinding"])
