@@ -59,7 +59,17 @@ def reaper(*arguments, command=REAPER, **options):
     return run(*command, *arguments, **options)
 
 
-def sweep(directory, *flags, status=0, **options):
+def sweep(directory, *flags, **options):
+    """A heartbeat can fall into a sweep. Such a lock is left to the next one, as under cron."""
+    outcomes = sweep_only_once(directory, *flags, **options)
+    for _ in range(5):
+        if changed := [name for name, outcome in outcomes.items() if outcome == "kept changed"]:
+            again = sweep_only_once(directory, *flags, **options)
+            outcomes |= {name: again[name] for name in changed if name in again}
+    return outcomes
+
+
+def sweep_only_once(directory, *flags, status=0, **options):
     """`reaper --once`, as "action reason" by path below the directory."""
     done = reaper("--once", "--json", "-w", directory, *flags, **options)
     assert done.returncode == status, done.stdout + done.stderr

@@ -6,7 +6,21 @@ import shlex
 import signal
 
 import pytest
-from support import REAPER, dead_pid, gone, is_running, later, names, put, reaper, stays, sweep, under, until
+from support import (
+    REAPER,
+    dead_pid,
+    gone,
+    is_running,
+    later,
+    names,
+    put,
+    reaper,
+    stays,
+    sweep,
+    sweep_only_once,
+    under,
+    until,
+)
 
 pytestmark = pytest.mark.host
 DEAD = "reaped owner-exited"
@@ -108,7 +122,7 @@ def late(*arguments, real=p.HookLock):
     os.unlink("{lock}"); open("{lock}", "w").write("{os.getpid()}")
     return real(*arguments)
 p.HookLock = late; reaper.cli.main()"""
-    assert sweep(locks, *before(f"touch {scratch}/ran"), command=[REAPER[0], "-c", script]) == {
+    assert sweep_only_once(locks, *before(f"touch {scratch}/ran"), command=[REAPER[0], "-c", script]) == {
         "a.lock": "kept changed"
     }
     assert (names(locks), (scratch / "ran").exists()) == (["a.lock"], False)
