@@ -56,6 +56,7 @@ def test_a_timeout_still_ends_the_whole_job(no_pidfd, locks):
     assert (done.returncode, is_running(int(done.stdout)), names(locks)) == (124, False, [])
 
 
+@pytest.mark.long
 def test_a_thousand_watches_share_one_inotify_instance(scratch, daemon):
     directories = [put(scratch / f"many/{number}/x").parent for number in range(1000)]
     running = daemon("-w", scratch / "many/*")

@@ -153,8 +153,12 @@ def kernel_lock_of(frozen):
         return next((line.split()[1] for line in table if frozen is not True and f"WRITE {frozen} " in line), None)
 
 
+def long_but_for_a_file(layouts):
+    return [each if each == "file" else pytest.param(each, marks=pytest.mark.long) for each in layouts]
+
+
 @pytest.mark.parametrize("fault", FAULTS)
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("layout", long_but_for_a_file(LAYOUTS))
 def test_a_stale_lock_is_reaped_and_logged_and_its_successor_stays(locks, reaps, monkeypatch, layout, fault):
     if fault == "freeze":
         monkeypatch.setattr(tokens, "PATIENCE", -1)
@@ -184,7 +188,7 @@ def test_a_stale_lock_is_reaped_and_logged_and_its_successor_stays(locks, reaps,
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-@pytest.mark.parametrize("layout", ["file", "directory", "long name"])
+@pytest.mark.parametrize("layout", long_but_for_a_file(["file", "directory", "long name"]))
 def test_a_lock_replaced_at_the_last_moment_comes_back(locks, reaps, monkeypatch, layout, fault):
     if fault == "freeze":
         monkeypatch.setattr(tokens, "PATIENCE", -1)

@@ -30,6 +30,7 @@ def test_once_with_few_descriptors(scratch, watches, count, limit):
     assert not any(map(names, directories))
 
 
+@pytest.mark.long
 def test_the_daemon_with_few_descriptors(scratch, daemon):
     directories = fill(scratch, 20, 200)
     running = daemon("-w", scratch / "w/*", command=limited("--nofile=1024"))
