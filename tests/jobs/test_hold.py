@@ -141,7 +141,8 @@ def test_a_fork_inside_prints_nothing(lock, obstacle):
     if obstacle:
         put(lock, dead_pid())
     script = f"import os, reaper\nwith reaper.hold('{lock}'):\n os.write(2, b'fork:')\n"
-    done = run(sys.executable, "-c", script + " os.wait() if os.fork() else os._exit(0)", check=True)
+    script += " os.wait() if os.fork() else os._exit(0)"
+    done = run(sys.executable, "-Wignore::DeprecationWarning", "-c", script, check=True)  # Python's own, about threads
     assert done.stderr.partition("fork:")[2] == ""
 
 

@@ -61,7 +61,7 @@ file = open(sys.argv[1], "x"); print(os.getpid(), file=file, flush=True); go = o
 if os.fork(): os._exit(0)
 os.setsid(); print(os.getpid(), flush=True); os.read(go, 1)
 file.seek(0); file.truncate(); print(os.getpid(), file=file); file.close(); os.read(go, 1)"""
-    running = daemon("-w", locks)
+    running = daemon("-w", locks, "--children", "ignore")  # or that could keep it, if seen before `setsid`
     forking = spawn(sys.executable, "-c", script, locks / "a.pid", ready=True)
     running.keeps(locks / "a.pid", "in-use")
     close(forking)
