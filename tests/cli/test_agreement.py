@@ -83,7 +83,7 @@ def test_clear_makes_a_running_daemon_forget_it_too(daemon, spawn, locks):
     until((locks / ".reaper.flock.a.lock").exists)
     end(job)
     reaper("clear", lock, "--force", "--yes", check=True)
-    assert names(locks) == []
+    until(lambda: names(locks) == [])  # the daemon may have the claim just now
     gone(put(lock, dead_pid()))
 
 

@@ -145,7 +145,7 @@ def test_other_jobs_helpers_keep_no_lock(daemon, spawn, locks, scratch, start):
     ]
     end(*owners)
     until(lambda: len(logged_reaps(running.log())) == 20)
-    assert names(locks) == []
+    until(lambda: names(locks) == [])  # a claim goes after its last entry is logged
 
 
 def test_every_command_agrees_with_the_daemon_that_the_job_runs(daemon, spawn, locks):
