@@ -54,7 +54,9 @@ class Reading:
         self._moves = sum(command.words[:1] in (["cd"], ["pushd"]) for command in self._commands)
         self._open_cases = 0
         for at, command in enumerate(self._commands):
-            self._open_cases += (command.words[:1] == ["case"]) - command.keywords.count("esac")
+            self._open_cases -= command.keywords.count("esac")
+            if command.words[:1] == ["case"]:
+                self._open_cases += 1
             if command.words or command.redirects:
                 self._read_command(at, command)
         taken = {guard.lock for guard in self.guards}

@@ -65,7 +65,10 @@ def function_named_by(command: Command) -> str:
     """If it begins the definition of one."""
     if command.words[:1] == ["function"]:
         return "".join(command.words[1:2])
-    return command.words[0] if len(command.words) == 1 and command.then == "(" and "=" not in command.words[0] else ""
+    if len(command.words) != 1 or command.then != "(":
+        return ""
+    is_an_array = "=" in command.words[0]  # as in `names=(a b)`
+    return "" if is_an_array else command.words[0]
 
 
 def without_unused_functions(commands: list[Command]) -> list[Command]:
