@@ -132,8 +132,7 @@ class _Adviser:
         if not holders:
             return "find the process that uses it, as root with `lslocks` or `fuser`"
         if attention.is_kept_by_a_guess(judgement):
-            look = f"look at `ps -f {_listed(holders)}`; if that is this job's work, wait for it"
-            return f"{look}; if not, {self._force()}"
+            return self._beside_a_guess(holders)
         if attention.is_stopped(judgement):
             group = processes.group_of(holders[0])
             peers = [pid for pid in processes.all_pids() if processes.group_of(pid) == group]
@@ -146,6 +145,9 @@ class _Adviser:
             return how_to_end(judgement)
         return f"none: {wording.why_kept(judgement) if self._evidence.kernel_lock else wording.who_lives(judgement)}"
 
+    def _beside_a_guess(self, pids: Sequence[int]) -> str:
+        return f"look at `ps -f {_listed(pids)}`; if that is this job's work, wait for it; if not, {self._force()}"
+
     def _without_proof(self) -> str:
         judgement, contents = self._judgement, self._judgement.contents
         if self._evidence.in_use and self._evidence.is_shared:
@@ -155,6 +157,8 @@ class _Adviser:
         if users := self._users():
             return f"none while process {processes.describe(users)} runs, which seems to use it"
         if self._owner.live_pid:
+            if attention.is_kept_by_a_namesake(judgement) and attention.is_long_held(judgement):
+                return self._beside_a_guess([self._owner.live_pid])
             return f"none while it may be in use: {self._owner.detail}; see `ps -f {self._owner.live_pid}`"
         if self._owner.reason is Reason.FOREIGN_HOST and contents.pid:
             if attention.is_left_to_its_host(judgement):

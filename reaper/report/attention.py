@@ -68,6 +68,14 @@ def is_kept_by_a_guess(judgement: Judgement) -> bool:
     return bool(judgement.evidence.owner.doubt) or is_kept_by_a_launcher(judgement)
 
 
+def is_kept_by_a_namesake(judgement: Judgement) -> bool:
+    """Whether the process that keeps it may only have the same PID as its owner on another host or in a container."""
+    owner = judgement.evidence.owner
+    if not owner.live_pid or owner.survivors:
+        return False
+    return owner.reason is Reason.FOREIGN_HOST or bool(owner.doubt)
+
+
 def has_lost_its_job(judgement: Judgement) -> bool:
     """Whether the script that made it has ended, and is not known to have crashed."""
     return judgement.evidence.owner.has_ended and judgement.verdict.reason is Reason.OWNER_UNKNOWN
@@ -127,7 +135,9 @@ def _without_a_setting(judgement: Judgement) -> float:
 def _has_a_doubtful_owner(judgement: Judgement) -> bool:
     """Whether the live process that keeps it may well have outlived the job, or have nothing to do with it."""
     owner = judgement.evidence.owner
-    return owner.is_a_worker or bool(owner.doubt) or judgement.contents.job_state is JobState.RUNNING
+    if owner.is_a_worker or owner.doubt or is_kept_by_a_namesake(judgement):
+        return True
+    return judgement.contents.job_state is JobState.RUNNING
 
 
 def _warn_of_outlived_after(judgement: Judgement) -> float:

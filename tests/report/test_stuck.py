@@ -55,6 +55,32 @@ def test_with_no_setting_it_is_stuck_after_a_day(locks, name, content):
     assert health(locks, "--match", "*", "--warn-after", "2d", age=DAY + 100)[0] == 0
 
 
+@pytest.mark.host
+@pytest.mark.parametrize("layout", ["old.example:{}", "{}@pod-7", "{} backup", '{{"pid": {}, "host": "pod-7"}}'])
+def test_a_process_that_has_the_pid_of_another_hosts_lock_keeps_it_but_not_in_silence(locks, spawn, layout):
+    namesake = spawn()
+    lock = put(locks / "a.lock", layout.format(namesake.pid))
+
+    def job(age):
+        return reaper("run", "--lock", lock, "--", "echo", "ran", command=later(age), check=True)
+
+    assert (health(locks, age=DAY - 100)[0], job(DAY - 100).stderr) == (0, "")
+    assert health(locks) == (1, "REAPER WARNING: 1 long-held lock")
+    assert "may only have its owner's PID" in job(MONTH).stderr
+    step = json.loads(reaper("status", "--json", "-w", locks, command=later(MONTH)).stdout)["next_step"]
+    check, order = step.split("`")[1:4:2]
+    assert check == f"ps -f {namesake.pid}"
+    reaper(*shlex.split(order)[1:], "--yes", check=True)
+    assert job(0).stdout == "ran\n"
+
+
+@pytest.mark.host
+def test_it_is_quiet_once_the_name_is_known_as_this_hosts(locks, spawn):
+    put(locks / "service.pid", f"old.example:{spawn().pid}")
+    assert "add it to host_aliases" in reaper("explain", locks / "service.pid").stdout
+    assert health(locks, "--host-alias", "old.example")[0] == 0
+
+
 @pytest.mark.parametrize("shared", ["auto", "true"])
 def test_a_lock_that_is_spared_past_its_ttl_is_reported_even_if_no_owner_is_in_sight(locks, shared):
     put(locks / "a.lock", f"{HOST}:1")
