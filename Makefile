@@ -25,8 +25,26 @@ EDITABLE := --use-pep517 --config-settings editable_mode=compat --editable
 
 .PHONY: help demo test test-tools test-long test-all lint generated test-oldest test-newest test-container test-producers root-tools test-programs guest test-vm zoo soak bench install uninstall deb rpm clean
 
+define HELP
+install, uninstall, deb, rpm, clean
+demo            real jobs, a kill -9 and the reap, without installing
+lint            ruff, strict mypy, and import-linter for the layers
+generated       the man pages, the completion, the JSON Schema and the list of files to audit
+test            the quick tests; needs the git history for the earlier releases; those that need root skip without it
+test-long       interleavings, most crashes of a removal, a short soak and zoo, the advice, the packages
+test-oldest     `test` under Python $(OLDEST_PYTHON) with the oldest dependencies; needs micromamba
+test-newest     `test` under Python $(NEWEST_PYTHON); needs micromamba
+test-container  `test` in a PID namespace with a container's capabilities; needs root
+test-producers  each format against the real tool, and `reaper cron` against Debian's jobs; needs micromamba
+test-programs   the catalogue against the real programs; needs root, and 4.5 GB in ~/.cache/lock-reaper
+test-vm         the units, the package and NFS in an emulated Debian 12 guest; one at a time, 30 minutes or more
+test-all        lint and every test target
+zoo, soak       the whole zoo, and the long soak (RECOVERIES=100000)
+bench           the benchmark (BENCH=section)
+endef
+
 help:
-	@echo "make demo | test | test-long | test-all | lint | generated | test-oldest | test-newest | test-container | test-producers | test-programs | test-vm | zoo | soak | bench | install | uninstall | deb | rpm | clean"
+	@:$(info $(HELP))
 
 $(VENV)/ready: pyproject.toml
 	$(NEED) python3-venv python3-dev gcc libc6-dev pkg-config libsystemd-dev

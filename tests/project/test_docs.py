@@ -30,7 +30,8 @@ def quoted(name):
 
 
 def first_column(name):
-    return {word for cell in re.findall(r"(?m)^\| (`[^|]*) \|", text(name)) for word in re.findall(r"`([^`\s]+)", cell)}
+    cells = re.findall(r"(?m)^\| (`[^|]*) \|", text(name))
+    return {word for cell in cells for word in re.findall(r"`([^`\s]+)[^`]*`", cell)}
 
 
 def test_config_keys():
@@ -42,7 +43,9 @@ def test_config_keys():
 def test_flags_and_reasons():
     parsers = [import_module(f"reaper.cli.{command}").parser() for command in ("watch", *COMMANDS)]
     flags = {flag for parser in parsers for flag in parser._option_string_actions} - {"-h", "--help"}
-    assert {word for word in first_column("docs/commands.md") if word.startswith("-")} == flags
+    named = {word for page in ("commands", "jobs", "config") for word in quoted(f"docs/{page}.md")}
+    assert {word for word in named if word.startswith("-")} <= flags
+    assert flags <= set(re.findall(r"-[\w-]+", text("docs/man/reaper.1").replace("\\-", "-")))
     assert set(Reason) - {Reason.RELEASED} <= quoted("docs/commands.md")
 
 
