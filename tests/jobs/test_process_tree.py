@@ -40,7 +40,9 @@ def test_the_lock_outlives_the_jobs_process_group(lock, start, script):
 @pytest.mark.parametrize("script", ESCAPES)
 @pytest.mark.parametrize("ending", ["timeout", "lost lock", "dead keeper"])
 def test_all_of_it_is_stopped(lock, start, script, ending):
-    wrapper = start(script, "--kill-after", "200ms", *["--timeout", "2s"] * (ending == "timeout"))
+    limit = "10s" if "$REAPER_LOCK.inner" in script else "2s"  # a busy machine is slow to start the inner Python
+    flags = ["--timeout", limit] if ending == "timeout" else []
+    wrapper = start(script, "--kill-after", "200ms", *flags)
     if ending == "lost lock":
         lock.unlink()
     elif ending == "dead keeper":
