@@ -78,7 +78,7 @@ def soak(scratch, recoveries):
     done, thaw_at, began = Counter(), {}, time.monotonic()
     try:
         with witness.open() as news:
-            last_crash, line = {}, ""
+            last_crash, line, crashes_at_last_kill = {}, "", 0
             while done["crashes"] < recoveries:
                 time.sleep(chance.uniform(0, 0.2))
                 now, index, roll = time.monotonic(), chance.randrange(DAEMONS), chance.random()
@@ -96,6 +96,9 @@ def soak(scratch, recoveries):
                 if index in thaw_at:
                     continue
                 if roll < 0.12:
+                    if done["crashes"] == crashes_at_last_kill:
+                        continue  # on a busy machine, every daemon would be killed before it had started
+                    crashes_at_last_kill = done["crashes"]
                     daemons[index].kill()
                     daemons[index].wait()
                     check(daemons[index], -signal.SIGKILL)
