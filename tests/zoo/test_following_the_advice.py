@@ -34,7 +34,7 @@ def try_the_step(cage, way, scratch):
     cage.crash()
     follow_the_step(cage, way)
     assert cage.try_again()
-    until(lambda: not cage.processes())
+    until(cage.has_ended)
     if "exec $W" in way.code:  # it never releases its lock
         follow_the_step(cage, way)
     return config

@@ -14,7 +14,7 @@ import time
 from pathlib import Path
 
 from support import IN_GUEST, REAPER, ROOT, is_running, put, until
-from support.processes import DIES_WITH_ITS_PARENT, children_of, end_descendants, kill
+from support.processes import DIES_WITH_ITS_PARENT, children_of, end_descendants, kill, parent_of
 
 SIGNALS = [f"{name} {target}" for target in ("owner", "child", "group") for name in ("TERM", "KILL")]
 WATCHERS = ("unwatched", "daemon", "--once")
@@ -54,6 +54,15 @@ def kill_at_once(doomed):
     for pid in reversed(doomed):
         kill(pid)
     until(lambda: not any(map(is_running, doomed)))
+
+
+def command_lines():
+    """Of each process that runs, with its PID."""
+    for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
+        with contextlib.suppress(OSError):
+            line = Path(f"/proc/{pid}/cmdline").read_bytes()
+            if is_running(pid):
+                yield pid, line
 
 
 class Cage:
@@ -116,6 +125,8 @@ class Cage:
         put(self._log)
         self.launch(launcher)
         until(self.runs)
+        if "echo $! > $L" in self.job.read_text():  # it writes its lock after it has started the work
+            until(lambda: self.lock.exists() and self.lock.read_text())
 
     def crash(self, spared=()):
         """One that is forked meanwhile comes to us as an orphan, and goes in a further round."""
@@ -126,13 +137,17 @@ class Cage:
         return [line.split() for line in self._log.read_text().splitlines()]
 
     def processes(self):
-        """Those of the jobs, which all have this directory in their command lines."""
-        found = set()
-        for name in filter(str.isdigit, os.listdir("/proc")):
-            with contextlib.suppress(OSError):
-                if bytes(self.directory) in Path(f"/proc/{name}/cmdline").read_bytes() and is_running(name):
-                    found.add(int(name))
-        return found
+        """Those of the jobs, which have this directory in their command lines."""
+        return {pid for pid, line in command_lines() if bytes(self.directory) in line}
+
+    def has_ended(self):
+        """A subshell becomes its last command, the `rm` of the lock, and has no command line while it does so."""
+        for pid, line in command_lines():
+            if bytes(self.directory) in line or bytes(self.lock) in line:
+                return False
+            if not line and parent_of(pid) == os.getpid():
+                return False
+        return True
 
     def try_again(self):
         """Returns whether the job got in."""
@@ -175,8 +190,7 @@ def trial(cage, way, what, watcher, pause, helpers):
             ["sh", "-c", CROWD, str(helpers)], **QUIET | {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         )
         crowd.stdout.readline()
-        cage.launch(way.launcher)
-        until(cage.runs)
+        cage.start_anew(way.launcher)
         crowd.stdin.close()
         crowd.stdout.close()
         crowd.wait()
@@ -190,7 +204,7 @@ def trial(cage, way, what, watcher, pause, helpers):
         cage.try_again()
         double = any(word == "double" for word, _ in cage.runs())
         put(cage.directory / "finish")
-        until(lambda: not cage.processes())
+        until(cage.has_ended)
         if watcher == "unwatched":
             return double, ""
         return double, fate(cage, watcher)
