@@ -153,6 +153,13 @@ class JobState(StrEnum):
     FINISHED = "finished"
 
 
+class Helper(NamedTuple):
+    """A process of `reaper run` that a lock names beside its owner."""
+
+    pid: int
+    start_ticks: int | None
+
+
 class Contents(NamedTuple):
     """What a lock says about itself. Times are epoch seconds; ticks count from boot, as in /proc/PID/stat."""
 
@@ -165,7 +172,8 @@ class Contents(NamedTuple):
     pid_namespace: int | None = None
     machine_id: str | None = None
     group: int | None = None  # a process group whose members all count as the owner
-    keeper: tuple[int, int | None] | None = None  # PID and start ticks of a process that will release the lock
+    keeper: Helper | None = None  # it will release the lock
+    wrapper: Helper | None = None  # if the keeper dies, it adopts the job's processes and kills them
     ignores_children: bool = False
     outlives_ttl: bool = False  # the TTL is for other hosts; an owner that is seen alive keeps the lock
     heartbeat: float | None = None
@@ -177,6 +185,10 @@ class Contents(NamedTuple):
     by_creator: bool = False  # the owner comes from a creator record, not from the lock
     job_state: JobState | None = None  # with that, if the owner is only the first process of the creator's job
     or_else: Contents | Unrecognised | None = None  # another likely meaning, by which it must be stale too
+
+    @property
+    def helpers(self) -> list[Helper]:
+        return [each for each in (self.keeper, self.wrapper) if each]
 
 
 NOTHING = Contents("")  # what a file that was not recognised says

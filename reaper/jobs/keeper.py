@@ -20,6 +20,7 @@ from reaper.jobs.log import Log
 from reaper.jobs.remains import Remains
 from reaper.jobs.turn import Terms, Turn
 from reaper.linux import machine, processes, snapshots
+from reaper.model import Helper
 from reaper.report import journal
 from reaper.report.journal import Event
 from reaper.text import duration
@@ -66,8 +67,8 @@ class Keeper:
         self._ended = False  # every process has ended
         self._answered = self._was_stopped = False
 
-    def run(self, callers_descriptors: list[int]) -> None:
-        owner = self._owner()
+    def run(self, wrapper: Helper, callers_descriptors: list[int]) -> None:
+        owner = self._owner(wrapper)
         os.setsid()  # out of reach of the terminal, and of a signal to the caller's group
         nowhere = os.open(os.devnull, os.O_RDWR)
         for fd in (0, 1):
@@ -103,7 +104,7 @@ class Keeper:
         with suppress(ChildProcessError):  # or it would be left as a zombie where init collects none
             os.waitpid(self._job, 0)
 
-    def _owner(self) -> dict[str, object]:
+    def _owner(self, wrapper: Helper) -> dict[str, object]:
         numbered_alike = machine.proc_is_ours()
         # Release 0.1.0 knows a job's children only by their group. The caller's other processes only delay its reap.
         group = {"process_group": os.getpgrp() or None, "process_group_of": "caller"}
@@ -113,6 +114,8 @@ class Keeper:
             **(group if self._plan.children == "wait" else {"children": "ignore"}),
             "keeper_pid": os.getpid(),
             "keeper_start_ticks": processes.start_ticks("self"),
+            "wrapper_pid": wrapper.pid,
+            "wrapper_start_ticks": wrapper.start_ticks,
             "command": self._plan.command[0][:500],  # anyone can read a lock, and an argument may be a password
         }
 

@@ -81,7 +81,7 @@ def _trouble(outcome: Outcome, judgement: Judgement) -> str:
         return f"is kept by another process than its owner: {why}"
     if attention.is_stopped(judgement) and attention.is_long_held(judgement):
         return f"is held by a job that makes no progress: {why}"
-    if attention.is_kept_by_a_namesake(judgement) and attention.is_long_held(judgement):
+    if attention.is_long_kept_by_a_namesake(judgement):
         return f"is kept by a process that may only have its owner's PID: {why}"
     unknown = owner.state is State.UNKNOWN and outcome.reason is owner.reason and judgement.verdict.due is None
     may_be_alive = owner.live_pid or attention.is_left_to_its_host(judgement)

@@ -21,6 +21,7 @@ from reaper.jobs.remains import Remains
 from reaper.jobs.witness import Witness
 from reaper.linux import machine, processes
 from reaper.linux.processes import Presence
+from reaper.model import Helper
 from reaper.report import journal
 
 _KEEPER_PATIENCE = 20.0  # longer than a release usually takes
@@ -43,7 +44,7 @@ def run(plan: Plan) -> int:
     os.close(fd)
     strangers = tree.members()  # as after `helper & exec reaper run`
     tree.adopt_orphans()  # in case the keeper dies
-    channel = Channel()
+    channel, wrapper = Channel(), Helper(os.getpid(), processes.start_ticks("self"))
 
     def keep() -> None:
         channel.become_the_keepers()
@@ -57,7 +58,7 @@ def run(plan: Plan) -> int:
         job = _fork(wait_at_the_gate)
         os.close(gate)
         remains.leave_the_marker_to_the_job()
-        Keeper(plan, job, gate_opener, channel, remains, counts_file).run(callers_descriptors)
+        Keeper(plan, job, gate_opener, channel, remains, counts_file).run(wrapper, callers_descriptors)
 
     keeper = _fork(keep)
     channel.become_the_wrappers()

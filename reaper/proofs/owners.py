@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -16,7 +16,7 @@ from reaper.linux.directory import Directory
 from reaper.linux.process_table import TABLE
 from reaper.linux.processes import Presence, Process
 from reaper.linux.snapshots import Pin
-from reaper.model import NOBODY, POSSIBLY, Contents, Job, JobState, Owner, Reason, Rule, Snapshot, State
+from reaper.model import NOBODY, POSSIBLY, Contents, Helper, Job, JobState, Owner, Reason, Rule, Snapshot, State
 from reaper.proofs.children import Children, DeadOwner
 from reaper.proofs.sharing import CLOCK_SLACK, Sharing, resembles
 from reaper.proofs.sightings import Sightings
@@ -237,25 +237,37 @@ class Owners:
         return self._in_container(pid, contents, snapshot, sharing) or gone
 
     def _survivor(self, contents: Contents, group_is_its_own: bool) -> Owner | None:
-        """`reaper run` locks belong to the job's whole process group, and to the process that will release them."""
+        """`reaper run` locks belong to the job's whole process group, to its keeper and to its wrapper."""
         # The kernel reuses no PID while a group of that number has members.
         member = processes.group_member(contents.group) if contents.group and group_is_its_own else None
         if member:
             return _stand_in(member, _left_running([member]), [member])
         if member == 0:
             return _unknown("it has exited, but its process group has members that the reaper cannot see")
-        if contents.keeper:
-            pid, ticks = contents.keeper
-            keeper = self._look(pid)
-            if keeper.presence is Presence.UNKNOWN:
-                return _unknown("the kernel would not say whether its keeper exists")
-            if keeper.presence is Presence.RUNNING and (keeper.start_ticks in (ticks, None) or ticks is None):
-                rest = [] if contents.ignores_children else processes.children_of(pid)
-                rest = [each for each in rest if processes.look(each).presence is Presence.RUNNING]
-                return _stand_in(
-                    pid, _left_running(rest) if rest else f"it has exited, and its keeper {pid} has the lock", rest
-                )
+        if any(self._look(each.pid).presence is Presence.UNKNOWN for each in contents.helpers):
+            return _unknown("the kernel would not say whether its keeper or its wrapper exists")
+        if contents.keeper and self._may_be(contents.keeper.pid, contents.keeper):
+            pid = contents.keeper.pid
+            rest = [] if contents.ignores_children else processes.children_of(pid)
+            rest = [each for each in rest if processes.look(each).presence is Presence.RUNNING]
+            return _stand_in(
+                pid, _left_running(rest) if rest else f"it has exited, and its keeper {pid} has the lock", rest
+            )
+        # What the wrapper has adopted does not look like an orphan, so the search for children would miss it.
+        if contents.wrapper and self._may_be(contents.wrapper.pid, contents.wrapper):
+            pid = contents.wrapper.pid
+            ending = _stand_in(pid, f"it has exited, and its wrapper {pid} has yet to end the rest of the job")
+            return ending._replace(is_stopped=self._look(pid).is_stopped)
         return None
+
+    def _may_be(self, pid: int, helper: Helper) -> bool:
+        """False only on proof that the process with this PID has exited, or is another."""
+        process = self._look(pid)
+        if process.presence is Presence.EXITED:
+            return False
+        if helper.start_ticks is None or process.start_ticks in (helper.start_ticks, None):
+            return True
+        return not processes.counts_ticks_as_we_do(pid)
 
     def _in_container(self, pid: int, contents: Contents, snapshot: Snapshot, sharing: Sharing) -> Owner | None:
         if not self._proc_is_ours:
@@ -273,17 +285,18 @@ class Owners:
                     return self._alive(outer, f"it runs in a container, and is process {outer} on this host")
                 maybe = _unknown(f"process {outer} has that PID in a container, and may have written the lock", outer)
                 return maybe if mounts.may_reach(outer, self._directory.origin) else maybe._replace(doubt=POSSIBLY)
-        if contents.group or contents.keeper:
-            for outer in {outer for outers in self._nested.values() for outer in outers}:
-                keeps = contents.keeper and outer in self._nested.get(contents.keeper[0], ())
-                belongs = keeps or contents.group in processes.status_numbers(outer, b"NSpgid")[1:]
-                if (
-                    belongs
-                    and _may_share_namespace(outer, contents)
-                    and self._look(outer).presence is not Presence.EXITED
-                ):
-                    return _stand_in(outer, f"it has exited, but process {outer} of its job runs on in a container")
+        for outer in self._survivors_in_containers(contents):
+            if _may_share_namespace(outer, contents) and self._look(outer).presence is not Presence.EXITED:
+                return _stand_in(outer, f"it has exited, but process {outer} of its job runs on in a container")
         return None
+
+    def _survivors_in_containers(self, contents: Contents) -> Iterator[int]:
+        for helper in contents.helpers:
+            yield from (outer for outer in self._nested.get(helper.pid, ()) if self._may_be(outer, helper))
+        if contents.group:
+            for outer in {outer for outers in self._nested.values() for outer in outers}:
+                if contents.group in processes.status_numbers(outer, b"NSpgid")[1:]:
+                    yield outer
 
 
 def _foreign(host: str, sharing: Sharing) -> Owner:

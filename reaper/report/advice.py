@@ -157,7 +157,7 @@ class _Adviser:
         if users := self._users():
             return f"none while process {processes.describe(users)} runs, which seems to use it"
         if self._owner.live_pid:
-            if attention.is_kept_by_a_namesake(judgement) and attention.is_long_held(judgement):
+            if attention.is_long_kept_by_a_namesake(judgement):
                 return self._beside_a_guess([self._owner.live_pid])
             return f"none while it may be in use: {self._owner.detail}; see `ps -f {self._owner.live_pid}`"
         if self._owner.reason is Reason.FOREIGN_HOST and contents.pid:

@@ -68,7 +68,7 @@ def is_kept_by_a_guess(judgement: Judgement) -> bool:
     return bool(judgement.evidence.owner.doubt) or is_kept_by_a_launcher(judgement)
 
 
-def is_kept_by_a_namesake(judgement: Judgement) -> bool:
+def _is_kept_by_a_namesake(judgement: Judgement) -> bool:
     """Whether the process that keeps it may only have the same PID as its owner on another host or in a container."""
     owner = judgement.evidence.owner
     if not owner.live_pid or owner.survivors:
@@ -135,7 +135,7 @@ def _without_a_setting(judgement: Judgement) -> float:
 def _has_a_doubtful_owner(judgement: Judgement) -> bool:
     """Whether the live process that keeps it may well have outlived the job, or have nothing to do with it."""
     owner = judgement.evidence.owner
-    if owner.is_a_worker or owner.doubt or is_kept_by_a_namesake(judgement):
+    if owner.is_a_worker or owner.doubt or _is_kept_by_a_namesake(judgement):
         return True
     return judgement.contents.job_state is JobState.RUNNING
 
@@ -158,6 +158,10 @@ def is_long_held(judgement: Judgement) -> bool:
         return False
     blocked_for = blocking(judgement)
     return blocked_for is not None and blocked_for >= limit
+
+
+def is_long_kept_by_a_namesake(judgement: Judgement) -> bool:
+    return _is_kept_by_a_namesake(judgement) and is_long_held(judgement)
 
 
 def is_stuck(judgement: Judgement) -> bool:

@@ -95,7 +95,7 @@ def test_a_container_is_followed_from_the_host(daemon, spawn, locks, owner_lives
     job = Job(spawn, locks / "a.lock", f"{TAKE}; timeout 1h $W {'&' * is_brief}", launcher)
     (init,) = children_of(job.process.pid)
     if is_brief:
-        until(lambda: [Path(f"/proc/{pid}/comm").read_text() for pid in children_of(init)] == ["timeout\n"])
+        until(lambda: run("ps", "-o", "comm=", "--ppid", init).stdout == "timeout\n")
         running.process.send_signal(signal.SIGCONT)
     else:
         running.keeps(job.lock, "owner-unknown", 0)

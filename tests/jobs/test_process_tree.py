@@ -8,8 +8,22 @@ import signal
 import time
 
 import pytest
-from support import REAPER, gone, is_running, put, reaper, sweep, under, until, wait_for_heartbeats
-from support.processes import kill
+from support import (
+    REAPER,
+    dead_pid,
+    gone,
+    is_running,
+    later,
+    put,
+    reaper,
+    start_ticks,
+    sweep,
+    under,
+    until,
+    wait_for_heartbeats,
+)
+from support.jobs import end
+from support.processes import children_of, kill, stat_of
 
 WORK = "sh -c 'echo $$; exec sleep 600'"
 PTRACE_SEIZE, PTRACE_INTERRUPT, PTRACE_DETACH = 0x4206, 0x4207, 17
@@ -48,6 +62,50 @@ def test_all_of_it_is_stopped(lock, start, script, ending):
     elif ending == "dead keeper":
         kill(json.loads(lock.read_text())["keeper_pid"])
     assert (wrapper.wait(20), is_running(wrapper.said)) == (124 if ending == "timeout" else 125, False)
+
+
+def lose_the_keeper_and_the_main_process(wrapper, keeper, job):
+    """The wrapper then kills the rest. Stopping it draws out the moment before it has done so."""
+    kill(wrapper, signal.SIGSTOP)
+    until(lambda: stat_of(wrapper)[0] == "T")
+    end(keeper, job)
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("script", [f"{WORK}; :", *ESCAPES])
+def test_the_lock_stays_until_the_wrapper_has_ended_the_job_of_a_dead_keeper(lock, start, script):
+    wrapper, said = start(script), json.loads(lock.read_text())
+    lose_the_keeper_and_the_main_process(wrapper.pid, said["keeper_pid"], said["pid"])
+    assert is_busy(lock)
+    assert sweep(lock.parent)["job.lock"] == "kept owner-alive"
+    assert f"`kill -CONT {wrapper.pid}`" in under(lock, "--", "true", command=later(2 * 3600)).stderr
+    kill(wrapper.pid, signal.SIGCONT)
+    assert (wrapper.wait(20), is_running(wrapper.said)) == (125, False)
+    assert not is_busy(lock)
+
+
+@pytest.mark.root
+@pytest.mark.host
+def test_so_it_does_if_the_wrapper_is_the_first_process_of_a_container(lock, spawn):
+    container = ["unshare", "--pid", "--fork", "--mount-proc", "--kill-child"]
+    outside = spawn(*container, *REAPER, "run", "--lock", lock, "sh", "-c", f"{WORK}; :", ready=True)
+    (wrapper,) = children_of(outside.pid)
+    (keeper,) = filter(children_of, children_of(wrapper))
+    lose_the_keeper_and_the_main_process(wrapper, keeper, *children_of(keeper))
+    assert sweep(lock.parent) == {"job.lock": "kept owner-alive"}
+    # A later container may get the same namespace number, and has a first process too.
+    said = json.loads(lock.read_text())
+    lock.write_text(json.dumps(said | {"wrapper_start_ticks": said["wrapper_start_ticks"] - 1}))
+    assert sweep(lock.parent) == {"job.lock": "reaped owner-exited"}
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("helper", ["keeper", "wrapper"])
+def test_a_later_process_with_a_helpers_pid_does_not_keep_the_lock(lock, spawn, helper):
+    other = spawn().pid
+    for ticks, outcome in ((start_ticks(other), "kept owner-alive"), (start_ticks(other) - 1, "reaped owner-exited")):
+        put(lock, json.dumps({"pid": dead_pid(), f"{helper}_pid": other, f"{helper}_start_ticks": ticks}))
+        assert sweep(lock.parent) == {"job.lock": outcome}
 
 
 def test_a_child_that_the_wrapper_inherited_is_not_the_jobs(lock, spawn):

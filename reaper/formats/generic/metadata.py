@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from reaper.formats.fields import Entry, as_boot_id, as_count, as_host, as_pid, as_time
-from reaper.model import Contents
+from reaper.model import Contents, Helper
 from reaper.text import parse_duration
 
 _NOTE_LINES = 4
@@ -40,6 +40,8 @@ _FIELDS: dict[str, Callable[[str], Any]] = {
     "process_group_of": str.lower,
     "keeper_pid": as_pid,
     "keeper_start_ticks": as_count,
+    "wrapper_pid": as_pid,
+    "wrapper_start_ticks": as_count,
     "if_alive": str.lower,
     "children": str.lower,
     "started": _as_start,
@@ -60,11 +62,13 @@ def parse(entry: Entry) -> Contents | None:
         return None
     values = {key: _FIELDS[key](text) for key, text in texts.items()}
     keeper_pid, keeper_ticks = values.pop("keeper_pid", None), values.pop("keeper_start_ticks", None)
+    wrapper_pid, wrapper_ticks = values.pop("wrapper_pid", None), values.pop("wrapper_start_ticks", None)
     group, is_the_callers = values.pop("process_group", None), values.pop("process_group_of", None) == "caller"
     return Contents(
         "metadata",
         group=None if is_the_callers else group,
-        keeper=(keeper_pid, keeper_ticks) if keeper_pid else None,
+        keeper=Helper(keeper_pid, keeper_ticks) if keeper_pid else None,
+        wrapper=Helper(wrapper_pid, wrapper_ticks) if wrapper_pid else None,
         outlives_ttl=values.pop("if_alive", None) == "keep",
         ignores_children=values.pop("children", None) == "ignore",
         **values,
