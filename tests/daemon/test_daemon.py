@@ -43,14 +43,18 @@ reaper.cli.main()"""
 
 
 def test_a_released_lock_frees_its_pidfd(daemon, spawn, locks):
-    running = daemon("-w", locks)
-    idle = running.descriptors()
-    lock = put(locks / "a.lock", spawn().pid)
+    running, owner = daemon("-w", locks), spawn().pid
+
+    def has_the_pidfd():
+        return run("grep", "-rsx", f"Pid:\t{owner}", f"/proc/{running.process.pid}/fdinfo").stdout
+
+    idle = running.descriptors()  # at the most, since it may be reading a file
+    lock = put(locks / "a.lock", owner)
     running.reload()  # the status counts a new lock only after a sweep
     until(lambda: "1 lock," in running.status())
-    assert running.descriptors() > idle or not HAS_PIDFD
+    until(lambda: has_the_pidfd() or not HAS_PIDFD)
     lock.unlink()
-    until(lambda: running.descriptors() <= idle)
+    until(lambda: not has_the_pidfd() and running.descriptors() <= idle)
 
 
 def test_a_heartbeat_moves_the_deadline(daemon, locks):
