@@ -95,7 +95,9 @@ class Held:
         if error is None:
             return False
         try:
-            return self._has_orphans() or (isinstance(error, (SystemExit, KeyboardInterrupt)) and self._has_children())
+            if isinstance(error, (SystemExit, KeyboardInterrupt)) and self._has_children():
+                return True
+            return self._has_orphans()  # last, since a child can become an orphan between the two looks
         except OSError:
             return True
 

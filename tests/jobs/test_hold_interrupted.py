@@ -46,6 +46,26 @@ def test_the_command_of_a_shell_that_subprocess_has_killed_keeps_it(lock, spawn,
     gone(lock) if survives else until(lambda: not is_running(holder.said))
 
 
+def test_also_if_that_shell_dies_between_two_looks_for_work(lock, spawn):
+    """At a KeyboardInterrupt, subprocess.run does not wait for the shell that it has killed."""
+    script = f"""{PRELUDE}from reaper.jobs.held import Held
+def and_then_the_shell_dies(look):
+    return lambda held: (look(held), shell.kill(), shell.wait())[0]
+Held._has_orphans, Held._has_children = map(and_then_the_shell_dies, (Held._has_orphans, Held._has_children))
+try:
+    with reaper.hold(L, ttl=5):
+        shell = subprocess.Popen("sh -c 'echo $$; exec sleep 600'; true", shell=True, stdout=subprocess.PIPE)
+        work = int(shell.stdout.readline())
+        raise KeyboardInterrupt
+except KeyboardInterrupt:
+    print(work, shell.returncode, flush=True)
+    time.sleep(600)"""
+    work, shells_end = spawn(sys.executable, "-c", script, lock, ready=True).said.split()
+    assert (shells_end, is_busy(lock)) == ("-9", True)
+    kill(work)
+    gone(lock)
+
+
 def test_a_lock_that_stays_held_after_an_exception_says_so(lock, spawn, journal):
     block = "try:\n with reaper.hold(L): os.system('sleep 600 &'); 1 / 0\nexcept Exception: time.sleep(600)"
     spawn(sys.executable, "-c", PRELUDE + block, lock)
