@@ -215,13 +215,13 @@ def test_neither_the_daemon_nor_a_hook_keeps_the_right_to_subscribe(daemon, lock
     assert "follows the kernel's process events, so it knows" in reaper("check", "-c", config).stdout
     put(locks / "a.lock", dead_pid())
     until((scratch / "hook").exists)
-    for file in [scratch / "hook", *Path(f"/proc/{pid}/task").glob("*/status")]:
-        sets = [line.split() for line in file.read_text().splitlines() if line.startswith("Cap")]
-        assert {name for name, bits in sets if int(bits, 16) & NET_ADMIN} <= {"CapBnd:"} - {
-            rights == "all" and "CapBnd:"
-        }
+    # grep and find pass over a thread or a descriptor that goes meanwhile, as those of the hook do.
+    said = run("sh", "-c", f"grep -h ^Cap {scratch}/hook /proc/{pid}/task/*/status").stdout
+    sets = [line.split() for line in said.splitlines()]
+    assert said.count("CapEff") > 1
+    assert {name for name, bits in sets if int(bits, 16) & NET_ADMIN} <= (set() if rights == "all" else {"CapBnd:"})
     network = "".join(Path("/proc/net", kind).read_text() for kind in ("tcp", "udp", "raw"))
-    sockets = [os.readlink(fd) for fd in Path(f"/proc/{pid}/fd").iterdir() if fd.is_socket()]
+    sockets = run("find", f"/proc/{pid}/fd", "-lname", "socket:*", "-printf", "%l ").stdout.split()
     assert sockets and not [each for each in sockets if f" {each[8:-1]} " in network]
 
 
