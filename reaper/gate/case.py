@@ -62,6 +62,7 @@ class Batch:
     def owners(self) -> Owners:
         meanings = (each for case in self.cases for each in (case.contents, case.contents.or_else))
         pids = [each.pid for each in meanings if isinstance(each, Contents) and each.pid]
+        # Until a wrapper exits it hides the job's orphans, so it too is looked at before the search for them.
         pids += [case.contents.wrapper.pid for case in self.cases if case.contents.wrapper]
         return Owners(self.directory, pids, [case.seen.job for case in self.cases if case.seen.job])
 

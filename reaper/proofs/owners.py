@@ -263,11 +263,7 @@ class Owners:
     def _may_be(self, pid: int, helper: Helper) -> bool:
         """False only on proof that the process with this PID has exited, or is another."""
         process = self._look(pid)
-        if process.presence is Presence.EXITED:
-            return False
-        if helper.start_ticks is None or process.start_ticks in (helper.start_ticks, None):
-            return True
-        return not processes.counts_ticks_as_we_do(pid)
+        return process.presence is not Presence.EXITED and _may_have_started_at(helper.start_ticks, pid, process)
 
     def _in_container(self, pid: int, contents: Contents, snapshot: Snapshot, sharing: Sharing) -> Owner | None:
         if not self._proc_is_ours:
@@ -329,6 +325,12 @@ def _may_share_namespace(pid: int, contents: Contents) -> bool:
     return contents.pid_namespace is None or processes.namespace_of(pid) in (contents.pid_namespace, None)
 
 
+def _may_have_started_at(ticks: int | None, pid: int, process: Process) -> bool:
+    if ticks is None or process.start_ticks is None:
+        return True
+    return process.start_ticks == ticks or not processes.counts_ticks_as_we_do(pid)
+
+
 def _may_have_written(
     pid: int, process: Process, contents: Contents, snapshot: Snapshot, sharing: Sharing, seen_ticks: int | None
 ) -> bool:
@@ -339,7 +341,7 @@ def _may_have_written(
     if seen_ticks is not None:
         return ticks == seen_ticks
     if contents.start_ticks is not None:
-        return ticks == contents.start_ticks or not processes.counts_ticks_as_we_do(pid)
+        return _may_have_started_at(contents.start_ticks, pid, process)
     if contents.started_by_tick is not None and ticks > contents.started_by_tick:
         return not processes.counts_ticks_as_we_do(pid)
     return sharing.boot is None or not sharing.boot.started_after(ticks, snapshot.changed + CLOCK_SLACK)

@@ -61,18 +61,21 @@ def parse(entry: Entry) -> Contents | None:
     if "pid" not in texts and "heartbeat" not in texts:
         return None
     values = {key: _FIELDS[key](text) for key, text in texts.items()}
-    keeper_pid, keeper_ticks = values.pop("keeper_pid", None), values.pop("keeper_start_ticks", None)
-    wrapper_pid, wrapper_ticks = values.pop("wrapper_pid", None), values.pop("wrapper_start_ticks", None)
     group, is_the_callers = values.pop("process_group", None), values.pop("process_group_of", None) == "caller"
     return Contents(
         "metadata",
         group=None if is_the_callers else group,
-        keeper=Helper(keeper_pid, keeper_ticks) if keeper_pid else None,
-        wrapper=Helper(wrapper_pid, wrapper_ticks) if wrapper_pid else None,
+        keeper=_pop_helper(values, "keeper"),
+        wrapper=_pop_helper(values, "wrapper"),
         outlives_ttl=values.pop("if_alive", None) == "keep",
         ignores_children=values.pop("children", None) == "ignore",
         **values,
     )
+
+
+def _pop_helper(values: dict[str, Any], role: str) -> Helper | None:
+    pid, ticks = values.pop(f"{role}_pid", None), values.pop(f"{role}_start_ticks", None)
+    return Helper(pid, ticks) if pid else None
 
 
 def _line_pairs(text: str) -> Iterable[tuple[str, str]]:
