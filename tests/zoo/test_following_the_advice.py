@@ -26,7 +26,7 @@ def is_the_same(cage, before):
 
 def try_the_step(cage, way, scratch):
     """Returns the config that was suggested while the job ran."""
-    cage.start_anew(way.launcher)
+    cage.start_anew(way)
     before, config = cage.lock.lstat(), suggested(cage.lock.parent, scratch / "r.yaml", with_the_offers=True)
     follow_the_step(cage, way)
     reaper("--once", "-c", config, command=later(2 * 86400), check=True)
@@ -46,7 +46,7 @@ def test_a_lock_with_an_owner(scratch, name):
     with cage.holding(way.code, way.language, "unwatched"):
         config = try_the_step(cage, way, scratch)
         cage.crash()
-        cage.start_anew(way.launcher)
+        cage.start_anew(way)
         cage.crash()
         reaper("--once", "-c", config, check=True)
         assert cage.try_again()
@@ -58,7 +58,7 @@ def test_a_lock_that_names_nobody(scratch, daemon, name):
     way, cage = WAYS[name], Cage(scratch, has_a_daemon=False)
     with cage.holding(way.code, way.language, "unwatched"):
         running = daemon("-c", try_the_step(cage, way, scratch))
-        cage.start_anew(AS_CRON_DOES)
+        cage.start_anew(way._replace(launcher=AS_CRON_DOES))
         running.keeps(cage.lock, "owner-alive", 0)
         cage.crash(spared=[running.process.pid])
         gone(cage.lock)
@@ -70,7 +70,7 @@ def test_a_program_that_becomes_a_daemon(scratch, daemon):
     way, cage = WAYS[BECOMES_A_DAEMON], Cage(scratch, has_a_daemon=False)
     with cage.holding(way.code, way.language, "unwatched"):
         running = daemon("-w", cage.lock.parent)
-        cage.start_anew(way.launcher)
+        cage.start_anew(way)
         running.keeps(cage.lock, "children-running", 0)
         follow_the_step(cage, way)
         reaper("--once", "-c", suggested(cage.lock.parent, scratch / "r.yaml", with_the_offers=True), check=True)

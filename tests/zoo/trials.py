@@ -120,12 +120,12 @@ class Cage:
         self._started.append(subprocess.Popen(["sh", "-c", launcher], env=environment, start_new_session=True, **QUIET))
         return self._started[-1]
 
-    def start_anew(self, launcher):
+    def start_anew(self, way):
         """Returns once the work runs, and will go on."""
         put(self._log)
-        self.launch(launcher)
+        self.launch(way.launcher)
         until(self.runs)
-        if "echo $! > $L" in self.job.read_text():  # it writes its lock after it has started the work
+        if way.locks_late:
             until(lambda: self.lock.exists() and self.lock.read_text())
 
     def crash(self, spared=()):
@@ -190,7 +190,7 @@ def trial(cage, way, what, watcher, pause, helpers):
             ["sh", "-c", CROWD, str(helpers)], **QUIET | {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         )
         crowd.stdout.readline()
-        cage.start_anew(way.launcher)
+        cage.start_anew(way)
         crowd.stdin.close()
         crowd.stdout.close()
         crowd.wait()

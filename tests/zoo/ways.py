@@ -24,6 +24,7 @@ class Way(NamedTuple):
     also_in_the_guest: bool = False
     needs_the_events: bool = False  # or it may run twice, as "What remains" in docs/safety.md says
     names_nobody: bool = False
+    locks_late: bool = False  # it writes its lock after it has started the work
 
 
 def pid_file(work="$W", **options):
@@ -58,7 +59,7 @@ WAYS = {
     "pid file, exec": pid_file("exec $W"),
     "pid file, trap": Way("[ -e $L ] && exit; echo $$ > $L; trap 'rm -f $L' EXIT; $W", "bash"),
     "pid file, in a subshell": Way("[ -e $L ] && exit; ( echo $$ > $L; $W; rm $L ) &"),
-    "pid file, of the child": Way("[ -e $L ] && exit; $W & echo $! > $L; wait; rm $L"),
+    "pid file, of the child": Way("[ -e $L ] && exit; $W & echo $! > $L; wait; rm $L", locks_late=True),
     "pid file, kill -0": Way("kill -0 $(cat $L) && exit; echo $$ > $L; $W; rm $L"),
     "pid file, host and heartbeat": Way(
         "[ -e $L ] && exit; echo $(hostname):$$ > $L; $W & while kill -0 $!; do touch $L; sleep .02; done; rm $L",
