@@ -39,10 +39,6 @@ def _unknown(detail: str, live_pid: int | None = None) -> Owner:
     return Owner(State.UNKNOWN, Reason.OWNER_UNKNOWN, detail, live_pid, host_up=True)
 
 
-def _stand_in(pid: int, detail: str, survivors: Sequence[int] = ()) -> Owner:
-    return Owner(State.ALIVE, Reason.OWNER_ALIVE, detail, pid, survivors=tuple(survivors))
-
-
 def _left_running(pids: Sequence[int], doubt: str = "") -> str:
     names = processes.describe(pids)
     if doubt and pids[1:]:
@@ -116,6 +112,11 @@ class Owners:
             is_stopped=process.is_stopped,
             is_a_worker=process.is_a_worker,
         )
+
+    def _stand_in(self, pid: int, detail: str, survivors: Sequence[int] = ()) -> Owner:
+        """The owner has exited, and this process holds the lock in its place."""
+        is_stopped = self._look(survivors[0] if survivors else pid).is_stopped
+        return Owner(State.ALIVE, Reason.OWNER_ALIVE, detail, pid, survivors=tuple(survivors), is_stopped=is_stopped)
 
     def of(self, contents: Contents, pin: Pin, rule: Rule, sharing: Sharing, known: Known) -> Owner:
         host = canonical_host(contents.host) if contents.host else None
@@ -241,7 +242,7 @@ class Owners:
         # The kernel reuses no PID while a group of that number has members.
         member = processes.group_member(contents.group) if contents.group and group_is_its_own else None
         if member:
-            return _stand_in(member, _left_running([member]), [member])
+            return self._stand_in(member, _left_running([member]), [member])
         if member == 0:
             return _unknown("it has exited, but its process group has members that the reaper cannot see")
         if any(self._look(each.pid).presence is Presence.UNKNOWN for each in contents.helpers):
@@ -250,14 +251,13 @@ class Owners:
             pid = contents.keeper.pid
             rest = [] if contents.ignores_children else processes.children_of(pid)
             rest = [each for each in rest if processes.look(each).presence is Presence.RUNNING]
-            return _stand_in(
+            return self._stand_in(
                 pid, _left_running(rest) if rest else f"it has exited, and its keeper {pid} has the lock", rest
             )
         # What the wrapper has adopted does not look like an orphan, so the search for children would miss it.
         if contents.wrapper and self._may_be(contents.wrapper.pid, contents.wrapper):
             pid = contents.wrapper.pid
-            ending = _stand_in(pid, f"it has exited, and its wrapper {pid} has yet to end the rest of the job")
-            return ending._replace(is_stopped=self._look(pid).is_stopped)
+            return self._stand_in(pid, f"it has exited, and its wrapper {pid} has yet to end the rest of the job")
         return None
 
     def _may_be(self, pid: int, helper: Helper) -> bool:
@@ -283,7 +283,7 @@ class Owners:
                 return maybe if mounts.may_reach(outer, self._directory.origin) else maybe._replace(doubt=POSSIBLY)
         for outer in self._survivors_in_containers(contents):
             if _may_share_namespace(outer, contents) and self._look(outer).presence is not Presence.EXITED:
-                return _stand_in(outer, f"it has exited, but process {outer} of its job runs on in a container")
+                return self._stand_in(outer, f"it has exited, but process {outer} of its job runs on in a container")
         return None
 
     def _survivors_in_containers(self, contents: Contents) -> Iterator[int]:

@@ -116,7 +116,8 @@ def who_lives(judgement: Judgement) -> str:
     if owner.survivors and pid:
         return f"process {pid} has exited, but {owner.detail}"
     if owner.is_stopped:
-        return f"{owner_name(judgement)} is stopped"
+        who = owner_name(judgement) if owner.live_pid == pid else f"process {owner.live_pid}, which holds it,"
+        return f"{who} is stopped"
     return f"{owner_name(judgement)}: {owner.detail}" if owner.detail else f"{owner_name(judgement)} is alive"
 
 

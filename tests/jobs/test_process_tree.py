@@ -71,6 +71,11 @@ def lose_the_keeper_and_the_main_process(wrapper, keeper, job):
     end(keeper, job)
 
 
+def names_the_stopped_holder(lock, pid):
+    said = under(lock, "--", "true", command=later(2 * 3600)).stderr
+    return f"process {pid}, which holds it, is stopped" in said and f"`kill -CONT {pid}`" in said
+
+
 @pytest.mark.host
 @pytest.mark.parametrize("script", [f"{WORK}; :", *ESCAPES])
 def test_the_lock_stays_until_the_wrapper_has_ended_the_job_of_a_dead_keeper(lock, start, script):
@@ -78,7 +83,7 @@ def test_the_lock_stays_until_the_wrapper_has_ended_the_job_of_a_dead_keeper(loc
     lose_the_keeper_and_the_main_process(wrapper.pid, said["keeper_pid"], said["pid"])
     assert is_busy(lock)
     assert sweep(lock.parent)["job.lock"] == "kept owner-alive"
-    assert f"`kill -CONT {wrapper.pid}`" in under(lock, "--", "true", command=later(2 * 3600)).stderr
+    assert names_the_stopped_holder(lock, wrapper.pid)
     kill(wrapper.pid, signal.SIGCONT)
     assert (wrapper.wait(20), is_running(wrapper.said)) == (125, False)
     assert not is_busy(lock)
@@ -93,10 +98,20 @@ def test_so_it_does_if_the_wrapper_is_the_first_process_of_a_container(lock, spa
     (keeper,) = filter(children_of, children_of(wrapper))
     lose_the_keeper_and_the_main_process(wrapper, keeper, *children_of(keeper))
     assert sweep(lock.parent) == {"job.lock": "kept owner-alive"}
+    assert names_the_stopped_holder(lock, wrapper)
     # A later container may get the same namespace number, and has a first process too.
     said = json.loads(lock.read_text())
     lock.write_text(json.dumps(said | {"wrapper_start_ticks": said["wrapper_start_ticks"] - 1}))
     assert sweep(lock.parent) == {"job.lock": "reaped owner-exited"}
+
+
+@pytest.mark.host
+def test_a_stopped_keeper_is_named(lock, spawn):
+    keeper = spawn().pid
+    kill(keeper, signal.SIGSTOP)
+    until(lambda: stat_of(keeper)[0] == "T")
+    put(lock, json.dumps({"pid": dead_pid(), "keeper_pid": keeper}))
+    assert names_the_stopped_holder(lock, keeper)
 
 
 @pytest.mark.host
