@@ -219,5 +219,10 @@ class _StandIn:
         return {pid for pid in members if tree.our_number(pid, b"NSpid") not in ours}
 
     def _kill_the_job(self) -> None:
-        while tree.send(signal.SIGKILL, self._the_job()):
-            time.sleep(0.01)
+        """A search misses the child of a process that forks and exits meanwhile, but the next one has a new zombie."""
+        found_dead = None
+        while (job := self._the_job()) != found_dead:
+            if tree.send(signal.SIGKILL, job):
+                time.sleep(0.01)
+            else:
+                found_dead = job

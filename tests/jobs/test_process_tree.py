@@ -16,6 +16,7 @@ from support import (
     later,
     put,
     reaper,
+    run,
     start_ticks,
     sweep,
     under,
@@ -121,6 +122,17 @@ def test_a_later_process_with_a_helpers_pid_does_not_keep_the_lock(lock, spawn, 
     for ticks, outcome in ((start_ticks(other), "kept owner-alive"), (start_ticks(other) - 1, "reaped owner-exited")):
         put(lock, json.dumps({"pid": dead_pid(), f"{helper}_pid": other, f"{helper}_start_ticks": ticks}))
         assert sweep(lock.parent) == {"job.lock": outcome}
+
+
+def test_the_wrapper_kills_a_process_that_forks_and_exits_while_it_is_looked_for(lock, start, scratch):
+    """Each of its generations has the flock, which is therefore free only when the last has gone."""
+    hops = "$| = 1; print qq($$\\n); fork and exit for 1 .. 500; sleep 600"
+    for _ in range(5):  # a single search does not always miss it
+        wrapper = start(f"flock {scratch}/witness perl -e '{hops}'; sleep 600")
+        kill(json.loads(lock.read_text())["keeper_pid"])
+        assert wrapper.wait(60) == 125
+        assert run("flock", "--nonblock", scratch / "witness", "true").returncode == 0
+        lock.unlink()
 
 
 def test_a_child_that_the_wrapper_inherited_is_not_the_jobs(lock, spawn):
