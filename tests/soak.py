@@ -17,7 +17,7 @@ from collections import Counter
 from pathlib import Path
 
 from support import REAPER, ROOT, hide_the_machines_run, logged_reaps, put, reaper, until
-from support.processes import DIES_WITH_ITS_PARENT
+from support.processes import start_to_die_with_us
 from zoo.ways import WAYS
 
 LAYOUTS, LOCKS_PER_LAYOUT, JOBS_PER_LOCK, DAEMONS = ("pid", "dir", "metadata"), 16, 2, 3
@@ -41,9 +41,7 @@ def zoo_jobs(scratch, locks):
     for way in ZOO_WAYS:
         lock = locks / f"zoo-{way.replace(' ', '-')}.lock"
         environment = os.environ | {"L": str(lock), "W": f"perl {work} {lock} {scratch}"}
-        yield subprocess.Popen(
-            [*DIES_WITH_ITS_PARENT, "sh", "-c", loop, WAYS[way].code], env=environment, stderr=subprocess.DEVNULL
-        )
+        yield start_to_die_with_us(["sh", "-c", loop, WAYS[way].code], env=environment, stderr=subprocess.DEVNULL)
 
 
 def status_of(locks):
@@ -60,10 +58,10 @@ def soak(scratch, recoveries):
     code = shutil.copytree(ROOT / "reaper", scratch / "code/reaper").parent
 
     def start(*flags):
-        command = [*DIES_WITH_ITS_PARENT, *REAPER, "-w", locks, "--shared", "false", *flags]
+        command = [*REAPER, "-w", locks, "--shared", "false", *flags]
         logs.append(scratch / f"daemon-{len(logs)}.log")
         with logs[-1].open("a") as log:
-            daemon = subprocess.Popen(command, stderr=log, stdout=log, env=logging_to_stderr, cwd=code)
+            daemon = start_to_die_with_us(command, stderr=log, stdout=log, env=logging_to_stderr, cwd=code)
         daemon.log = logs[-1]
         return daemon
 
@@ -71,10 +69,10 @@ def soak(scratch, recoveries):
         assert daemon.poll() == expected, f"a daemon exited {daemon.poll()}: {daemon.log.read_text()[-3000:]}"
 
     subprocess.run(["gcc", "-O", "-o", scratch / "contender", ROOT / "tests/support/contender.c"], check=True)
-    contender = [*DIES_WITH_ITS_PARENT, scratch / "contender"]
     daemons = [start("--interval", "1s") for _ in range(DAEMONS)]
     contests = [f"{kind}:{locks}/{kind}-{number}.lock" for kind in LAYOUTS for number in range(LOCKS_PER_LAYOUT)]
-    jobs = [subprocess.Popen([*contender, scratch, "0.02", *contests * JOBS_PER_LOCK]), *zoo_jobs(scratch, locks)]
+    contender = start_to_die_with_us([scratch / "contender", scratch, "0.02", *contests * JOBS_PER_LOCK])
+    jobs = [contender, *zoo_jobs(scratch, locks)]
     done, thaw_at, began = Counter(), {}, time.monotonic()
     try:
         with witness.open() as news:

@@ -8,11 +8,23 @@ import contextlib
 import ctypes
 import os
 import signal
+import subprocess
 from pathlib import Path
 
-PR_SET_CHILD_SUBREAPER = 36
+PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER = 1, 36
 PIDFD_SEND_SIGNAL = 424  # by number, since some builds of Python lack it
-DIES_WITH_ITS_PARENT = ["setpriv", "--pdeathsig", "KILL"]
+
+
+def start_to_die_with_us(command, **options):
+    """The signal is asked for before the exec. setpriv could be orphaned or stopped before it had asked."""
+    parent, prctl = os.getpid(), ctypes.CDLL(None).prctl
+
+    def ask_for_the_signal():
+        prctl(PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
+        if os.getppid() != parent:
+            os._exit(1)
+
+    return subprocess.Popen(command, preexec_fn=ask_for_the_signal, **options)
 
 
 def adopt_orphans():

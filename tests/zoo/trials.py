@@ -14,7 +14,7 @@ import time
 from pathlib import Path
 
 from support import IN_GUEST, REAPER, ROOT, is_running, put, until
-from support.processes import DIES_WITH_ITS_PARENT, children_of, end_descendants, kill, parent_of
+from support.processes import children_of, end_descendants, kill, parent_of, start_to_die_with_us
 
 SIGNALS = [f"{name} {target}" for target in ("owner", "child", "group") for name in ("TERM", "KILL")]
 WATCHERS = ("unwatched", "daemon", "--once")
@@ -83,8 +83,8 @@ class Cage:
             subprocess.run(["systemctl", "restart", "reaper"], check=True)
         else:
             with put(scratch / "daemon.log").open("a") as log:
-                command = [*DIES_WITH_ITS_PARENT, *REAPER, "-c", self._watched.with_suffix(".yaml")]
-                self._daemon = subprocess.Popen(command, **QUIET | {"stderr": log}, env=WITHOUT_JOURNAL)
+                command = [*REAPER, "-c", self._watched.with_suffix(".yaml")]
+                self._daemon = start_to_die_with_us(command, **QUIET | {"stderr": log}, env=WITHOUT_JOURNAL)
             self._earlier.add(self._daemon.pid)
         canary = put(self._watched / "canary.lock", f"pid=4194000\nboot_id={'1' * 32}")
         until(lambda: not canary.exists())
