@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import errno
 import os
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from enum import Enum
@@ -179,10 +180,27 @@ def command_of(pid: int) -> list[str]:
     return line.removesuffix("\0").split("\0") if line else []
 
 
+def reaper_arguments(pid: int) -> list[str] | None:
+    """Return what follows `python [options] .../reaper` or `python -m reaper`, or None for any other process."""
+    program, *words = command_of(pid) or [""]
+    if "python" not in os.path.basename(program):
+        return None
+    while words and words[0].startswith("-"):
+        option = words.pop(0)
+        # Python's short options can be joined, as in `-Iu`. Only these four take a value.
+        with_a_value = re.fullmatch(r"(?s)-[A-Za-z]*?([cmWX])(.*)", option)
+        if with_a_value is None:
+            continue
+        letter, value = with_a_value.groups()
+        if not value and words:
+            value = words.pop(0)
+        if letter in "cm":
+            return words if (letter, value) == ("m", "reaper") else None
+    return words[1:] if words and os.path.basename(words[0]) == "reaper" else None
+
+
 def is_a_reaper(pid: int) -> bool:
-    """Any of its commands, as in `python -I /usr/bin/reaper` or `python -m reaper`."""
-    program, *arguments = command_of(pid) or [""]
-    return "python" in os.path.basename(program) and "reaper" in map(os.path.basename, arguments[:3])
+    return reaper_arguments(pid) is not None
 
 
 def is_detached(pid: int) -> bool:
