@@ -9,7 +9,7 @@ UNITS := reaper.service reaper@.service reaper-once.service reaper-once.timer
 NEED := packaging/need-packages
 COMMITS := 6786e26 b874ff9
 RELEASES := $(patsubst %,build/releases/%/ready,$(COMMITS))
-ZOO_PACKAGES := php-cli perl sudo cron
+ZOO_PACKAGES := php-cli perl sudo cron openssh-client daemonize screen
 PROGRAMS_ROOT ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/lock-reaper/programs-$(firstword $(shell cksum tests/programs/build-root))
 OLDEST_PYTHON := 3.9
 NEWEST_PYTHON := 3.15
@@ -90,7 +90,7 @@ demo: $(VENV)/ready
 	@PATH="$(CURDIR)/$(VENV)/bin:$$PATH" docs/examples/demo.sh
 
 test-tools: $(VENV)/ready build/vendor/ready $(RELEASES) build/promtool/usr/bin/promtool build/sshd/usr/sbin/sshd
-	$(NEED) php-cli php-symfony-console systemd git procps python3-psutil python3-yaml python3-systemd groff-base btrfs-progs gpg-agent gpgconf openssh-client libwrap0 curl moreutils $(ZOO_PACKAGES)
+	$(NEED) php-cli php-symfony-console systemd git procps python3-psutil python3-yaml python3-systemd groff-base btrfs-progs gpg-agent gpgconf dirmngr dbus-daemon tini libwrap0 curl moreutils $(ZOO_PACKAGES)
 	$(TEST_PYTHON) -m compileall -q reaper # or under PYTHONDONTWRITEBYTECODE, each run of the reaper would compile it
 
 # Seen from the machine, the workers' own hosts are containers, so the two kinds of test cannot run side by side.

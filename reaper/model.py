@@ -170,6 +170,7 @@ class Contents(NamedTuple):
     start_ticks: int | None = None
     started_by_tick: int | None = None  # an inexact start: the owner began no later than this
     pid_namespace: int | None = None
+    audit_session: int | None = None
     machine_id: str | None = None
     group: int | None = None  # a process group whose members all count as the owner
     keeper: Helper | None = None  # it will release the lock
@@ -232,6 +233,7 @@ class Owner(NamedTuple):
     job: Job | None = None
     survivors: tuple[int, ...] = ()  # the processes that keep the lock in place of its owner
     doubt: str = ""  # if it is a guess that they are of its job
+    has_no_other_survivors: bool = False
     outlived: Job | None = None  # the owner that they have outlived, if it was seen alive
     has_ended: bool = False  # its whole job has, but may have meant the lock to stay
     is_stopped: bool = False  # as by Ctrl-Z

@@ -27,7 +27,7 @@ from support import (
     stays,
     until,
 )
-from support.processes import adopt_orphans, children_of, end_descendants
+from support.processes import adopt_orphans, children_and_orphans, end_descendants
 
 SPY = [sys.executable, ROOT / "tests/support/spy/reaper"]
 pytest_plugins = [] if IN_GUEST else ["support.own_hosts"]
@@ -94,7 +94,7 @@ def pytest_sessionfinish(session):
 @pytest.fixture
 def scratch(monkeypatch):
     """Unlike tmp_path, other users can reach it. All that the test started is ended before it is removed."""
-    path, earlier = Path(tempfile.mkdtemp(prefix="reaper-test-")), children_of(os.getpid())
+    path, earlier = Path(tempfile.mkdtemp(prefix="reaper-test-")), children_and_orphans()
     path.chmod(0o755)
     state = Path(tempfile.mkdtemp(prefix="reaper-state-"))
     state.chmod(0o1777)

@@ -16,6 +16,7 @@ PID = r"(?P<pid>[0-9]{1,10})"
 # Has a letter, so that a half-overwritten PID is no host, and does not start like a date.
 HOST = r"(?P<host>(?![0-9]{4}-[0-9]{2}-)(?=[0-9_.-]*[A-Za-z])[A-Za-z0-9_][A-Za-z0-9_.-]{0,252})"
 _FILE = Kind.FILE
+_YEAR_2001 = 1e9
 
 
 class Entry(NamedTuple):
@@ -117,6 +118,15 @@ def as_boot_id(text: str) -> str:
     if not re.fullmatch("[0-9a-f]{32}", digits):
         raise ValueError(f"{text[:40]!r} is not a boot id")
     return digits
+
+
+def as_start(text: str) -> float | None:
+    """When a lock was taken. That is only ever shown, so a bad time is no reason to refuse the lock."""
+    try:
+        started = as_time(text)
+    except ValueError:
+        return None
+    return started if started and started > _YEAR_2001 else None  # programs write year 1, 1601 or 1970 for "not set"
 
 
 def as_time(text: str) -> float | None:

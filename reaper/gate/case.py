@@ -64,7 +64,7 @@ class Batch:
         pids = [each.pid for each in meanings if isinstance(each, Contents) and each.pid]
         # Until a wrapper exits it hides the job's orphans, so it too is looked at before the search for them.
         pids += [case.contents.wrapper.pid for case in self.cases if case.contents.wrapper]
-        return Owners(self.directory, pids, [case.seen.job for case in self.cases if case.seen.job])
+        return Owners(self.directory, pids, self.site.skew)
 
     @cached_property
     def is_gits(self) -> bool:

@@ -64,11 +64,22 @@ def _ttl_is_over(case: Case, grounds: TtlIsOver) -> Verdict:
         return keep(owner.reason, due=ttl - case.quiet)
     if grounds.since_outage < ttl:
         return keep(Reason.SETTLING, due=ttl - grounds.since_outage)
-    if owner.state is State.ALIVE and case.spares_a_live_owner:
+    if (owner.state is State.ALIVE or owner.live_pid) and case.spares_a_live_owner:
         return keep(Reason.OVERDUE)
     if owner.host_up and case.rule.if_alive == "keep":  # that host's reaper can tell if the owner lives
         return keep(Reason.OVERDUE)
+    if time_left := _time_left_by_its_hosts_beacon(case, ttl):
+        return keep(Reason.OVERDUE, due=time_left)
     return go(Reason.EXPIRED)
+
+
+def _time_left_by_its_hosts_beacon(case: Case, ttl: float) -> float:
+    """A job can outlive its heartbeat. While its host's reaper shows life and leaves the lock, it has done so."""
+    contents = case.contents
+    if not contents.outlives_ttl or contents.boot_id in (None, machine.boot_id()) or case.site.now is None:
+        return 0.0
+    touched = case.sharing.beacon_times.get(contents.boot_id)
+    return 0.0 if touched is None else max(touched + ttl - case.site.now, 0.0)
 
 
 def _is_stale(case: Case) -> Verdict:

@@ -16,14 +16,15 @@ from contextlib import suppress
 
 from reaper.jobs import tree
 from reaper.jobs.lease import BEAT, Lease
-from reaper.linux import machine, processes, snapshots
+from reaper.linux import machine, processes
 from reaper.linux.directory import Directory
-from reaper.model import Contents, Job
-from reaper.proofs.children import Children, DeadOwner
+from reaper.model import Job
+from reaper.proofs import children
+from reaper.proofs.agents import GUARD_CODE
 
 _AS_A_CHILD = 'read dismissed || exec "$@" </dev/null'
 _AS_AN_ORPHAN = 'exec 3<&0; { read dismissed <&3 || exec "$@"; } &'  # a program may wait for all of its children
-_PYTHON = "import sys; sys.path.insert(0, sys.argv[1]); from reaper.jobs.guard import stand_in; stand_in(*sys.argv[2:])"
+_PYTHON = f"import sys; sys.path.insert(0, sys.argv[1]); {GUARD_CODE}; stand_in(*sys.argv[2:])"
 _pipes: set[int] = set()
 # A child that another thread forks meanwhile would keep our pipes open, and Popen would wait for it.
 _no_forks = threading.RLock()
@@ -91,11 +92,9 @@ def stand_in(path: str, ttl: str, content: str, *owner: str) -> None:
         with suppress(OSError), Directory.open(parent) as directory:  # an outage may pass
             if not lease.beat(directory, touch=False):
                 return
-            with snapshots.pin(directory.fd, name, snapshots.any_links) as pin:
-                exiting = processes.look(job.pid).start_ticks == job.start_ticks  # its pipe closes before it is gone
-                dead = DeadOwner(job.pid, Contents("metadata"), pin, is_reused=False, job=job)
-                if not exiting and not Children().of(dead).pids:
-                    return
+            exiting = processes.look(job.pid).start_ticks == job.start_ticks  # its pipe closes before it is gone
+            if not exiting and not children.left_by(job, name):
+                return
             if not exiting:
                 lease.beat(directory, touch=True)
         if not os.path.lexists(parent):

@@ -23,7 +23,7 @@ from reaper.jobs.guard import Guard
 from reaper.jobs.lease import Lease
 from reaper.jobs.turn import Terms, Turn
 from reaper.linux import machine, processes
-from reaper.proofs.children import Children
+from reaper.proofs import children
 from reaper.report import journal
 from reaper.report.journal import Event
 
@@ -108,7 +108,7 @@ class Held:
     def _has_orphans(self) -> bool:
         """At any exception, subprocess.run kills the shell that it started, and not that shell's command."""
         block = processes.job_of(os.getpid(), self._first_tick) if machine.proc_is_ours() else None
-        return block is not None and bool(Children().left_by(block, is_reused=True) - {os.getpid()})
+        return block is not None and bool(children.left_by(block, os.path.basename(self._key)))
 
     def _has_children(self) -> bool:
         for pid in tree.members():

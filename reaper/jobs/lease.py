@@ -15,7 +15,7 @@ from reaper.background import Call
 from reaper.formats import protection
 from reaper.gate import removing
 from reaper.jobs.errors import LockBusy, LockError
-from reaper.linux import machine, snapshots
+from reaper.linux import machine, processes, snapshots
 from reaper.linux.directory import Directory
 from reaper.own_files import tokens, writing
 from reaper.report.wording import cause
@@ -75,6 +75,7 @@ class Lease:
             "host": machine.host_name(),
             "boot_id": machine.boot_id(),
             "pid_namespace": machine.pid_namespace(),
+            "audit_session": processes.audit_session_of("self"),
             "ttl": self.ttl,
             "if_alive": "keep",
             "started": round(time.time(), 3),

@@ -19,7 +19,7 @@ from reaper.jobs.channel import Channel, News
 from reaper.jobs.keeper import FAILED, LOSS_GRACE, TIMED_OUT, Keeper, Plan
 from reaper.jobs.remains import Remains
 from reaper.jobs.witness import Witness
-from reaper.linux import machine, processes
+from reaper.linux import adoption, machine, processes
 from reaper.linux.processes import Presence
 from reaper.model import Helper
 from reaper.report import journal
@@ -43,6 +43,8 @@ def run(plan: Plan) -> int:
         pass  # or our pipes would stand in for the standard streams that the caller closed
     os.close(fd)
     strangers = tree.members()  # as after `helper & exec reaper run`
+    if os.path.lexists(plan.lock):  # it may have to be judged, and the answer cannot be had once we adopt orphans
+        adoption.our_subreaper()
     tree.adopt_orphans()  # in case the keeper dies
     channel, wrapper = Channel(), Helper(os.getpid(), processes.start_ticks("self"))
 

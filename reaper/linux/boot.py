@@ -12,7 +12,9 @@ import time
 from functools import cache
 from typing import NamedTuple
 
-from reaper.linux import machine, processes
+from reaper.linux import machine, mounts, processes
+
+RESOLUTION = 0.03  # start ticks and file times are each a little coarse
 
 
 class Boot(NamedTuple):
@@ -34,10 +36,17 @@ def earliest(now: float) -> Boot:
     return Boot(min(began, _began_when_first_asked(), mounted) + behind, mounted + behind)
 
 
-def started_before(ticks: int, moment: float) -> bool:
-    """Whether a process with these start ticks surely began before that moment, by our own clock."""
-    latest = max(time.time() - machine.uptime(), _began_when_first_asked(), _oldest_stamp())
-    return _oldest_stamp() > -math.inf and latest + ticks / processes.TICKS_PER_SECOND < moment
+def start_time(ticks: int) -> float:
+    """When a process with these start ticks began, if the clock has not been stepped since."""
+    return time.time() - machine.uptime() + ticks / processes.TICKS_PER_SECOND
+
+
+def latest_start_time(ticks: int) -> float:
+    """The latest that our clock can have shown when it began, however it has been stepped since."""
+    if _oldest_stamp() == -math.inf:
+        return math.inf
+    latest_boot = max(time.time() - machine.uptime(), _began_when_first_asked(), _oldest_stamp())
+    return latest_boot + ticks / processes.TICKS_PER_SECOND
 
 
 @cache
@@ -48,9 +57,18 @@ def _began_when_first_asked() -> float:
 @cache
 def _oldest_stamp() -> float:
     try:
-        return min(time.time(), *(os.stat(path).st_ctime for path in ("/sys", "/proc", "/dev/null")))
+        # A container that shares the host's PIDs has mounts of its own, which may be younger than a step.
+        root = "" if _has_the_root_of_init() else "/proc/1/root"
+        return min(time.time(), *(os.stat(root + path).st_ctime for path in ("/sys", "/proc", "/dev/null")))
     except OSError:
         return -math.inf  # the missing one may be the oldest, so the clock proves nothing
+
+
+def _has_the_root_of_init() -> bool:
+    if not machine.sees_all_processes():
+        return True
+    ours, inits = (mounts.origin("/", mounts.table(pid).values()) for pid in ("self", 1))
+    return ours == inits
 
 
 @cache

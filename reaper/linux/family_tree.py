@@ -15,7 +15,7 @@ from typing import Protocol
 from weakref import WeakSet
 
 from reaper.linux import machine, processes
-from reaper.linux.process_events import EXIT, FORK, SETSID, Subscription
+from reaper.linux.process_events import EXEC, EXIT, FORK, SETSID, Subscription
 
 REMEMBERED = 4096  # of the processes that have ended, at least so many, and at most twice that
 
@@ -31,9 +31,8 @@ class Node:
     leads_a_session = False
     earlier: Node | None = None  # the last process with its PID
     on_exit: frozenset[Callable[[], None]] = frozenset()
-    # What is left of any forgotten ancestors between it and `parent`.
-    is_below_a_session = False
-    ancestor_quit = inf
+    last_exec = -inf
+    has_forgotten_ancestors = False  # between it and `parent`
 
     def __init__(self, pid: int, parent: Node | None, born: float) -> None:
         self.pid, self.parent, self.born = pid, parent, born
@@ -41,11 +40,6 @@ class Node:
     @property
     def was_killed(self) -> bool:
         return self.status is not None and os.WIFSIGNALED(self.status)
-
-    @property
-    def quit(self) -> float:
-        """When it exited by itself."""
-        return inf if self.status is None or self.was_killed else self.died
 
 
 class Interest(Protocol):
@@ -60,6 +54,8 @@ class Tree:
         self.events = events
         self.interests: WeakSet[Interest] = WeakSet()
         self.gaps = 0
+        self._began = time.monotonic_ns()
+        self._forgotten_until = -inf
         self._latest: dict[int, Node] = {}  # by PID
         self._ended: list[Node] = []
         self._ended_before: list[Node] = []
@@ -74,6 +70,10 @@ class Tree:
     def has_heard_of_every_birth(self) -> bool:
         """By the kernel's own count. It is also False if a process was born just now, or while we last began anew."""
         return machine.forks() - self._births == self._unheard_births
+
+    def may_have_forgotten(self, alive_at: float) -> bool:
+        """Of a process that was alive then, and that it does not know."""
+        return self._began < alive_at <= self._forgotten_until
 
     def note_gap(self) -> None:
         self._has_a_gap = True
@@ -97,6 +97,8 @@ class Tree:
                     self._note_fork(pid, third, fourth, when)
                 elif kind == EXIT:
                     self._note_exit(thread, pid, third, when)
+                elif kind == EXEC and pid in self._latest:
+                    self._latest[pid].last_exec = when
                 elif kind == SETSID:
                     self._living(pid, when).leads_a_session = True
             if len(self._ended) >= REMEMBERED:
@@ -176,6 +178,7 @@ class Tree:
             if node in needed:
                 self._ended_before.append(node)
                 continue
+            self._forgotten_until = max(self._forgotten_until, node.died)
             if self._latest.get(node.pid) is node:
                 del self._latest[node.pid]
             if node.children:
@@ -188,8 +191,7 @@ def _pass_on_the_children(node: Node) -> None:
     children = node.children or set()
     for child in children:
         child.parent = node.parent
-        child.is_below_a_session |= node.is_below_a_session or node.leads_a_session
-        child.ancestor_quit = min(child.ancestor_quit, node.ancestor_quit, node.quit)
+        child.has_forgotten_ancestors = True
     if node.parent and node.parent.children:
         node.parent.children.discard(node)
         node.parent.children |= children

@@ -97,6 +97,10 @@ def pid_max() -> int:
     return int(read("/proc/sys/kernel/pid_max"))
 
 
+def latest_pid() -> int:
+    return int(read("/proc/sys/kernel/ns_last_pid"))
+
+
 def forks() -> int:
     """Since boot."""
     return int(read("/proc/stat").partition(b"\nprocesses ")[2].partition(b"\n")[0])

@@ -1,4 +1,4 @@
-"""The kernel's word of every fork, setsid and exit on this host.
+"""The kernel's word of every fork, exec, setsid and exit on this host.
 
 It comes through a netlink socket, which leads to the kernel and to no network. linux/cn_proc.h has the layout.
 """
@@ -14,7 +14,7 @@ import time
 
 from reaper.linux import machine
 
-FORK, SETSID, EXIT = 0x1, 0x80, 0x80000000
+FORK, EXEC, SETSID, EXIT = 0x1, 0x2, 0x80, 0x80000000
 _ACKNOWLEDGED = 0x0
 _CONNECTOR, _PROCESSES, _LISTEN, _NLMSG_DONE = 11, 1, 1, 3
 _SO_RCVBUFFORCE, _BUFFER = 33, 16 * 2**20  # for some 40,000 events; it takes memory only while it fills

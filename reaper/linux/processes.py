@@ -12,6 +12,7 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from enum import Enum
+from functools import cache
 from typing import Literal, NamedTuple
 
 from reaper import compat
@@ -21,7 +22,9 @@ from reaper.model import Job
 
 TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
 NO_AUDIT_SESSION = 2**32 - 1
+_PF_FORKNOEXEC = 0x40
 _PF_KTHREAD = 0x200000
+_SYSTEM_DIRECTORIES = ("/usr/", "/bin/", "/sbin/", "/lib/", "/nix/store/", "/gnu/store/")
 _WEB_SERVERS = (b"php-fpm", b"php-cgi", b"apache2", b"httpd")
 
 
@@ -139,7 +142,7 @@ def job_of(pid: int, ticks: int) -> Job | None:
     return None if session is None or group is None else Job(pid, ticks, session, group, audit_session)
 
 
-def audit_session_of(pid: int) -> int:
+def audit_session_of(pid: int | Literal["self"]) -> int:
     try:
         return int(machine.read(f"/proc/{pid}/sessionid"))
     except (FileNotFoundError, ProcessLookupError, PermissionError):
@@ -161,14 +164,54 @@ def signals(pid: int, field: bytes) -> set[int]:
 
 def is_a_shell(pid: int) -> bool:
     """Raises PermissionError if we may not see what it runs."""
+    return _executable_of(pid) in _shells()
+
+
+@cache
+def _shells() -> set[str]:
     shells = [b"/bin/sh", b"/bin/bash"]
     with suppress(FileNotFoundError):
         shells += [line for line in machine.read("/etc/shells").splitlines() if line.startswith(b"/")]
+    return {os.path.realpath(os.fsdecode(shell)) for shell in shells}
+
+
+def _executable_of(pid: int) -> str:
     try:
-        program = os.readlink(b"/proc/%d/exe" % pid).removesuffix(b" (deleted)")  # as after an upgrade
+        return os.readlink(f"/proc/{pid}/exe").removesuffix(" (deleted)")  # as after an upgrade
     except (FileNotFoundError, ProcessLookupError):
-        return False
-    return program in map(os.path.realpath, shells)
+        return ""
+
+
+def installed_program_of(pid: int) -> str:
+    """Return the file name of its executable, if we may see it and it lies where the system's programs do.
+
+    Unlike a process's name, that cannot be borrowed by a script, a symlink, `exec -a` or a copy in /tmp.
+    """
+    try:
+        executable = _executable_of(pid)
+    except PermissionError:
+        return ""
+    return os.path.basename(executable) if executable.startswith(_SYSTEM_DIRECTORIES) else ""
+
+
+def is_a_copy_of(pid: int, parent: int) -> bool | None:
+    """Whether a process that has run no program since its fork has the memory of that parent. None if unknown."""
+    try:
+        name, fields = _name_and_stat(pid)
+        if not int(fields[6]) & _PF_FORKNOEXEC:
+            return None
+        parents_name, parents_fields = _name_and_stat(parent)
+    except (FileNotFoundError, ProcessLookupError, PermissionError, IndexError):
+        return None
+    stacks = _stack_address(fields), _stack_address(parents_fields)
+    if all(stacks):
+        return stacks[0] == stacks[1]
+    return True if name == parents_name else None
+
+
+def _stack_address(fields: list[bytes]) -> int:
+    """It is random at each exec, and a fork keeps it. It reads as 0 for another user's process."""
+    return int(fields[20].split()[5])
 
 
 def command_of(pid: int) -> list[str]:
@@ -203,12 +246,13 @@ def is_a_reaper(pid: int) -> bool:
     return reaper_arguments(pid) is not None
 
 
-def is_detached(pid: int) -> bool:
-    """Whether its standard input, output and error are all /dev/null, as daemon(3) leaves them."""
+def environment_variable(pid: int, name: str) -> str | None:
+    """As it was at the start. None if it was not set, is hidden, or has been overwritten by a process title."""
     try:
-        return all(os.readlink(f"/proc/{pid}/fd/{fd}") == os.devnull for fd in range(3))
-    except OSError:
-        return False
+        entries = os.fsdecode(machine.read(f"/proc/{pid}/environ")).split("\0")
+    except (FileNotFoundError, ProcessLookupError, PermissionError):
+        return None
+    return next((entry.partition("=")[2] for entry in entries if entry.startswith(f"{name}=")), None)
 
 
 def running_as(word: str) -> list[int]:
@@ -310,6 +354,14 @@ def descendants(roots: set[int]) -> set[int]:
     while children := {pid for pid, parent in parents.items() if parent and parent[0] in family} - family:
         family |= children
     return family
+
+
+def ancestors_of(pid: int) -> list[int]:
+    """Its parent comes first."""
+    ancestors = []
+    while pid := parent_of(pid):
+        ancestors.append(pid)
+    return ancestors
 
 
 def children_of(pid: int) -> list[int]:

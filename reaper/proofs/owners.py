@@ -11,16 +11,17 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from reaper import formats
 from reaper.compat import cached_property
-from reaper.linux import kernel_locks, machine, mounts, processes
+from reaper.linux import boot, kernel_locks, machine, mounts, processes
 from reaper.linux.directory import Directory
 from reaper.linux.process_table import TABLE
 from reaper.linux.processes import Presence, Process
 from reaper.linux.snapshots import Pin
 from reaper.model import NOBODY, POSSIBLY, Contents, Helper, Job, JobState, Owner, Reason, Rule, Snapshot, State
+from reaper.proofs.birth_order import LockClock
 from reaper.proofs.children import Children, DeadOwner
 from reaper.proofs.sharing import CLOCK_SLACK, Sharing, resembles
 from reaper.proofs.sightings import Sightings
-from reaper.text import canonical_host
+from reaper.text import canonical_host, duration
 
 if TYPE_CHECKING:
     from reaper.proofs.family import Family
@@ -31,7 +32,7 @@ class Known(NamedTuple):
 
     name: str
     job: Job | None
-    start_ticks: int | None
+    start_ticks: int | None  # of the process that an earlier visit identified as this very lock's owner
     family: Family | None
 
 
@@ -57,6 +58,7 @@ _ENDED = (Reason.OWNER_EXITED, Reason.PID_REUSED)
 _LEFT_BEHIND = NOBODY._replace(detail="its job finished, and left it behind", has_ended=True)
 _ENDED_UNSEEN = NOBODY._replace(detail="its job has ended, and no daemon saw whether it crashed", has_ended=True)
 _JUST_MADE = 1.0
+_START_UP = 90.0  # as long as systemd waits for a service
 _CONTAINED = _unknown(
     "this reaper runs in a container and cannot see the host's processes; if all jobs run in it, say `shared: false`"
 )
@@ -65,11 +67,11 @@ _CONTAINED = _unknown(
 class Owners:
     """Answers for locks that were all read before it was made. What it learns says nothing about a later lock."""
 
-    def __init__(self, directory: Directory, pids: Collection[int], jobs: Collection[Job]) -> None:
-        """`jobs` are those of their owners that have been seen alive."""
+    def __init__(self, directory: Directory, pids: Collection[int], skew: float) -> None:
+        """`skew` is the directory's clock less ours."""
         self._directory = directory
         self._pids = pids  # that those locks name
-        self._jobs = jobs
+        self._skew = skew
         self._processes: dict[int, Process] = {}
         self._live_jobs: dict[int, Job | None] = {}
         self._sightings = Sightings(directory)
@@ -84,7 +86,7 @@ class Owners:
         for pid in self._pids:  # an owner that exits after the search must still count as alive
             for each in (pid, *self._nested.get(pid, ())):
                 self._look(each)
-        return Children([job for job in self._jobs if self._look(job.pid).presence is Presence.EXITED])
+        return Children(self._directory)
 
     @cached_property
     def _sees_all(self) -> bool:
@@ -123,7 +125,7 @@ class Owners:
         foreign = _foreign(host, sharing) if host and not sharing.is_this_host(host) else None
         if contents.pid is None:
             if program := formats.TABLE[contents.format].runs_as:
-                return self._of_program(program, pin.snapshot, rule, sharing)
+                return self._of_program(program, known.name, pin, rule, sharing)
             return foreign or NOBODY
         if contents.guard and not sharing.shared:
             with suppress(FileNotFoundError):
@@ -142,9 +144,9 @@ class Owners:
         if contents.boot_id and machine.boot_id() and not this_boot:
             owner = self._of_another_boot(contents.pid, contents, pin.snapshot, sharing)
         else:
-            owner = self._of_pid(contents.pid, contents, pin.snapshot, sharing, known.start_ticks)
+            owner = self._of_pid(contents.pid, contents, pin.snapshot, sharing, known)
         if owner.reason in _ENDED and rule.children == "wait" and not contents.ignores_children:
-            owner = self._of_children(contents.pid, contents, pin, owner, known)
+            owner = self._of_children(contents.pid, contents, pin, sharing, owner, known)
         if contents.job_state in (JobState.RUNNING, JobState.FINISHED) and owner.reason in _ENDED:
             owner = _LEFT_BEHIND if contents.job_state is JobState.FINISHED else _ENDED_UNSEEN
 
@@ -163,7 +165,7 @@ class Owners:
             return _EXITED
         return Owner(State.ALIVE, Reason.OWNER_ALIVE, f"it holds the kernel lock on {guard}", holder or None)
 
-    def _of_program(self, program: str, snapshot: Snapshot, rule: Rule, sharing: Sharing) -> Owner:
+    def _of_program(self, program: str, name: str, pin: Pin, rule: Rule, sharing: Sharing) -> Owner:
         if sharing.shared:
             return NOBODY._replace(detail=f"{program} may be at work on another host")
         if machine.in_container() and not sharing.declared_local:
@@ -172,29 +174,45 @@ class Owners:
             return _unknown(f"/proc hides other users' processes, and one of them may be {program}")
         if running := processes.running_as(program):
             return _unknown(f"process {processes.describe(running)} may have made it", running[0])
-        if time.time() - snapshot.changed < _JUST_MADE:  # its maker's `open` may not have returned yet
+        if time.time() - pin.snapshot.changed < _JUST_MADE:  # its maker's `open` may not have returned yet
             return _unknown("it has only just been made")
-        if rule.children == "wait" and (left := self._children.since(snapshot)):
+        if rule.children == "wait" and (left := self._children.since(name, pin, self._clock(sharing))):
             detail = f"no {program} is running, but it may have started {processes.describe(left)}"
             return _unknown(detail, left[0])._replace(survivors=tuple(left), doubt=POSSIBLY)
         return _EXITED
 
-    def _of_children(self, pid: int, contents: Contents, pin: Pin, gone: Owner, known: Known) -> Owner:
+    def _clock(self, sharing: Sharing) -> LockClock:
+        return LockClock(self._skew, self._directory.network, sharing.boot)
+
+    def _of_children(
+        self, pid: int, contents: Contents, pin: Pin, sharing: Sharing, gone: Owner, known: Known
+    ) -> Owner:
         if not self._proc_is_ours:
             return _unknown("it has exited, but /proc is another PID namespace's, so its children cannot be looked for")
         if known.job and known.family and known.family.is_surely_over() and not processes.group_exists(known.job.pid):
             return gone
         is_reused = gone.reason is Reason.PID_REUSED
         sightings = self._sightings.of(known.name, pin.snapshot, contents)
-        dead = DeadOwner(pid, contents, pin, is_reused, known.job, known.family, sightings)
-        found, doubt, job = self._children.of(dead)
+        clock = self._clock(sharing)
+        dead = DeadOwner(pid, known.name, contents, pin, clock, is_reused, known.job, known.family, sightings)
+        survivors = self._children.of(dead)
+        found = tuple(survivors.pids)
         if not found:
             return gone
-        if found == [0]:
-            return _unknown("it has exited, but its process group has members that the reaper cannot see")
-        running = Owner(State.ALIVE, Reason.CHILDREN_RUNNING, _left_running(found, doubt), found[0])
-        is_stopped = found[0] > 0 and processes.look(found[0]).is_stopped
-        return running._replace(survivors=tuple(found), doubt=doubt, outlived=job, is_stopped=is_stopped)
+        if survivors.are_hidden:
+            detail = f"it has exited, but the reaper cannot see whether {processes.describe(found)} is of its job"
+            return _unknown(f"{detail}, since /proc hides that")._replace(survivors=found, doubt=POSSIBLY)
+        return Owner(
+            State.ALIVE,
+            Reason.CHILDREN_RUNNING,
+            _left_running(found, survivors.doubt),
+            live_pid=found[0],
+            survivors=found,
+            doubt=survivors.doubt,
+            has_no_other_survivors=survivors.is_complete,
+            outlived=survivors.job,
+            is_stopped=processes.look(found[0]).is_stopped,
+        )
 
     def _of_another_boot(self, pid: int, contents: Contents, snapshot: Snapshot, sharing: Sharing) -> Owner:
         if sharing.before_boot(max(snapshot.modified, contents.heartbeat or 0)):
@@ -206,20 +224,16 @@ class Owners:
             return _CONTAINED
         return self._in_container(pid, contents, snapshot, sharing) or _REBOOTED
 
-    def _of_pid(
-        self, pid: int, contents: Contents, snapshot: Snapshot, sharing: Sharing, seen_ticks: int | None
-    ) -> Owner:
-        """`seen_ticks` are those of the process that an earlier visit identified as this very lock's owner."""
+    def _of_pid(self, pid: int, contents: Contents, snapshot: Snapshot, sharing: Sharing, known: Known) -> Owner:
+        seen_ticks = known.start_ticks
         namespace = contents.pid_namespace
         ours = namespace is not None and namespace == machine.pid_namespace()
         gone = _EXITED
         if ours or namespace is None:
             process = self._look(pid)
             if process.presence is Presence.RUNNING and not _is_no_job(process, contents, sharing):
-                if _may_have_written(pid, process, contents, snapshot, sharing, seen_ticks):
-                    if _is_bare_init(contents) and not sharing.declared_local:
-                        return _ANY_INIT
-                    return self._alive(pid)
+                if live := self._of_running(pid, contents, snapshot, sharing, known):
+                    return live
                 gone = _REUSED
             elif process.presence is Presence.UNKNOWN:
                 return _unknown("the kernel would not say whether that PID exists")
@@ -236,6 +250,35 @@ class Owners:
         if _is_bare_init(contents) and not sharing.declared_local:
             return _ANY_INIT
         return self._in_container(pid, contents, snapshot, sharing) or gone
+
+    def _of_running(
+        self, pid: int, contents: Contents, snapshot: Snapshot, sharing: Sharing, known: Known
+    ) -> Owner | None:
+        """None if the process that has the owner's PID is another."""
+        process = self._look(pid)
+        may_have_written = _may_have_written(pid, process, contents, snapshot, sharing, known.start_ticks)
+        ticks = process.start_ticks
+        only_the_clock_tells = known.start_ticks is None and contents.start_ticks is None
+        if only_the_clock_tells and ticks is not None and self._seems_younger(ticks, snapshot):
+            sightings = self._sightings.of(known.name, snapshot, contents)
+            if any(each.job and each.job.start_ticks == ticks for each in sightings):
+                may_have_written = True  # so the clock has been set since
+            elif may_have_written and not _fits_the_clock_at_boot(ticks, snapshot, sharing):
+                return self._after_a_clock_step(pid, ticks, snapshot)
+        if not may_have_written:
+            return None
+        if _is_bare_init(contents) and not sharing.declared_local:
+            return _ANY_INIT
+        return self._alive(pid)
+
+    def _seems_younger(self, ticks: int, lock: Snapshot) -> bool:
+        return boot.start_time(ticks) + self._skew > lock.changed + CLOCK_SLACK
+
+    def _after_a_clock_step(self, pid: int, ticks: int, lock: Snapshot) -> Owner:
+        later = duration(boot.start_time(ticks) + self._skew - lock.changed)
+        detail = f"process {processes.describe([pid])} has its PID and seems to have begun {later} after the lock"
+        owner = _unknown(f"{detail} was written, but the clock may have been set forward since", pid)
+        return owner._replace(doubt=POSSIBLY)
 
     def _survivor(self, contents: Contents, group_is_its_own: bool) -> Owner | None:
         """`reaper run` locks belong to the job's whole process group, to its keeper and to its wrapper."""
@@ -319,6 +362,14 @@ def _is_no_job(process: Process, contents: Contents, sharing: Sharing) -> bool:
 
 def _is_bare_init(contents: Contents) -> bool:
     return contents.pid == 1 and contents.pid_namespace is None and contents.start_ticks is None
+
+
+def _fits_the_clock_at_boot(ticks: int, lock: Snapshot, sharing: Sharing) -> bool:
+    """A service that began before the clock was first set has written its pid file just after its start."""
+    if sharing.boot is None:
+        return True
+    began = sharing.boot.began + ticks / processes.TICKS_PER_SECOND
+    return lock.changed - began < _START_UP
 
 
 def _may_share_namespace(pid: int, contents: Contents) -> bool:

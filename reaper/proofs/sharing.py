@@ -52,6 +52,7 @@ class Sharing(NamedTuple):
     name_cloned: bool  # another boot uses our host name here
     hosts_up: frozenset[str]
     boot: boot.Boot | None  # by the clock that stamps the locks
+    beacon_times: dict[str | None, float]  # by boot id, of the reapers that do more than observe
 
     def before_boot(self, moment: float) -> bool:
         return self.boot is not None and moment < self.boot.began - CLOCK_SLACK
@@ -143,4 +144,5 @@ class Hosts:
             name_cloned=any(self.is_ours(beacon) and beacon.is_another_boot for beacon in live),
             hosts_up=frozenset(beacon.host for beacon in live),
             boot=None if now is None else boot.earliest(now),
+            beacon_times={beacon.boot_id: beacon.snapshot.mtime for beacon in live if not beacon.only_observes},
         )

@@ -20,6 +20,7 @@ from reaper.model import OWN_PREFIX, Contents, Job, Snapshot
 _VERSION = 1
 OWNER = OWN_PREFIX + "pid."  # no lock has such a name
 UNKNOWN_START = 0
+MOST_KIN = 100  # a symlink holds 4,095 bytes
 OPEN_SHELF = os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW
 _NOT_OURS_TO_READ = (errno.ENOENT, errno.EACCES, errno.ELOOP, errno.ENOTDIR, errno.EINVAL)
 
@@ -27,6 +28,7 @@ _NOT_OURS_TO_READ = (errno.ENOENT, errno.EACCES, errno.ELOOP, errno.ENOTDIR, err
 class Stage(StrEnum):
     SEEN = "seen"  # the owner was seen alive, and `kin` are probably of its job
     OUTLIVED = "outlived"  # the daemon followed the job, and `kin` were all that was left of it
+    SUSPECTED = "suspected"  # nobody saw the owner, and all that was left of its job was among `kin`
     OVER = "over"
 
 
@@ -35,10 +37,11 @@ class Sighting(NamedTuple):
     job: Job | None
     kin: tuple[tuple[int, int], ...] = ()  # PIDs and start ticks
     is_sure: bool = True  # or the lock has been written since, perhaps by a later process with the same PID
+    audit_sessions: tuple[int, ...] = ()  # those of the suspected, which stand in the text in place of the job
 
     def spelled(self) -> str:
         kin = (number for each in self.kin for number in each)
-        return f"{self.stage};{' '.join(map(str, self.job or ()))};{' '.join(map(str, kin))};"
+        return f"{self.stage};{' '.join(map(str, self.job or self.audit_sessions))};{' '.join(map(str, kin))};"
 
 
 def subject(inode: int, changed: float, pid: int) -> str:
@@ -110,10 +113,17 @@ class Sightings:
         is_about_it = int(first) <= lock.changed if is_an_owners else int(first) == lock.inode
         if not is_about_it or int(pid) != contents.pid:
             return None
-        job, kin = _numbers(job_text), _numbers(kin_text)
-        if len(job) not in (0, len(Job._fields)) or not all(0 < pid < 2**31 for pid in (*job[:1], *kin[::2])):
+        job = _numbers(job_text)
+        kin = _numbers(kin_text)
+        sighting = Sighting(Stage(stage), None, tuple(zip(kin[::2], kin[1::2])))
+        if sighting.stage is Stage.SUSPECTED:
+            sighting = sighting._replace(audit_sessions=tuple(job))
+        elif len(job) == len(Job._fields) and 0 < job[0] < 2**31:
+            sighting = sighting._replace(job=Job(*job))
+        elif job:
             return None
-        sighting = Sighting(Stage(stage), Job(*job) if job else None, tuple(zip(kin[::2], kin[1::2])))
+        if not all(0 < pid < 2**31 for pid, _ in sighting.kin):
+            return None
         is_unchanged = lock.changed <= float(changed) if is_an_owners else changed == f"{lock.changed:.6f}"
         if is_unchanged:
             return sighting

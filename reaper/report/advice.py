@@ -66,10 +66,7 @@ def _must_not_be_killed(pid: int) -> bool:
     """A kernel thread has no command, a reaper looks after other jobs' locks too, and one may be our own shell."""
     if pid == 1 or not processes.command_of(pid) or processes.is_a_reaper(pid):
         return True
-    ancestor = os.getpid()
-    while ancestor not in (0, pid):
-        ancestor = processes.parent_of(ancestor)
-    return ancestor == pid
+    return pid == os.getpid() or pid in processes.ancestors_of(os.getpid())
 
 
 def _listed(pids: Sequence[int]) -> str:
@@ -142,11 +139,18 @@ class _Adviser:
             worker = f"process {holders[0]} is a {processes.name_of(holders[0])} worker, which outlives its request"
             return f"{worker}, so the lock may be stale although it lives{self._cure()}"
         if attention.is_long_held(judgement) or self._reason in (Reason.OVERDUE, Reason.EXPIRED):
-            return how_to_end(judgement)
+            return how_to_end(judgement) + self._for_a_daemon_left_on_purpose()
         return f"none: {wording.why_kept(judgement) if self._evidence.kernel_lock else wording.who_lives(judgement)}"
 
+    def _for_a_daemon_left_on_purpose(self) -> str:
+        if self._owner.reason is not Reason.CHILDREN_RUNNING:
+            return ""
+        ignore = wording.setting(self._judgement.rule, "children", "ignore")
+        return f". If the job is meant to leave that running, say {ignore}"
+
     def _beside_a_guess(self, pids: Sequence[int]) -> str:
-        return f"look at `ps -f {_listed(pids)}`; if that is this job's work, wait for it; if not, {self._force()}"
+        step = f"look at `ps -f {_listed(pids)}`; if that is this job's work, wait for it; if not, {self._force()}"
+        return step + self._for_a_daemon_left_on_purpose()
 
     def _without_proof(self) -> str:
         judgement, contents = self._judgement, self._judgement.contents
@@ -156,6 +160,8 @@ class _Adviser:
             return f"none while git runs: {self._evidence.in_use}"
         if users := self._users():
             return f"none while process {processes.describe(users)} runs, which seems to use it"
+        if self._owner.survivors and not self._owner.live_pid:
+            return f"ask a reaper that sees all processes: `sudo reaper explain {shell_word(self._path)}`"
         if self._owner.live_pid:
             if attention.is_long_kept_by_a_namesake(judgement):
                 return self._beside_a_guess([self._owner.live_pid])

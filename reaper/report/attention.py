@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from math import inf
 
+from reaper.linux import machine, processes
 from reaper.model import JobState, Judgement, Reason, State, Unrecognised
 from reaper.proofs.users import READER_GRACE
 from reaper.report import looks
 
 CHILDREN_WARNING = 3600.0
-DOUBT_WARNING = 600.0
+DOUBT_WARNING = 540.0  # so that a sweep every minute reports it within ten
 STOPPED_WARNING = 600.0
 STUCK_WARNING = 86400.0
 _UNDECIDED = (Reason.PROTECTED, Reason.UNRECOGNISED, Reason.AMBIGUOUS, Reason.OWNER_UNKNOWN, Reason.FOREIGN_HOST)
@@ -40,6 +41,8 @@ def is_left_to_its_host(judgement: Judgement) -> bool:
     owner = judgement.evidence.owner
     if owner.reason is not Reason.FOREIGN_HOST or owner.live_pid:
         return False
+    if judgement.verdict.reason is Reason.OVERDUE and judgement.rule.if_alive != "keep":
+        return False  # its heartbeat has stopped, and that host may not be watching this name
     return owner.host_up and judgement.evidence.is_shared
 
 
@@ -91,10 +94,17 @@ def blocking(judgement: Judgement) -> float | None:
         return evidence.kernel_lock.holder_age
     longest = max(evidence.quiet, evidence.owned_for)
     if judgement.contents.format:  # a heartbeat moves none of these
-        beginnings = [judgement.contents.started, *(entry.changed for _, entry in judgement.snapshot.entries)]
         now = evidence.life + evidence.age
-        longest = max([longest, *(now - began for began in beginnings if began)])
+        longest = max([longest, *(now - entry.changed for _, entry in judgement.snapshot.entries)])
+        if started := judgement.contents.started:
+            longest = max(longest, min(now - started, _longest_possible_hold(judgement)))
     return longest
+
+
+def _longest_possible_hold(judgement: Judgement) -> float:
+    """A recorded start may be in another time zone, or be a program's word for none."""
+    job = judgement.evidence.owner.job or judgement.evidence.owner.outlived
+    return machine.uptime() - job.start_ticks / processes.TICKS_PER_SECOND if job else inf
 
 
 def is_stopped(judgement: Judgement) -> bool:
@@ -122,6 +132,8 @@ def _without_a_setting(judgement: Judgement) -> float:
     evidence = judgement.evidence
     if is_stopped(judgement):
         return STOPPED_WARNING
+    if evidence.owner.doubt:
+        return DOUBT_WARNING
     if never_goes(judgement):
         if not looks.seems_to_block(judgement):
             return inf
@@ -135,7 +147,7 @@ def _without_a_setting(judgement: Judgement) -> float:
 def _has_a_doubtful_owner(judgement: Judgement) -> bool:
     """Whether the live process that keeps it may well have outlived the job, or have nothing to do with it."""
     owner = judgement.evidence.owner
-    if owner.is_a_worker or owner.doubt or _is_kept_by_a_namesake(judgement):
+    if owner.is_a_worker or _is_kept_by_a_namesake(judgement):
         return True
     return judgement.contents.job_state is JobState.RUNNING
 

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from reaper import formats
 from reaper.formats.fields import MAX_PID
-from reaper.linux import processes, snapshots
+from reaper.linux import boot, processes, snapshots
 from reaper.linux.directory import Directory
 from reaper.model import Rule
 from reaper.own_files import FLOCK
@@ -128,11 +128,10 @@ class Glance:
             if processes.group_of(pid) is None:
                 return _DEAD
             ticks = processes.start_ticks_if_at_work(pid) if self.counts_live_locks else None
-            boot = self._visit.site.sharing(Rule(), 0).boot
             job = None if ticks is None else processes.job_of(pid, ticks)
-            if job is None or boot is None:
+            if job is None:
                 return _DOUBTFUL
-            return _Owner(boot.began + job.start_ticks / processes.TICKS_PER_SECOND, pid, remembering.seen_alive(job))
+            return _Owner(boot.start_time(job.start_ticks), pid, remembering.seen_alive(job))
         except OSError:
             return _DOUBTFUL
 

@@ -10,25 +10,37 @@ from contextlib import closing, suppress
 from reaper.compat import cached_property
 from reaper.linux import machine, processes
 from reaper.linux.directory import Directory
-from reaper.model import POSSIBLY, Job, Judgement, Reason
+from reaper.model import POSSIBLY, Job, Judgement, Owner, Reason
 from reaper.proofs import sightings
-from reaper.proofs.sightings import Sighting, Stage
-
-_MOST_KIN = 100  # a symlink holds 4,095 bytes
+from reaper.proofs.sightings import MOST_KIN, Sighting, Stage
 
 
 def seen_alive(job: Job) -> str:
     """Its descendants may have sessions of their own, and nothing will tell whose they are once it has gone."""
     below, waiting = list[int](), [job.pid]
-    while waiting and len(below) < _MOST_KIN:
+    while waiting and len(below) < MOST_KIN:
         children = processes.children_of(waiting.pop(0))
         below += children
         waiting += children
     return Sighting(Stage.SEEN, job, _with_their_starts(below)).spelled()
 
 
+def _all_that_is_left(owner: Owner) -> Sighting | None:
+    """Later commands clear the orphans that cannot come from these, so a part of them must not pass for all."""
+    if not owner.has_no_other_survivors:
+        return None
+    kin = _with_their_starts(list(owner.survivors))
+    if owner.doubt != POSSIBLY:
+        return Sighting(Stage.SEEN if owner.doubt else Stage.OUTLIVED, owner.outlived, kin)
+    audit_sessions = sorted(set(map(processes.audit_session_of, owner.survivors)))
+    has_one_gone = any(processes.group_of(pid) is None for pid in owner.survivors)
+    if has_one_gone or len(audit_sessions) > MOST_KIN:
+        return None
+    return Sighting(Stage.SUSPECTED, None, kin, audit_sessions=tuple(audit_sessions))
+
+
 def _with_their_starts(pids: list[int]) -> tuple[tuple[int, int], ...]:
-    return tuple((pid, processes.start_ticks(pid) or sightings.UNKNOWN_START) for pid in pids[:_MOST_KIN])
+    return tuple((pid, processes.start_ticks(pid) or sightings.UNKNOWN_START) for pid in pids[:MOST_KIN])
 
 
 class Shelf:
@@ -60,9 +72,8 @@ class Shelf:
             return
         if owner.job and owner.reason is Reason.OWNER_ALIVE:
             said = self._seen.get(owner.job) or self._seen.setdefault(owner.job, seen_alive(owner.job))
-        elif owner.reason is Reason.CHILDREN_RUNNING and owner.doubt != POSSIBLY:
-            stage = Stage.SEEN if owner.doubt else Stage.OUTLIVED
-            said = Sighting(stage, owner.outlived, _with_their_starts(list(owner.survivors))).spelled()
+        elif owner.reason is Reason.CHILDREN_RUNNING and (left := _all_that_is_left(owner)):
+            said = left.spelled()
         elif owner.has_ended or owner.reason in (Reason.OWNER_EXITED, Reason.PID_REUSED):
             said = Sighting(Stage.OVER, None).spelled()
         else:

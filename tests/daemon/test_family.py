@@ -9,9 +9,23 @@ import time
 from pathlib import Path
 
 import pytest
-from support import REAPER, dead_pid, gone, is_running, logged_reaps, names, put, reaper, run, sweep, until
-from support.jobs import AS_CRON_DOES, LIKE_TINI, START_AN_AGENT, TAKE, Job, end
-from support.processes import children_of, kill, parent_of
+from support import (
+    REAPER,
+    dead_pid,
+    gone,
+    is_running,
+    later,
+    logged_reaps,
+    names,
+    put,
+    reaper,
+    run,
+    stays,
+    sweep,
+    until,
+)
+from support.jobs import AS_CRON_DOES, BECOME_THE_WORK, LIKE_TINI, START_AN_AGENT, TAKE, Job, end, with_clone_parent
+from support.processes import children_of, kill
 
 pytestmark = [pytest.mark.root, pytest.mark.host, pytest.mark.machine]
 NET_ADMIN = 1 << 12
@@ -22,7 +36,6 @@ def python(code):
 
 
 WRITE_PID = "print(os.getpid(), file=open(os.environ['L'], 'w'))"
-BECOME_THE_WORK = "os.execvp('sh', os.environ['W'].split())"
 OUTLIVES = {
     "su -c": (f'{TAKE}; su -s /bin/sh nobody -c "exec $W"', AS_CRON_DOES),
     "setsid": (f"{TAKE}; setsid $W & wait", AS_CRON_DOES),
@@ -51,6 +64,10 @@ def kill_group(owner):
     assert kill(owner, 0)
     os.killpg(os.getpgid(owner), signal.SIGKILL)
     until(lambda: not is_running(owner))
+
+
+def go_on(job):
+    print(file=job.process.stdin, flush=True)
 
 
 def stays_until_the_work_ends(running, job, grade="its child"):
@@ -107,20 +124,61 @@ def test_a_container_is_followed_from_the_host(daemon, spawn, locks, owner_lives
         gone(job.lock)
 
 
-def test_a_daemon_that_was_left_on_purpose_is_not_the_job(daemon, spawn, locks):
+@pytest.mark.parametrize("start", ["setsid -f $W", 'su -s /bin/sh nobody -c "$W &"'])
+def test_work_that_started_like_a_daemon_long_ago(daemon, spawn, locks, start):
+    running = daemon("-w", locks)
+    job = Job(spawn, locks / "a.lock", f"{TAKE}; {start}; exec sleep 600")
+    time.sleep(1.5)
+    end(job.owner)
+    running.keeps(job.lock, "children-running", 0.1)
+    until(lambda: "say `--children ignore`" in reaper("explain", job.lock, command=later(3700)).stdout)
+    stays_until_the_work_ends(running, job, "but its child")
+
+
+def test_an_agent_is_not_the_job(daemon, spawn, locks):
     daemon("-w", locks)
-    job = Job(spawn, locks / "a.lock", f"{TAKE}; {START_AN_AGENT}; sleep 1.1; exec $W")
+    job = Job(spawn, locks / "a.lock", f"{TAKE}; {START_AN_AGENT}; exec $W")
     end(job.owner)
     gone(job.lock)
 
 
-def test_a_wrapper_that_was_killed_left_nothing_on_purpose(daemon, spawn, locks):
+def test_nor_is_the_guard_of_hold(daemon, spawn, locks):
+    """Or the guards of two locks would keep each other's."""
+    daemon("-w", locks)
+    both = f"reaper.hold('{locks}/a.lock'), reaper.hold('{locks}/b.lock')"
+    holds = f"import reaper\nwith {both}: print('in', flush=True); input()"
+    end(spawn(sys.executable, "-c", holds, ready=True).pid)
+    until(lambda: names(locks) == [])
+
+
+NO_SHELL = [sys.executable, "-c", "import subprocess, sys; subprocess.Popen(['sh', sys.argv[1]]); input()"]
+CLONES = {
+    "below a shell that waits": (BECOME_THE_WORK, AS_CRON_DOES),
+    "with a session of its own": (f"os.setsid(); {BECOME_THE_WORK}", ["sh", "-c", 'sh "$0"; exec sleep 600']),
+    "in the owner's group": (BECOME_THE_WORK, ["sh"]),
+    "that runs no other program": ("os.setsid(); print(os.getpid(), flush=True)", NO_SHELL),
+}
+
+
+@pytest.mark.parametrize("child", CLONES)
+def test_a_child_that_was_made_with_clone_parent(daemon, spawn, locks, child):
     running = daemon("-w", locks)
-    job = Job(spawn, locks / "a.lock", f"{TAKE}; sh -c 'setsid $W & wait'; exec sleep 600")
-    end(parent_of(job.work))
-    time.sleep(1.1)
+    code, launcher = CLONES[child]
+    job = Job(spawn, locks / "a.lock", with_clone_parent(code), launcher)
     end(job.owner)
     stays_until_the_work_ends(running, job)
+
+
+@pytest.mark.parametrize("other", ["sleep 600 &", "sleep 600;", "(sleep 600; :) &"])
+def test_but_another_job_of_the_same_shell_keeps_no_lock(daemon, spawn, locks, other):
+    running = daemon("-w", locks)
+    launcher = ["sh", "-c", f'sh "$0" & read go; {other} wait']
+    job = Job(spawn, locks / "a.lock", python(f"{WRITE_PID}; {BECOME_THE_WORK}"), launcher)
+    running.keeps(job.lock, "owner-alive", 0)
+    go_on(job)
+    until(lambda: len(children_of(job.process.pid)) == 2)
+    end(job.owner)
+    gone(job.lock)
 
 
 def test_a_member_whose_first_thread_has_ended_still_counts(daemon, spawn, locks):
@@ -189,6 +247,54 @@ def test_a_restart_forgets_no_child(daemon, spawn, locks, when):
         running.keeps(job.lock, "owner-alive", 0)
         end(job.owner)
     stays_until_the_work_ends(running, job)
+
+
+def test_a_job_that_crashed_while_no_daemon_ran(daemon, spawn, locks):
+    job = Job(spawn, locks / "a.lock", f"{TAKE}; setsid $W & wait")
+    end(job.owner)
+    stays_until_the_work_ends(daemon("-w", locks), job, "is possibly its child")
+
+
+@pytest.mark.parametrize("is_seen", [True, False])
+def test_after_a_restart_it_follows_what_it_finds(daemon, spawn, locks, is_seen):
+    """A surviving child hands the work on, and another job leaves a helper."""
+    first = daemon("-w", locks) if is_seen else None
+    job = Job(spawn, locks / "a.lock", f"{TAKE}; exec 3<&0; sh -c 'echo $$; read go <&3; setsid $W &' & wait")
+    child = job.work
+    end(job.owner)
+    if first:
+        first.keeps(job.lock, "children-running", 0)
+        first.stop()
+    running = daemon("-w", locks)
+    running.keeps(job.lock, "children-running", 0)
+    spawn("sh", "-c", "setsid sleep 600 &").wait()
+    go_on(job)
+    job.work = int(job.process.stdout.readline())
+    until(lambda: not is_running(child))
+    stays(job.lock.exists, running.says_again(job.lock, "kept children-running"))
+    end(job.work)
+    gone(job.lock)
+
+
+def test_a_helper_whose_birth_it_saw_keeps_no_lock_of_an_older_job(daemon, spawn, locks):
+    job = Job(spawn, locks / "a.lock", f"{TAKE}; exec $W")
+    daemon("-w", locks).keeps(job.lock, "owner-alive", 0)
+    spawn("sh", "-c", "setsid sleep 600 &").wait()
+    end(job.owner)
+    gone(job.lock)
+
+
+def test_a_daemon_that_was_frozen_until_it_would_forget_the_owner(daemon, spawn, locks):
+    forgetful = "from reaper.linux import family_tree; family_tree.REMEMBERED = 100; import reaper.__main__"
+    running = daemon("-w", locks, "--interval", "1s", command=[sys.executable, "-c", forgetful])
+    running.process.send_signal(signal.SIGSTOP)
+    job = Job(spawn, locks / "a.lock", f"{TAKE}; setsid $W & wait")
+    end(job.owner)
+    run("sh", "-c", "for n in $(seq 1000); do (:); done", check=True)
+    running.process.send_signal(signal.SIGCONT)
+    stays(job.lock.exists, lambda: "process events were lost" in running.log())
+    end(job.work)
+    gone(job.lock)
 
 
 def test_a_daemon_that_was_frozen_until_its_buffer_filled_says_so_and_guesses(daemon, spawn, locks):

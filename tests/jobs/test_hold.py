@@ -10,7 +10,7 @@ from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 from support import HOST, dead_pid, gone, is_running, names, put, run, stays, sweep, until, wait_for_heartbeats
 from support.inprocess import before, sweep_here
-from support.processes import children_of, kill
+from support.processes import children_and_orphans, kill
 from support.tries import refused
 
 import reaper
@@ -160,7 +160,7 @@ def test_its_children_keep_the_lock_and_its_heartbeat(lock, spawn, setup, child)
     wait_for_heartbeats(lock, 3)  # which is all that other hosts can see
     assert sweep(lock.parent) == {"job.lock": "kept children-running"}
     kill(holder.said)
-    until(lambda: not any(map(is_running, children_of(os.getpid()))))  # the guard ends too
+    until(lambda: not any(map(is_running, children_and_orphans())))  # the guard ends too
     assert sweep(lock.parent) == {"job.lock": "reaped owner-exited"}
 
 

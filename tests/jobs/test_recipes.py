@@ -20,7 +20,7 @@ from support import (
     until,
     wait_for_heartbeats,
 )
-from support.processes import children_of
+from support.processes import children_and_orphans
 
 EXAMPLES = ROOT / "docs/examples"
 JOBS = [["bash", EXAMPLES / "locked-job.sh"], ["php", EXAMPLES / "locked-job.php"]]
@@ -36,7 +36,7 @@ def test_a_job_that_writes_its_own_lock(job, locks, spawn):
     assert sweep(locks) == {"a.lock": "kept owner-alive"}
     holder.kill()
     holder.wait()
-    until(lambda: not any(map(is_running, children_of(os.getpid()))))  # the step that was under way
+    until(lambda: not any(map(is_running, children_and_orphans())))  # the step that was under way
     assert sweep(locks) == {"a.lock": "reaped owner-exited"}
     assert (run(*job, lock, 1, check=True).stdout, names(locks)) == ("step 1\n", [])
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from support import put, reaper, run, until, wait_until_older
 from support.admin import commands_in, follow, scan, suggested
-from support.processes import children_of, end_descendants, kill
+from support.processes import children_and_orphans, children_of, end_descendants, kill
 
 from programs.recipes import RECIPES
 from reaper.formats import TABLE
@@ -25,7 +25,7 @@ class Machine:
     """A throw-away copy of the image, with no network."""
 
     def __init__(self, scratch):
-        self.root, self._scratch, self._earlier = scratch / "root", scratch, children_of(os.getpid())
+        self.root, self._scratch, self._earlier = scratch / "root", scratch, children_and_orphans()
         for name in ("root", "upper", "work"):
             (scratch / name).mkdir()
         layers = f"lowerdir={IMAGE},upperdir={scratch}/upper,workdir={scratch}/work,volatile"
@@ -48,7 +48,7 @@ class Machine:
 
     def crash(self):
         """All at once, so that none cleans up after another."""
-        doomed = list(children_of(os.getpid()) - self._earlier)
+        doomed = list(children_and_orphans() - self._earlier)
         for pid in doomed:
             kill(pid, signal.SIGSTOP)
             doomed += children_of(pid)

@@ -6,7 +6,7 @@ import sys
 import pytest
 from support import ROOT, is_running, run
 from support.inprocess import before, check_that_all_faults_fired
-from support.processes import children_of, end_descendants, kill
+from support.processes import children_and_orphans, end_descendants, kill
 
 
 def test_a_fault_that_never_fires_fails_its_test(monkeypatch):
@@ -20,7 +20,7 @@ def test_only_descendants_are_signalled():
 
 
 def test_a_process_that_left_its_session_is_ended_too():
-    earlier = children_of(os.getpid())
+    earlier = children_and_orphans()
     helper = run("sh", "-c", "setsid sleep 600 >/dev/null 2>&1 & echo $!").stdout.strip()
     assert is_running(helper)
     end_descendants(earlier)

@@ -11,7 +11,7 @@ from support.inprocess import sweep_here
 from reaper.linux import boot
 
 START_PID_500 = "echo 499 > /proc/sys/kernel/ns_last_pid; sleep 60 &"
-FLAGS = ["--format", "pid", "--shared", "false"]
+FLAGS = ["--format", "pid", "--shared", "false", "--children", "ignore"]  # all here are children of init
 
 
 @pytest.mark.root
@@ -50,7 +50,7 @@ def test_stamps_that_cannot_be_read_are_no_proof(locks, spawn, monkeypatch):
         monkeypatch.setattr(boot, cached, getattr(boot, cached).__wrapped__)
     monkeypatch.setattr(os, "stat", stat)
     monkeypatch.setattr(time, "time", lambda: real_time() + 30 * 86400)
-    assert sweep_here(locks) == {"a.lock": "kept owner-alive"}
+    assert sweep_here(locks) == {"a.lock": "kept owner-unknown"}
 
 
 @pytest.mark.root

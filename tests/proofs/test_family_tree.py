@@ -10,7 +10,7 @@ import pytest
 from reaper.linux import family_tree
 from reaper.linux.family_tree import Node, Tree
 from reaper.linux.process_events import EXIT, FORK, SETSID
-from reaper.proofs.family import Family, _job_of
+from reaper.proofs.family import Family, _living_from
 
 ROOT, SECOND = 2**23, 10**9
 
@@ -38,17 +38,15 @@ class Host:
     def fork(self, parent):
         pid = self._next_pid = self._next_pid + 1
         self._tell(FORK, parent, parent, pid, pid)
-        self.living[pid] = SimpleNamespace(parent=self.living[parent], leads=False, quit=inf, died=inf)
+        self.living[pid] = SimpleNamespace(parent=self.living[parent], died=inf)
         return pid
 
     def setsid(self, pid):
         self._tell(SETSID, pid, pid, 0, 0)
-        self.living[pid].leads = True
 
     def exit(self, pid, status):
         self._tell(EXIT, pid, pid, status, 0)
-        process = self.living.pop(pid)
-        process.died, process.quit = self.now, inf if status else self.now
+        self.living.pop(pid).died = self.now
 
     def job_of(self, owner):
         for pid, process in self.living.items():
@@ -56,9 +54,7 @@ class Host:
             while line[-1] is not None and line[-1] is not owner:
                 line.append(line[-1].parent)
             if line.pop() is owner and line:
-                was_left = any(each.quit <= owner.died - SECOND for each in line[1:])
-                if not (was_left and any(each.leads for each in line)):
-                    yield pid
+                yield pid
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -78,7 +74,7 @@ def test_it_knows_each_job_as_the_whole_history_does(monkeypatch, seed):
     ended = [(node, process) for _, node, process in watched if process.died != inf]
     assert ended and not host.tree.gaps
     for node, process in ended:
-        assert {each.pid for each in _job_of(node)} == set(host.job_of(process))
+        assert {each.pid for each in _living_from(node.children or ())} == set(host.job_of(process))
 
 
 def test_a_process_that_respawns_for_ever_takes_no_more_memory(monkeypatch):

@@ -10,6 +10,7 @@ from functools import partial
 import pytest
 from support import until
 from support.jobs import TAKE, Job, end
+from support.processes import wait_until_collected
 
 from reaper.linux import process_events
 from reaper.linux.family_tree import Tree
@@ -131,6 +132,6 @@ def test_the_owners_pid_comes_round_again(visit, spawn, locks, successor):
 def test_a_childs_pid_comes_round_again(visit, spawn, locks):
     job = Job(spawn, locks / "a.lock", f"{TAKE}; setsid $W & wait")
     end(job.owner, job.work)
-    os.waitpid(job.work, 0)
+    wait_until_collected(job.work)
     until(lambda: with_the_pid(job.work, lambda: os.execvp("sleep", ["sleep", "600"])))
     assert visit() == "would-reap owner-exited"

@@ -47,8 +47,9 @@ def unused_pid():
     return next(pid for pid in range(30_000, 20_000, -1) if not os.path.exists(f"/proc/{pid}"))
 
 
-def test_start_ticks_tell_the_owner_from_another_process_with_its_pid(locks):
-    pid, ticks = os.getpid(), start_ticks(os.getpid())
+def test_start_ticks_tell_the_owner_from_another_process_with_its_pid(locks, spawn):
+    pid = spawn().pid
+    ticks = start_ticks(pid)
     assert verdict(locks, f"pid={pid}\nstart_ticks={ticks}\nboot_id={BOOT_ID}") == "kept owner-alive"
     assert verdict(locks, f"pid={pid}\nstart_ticks={ticks - 1}") == "reaped pid-reused"
     assert verdict(locks, f"localhost:{pid}:{ticks / 100 - 0.9:.2f}") == "kept owner-alive"

@@ -82,10 +82,10 @@ def test_the_audit_session_tells_of_what_began_after_the_sighting(spawn, locks, 
     assert sweep(locks) == expected
 
 
-def crowd(spawn, locks):
+def crowd(spawn, locks, launcher=AS_CRON_DOES):
     """An older shell, which will leave a helper and log out, and five jobs in sessions of their own."""
     shell = spawn("sh", "-c", "echo in; read go; nohup sleep 9999 >/dev/null 2>&1 &", ready=True)
-    return shell, [Job(spawn, locks / f"{number}.lock", f"{TAKE}; exec $W") for number in range(5)]
+    return shell, [Job(spawn, locks / f"{number}.lock", f"{TAKE}; exec $W", launcher) for number in range(5)]
 
 
 def log_out(shell):
@@ -93,9 +93,10 @@ def log_out(shell):
     shell.wait()
 
 
+@pytest.mark.root
 @pytest.mark.parametrize("seen", ["alive", "dead"])
 def test_anothers_helper_keeps_no_lock_whose_job_was_seen(spawn, locks, seen):
-    shell, jobs = crowd(spawn, locks)
+    shell, jobs = crowd(spawn, locks, WITH_AN_AUDIT_SESSION if seen == "alive" else AS_CRON_DOES)
     if seen == "alive":
         reaper("--once", "-w", locks)
     end(*(job.owner for job in jobs))
@@ -112,7 +113,7 @@ def test_a_doubtful_child_is_called_so_and_is_reported_within_minutes(spawn, loc
     assert set(sweep(locks).values()) == {"kept children-running"}
     shown = reaper("explain", locks / "0.lock").stdout
     assert ("possibly its child" in shown, "kill" in shown, "--force" in shown) == (True, False, True)
-    health = [reaper("status", "--health", "-w", locks, command=later(seconds)).returncode for seconds in (500, 601)]
+    health = [reaper("status", "--health", "-w", locks, command=later(seconds)).returncode for seconds in (500, 540)]
     assert health == [0, 1]
 
 
@@ -144,13 +145,13 @@ def test_a_damaged_sighting_counts_for_nothing(spawn, locks, text):
 
 @pytest.mark.parametrize(("since", "until", "expected"), [(-9, 9, REAPED), (9, 19, KEPT), (-19, -9, KEPT)])
 def test_an_owners_sighting_counts_only_for_a_lock_of_its_own_time(spawn, locks, since, until, expected):
-    """It tells of another process with that PID, in another session, and long ago by the count of forks."""
+    """It tells of another process with that PID, in another audit session, and long ago by the count of forks."""
     job = Job(spawn, locks / "a.lock", f"{TAKE}; $W")
     owner, changed = job.owner, job.lock.stat().st_ctime
     end(owner)
     subject = sightings.owners_subject(changed + since, changed + until, owner)
     shelf_of(locks).mkdir(parents=True)
-    (shelf_of(locks) / f"{sightings.OWNER}{owner}").symlink_to(f"{subject}seen;{owner} 1 2 2 {2**32 - 1};;-9999999")
+    (shelf_of(locks) / f"{sightings.OWNER}{owner}").symlink_to(f"{subject}seen;{owner} 1 2 2 7;;-9999999")
     assert sweep(locks) == expected
 
 

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 from support import ROOT, is_running, run, until
-from support.processes import children_of
+from support.processes import children_and_orphans
 
 SOAK = [sys.executable, ROOT / "tests/soak.py"]
 
@@ -17,4 +17,4 @@ def test_its_jobs_and_daemons_die_with_it(spawn, scratch):
     soak = spawn(*SOAK, 10**9, env=os.environ | {"TMPDIR": str(scratch)})
     until(lambda: any(log.read_text().count("crashed") > 50 for log in scratch.glob("*/witness.log")))
     soak.kill()
-    until(lambda: not any(map(is_running, children_of(os.getpid()))))
+    until(lambda: not any(map(is_running, children_and_orphans())))

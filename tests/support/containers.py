@@ -1,9 +1,8 @@
 """Containers, as far as the reaper can tell."""
 
-import os
 import shlex
 
-from support.processes import children_of
+from support.processes import children_of, wait_until_collected
 
 
 def container(spawn, script, name="box", before=":"):
@@ -20,4 +19,4 @@ def end(box):
     (init,) = children_of(box.pid)
     box.kill()
     box.wait()
-    os.waitpid(init, 0)
+    wait_until_collected(init)

@@ -1,7 +1,8 @@
 """Signal only what the tests started.
 
-A PID that has been collected may be anyone's. So the tests adopt every orphan among their descendants, and signal a
-process only as an uncollected child, or through a pidfd that was checked to be a descendant's.
+A PID that has been collected may be anyone's. So every orphan of the tests stays below one process, the adopter, and a
+process is signalled only through a pidfd that was checked to be below that. As on a real host, the adopter starts
+nothing itself: no reaper could tell its own children from the orphans of a job.
 """
 
 import contextlib
@@ -9,10 +10,12 @@ import ctypes
 import os
 import signal
 import subprocess
+import time
 from pathlib import Path
 
 PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER = 1, 36
 PIDFD_SEND_SIGNAL = 424  # by number, since some builds of Python lack it
+_adopter = None
 
 
 def start_to_die_with_us(command, **options):
@@ -28,7 +31,23 @@ def start_to_die_with_us(command, **options):
 
 
 def adopt_orphans():
+    """Returns in a child process, unless there are threads that a fork would lose."""
+    global _adopter
+    if os.readlink("/proc/self/ns/pid") == f"pid:[{os.environ.get('OWN_HOST')}]" and os.getppid() == 1:
+        _adopter = 1
+        return
     assert ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) == 0
+    _adopter = os.getpid()
+    if len(os.listdir("/proc/self/task")) > 1:
+        return
+    tests = os.fork()
+    if not tests:
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
+        return
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the terminal sends it to the tests too
+    while (ended := os.wait())[0] != tests:
+        pass
+    os._exit(os.waitstatus_to_exitcode(ended[1]) & 0xFF)
 
 
 def stat_of(pid):
@@ -48,13 +67,28 @@ def children_of(parent):
     return {int(name) for name in os.listdir("/proc") if name.isdigit() and parent_of(name) == parent}
 
 
+def children_and_orphans():
+    """Ours, and so the top of all that the tests have started."""
+    parents = (os.getpid(), _adopter)
+    return {int(name) for name in os.listdir("/proc") if name.isdigit() and parent_of(name) in parents} - {os.getpid()}
+
+
+def wait_until_collected(pid):
+    with contextlib.suppress(ChildProcessError):
+        os.waitpid(pid, 0)
+    deadline = time.monotonic() + 60
+    while stat_of(pid) and parent_of(pid) == _adopter:
+        assert time.monotonic() < deadline
+        time.sleep(0.001)
+
+
 def kill(pid, number=signal.SIGKILL):
     """Returns whether it was a descendant of ours, and so was signalled."""
     with contextlib.suppress(ProcessLookupError, FileNotFoundError):
         pidfd, ancestor = os.open(f"/proc/{int(pid)}", os.O_RDONLY), int(pid)
         try:
             while ancestor := parent_of(ancestor):
-                if ancestor == os.getpid():
+                if ancestor in (os.getpid(), _adopter) and int(pid) != os.getpid():
                     return ctypes.CDLL(None).syscall(PIDFD_SEND_SIGNAL, pidfd, int(number), None, 0) == 0
         finally:
             os.close(pidfd)
@@ -62,8 +96,8 @@ def kill(pid, number=signal.SIGKILL):
 
 
 def end_descendants(spared=frozenset()):
-    while children := children_of(os.getpid()) - spared:
+    while children := children_and_orphans() - spared:
         for pid in children:
-            os.kill(pid, signal.SIGKILL)
+            kill(pid)
         for pid in children:
-            os.waitpid(pid, 0)
+            wait_until_collected(pid)

@@ -9,11 +9,11 @@ from zoo.ways import AS_CRON_DOES, WAYS
 
 pytestmark = [pytest.mark.root, pytest.mark.host, pytest.mark.long]
 
-BECOMES_A_DAEMON = "Python, a PID and then a daemon"  # at once, so only the process events can tell whose it is
-
 
 def ways(names_nobody):
-    return [name for name, way in WAYS.items() if way.needs != "systemd" and way.names_nobody == names_nobody]
+    """How a job's work became a daemon makes no difference to the advice, so one of those is enough."""
+    names = (name for name, way in WAYS.items() if way.needs != "systemd" and way.names_nobody == names_nobody)
+    return [name for name in names if not WAYS[name].daemonises or name == "a daemon by setsid -f"]
 
 
 def follow_the_step(cage, way):
@@ -40,7 +40,7 @@ def try_the_step(cage, way, scratch):
     return config
 
 
-@pytest.mark.parametrize("name", [name for name in ways(names_nobody=False) if name != BECOMES_A_DAEMON])
+@pytest.mark.parametrize("name", ways(names_nobody=False))
 def test_a_lock_with_an_owner(scratch, name):
     way, cage = WAYS[name], Cage(scratch, has_a_daemon=False)
     with cage.holding(way.code, way.language, "unwatched"):
@@ -67,7 +67,7 @@ def test_a_lock_that_names_nobody(scratch, daemon, name):
 
 @pytest.mark.machine
 def test_a_program_that_becomes_a_daemon(scratch, daemon):
-    way, cage = WAYS[BECOMES_A_DAEMON], Cage(scratch, has_a_daemon=False)
+    way, cage = WAYS["Python, a PID and then a daemon"], Cage(scratch, has_a_daemon=False)
     with cage.holding(way.code, way.language, "unwatched"):
         running = daemon("-w", cage.lock.parent)
         cage.start_anew(way)

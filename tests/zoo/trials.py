@@ -14,7 +14,7 @@ import time
 from pathlib import Path
 
 from support import IN_GUEST, REAPER, ROOT, is_running, put, until
-from support.processes import children_of, end_descendants, kill, parent_of, start_to_die_with_us
+from support.processes import children_and_orphans, children_of, end_descendants, kill, start_to_die_with_us
 
 SIGNALS = [f"{name} {target}" for target in ("owner", "child", "group") for name in ("TERM", "KILL")]
 WATCHERS = ("unwatched", "daemon", "--once")
@@ -28,10 +28,10 @@ select undef, undef, undef, $seconds // 0;
 select undef, undef, undef, 0.01 while $first && !defined $seconds && !-e "$dir/finish";
 """
 HEADS = {
-    "sh": "#!/bin/sh\nexport L='{L}' W='{W}'",
-    "bash": "#!/bin/bash\nexport L='{L}' W='{W}'",
+    "sh": "#!/bin/sh\nexport L='{L}' W='{W}' D='{D}'",
+    "bash": "#!/bin/bash\nexport L='{L}' W='{W}' D='{D}'",
     "php": "#!/usr/bin/env php\n<?php $L = '{L}'; $W = '{W}';",
-    "python": f"#!{sys.executable}\nimport fcntl, os, subprocess; L = '{{L}}'; W = '{{W}}'",
+    "python": f"#!{sys.executable}\nimport fcntl, os, subprocess; L = '{{L}}'; W = '{{W}}'; D = '{{D}}'",
     "perl": "#!/usr/bin/perl\nuse Fcntl qw(:DEFAULT :flock); $L = '{L}'; $W = '{W}';",
 }
 QUIET = {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
@@ -40,9 +40,10 @@ WITHOUT_JOURNAL = os.environ | {"PYTHONPATH": str(ROOT / "tests/support/without_
 
 HAS_EVENTS = os.geteuid() == 0
 RULES = "watch:\n  - {{path: {0}, match: '*.marker', owner: creator, format: marker}}\n  - {{path: {0}}}\ninterval: 1h"
+NEW_AUDIT_SESSION = "echo 0 > /proc/self/loginuid;"  # as pam_loginuid does for each of cron's jobs
 # 19 other jobs begin with each trial's, in sessions of their own. Once that one is at work, $0 of them leave a helper.
 CROWD = """for n in $(seq 19); do
-    setsid sh -c "read go <&3; [ $n -gt $0 ] && exec sleep 600; nohup sleep 600 &" &
+    setsid sh -c "$1 read go <&3; [ $n -gt $0 ] && exec sleep 600; nohup sleep 600 &" &
 done 3<&0; echo"""
 
 
@@ -69,12 +70,13 @@ class Cage:
     """One directory for a job's files, with a daemon that watches one of its two lock directories."""
 
     def __init__(self, scratch, has_a_daemon=True):
-        self.directory, self._earlier = scratch / "job", children_of(os.getpid())
+        self.directory, self._earlier = scratch / "job", children_and_orphans()
         self._watched, self._unwatched = scratch / "watched", scratch / "unwatched"
         for directory in (self._watched, self._unwatched):
             directory.mkdir()
             directory.chmod(0o777)
             put(directory.with_suffix(".yaml"), RULES.format(directory))
+        self.before_each_job = ""
         self._daemon = None
         if not has_a_daemon:
             return
@@ -96,7 +98,7 @@ class Cage:
         self._log.chmod(0o666)
         put(self.directory / "witness")
         work = f"perl {put(self.directory / 'work', WORK)} {self.directory} {seconds}"
-        put(self.job, f"{HEADS[language].format(L=self.lock, W=work.strip())}\n{code}\n").chmod(0o755)
+        put(self.job, f"{HEADS[language].format(L=self.lock, W=work.strip(), D=self.directory)}\n{code}\n").chmod(0o755)
         self._started = []
         try:
             yield
@@ -117,7 +119,8 @@ class Cage:
             "REAPER": " ".join(REAPER),
             "TMPDIR": str(self.directory),
         }
-        self._started.append(subprocess.Popen(["sh", "-c", launcher], env=environment, start_new_session=True, **QUIET))
+        command = ["sh", "-c", self.before_each_job + launcher]
+        self._started.append(subprocess.Popen(command, env=environment, start_new_session=True, **QUIET))
         return self._started[-1]
 
     def start_anew(self, way):
@@ -130,7 +133,7 @@ class Cage:
 
     def crash(self, spared=()):
         """One that is forked meanwhile comes to us as an orphan, and goes in a further round."""
-        while running := list(filter(is_running, children_of(os.getpid()) - self._earlier - set(spared))):
+        while running := list(filter(is_running, children_and_orphans() - self._earlier - set(spared))):
             kill_at_once(running)
 
     def runs(self):
@@ -145,7 +148,7 @@ class Cage:
         for pid, line in command_lines():
             if bytes(self.directory) in line or bytes(self.lock) in line:
                 return False
-            if not line and parent_of(pid) == os.getpid():
+            if not line and pid in children_and_orphans():
                 return False
         return True
 
@@ -159,6 +162,12 @@ class Cage:
     def reaper(self, *arguments):
         command = [*REAPER, *arguments, "-c", self.lock.parent.with_suffix(".yaml")]
         return subprocess.run(command, capture_output=True, text=True, env=WITHOUT_JOURNAL).stdout
+
+    def worker(self):
+        """It has logged its PID, which in a PID namespace of its own is 1."""
+        pid = int(self.runs()[0][1])
+        work = b"perl\0%s/work" % bytes(self.directory)
+        return pid if pid != 1 else next(pid for pid, line in command_lines() if line.startswith(work))
 
     def owner(self):
         """The PID in the lock, if that runs, or else the job's first process."""
@@ -179,22 +188,23 @@ def send(cage, what):
         assert IN_GUEST or kill(owner, 0)  # so that group is ours, and has a member
         os.killpg(os.getpgid(owner), number)
     else:
-        pid = owner if target == "owner" else int(cage.runs()[0][1])
+        pid = owner if target == "owner" else cage.worker()
         os.kill(pid, number) if IN_GUEST else kill(pid, number)  # a unit's processes are not our descendants
 
 
-def trial(cage, way, what, watcher, pause, helpers):
+def trial(cage, way, what, watcher, pause, helpers, delay=0):
     """Returns whether the job ran twice at once, and what became of the lock after it had wholly ended."""
     with cage.holding(way.code, way.language, watcher, ending="marker" if way.names_nobody else "lock"):
         crowd = subprocess.Popen(
-            ["sh", "-c", CROWD, str(helpers)], **QUIET | {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+            ["sh", "-c", CROWD, str(helpers), cage.before_each_job],
+            **QUIET | {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE},
         )
         crowd.stdout.readline()
         cage.start_anew(way)
         crowd.stdin.close()
         crowd.stdout.close()
         crowd.wait()
-        time.sleep(pause)
+        time.sleep(pause + delay)
         if watcher == "--once" and pause > SETTLE / 2:
             cage.reaper("--once")  # sometimes it has seen the job alive
         send(cage, what)

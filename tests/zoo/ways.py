@@ -3,7 +3,7 @@
 import shlex
 from typing import NamedTuple
 
-from support.jobs import LIKE_TINI, START_AN_AGENT
+from support.jobs import DAEMONISERS, LIKE_TINI, NEED_ROOT, START_AN_AGENT
 
 AS_CRON_DOES = "$JOB; :"  # every launcher runs in a session of its own
 STAYING_SHELL = "$JOB; exec sleep 600"
@@ -22,7 +22,7 @@ class Way(NamedTuple):
     launcher: str = AS_CRON_DOES
     needs: str = ""  # root, or a guest with systemd
     also_in_the_guest: bool = False
-    needs_the_events: bool = False  # or it may run twice, as "What remains" in docs/safety.md says
+    daemonises: bool = False  # so it is also tried with a delay before the signal
     names_nobody: bool = False
     locks_late: bool = False  # it writes its lock after it has started the work
 
@@ -39,8 +39,10 @@ def ownerless(take, **options):
     return Way(f"{take} || exit; $W; rm -r $L", names_nobody=True, **options)
 
 
-def apart(code, language="sh", **options):
-    return Way(code, language, needs_the_events=True, **options)
+def in_the_background(start, **options):
+    """The script starts its work as a daemon, and waits for it. A run that got in beside the first does not wait."""
+    wait = "until [ $first = no -o -e $D/finish ]; do sleep .02; done"
+    return noclobber(f"first=yes; [ -s $D/log ] && first=no; {start}; {wait}", daemonises=True, **options)
 
 
 TAKE = "set -C; echo $$ > $L || exit"
@@ -75,20 +77,29 @@ WAYS = {
     "a noclobber subshell": ownerless("(set -C; : > $L)"),
     "a helper script": ownerless("sh -c 'mkdir $L && :'"),
     "touch, under cron": ownerless("[ ! -e $L ] && touch $L", launcher=CRON, needs="root", also_in_the_guest=True),
-    "setsid": apart(f"{TAKE}; setsid $W & wait; rm $L"),
+    "setsid": Way(f"{TAKE}; setsid $W & wait; rm $L"),
     "under tini -s": noclobber(launcher=UNDER_TINI),
-    "under tini -s, timeout": noclobber("timeout 600 $W", launcher=UNDER_TINI, needs_the_events=True),
-    "under reaper run, timeout": noclobber(
-        "timeout 600 $W", launcher="exec $REAPER run --lock $JOB.outer -- $JOB", needs_the_events=True
-    ),
+    "under tini -s, timeout": noclobber("timeout 600 $W", launcher=UNDER_TINI),
+    "under reaper run, timeout": noclobber("timeout 600 $W", launcher="exec $REAPER run --lock $JOB.outer -- $JOB"),
     "in one session with other jobs": noclobber(launcher=AS_RUN_PARTS_DOES),
-    "after starting an agent": noclobber(f"{START_AN_AGENT}; sleep 1.1; $W"),
-    "Python, start_new_session": apart(
+    "after starting an agent": noclobber(f"{START_AN_AGENT}; $W", needs="root"),
+    "Python, start_new_session": Way(
         f"{TAKE_IN_PYTHON}\nsubprocess.run(W.split(), start_new_session=True); os.unlink(L)", "python"
     ),
-    "Python, a PID and then a daemon": apart(
+    "Python, a PID and then a daemon": Way(
         f"{TAKE_IN_PYTHON}\nif os.fork(): os._exit(0)\nos.setsid(); subprocess.run(W.split()); os.unlink(L)", "python"
     ),
+    "Python, CLONE_PARENT": Way(
+        f"{TAKE_IN_PYTHON}\nimport ctypes, platform, time; first = not os.path.getsize(D + '/log'); time.sleep(.1)\n"
+        "if not ctypes.PyDLL(None).syscall({'x86_64': 56}.get(platform.machine(), 220), 0x8011, 0, 0, 0, 0):\n"
+        "    os.execvp('perl', W.split())\n"
+        "while first and not os.path.exists(D + '/finish'): time.sleep(.02)\nos.unlink(L)",
+        "python",
+    ),
+    **{
+        f"a daemon by {name}": in_the_background(start, needs="root" if name in NEED_ROOT else "")
+        for name, start in DAEMONISERS.items()
+    },
     "hard link": Way("echo $$ > $L.$$; ln $L.$$ $L || { rm $L.$$; exit; }; rm $L.$$; $W; rm $L"),
     "symlink": Way("ln -s $(hostname):$$ $L || exit; $W; rm $L"),
     "flock(1)": Way("exec flock -n $L $W"),
@@ -136,13 +147,11 @@ WAYS = {
     ),
     "work under sudo": noclobber("sudo -u nobody $W", needs="root"),
     "all under sudo": noclobber(launcher="sudo -u nobody $JOB; :", needs="root"),
-    "work under su": noclobber(f'{NOBODY} "$W"', needs="root", needs_the_events=True),
+    "work under su": noclobber(f'{NOBODY} "$W"', needs="root"),
     "all under su": noclobber(launcher=f'{NOBODY} "$JOB; :"', needs="root"),
     "under cron": pid_file(launcher=CRON, needs="root"),
     "under cron, timeout": noclobber("timeout 600 $W", launcher=CRON, needs="root"),
-    "under cron, work under su": noclobber(
-        f'{NOBODY} "$W"', launcher=CRON, needs="root", needs_the_events=True, also_in_the_guest=True
-    ),
+    "under cron, work under su": noclobber(f'{NOBODY} "$W"', launcher=CRON, needs="root", also_in_the_guest=True),
     "reaper run": Way("exec $REAPER run --lock $L -- sh -c '$W; :'"),
     "reaper run, work under timeout": Way("exec $REAPER run --lock $L -- sh -c 'timeout 600 $W; :'"),
     "reaper run, work under su": Way(f'exec $REAPER run --lock $L -- {NOBODY} "$W"', needs="root"),

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from reaper.formats.fields import Entry, as_boot_id, as_count, as_host, as_pid, as_time
+from reaper.formats.fields import Entry, as_boot_id, as_count, as_host, as_pid, as_start, as_time
 from reaper.model import Contents, Helper
 from reaper.text import parse_duration
 
@@ -21,13 +21,6 @@ def _as_namespace(text: str) -> int:
     return as_count(text.removeprefix("pid:[").removesuffix("]"))
 
 
-def _as_start(text: str) -> float | None:
-    try:
-        return as_time(text)
-    except ValueError:  # only ever shown, so no reason to refuse the lock
-        return None
-
-
 _FIELDS: dict[str, Callable[[str], Any]] = {
     "pid": as_pid,
     "host": as_host,
@@ -36,6 +29,7 @@ _FIELDS: dict[str, Callable[[str], Any]] = {
     "boot_id": as_boot_id,
     "start_ticks": as_count,
     "pid_namespace": _as_namespace,
+    "audit_session": as_count,
     "process_group": as_pid,
     "process_group_of": str.lower,
     "keeper_pid": as_pid,
@@ -44,7 +38,7 @@ _FIELDS: dict[str, Callable[[str], Any]] = {
     "wrapper_start_ticks": as_count,
     "if_alive": str.lower,
     "children": str.lower,
-    "started": _as_start,
+    "started": as_start,
     "command": str,
 }
 

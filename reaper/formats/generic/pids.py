@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from reaper.formats.fields import HOST, PID, Entry, as_pid, as_time
+from reaper.formats.fields import HOST, PID, Entry, as_pid, as_start
 from reaper.model import Contents, Reason, Unrecognised
 from reaper.text import canonical_host
 
@@ -49,14 +49,7 @@ def only_a_time(entry: Entry) -> Unrecognised | None:
     """As `date > LOCK` leaves it."""
     if not (entry.text and re.fullmatch(_TIME, entry.text)):
         return None
-    return Unrecognised(Reason.UNRECOGNISED, "it holds a time, and no PID", "marker", time=_as_time(entry.text))
-
-
-def _as_time(text: str) -> float | None:
-    try:
-        return as_time(text)
-    except ValueError:  # no removal depends on it
-        return None
+    return Unrecognised(Reason.UNRECOGNISED, "it holds a time, and no PID", "marker", time=as_start(entry.text))
 
 
 def _with_machine(text: str) -> Contents | None:
@@ -69,7 +62,7 @@ def _with_time(text: str) -> Contents | None:
         return None
     for layout in _PID_AND_TIME:
         if found := re.fullmatch(layout, text):
-            return Contents("pid", as_pid(found["pid"]), started=_as_time(found["time"]))
+            return Contents("pid", as_pid(found["pid"]), started=as_start(found["time"]))
     return None
 
 
