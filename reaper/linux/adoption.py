@@ -8,11 +8,13 @@ something shows that its parent started it.
 from __future__ import annotations
 
 import os
+import time
 from contextlib import closing, suppress
 from functools import cache
 
 from reaper.compat import cached_property
 from reaper.linux import launchers, machine, processes
+from reaper.linux.processes import Presence
 
 _LEAVE_AN_ORPHAN = "exec 3<&0; read line <&3 & echo $!"
 
@@ -96,8 +98,9 @@ def _adopter_of_an_orphan() -> int:
         orphan = int(ours.recv(32, _socket.MSG_DONTWAIT))
         adopter = processes.parent_of(orphan)
         ours.send(b"\n")
-        its.close()
-        ours.recv(1)  # returns once it has exited, so that our search does not meet it
+    deadline = time.monotonic() + 1
+    while processes.look(orphan).presence is Presence.RUNNING and time.monotonic() < deadline:
+        time.sleep(0.0002)  # our own search must not meet it
     if adopter == os.getpid():
         with suppress(ChildProcessError):
             os.waitpid(orphan, 0)

@@ -158,7 +158,7 @@ class _Table:
         parents: dict[int, Parent] = {}
         for row in list(self._unexamined.values()):
             # A process without a parent has come from outside our PID namespace.
-            if row.parent:
+            if row.parent and row.pid != os.getpid():
                 if row.parent not in parents:
                     parents[row.parent] = self._parent(row.parent)
                 if parents[row.parent].may_have_adopted(row.pid):

@@ -52,15 +52,14 @@ def test_colour_only_on_a_terminal_and_never_with_no_color(locks):
 
 
 def test_health(config, locks):
-    def health():
-        done = reaper("status", "--health", "-c", config)
+    def health(**options):
+        done = reaper("status", "--health", "-c", config, **options)
         assert (done.stdout.count("\n"), done.stderr) == (1, "")
         return done.returncode, done.stdout.partition(" (")[0].strip()
 
     put(locks / "a.lock", os.getpid())
     assert health() == (0, "REAPER OK: 1 lock in 1 watch")
-    put(locks / "a.lock", f"pid={os.getpid()}\nstarted=1700000000")
-    assert health() == (1, "REAPER WARNING: 1 long-held lock")
+    assert health(command=later(86400)) == (1, "REAPER WARNING: 1 long-held lock")
     put(locks / "a.lock", dead_pid())
     assert health() == (2, "REAPER CRITICAL: 1 stale lock")
     put(locks / "PAUSE")

@@ -5,7 +5,7 @@ import os
 import time
 
 import pytest
-from support import BOOT_ID, HOST, dead_pid, later, names, put, reaper, sweep
+from support import BOOT_ID, HOST, dead_pid, later, names, put, reaper, start_ticks, sweep
 
 from reaper.linux.directory import Directory
 from reaper.linux.snapshots import handle_of
@@ -156,10 +156,11 @@ def test_what_a_crashed_reaper_leaves_goes_and_what_it_saved_stays(locks):
 def test_a_creator_record_of_a_script(locks, state, outcome):
     with put(locks / "a.lock").open() as lock:
         handle, inode, pid = handle_of(lock.fileno()), os.fstat(lock.fileno()).st_ino, dead_pid()
+    ticks = start_ticks(os.getpid()) + 10
     said = (
         f'"handle": "{handle}", "inode": {inode}, "host": "{HOST}", "boot_id": "{BOOT_ID}", '
         f'"pid_namespace": 4026531836, '
-        f'"job_processes": [[{pid}, 9]], "job_state": "{state}", "job_pid": {pid}, "job_start_ticks": 9'
+        f'"job_processes": [[{pid}, {ticks}]], "job_state": "{state}", "job_pid": {pid}, "job_start_ticks": {ticks}'
     )
     put(locks / creator_record("a.lock", handle), f'{{"version": 1, "lock": "a.lock", {said}}}\n')
     assert sweep(locks, "--format", "marker", "--owner", "creator") == {"a.lock": outcome}

@@ -25,6 +25,7 @@ def test_a_hidden_ancestor_leaves_the_lock_without_an_owner(spawn, locks, monkey
 def test_a_shell_is_still_one_after_an_upgrade(spawn, scratch, monkeypatch):
     copy = shutil.copy("/bin/sh", scratch / "shell")
     shell, real = spawn(copy, "-c", "echo in; read x", ready=True), os.path.realpath
-    monkeypatch.setattr(os.path, "realpath", lambda path: bytes(copy) if path == b"/bin/sh" else real(path))
+    monkeypatch.setattr(os.path, "realpath", lambda path: str(copy) if path == "/bin/sh" else real(path))
+    monkeypatch.setattr(processes, "_shells", processes._shells.__wrapped__)
     os.unlink(copy)
     assert processes.is_a_shell(shell.pid)

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import REAPER, dead_pid, gone, is_running, names, put, reaper, run, sweep, under, until
+from support import REAPER, dead_pid, gone, is_running, names, put, reaper, run, start_ticks, sweep, under, until
 from support.processes import children_of
 
 pytestmark = pytest.mark.host
@@ -31,7 +31,8 @@ print(thread.native_id, flush=True); ctypes.CDLL(None).pthread_exit(0)"""
     zombie, leader = spawn("true"), spawn(sys.executable, "-c", threaded, ready=True)
     until(lambda: not (is_running(zombie.pid) or is_running(leader.pid)))
     live = {"live": os.getpid(), "leader": leader.pid, "thread": leader.said}
-    dead = {"dead": dead_pid(), "zombie": zombie.pid, "reused": f"pid={os.getpid()}\nstart_ticks=1"}
+    reused = f"pid={leader.pid}\nstart_ticks={start_ticks(leader.pid) - 1}"
+    dead = {"dead": dead_pid(), "zombie": zombie.pid, "reused": reused}
     for name, content in (live | dead).items():
         put(locks / f"{name}.lock", content)
     assert "there is no pidfd" in reaper("check", "-w", locks, command=no_pidfd, check=True).stdout

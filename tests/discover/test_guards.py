@@ -130,7 +130,7 @@ def test_through_arguments_sourced_files_and_other_scripts(scratch):
 
 def test_each_way_in_the_zoo(scratch):
     ways = WAYS | {name: Way(code) for name, code in CONTENDERS.items()}
-    codes = (f"{HEADS[way.language].format(L='/l/a.lock', W='work')}\n{way.code}\n" for way in ways.values())
+    codes = (f"{HEADS[way.language].format(L='/l/a.lock', W='work', D='/d')}\n{way.code}\n" for way in ways.values())
     found = guards(scratch, [script(scratch, code.replace("$REAPER", "reaper")) for code in codes])
 
     def truth(code):

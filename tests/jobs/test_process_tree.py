@@ -102,7 +102,7 @@ def test_so_it_does_if_the_wrapper_is_the_first_process_of_a_container(lock, spa
     assert names_the_stopped_holder(lock, wrapper)
     # A later container may get the same namespace number, and has a first process too.
     said = json.loads(lock.read_text())
-    lock.write_text(json.dumps(said | {"wrapper_start_ticks": said["wrapper_start_ticks"] - 1}))
+    lock.write_text(json.dumps(said | {"wrapper_start_ticks": said["wrapper_start_ticks"] - 1, "children": "ignore"}))
     assert sweep(lock.parent) == {"job.lock": "reaped owner-exited"}
 
 

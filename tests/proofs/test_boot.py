@@ -1,6 +1,8 @@
 """A bare PID against the time of boot and steps of the clock, on boots staged in namespaces."""
 
+import json
 import os
+import sys
 import time
 
 import pytest
@@ -79,3 +81,51 @@ def test_a_quick_sweep_notices_reuse_too(locks):
     init = f"sleep 60 & echo 500 > {locks}/a.lock; sleep {PAST_THE_SLACK}; {START_PID_500} echo 500 > {locks}/b.lock"
     reaper("--once", "--quiet", "-w", locks, *FLAGS, command=booted(init, uptime=20), check=True)
     assert names(locks) == ["b.lock"]
+
+
+def stepped(seconds):
+    ahead = f"import time; real = time.time; time.time = lambda: real() + {seconds}"
+    return [sys.executable, "-c", f"{ahead}; import reaper.__main__"]
+
+
+@pytest.mark.host
+def test_a_process_that_seems_younger_than_its_lock_after_a_step_is_a_doubt_that_is_reported(locks):
+    lock = put(locks / "a.pid", os.getpid())
+    step = 86400 + time.time() - os.stat("/sys").st_ctime
+    unfit = "import reaper.proofs.owners as owners; owners._START_UP = -1e9; "  # it has not only just started
+    command = [sys.executable, "-c", unfit + stepped(step)[-1]]
+    said = json.loads(reaper("status", "--json", "-w", locks, command=command).stdout)
+    assert (said["reason"], said["long_held"]) == ("owner-unknown", True)
+    assert "the clock may have been set forward" in said["message"]
+    assert "kill" not in reaper("explain", lock, command=command).stdout
+    assert sweep(locks, "--ttl", "1h", "--if-alive", "keep", command=command) == {"a.pid": "kept overdue"}
+    assert "1 long-held lock" in reaper("status", "--health", "-w", locks, command=command).stdout
+
+
+def test_an_owner_that_was_seen_alive_outlasts_any_change_of_the_clock(locks, spawn, monkeypatch):
+    """As when the clock was set back before the lock was written, and then forward again."""
+    put(locks / "a.lock", spawn().pid)
+    assert sweep_here(locks) == {"a.lock": "kept owner-alive"}
+    real = time.time
+    monkeypatch.setattr(time, "time", lambda: real() + 86400)
+    monkeypatch.setattr(boot.Boot, "started_after", lambda *arguments: True)
+    assert sweep_here(locks) == {"a.lock": "kept owner-alive"}
+
+
+@pytest.mark.root
+@pytest.mark.host
+def test_a_container_with_the_hosts_pids_goes_by_the_hosts_stamps(locks, spawn, scratch):
+    """Its own were made after the step."""
+    put(locks / "a.lock", spawn().pid)
+    root = scratch / "root"
+    root.mkdir()
+    (scratch / "empty").mkdir()
+    layers = f"mount -t overlay -o lowerdir=/:{scratch}/empty overlay {root}; mount --bind {locks} {root}{locks}"
+    kernels = f"mount -t proc proc {root}/proc; mount --rbind /dev {root}/dev"
+    young_stamps = """import os, types; stat = os.stat
+os.stat = lambda path, **more: (
+    types.SimpleNamespace(st_ctime=2e10) if path in ("/sys", "/proc", "/dev/null") else stat(path, **more))
+"""
+    inside = ["unshare", "-m", "sh", "-ec", f'{layers}; {kernels}; exec chroot {root} "$@"', "sh"]
+    command = [*inside, sys.executable, "-c", young_stamps + stepped(86400)[-1]]
+    assert sweep(locks, "-n", command=command)["a.lock"].startswith("kept")

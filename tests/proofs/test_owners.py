@@ -213,7 +213,7 @@ def test_an_owner_in_a_time_namespace_counts_other_ticks(locks, spawn):
 @pytest.mark.root
 def test_the_daemon_knows_an_owner_it_has_seen_from_the_next_one_with_its_pid(locks, spawn):
     script = f"""sleep 600 & owner=$!; echo $owner > {locks}/a.lock
-        "$@" -w {locks} --shared false --interval 1h 2>&1 & daemon=$!
+        "$@" -w {locks} --shared false --children ignore --interval 1h 2>&1 & daemon=$!
         read go; kill -STOP $daemon; kill -KILL $owner; wait $owner 2>/dev/null
         echo $((owner - 1)) > /proc/sys/kernel/ns_last_pid; sleep 600 & [ $! = $owner ] && kill -CONT $daemon; wait"""
     container = spawn(*CONTAINER, "sh", "-c", script, "sh", *REAPER, ready=True)

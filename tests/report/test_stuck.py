@@ -228,3 +228,18 @@ def test_status_shows_since_when_although_the_lock_is_touched(locks):
     said = json.loads(reaper("status", "--json", locks).stdout)
     assert said["held_since"] < taken + 0.5 < time.time() - said["age"] - 1
     assert time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(said["held_since"])) in reaper("status", locks).stdout
+
+
+@pytest.mark.parametrize("owner", ["alive", "on another host"])
+@pytest.mark.parametrize("unset", ["0001-01-01T00:00:00Z", "1970-01-01T00:00:00Z", "1601-01-01T00:00:00Z", "000000000"])
+def test_a_start_that_was_never_set_raises_no_alarm(locks, spawn, owner, unset):
+    host = {"host": "elsewhere"} if owner == "on another host" else {}
+    put(locks / "a.lock", json.dumps({"pid": spawn().pid, "started": unset} | host))
+    assert health(locks, "--warn-after", "1h", age=0)[0] == 0
+
+
+def test_nor_does_one_from_before_its_owner_began(locks, spawn):
+    """As a time in UTC is, if it names no zone and is read east of Greenwich."""
+    put(locks / "a.lock", json.dumps({"pid": spawn().pid, "started": time.time() - 7200}))
+    assert health(locks, "--warn-after", "1h", age=0)[0] == 0
+    assert health(locks, "--warn-after", "1h", age=3601)[0] == 1

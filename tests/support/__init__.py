@@ -50,9 +50,10 @@ def hide_the_machines_run():
 
 
 def later(seconds):
-    """The reaper, with its clock ahead. No test can make a lock old, since nobody can set a ctime back."""
-    ahead = f"import time; real = time.time; time.time = lambda: real() + {seconds}"
-    return [sys.executable, "-c", f"{ahead}; import reaper.__main__"]
+    """The reaper, as if that much time had passed. No test can make a lock old, since nobody can set a ctime back."""
+    clock = f"import time; real = time.time; time.time = lambda: real() + {seconds}"
+    uptime = f"read = time.clock_gettime; time.clock_gettime = lambda clock: read(clock) + {seconds}"
+    return [sys.executable, "-c", f"{clock}; {uptime}; import reaper.__main__"]
 
 
 def reaper(*arguments, command=REAPER, **options):
