@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import pytest
 from support import ROOT, backdate, is_running, names, put, reaper, run, sweep, tree, under, until, wait_until_older
-from support.admin import commands_in, scan
+from support.admin import commands_in, follow, scan
 from support.processes import kill
 
 from reaper.formats import PARSERS
@@ -196,15 +196,24 @@ def test_rclones_json(locks, scratch, spawn, expires):
     put(scratch / "a/big", os.urandom(2_000_000))
     syncing = spawn(*bisync, "--bwlimit", "10k")
     (lock,) = until(lambda: [path for path in locks.glob("*.lck") if path.stat().st_size])
-    assert sweep(locks) == {lock.name: "kept protected" if expires else ALIVE}
+    until(lambda: list((scratch / "b").glob("*.partial")))
+    assert sweep(locks) == {lock.name: "kept protected"}
     crash(syncing)
     assert "prior lock file found" in run(*bisync).stderr
-    assert sweep(locks, "--ttl", "1ms") == {lock.name: "kept protected" if expires else DEAD}
+    assert sweep(locks, "--ttl", "1ms") == {lock.name: "kept protected"}
+    step = scan(locks)[lock.name]["next_step"]
     if expires:
+        assert step.startswith("none")
         put(lock, re.sub(r'("TimeExpires":")\d{4}', r"\g<1>2001", lock.read_text()))
         assert "--resync" in run(*bisync).stderr
         run(*bisync, "--resync", check=True)
+    else:
+        assert "*.partial" in step
+        for half_copied in (scratch / "b").glob("*.partial"):
+            half_copied.unlink()
+        follow(step, "no such job")
     run(*bisync, check=True)
+    assert expires or names(scratch / "a") == names(scratch / "b") == ["big", "f"]
 
 
 @pytest.mark.parametrize("declared", ["auto", *PARSERS])

@@ -81,6 +81,7 @@ RECIPES = {
         f"{BISYNC} --bwlimit 10k",
         BISYNC,
         f"mkdir a b; echo 1 > a/f; {BISYNC} --resync; head -c 20M /dev/urandom > a/big",
+        unlock="rm -f b/big*; {}",  # the half-copied file first, as the next step says
     ),
     "pacman": Recipe(
         "var/lib/pacman/db.lck",

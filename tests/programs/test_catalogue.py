@@ -133,8 +133,9 @@ def test_a_program(name, remedy, scratch):
     stays = first["reason"] == "protected" or row.leftover is Leftover.KERNEL_LOCK
     assert os.path.lexists(lock) == stays
     if row.unlock and row.name not in ("editor", "postgresql"):
-        assert f"`{row.unlock}`" in step
-        assert machine.works(recipe.unlock.format(row.unlock)), machine.said()
+        assert f"`{row.unlock.format(path=lock)}`" in step
+        unlock = row.unlock.format(path=f"/{lock.relative_to(machine.root)}")
+        assert machine.works(recipe.unlock.format(unlock)), machine.said()
     assert starts_again(machine, recipe, lock, row), machine.said()
 
 

@@ -40,12 +40,21 @@ def _restic(entry: Entry) -> Unrecognised | None:
 
 
 def _rclone(entry: Entry) -> Unrecognised | None:
-    """With --max-lock. Without it, the expiry is 200 years off."""
-    years = [re.search(rf'"Time{key}": *"([0-9]{{4}})', entry.text or "") for key in ("Renewed", "Expires")]
-    if not (years[0] and years[1]) or int(years[1][1]) - int(years[0][1]) > 100:
+    """It holds JSON, or in old releases a PID, and is empty for a moment whenever rclone writes it."""
+    text = entry.text or ""
+    if not (entry.blank or text.isdecimal() or '"Session"' in text or '"TimeExpires"' in text):
         return None
-    why = "rclone's lock with an expiry; rclone then takes it over, and asks for --resync to mend a cut-off sync"
-    return Unrecognised(Reason.PROTECTED, why, blocks=False)
+    renewed = re.search(r'"TimeRenewed": *"([0-9]{4})', text)
+    expires = re.search(r'"TimeExpires": *"([0-9]{4})', text)
+    # Without --max-lock, the expiry is 200 years off.
+    if renewed and expires and int(expires[1]) - int(renewed[1]) <= 100:
+        why = "rclone's lock with an expiry; rclone then takes it over, and asks for --resync to mend a cut-off sync"
+        return Unrecognised(Reason.PROTECTED, why, blocks=False)
+    why = (
+        "rclone's lock with no expiry, which after a crash keeps the next sync from spreading half-copied files; "
+        "delete any such file, often named *.partial, on both sides before you free it"
+    )
+    return Unrecognised(Reason.PROTECTED, why)
 
 
 def _mysqlx(entry: Entry) -> Contents | None:
@@ -67,7 +76,7 @@ def _ccache(entry: Entry) -> Contents | None:
 STOP_FILE = _protected("stop", NO_LOCK, "", "the file that stops the jobs of `reaper run`; remove it to resume them")
 
 ROWS = (
-    _row("rclone", BLOCKS, "*..*.lck", protects=_rclone),
+    _row("rclone", BLOCKS, "*..*.lck", protects=_rclone, unlock="rm {path}", blocks_when_empty=True),
     _empty("pacman", "pacman/db.lck"),
     _empty("unison", "*unison/lk" + "?" * 32),
     _protected(
