@@ -27,15 +27,17 @@ _PLACED = [(*name.lower().rpartition("/")[::2], row) for row in TABLE.values() f
 _LITERAL = {name for _, name, _ in _PLACED if not set("*?[") & set(name)}
 
 
+def _ends_with(directory: str, place: str) -> bool:
+    """The test for a plain part of the pattern comes first, since it is much faster."""
+    plain_part = place.lstrip("*").partition("*")[0].partition("[")[0]
+    return plain_part in directory and fnmatchcase(directory, f"*/{place}")
+
+
 @lru_cache(maxsize=256)
 def _usual_in(directory: str) -> tuple[list[tuple[str, Format]], tuple[str, ...]]:
     """The names that programs use in this directory, and those of them that are patterns."""
     folded = directory.lower()
-    here = [
-        (name, row)
-        for place, name, row in _PLACED
-        if not place or (place.strip("*") in folded and fnmatchcase(folded, f"*/{place}"))
-    ]
+    here = [(name, row) for place, name, row in _PLACED if not place or _ends_with(folded, place)]
     return here, tuple(name for name, _ in here if name not in _LITERAL)
 
 

@@ -17,6 +17,18 @@ _DEPENDENCY_LISTS = (
     "Cargo yarn composer poetry uv pdm pixi Pipfile Gemfile gems flake mix pubspec Podfile Chart deno bun "
     "Berksfile Gopkg glide renv conan paket shard stack.yaml symfony requirements"
 )
+_NOTES = "v[0-9]-*-*-*-*[0-9]"  # a directory of notes, as proofs/sightings.py names it
+_DIGEST = "[0-9a-f]" * 32  # in the name of a file of own_files/state.py
+_OWN_FILES = (
+    ".reaper.*",
+    "PAUSE",
+    f"run/reaper/{_NOTES}",
+    f"run/reaper/{_NOTES}/*",
+    f"shm/reaper-[0-9]*/{_NOTES}",
+    f"shm/reaper-[0-9]*/{_NOTES}/*",
+    f"problems.{_DIGEST}*",
+    f"empty-files.{_DIGEST}*",
+)
 
 
 def _row(program: str, leftover: Leftover, names: str, **traits: Any) -> Format:
@@ -55,6 +67,12 @@ def _rclone(entry: Entry) -> Unrecognised | None:
         "delete any such file, often named *.partial, on both sides before you free it"
     )
     return Unrecognised(Reason.PROTECTED, why)
+
+
+def _state_of_a_job(entry: Entry) -> Unrecognised | None:
+    """Someone's lock may well have such a name, so the content decides."""
+    is_ours = re.match(r'\{"version": [0-9]+, "job": \{', entry.text or "")
+    return Unrecognised(Reason.PROTECTED, "one of the reaper's own files", blocks=False) if is_ours else None
 
 
 def _mysqlx(entry: Entry) -> Contents | None:
@@ -187,7 +205,8 @@ ROWS = (
     _protected(
         "nfs", NO_LOCK, ".nfs*", "a deleted file that is still open over NFS; it goes when its last user closes it"
     ),
-    _protected("reaper", NO_LOCK, ".reaper.* PAUSE", "one of the reaper's own files"),
+    _protected("reaper", NO_LOCK, " ".join(_OWN_FILES), "one of the reaper's own files"),
+    _row("reaper-state", NO_LOCK, f"job.{_DIGEST} job.{_DIGEST}.[0-9]*", protects=_state_of_a_job),
     _protected(
         "dependencies", NO_LOCK, _DEPENDENCY_LISTS.replace(" ", ".lock ") + ".lock", "a dependency list, not a lock"
     ),
