@@ -19,8 +19,8 @@ _RESERVED = "event time host lock command message job_pid duration exit_status o
 
 class Log:
     def __init__(self, lock: str, command: list[str], counts_file: str) -> None:
-        words = (word if re.fullmatch(r"[\w@%+=:,./-]+", word) else repr(word) for word in command)
-        self._command = " ".join(words)[:500]
+        self._command = _spelled(command)
+        self._program = _spelled(command[:1])
         self._lock = lock
         self._counts_file = counts_file
         self._counts: int | None = None
@@ -29,7 +29,7 @@ class Log:
 
     def open(self, path: str | None) -> None:
         try:
-            self._log = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NOCTTY, 0o666) if path else None
+            self._log = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NOCTTY, 0o600) if path else None
         except OSError as error:
             raise LockError(f"cannot open the log {path}: {error.strerror}") from error
 
@@ -43,6 +43,8 @@ class Log:
         if self._log is None:
             return
         try:
+            if not _is_private(self._log):  # an argument may be a password
+                fields = {**fields, "COMMAND": self._program}
             os.write(self._log, journal.json_line(event.label, message, fields))
         except OSError as error:
             journal.complain(f"cannot write to the log: {error.strerror}")
@@ -71,3 +73,14 @@ class Log:
             name.upper(): float(n) if "." in n else int(n) for name, n in pairs if name.lower() not in _RESERVED.split()
         }
         return dict(list(counts.items())[:MAX_COUNTS])
+
+
+def _spelled(command: list[str]) -> str:
+    words = (word if re.fullmatch(r"[\w@%+=:,./-]+", word) else repr(word) for word in command)
+    return " ".join(words)[:500]
+
+
+def _is_private(fd: int) -> bool:
+    """Whether only this user and root can read it. What an ACL grants shows in the group's bits."""
+    info = os.fstat(fd)
+    return info.st_uid in (0, os.geteuid()) and not info.st_mode & 0o044
