@@ -10,14 +10,13 @@ import os
 import sys
 import threading
 import time
-import weakref
 from contextlib import suppress
 from functools import partial
 from math import inf
-from typing import Any
 
 from reaper.background import Call
 from reaper.jobs import obstacle, tree  # noqa: F401  (a child that is forked during an import cannot finish it)
+from reaper.jobs.backstop import Backstop
 from reaper.jobs.errors import LockBusy, LockError
 from reaper.jobs.guard import Guard
 from reaper.jobs.lease import Lease
@@ -49,7 +48,7 @@ class Held:
         self._one_step_at_a_time = threading.Lock()
         self._is_taken = self._is_given_up = False
         self._guard: Guard | None = None
-        self.backstop: weakref.finalize[Any, Any] | None = None  # calls `end` if nothing else has
+        self.backstop = Backstop(self._abandon)
 
     @property
     def lease(self) -> Lease:
@@ -72,8 +71,16 @@ class Held:
 
     def end(self, error: BaseException | None) -> None:
         self._is_given_up = True
-        if self.backstop:  # an exception from a signal would be lost in it
-            self.backstop.detach()
+        try:
+            self._give_back(error)
+        finally:
+            self.backstop.cancel()  # only now, so that a caller who is interrupted meanwhile still waits for us
+
+    def _abandon(self) -> None:
+        if os.getpid() == self._holder[0]:
+            self.end(InterruptedError())
+
+    def _give_back(self, error: BaseException | None) -> None:
         with self._one_step_at_a_time:
             if not self._is_taken:
                 return

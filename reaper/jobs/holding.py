@@ -27,7 +27,6 @@ if TYPE_CHECKING:
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 _T = TypeVar("_T")
-_PATIENCE = 2.0
 
 
 class Lock:
@@ -99,8 +98,7 @@ class _Hold:
     def __enter__(self) -> Lock:
         held = self._prepare(None)
         if leave := self.exits.pop(threading.get_ident(), lambda: None)():
-            held.backstop = weakref.finalize(leave, _abandon, held)
-            held.backstop.atexit = False
+            held.backstop.run_when_dropped(leave)
         del leave  # or a traceback would keep it
         try:
             while (seconds := _begin(held.try_once).result()) is not None:
@@ -108,13 +106,23 @@ class _Hold:
             self._held.append(held)
             return Lock(held.lease)
         except BaseException:
-            _abandon(held)
+            try:  # not `suppress`, which is Python code in which a signal could strike
+                held.backstop.run()
+            except RuntimeError:  # there is no thread to spare
+                pass
             raise
 
     def leave(self, kind: object, error: BaseException | None, traceback: object) -> None:
         held = self._held.pop()
-        if held.needs_ending:
-            _begin(functools.partial(held.end, _failure(error))).result()
+        try:
+            if held.needs_ending:
+                _begin(functools.partial(held.end, _failure(error))).result()
+        except LockError:
+            raise
+        except BaseException:
+            held.backstop.run()
+            raise
+        held.backstop.cancel()
 
     __exit__ = _Exit()
 
@@ -122,21 +130,26 @@ class _Hold:
         import asyncio
 
         held = self._prepare(asyncio.current_task())
+        held.backstop.run_at_exit()  # a signal can end the event loop without a word to this task
         try:
             while (seconds := await _in_a_thread(held.try_once)) is not None:
                 await asyncio.sleep(seconds)
         except GeneratorExit:  # we may not await anything now
-            _abandon(held)
+            if held.needs_ending:
+                held.backstop.run()
             raise
         except BaseException as error:
             await _in_a_thread(functools.partial(held.end, error))
             raise
         self._held.append(held)
-        return Lock(held.lease)
+        lock = Lock(held.lease)
+        held.backstop.cancel()  # a program that ends inside the block may have left work running
+        return lock
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         held = self._held.pop()
         if held.needs_ending:
+            held.backstop.run_at_exit()
             await _in_a_thread(functools.partial(held.end, _failure(error)))
 
     def __call__(self, function: _F) -> _F:
@@ -189,12 +202,6 @@ def _begin(step: Callable[[], _T]) -> Call[_T]:
 
 def _failure(error: BaseException | None) -> BaseException | None:
     return None if isinstance(error, GeneratorExit) else error
-
-
-def _abandon(held: Held) -> None:
-    """If a try is under way on a slow mount, the thread gives the lock back without us."""
-    if held.needs_ending:
-        _begin(functools.partial(held.end, InterruptedError())).has_ended(within=_PATIENCE)
 
 
 async def _in_a_thread(step: Callable[[], _T]) -> _T:
