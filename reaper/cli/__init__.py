@@ -12,16 +12,17 @@ from reaper.cli.parsing import COMMANDS
 from reaper.report.journal import complain
 
 _PLACES = ("-c", "--config", "-w", "--watch")
+_PLACES_WITH_A_VALUE = ("-c", "--config=", "-w", "--watch=")
 
 
 def main() -> NoReturn:
+    _fill_closed_streams()
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
     try:
         status = _dispatch(sys.argv[1:])
-        if sys.stdout:
-            sys.stdout.flush()
+        sys.stdout.flush()
     except KeyboardInterrupt:
         status = 130
     except BrokenPipeError:
@@ -33,13 +34,40 @@ def main() -> NoReturn:
     os._exit(status)
 
 
-def _dispatch(arguments: list[str]) -> int:
+def _fill_closed_streams() -> None:
+    """Otherwise the next file that we open would get the number of a closed stream, and with it that stream's text.
+
+    The stand-ins close at an exec, so the job of `reaper run` gets the streams as its caller left them.
+    """
+    fd = os.open(os.devnull, os.O_RDONLY)
+    while fd <= 2:
+        fd = os.open(os.devnull, os.O_RDONLY)
+    os.close(fd)
+    if sys.stdout is None:
+        sys.stdout = open(os.devnull, "w")  # noqa: SIM115
+    if sys.stderr is None:
+        # Its descriptor is read-only, so a flush still fails. A reap must not count as logged when nobody heard of it.
+        sys.stderr = open(2, "w", closefd=False)  # noqa: SIM115
+
+
+def split_command(arguments: list[str]) -> tuple[str, list[str]]:
+    """Return the command and its arguments. `-c` and `-w` may come before it, as in `reaper -c FILE status`."""
     at = 0
-    while arguments[at : at + 1] and arguments[at] in _PLACES:  # also `reaper -c FILE status`
-        at += 2
-    command = "watch"
-    if arguments[at : at + 1] and arguments[at] in COMMANDS:
-        command = arguments.pop(at)
+    while at < len(arguments):
+        word = arguments[at]
+        if word in COMMANDS:
+            return word, arguments[:at] + arguments[at + 1 :]
+        if word in _PLACES:
+            at += 2
+        elif word.startswith(_PLACES_WITH_A_VALUE):
+            at += 1
+        else:
+            break
+    return "watch", arguments
+
+
+def _dispatch(words: list[str]) -> int:
+    command, arguments = split_command(words)
     if command == "watch" and "--once" in arguments:
         from reaper.linux import kernel_locks
 
@@ -49,5 +77,8 @@ def _dispatch(arguments: list[str]) -> int:
 
         if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
             signal.signal(signal.SIGINT, signal.SIG_DFL)
-    status: int = import_module(f"reaper.cli.{command}").main(arguments)
+    try:
+        status: int = import_module(f"reaper.cli.{command}").main(arguments)
+    except SystemExit as leaving:  # from argparse; Python would exit with 120 if it could not flush the message
+        status = int(leaving.code or 0)
     return status

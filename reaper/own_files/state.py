@@ -48,12 +48,14 @@ def _home(uid: int) -> Iterator[int]:
 
 def read(kind: str, subject: str, uid: int) -> dict[str, Any]:
     """Empty if that user has stored nothing that we can read."""
-    with suppress(OSError, ValueError, KeyError, TypeError), _home(uid) as home:
+    with suppress(OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError), _home(uid) as home:
         import json
 
         with open(os.open(f"{kind}.{digest(subject)}", os.O_RDONLY, dir_fd=home), "rb") as file:
             stored = json.load(file)
-        return dict(stored[kind]) if stored["version"] == FORMAT_VERSION else {}
+        if stored["version"] == FORMAT_VERSION:
+            # We store nothing nested, and what is nested deeply enough could not be written back.
+            return {key: value for key, value in stored[kind].items() if not isinstance(value, (list, dict))}
     return {}
 
 

@@ -22,6 +22,10 @@ def entries(*arguments: str) -> Iterator[dict[str, str]]:
         command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
     ) as reader:
         for line in reader.stdout or ():
-            yield {name: value for name, value in json.loads(line).items() if isinstance(value, str)}
+            try:
+                fields = json.loads(line).items()
+            except (ValueError, AttributeError, RecursionError):  # as when journalctl is killed within a line
+                raise OSError("journalctl printed something that is no entry") from None
+            yield {name: value for name, value in fields if isinstance(value, str)}
     if reader.returncode:
         raise OSError("journalctl failed; run this as root, or as a member of the group systemd-journal")
