@@ -10,10 +10,11 @@ from collections.abc import Iterator
 from reaper.cli import caretakers, options
 from reaper.cli.parsing import Parser
 from reaper.config import paths
+from reaper.config.files import DROP_INS
 from reaper.config.keys import COMMAND_KEYS
 from reaper.linux import machine, process_events, processes
 from reaper.linux.directory import Directory
-from reaper.model import Action, Config, Judgement, Outcome, Reason, Rule, State, Watch
+from reaper.model import DEFAULT_FILE, Action, Config, Judgement, Outcome, Reason, Rule, State, Watch
 from reaper.own_files import state
 from reaper.proofs import sightings
 from reaper.report import advice, attention, journal, looks, wording
@@ -88,19 +89,33 @@ def _host(config: Config) -> Iterator[Remark]:
         yield WARNING, "this container hides the host's processes, so a missing PID counts only with `shared: false`"
     else:
         yield OK, "all processes are visible"
-    yield from _knowledge_of_jobs()
+    yield from _knowledge_of_jobs(config)
     if not _may_write(home := state.home_of(os.geteuid())):
         yield WARNING, f"cannot write to {home}, so each run of `--once` takes every problem for a new one"
-    if caretaker := caretakers.find():
-        yield OK, f"{caretaker} looks after this host"
-    else:
-        yield WARNING, "no daemon, timer or cron job looks after this host; use `systemctl enable --now reaper`"
+    yield _who_runs_it(config)
     if config.metrics_file and not os.access(os.path.dirname(config.metrics_file), os.W_OK | os.X_OK):
         yield ERROR, f"cannot write {config.metrics_file}: its directory is missing or not writable"
 
 
-def _knowledge_of_jobs() -> Iterator[Remark]:
-    if daemon := next(filter(caretakers.is_a_daemon, process_events.listeners()), None):
+def _subject(config: Config) -> str:
+    return "this config" if config.file else "these directories"
+
+
+def _who_runs_it(config: Config) -> Remark:
+    if names := caretakers.find(config):
+        verb = "looks" if len(names) == 1 else "look"
+        return OK, f"{' and '.join(names)} {verb} after {_subject(config)}"
+    # The unit reads only the default config and its drop-ins.
+    cure = "use `systemctl enable --now reaper`"
+    drop_ins = os.path.join(os.path.dirname(DEFAULT_FILE), DROP_INS)
+    if config.file != DEFAULT_FILE and os.path.dirname(config.file or "") != drop_ins:
+        cure = f"start the reaper with the same options, or put the watches into {DEFAULT_FILE} and {cure}"
+    return WARNING, f"no daemon, timer or cron job looks after {_subject(config)}; {cure}"
+
+
+def _knowledge_of_jobs(config: Config) -> Iterator[Remark]:
+    daemons = caretakers.daemons_of(config)
+    if daemon := next((pid for pid in process_events.listeners() if pid in daemons), None):
         yield OK, f"the daemon (process {daemon}) follows the kernel's process events, so it knows each job's children"
         return
     try:
@@ -109,7 +124,7 @@ def _knowledge_of_jobs() -> Iterator[Remark]:
     except OSError as error:
         cure = f"that needs CAP_NET_ADMIN and the host's namespaces, as under reaper.service (here: {error.strerror})"
     guess = "a process is probably a job's child if its owner was seen alive, and otherwise only possibly"
-    yield OK, f"no daemon follows the kernel's process events, so {guess}; {cure}"
+    yield OK, f"no daemon follows the kernel's process events for {_subject(config)}, so {guess}; {cure}"
     home = sightings.home_of(os.geteuid())
     if not _may_write(home):
         yield WARNING, f"cannot write to {home}, so each command forgets the owners that it has seen"
@@ -187,6 +202,7 @@ def _expectations(
 
 def _hidden(rule: Rule, earlier: tuple[Rule, ...]) -> Iterator[Remark]:
     """Taking a pattern for a name finds one that lies wholly within another."""
+    earlier = tuple(each for each in earlier if _reaches_as_far(each, rule))
     is_a_fallback = rule.match == Rule().match and not all(any(e.fits(each) for e in earlier) for each in rule.match)
     for pattern in () if is_a_fallback else rule.match:
         if hider := next((each for each in earlier if each.fits(pattern)), None):
@@ -196,6 +212,13 @@ def _hidden(rule: Rule, earlier: tuple[Rule, ...]) -> Iterator[Remark]:
                 f"{rule.source}: {pattern} is decided by the earlier rule {hider.source}{fate}; put this rule first",
             )
             return
+
+
+def _reaches_as_far(earlier: Rule, rule: Rule) -> bool:
+    """Whether it enters every subdirectory that `rule` enters."""
+    if rule.depth == 1:
+        return True
+    return earlier.depth >= rule.depth and set(earlier.exclude) <= set(rule.exclude)
 
 
 def _rule(rule: Rule, found: list[tuple[Outcome, Judgement]], file: str | None) -> Iterator[Remark]:
