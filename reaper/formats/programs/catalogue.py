@@ -17,6 +17,18 @@ _DEPENDENCY_LISTS = (
     "Cargo yarn composer poetry uv pdm pixi Pipfile Gemfile gems flake mix pubspec Podfile Chart deno bun "
     "Berksfile Gopkg glide renv conan paket shard stack.yaml symfony requirements"
 )
+_NOTES = "v[0-9]-*-*-*-*[0-9]"  # a directory of notes, as proofs/sightings.py names it
+_DIGEST = "[0-9a-f]" * 32  # in the name of a file of own_files/state.py
+_OWN_FILES = (
+    ".reaper.*",
+    "PAUSE",
+    f"run/reaper/{_NOTES}",
+    f"run/reaper/{_NOTES}/*",
+    f"shm/reaper-[0-9]*/{_NOTES}",
+    f"shm/reaper-[0-9]*/{_NOTES}/*",
+    f"problems.{_DIGEST}*",
+    f"empty-files.{_DIGEST}*",
+)
 
 
 def _row(program: str, leftover: Leftover, names: str, **traits: Any) -> Format:
@@ -40,12 +52,27 @@ def _restic(entry: Entry) -> Unrecognised | None:
 
 
 def _rclone(entry: Entry) -> Unrecognised | None:
-    """With --max-lock. Without it, the expiry is 200 years off."""
-    years = [re.search(rf'"Time{key}": *"([0-9]{{4}})', entry.text or "") for key in ("Renewed", "Expires")]
-    if not (years[0] and years[1]) or int(years[1][1]) - int(years[0][1]) > 100:
+    """It holds JSON, or in old releases a PID, and is empty for a moment whenever rclone writes it."""
+    text = entry.text or ""
+    if not (entry.blank or text.isdecimal() or '"Session"' in text or '"TimeExpires"' in text):
         return None
-    why = "rclone's lock with an expiry; rclone then takes it over, and asks for --resync to mend a cut-off sync"
-    return Unrecognised(Reason.PROTECTED, why, blocks=False)
+    renewed = re.search(r'"TimeRenewed": *"([0-9]{4})', text)
+    expires = re.search(r'"TimeExpires": *"([0-9]{4})', text)
+    # Without --max-lock, the expiry is 200 years off.
+    if renewed and expires and int(expires[1]) - int(renewed[1]) <= 100:
+        why = "rclone's lock with an expiry; rclone then takes it over, and asks for --resync to mend a cut-off sync"
+        return Unrecognised(Reason.PROTECTED, why, blocks=False)
+    why = (
+        "rclone's lock with no expiry, which after a crash keeps the next sync from spreading half-copied files; "
+        "delete any such file, often named *.partial, on both sides before you free it"
+    )
+    return Unrecognised(Reason.PROTECTED, why)
+
+
+def _state_of_a_job(entry: Entry) -> Unrecognised | None:
+    """Someone's lock may well have such a name, so the content decides."""
+    is_ours = re.match(r'\{"version": [0-9]+, "job": \{', entry.text or "")
+    return Unrecognised(Reason.PROTECTED, "one of the reaper's own files", blocks=False) if is_ours else None
 
 
 def _mysqlx(entry: Entry) -> Contents | None:
@@ -67,7 +94,7 @@ def _ccache(entry: Entry) -> Contents | None:
 STOP_FILE = _protected("stop", NO_LOCK, "", "the file that stops the jobs of `reaper run`; remove it to resume them")
 
 ROWS = (
-    _row("rclone", BLOCKS, "*..*.lck", protects=_rclone),
+    _row("rclone", BLOCKS, "*..*.lck", protects=_rclone, unlock="rm {path}", blocks_when_empty=True),
     _empty("pacman", "pacman/db.lck"),
     _empty("unison", "*unison/lk" + "?" * 32),
     _protected(
@@ -178,7 +205,8 @@ ROWS = (
     _protected(
         "nfs", NO_LOCK, ".nfs*", "a deleted file that is still open over NFS; it goes when its last user closes it"
     ),
-    _protected("reaper", NO_LOCK, ".reaper.* PAUSE", "one of the reaper's own files"),
+    _protected("reaper", NO_LOCK, " ".join(_OWN_FILES), "one of the reaper's own files"),
+    _row("reaper-state", NO_LOCK, f"job.{_DIGEST} job.{_DIGEST}.[0-9]*", protects=_state_of_a_job),
     _protected(
         "dependencies", NO_LOCK, _DEPENDENCY_LISTS.replace(" ", ".lock ") + ".lock", "a dependency list, not a lock"
     ),
