@@ -203,6 +203,7 @@ class Unrecognised(NamedTuple):
     likely: str = ""  # the format to declare, if it is a lock
     blocks: bool = True  # or may do so
     time: float | None = None  # if that is all that it holds
+    owner: Contents | None = None  # of a protected lock, by which a crash can be told from a long run
 
 
 class State(StrEnum):

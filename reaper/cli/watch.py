@@ -128,7 +128,7 @@ def _print(outcomes: list[Outcome], args: Namespace, talkative: bool, config_fil
     else:
         shown = () if args.quiet else (Action.REAPED, Action.WOULD_REAP, Action.KEPT if talkative else None)
         lines = [_line(outcome, config_file) for outcome in outcomes if outcome.action in shown]
-    if lines and sys.stdout:
+    if lines:
         sys.stdout.write("\n".join(lines) + "\n")
 
 

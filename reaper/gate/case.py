@@ -107,11 +107,12 @@ class Case:
 
     @cached_property
     def owner(self) -> Owner:
-        if self.contents is NOTHING:
+        contents = self.said if isinstance(self.said, Contents) else self.said.owner
+        if contents is None or contents is NOTHING:
             return NOBODY
         seen = self.seen
         known = Known(self.name, seen.job, seen.start_ticks, seen.family)
-        return self.batch.owners.of(self.contents, self.pin, self.rule, self.sharing, known)
+        return self.batch.owners.of(contents, self.pin, self.rule, self.sharing, known)
 
     @cached_property
     def kernel_lock(self) -> KernelLock | None:

@@ -79,6 +79,8 @@ def _trouble(outcome: Outcome, judgement: Judgement) -> str:
         return f"is kept by what an earlier run left behind: {why}; end that, or use `--children ignore`"
     if attention.is_outlived(judgement) and attention.is_long_held(judgement):
         return f"is kept by another process than its owner: {why}"
+    if owner.reason is Reason.FOREIGN_HOST and outcome.reason is Reason.OVERDUE and judgement.verdict.due:
+        return f"has no heartbeat, but the reaper of its host has not freed it: {why}"
     if attention.is_stopped(judgement) and attention.is_long_held(judgement):
         return f"is held by a job that makes no progress: {why}"
     if attention.is_long_kept_by_a_namesake(judgement):

@@ -39,9 +39,6 @@ def run(plan: Plan) -> int:
     blocked = signal.pthread_sigmask(signal.SIG_BLOCK, forwarded | {signal.SIGIO})
     ignored, callers_descriptors = launching.ignored_by_the_caller(), _inherited_descriptors()
     counts_file = os.path.join(os.environ.get("TMPDIR") or "/tmp", f"reaper-counts-{os.urandom(8).hex()}")
-    while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
-        pass  # or our pipes would stand in for the standard streams that the caller closed
-    os.close(fd)
     strangers = tree.members()  # as after `helper & exec reaper run`
     if os.path.lexists(plan.lock):  # it may have to be judged, and the answer cannot be had once we adopt orphans
         adoption.our_subreaper()

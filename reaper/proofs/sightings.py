@@ -124,12 +124,14 @@ class Sightings:
             return None
         if not all(0 < pid < 2**31 for pid, _ in sighting.kin):
             return None
+        if sighting.job and contents.start_ticks not in (None, sighting.job.start_ticks):
+            return None
         is_unchanged = lock.changed <= float(changed) if is_an_owners else changed == f"{lock.changed:.6f}"
         if is_unchanged:
             return sighting
         if sighting.stage is Stage.OVER:
             return None
-        is_named_exactly = sighting.job is not None and sighting.job.start_ticks == contents.start_ticks
+        is_named_exactly = sighting.job is not None and contents.start_ticks is not None
         return sighting._replace(is_sure=is_named_exactly or self._forks - int(forks) < machine.pid_max() // 4)
 
 

@@ -117,6 +117,8 @@ class _Adviser:
     def _for_a_protected_file(self) -> str:
         program, said = formats.named(*os.path.split(self._path)), self._evidence.contents
         assert isinstance(said, Unrecognised)
+        if self._owner.state is State.ALIVE and self._owner.live_pid and not self._owner.doubt:
+            return f"none: process {processes.describe([self._owner.live_pid])} is at work"
         if not (program and program.unlock):
             return f"it is {said.why}" if said.blocks else f"none: it is {said.why}"
         if program.blocks_when_empty and not said.blocks:

@@ -137,7 +137,7 @@ def _without_a_setting(judgement: Judgement) -> float:
     if never_goes(judgement):
         if not looks.seems_to_block(judgement):
             return inf
-        if evidence.predates_boot:
+        if evidence.predates_boot or evidence.owner.state is State.GONE:
             return 0.0
     elif not _has_a_doubtful_owner(judgement):
         return inf

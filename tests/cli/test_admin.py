@@ -59,6 +59,7 @@ def test_health(config, locks):
 
     put(locks / "a.lock", os.getpid())
     assert health() == (0, "REAPER OK: 1 lock in 1 watch")
+    put(locks / "a.lock", f"pid={os.getpid()}\nttl=2d")
     assert health(command=later(86400)) == (1, "REAPER WARNING: 1 long-held lock")
     put(locks / "a.lock", dead_pid())
     assert health() == (2, "REAPER CRITICAL: 1 stale lock")

@@ -39,3 +39,16 @@ def test_with_an_expiry_it_needs_nobody(locks):
 def test_another_programs_lock_of_that_name_is_reaped(locks):
     lock = put(locks / "a..b.lck", f"pid={dead_pid()}")
     assert sweep(locks) == {lock.name: "reaped owner-exited"}
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("content", [as_json, str], ids=["JSON", "a PID"])
+def test_a_long_sync_raises_no_alarm_and_a_crashed_one_does_at_once(locks, spawn, content):
+    sync = spawn()
+    lock = put(locks / "a..b.lck", content(sync.pid))
+    assert reaper("status", "--health", "-w", locks, command=later(90_000)).returncode == 0
+    assert scan(locks)[lock.name]["next_step"].startswith("none")
+    sync.kill()
+    sync.wait()
+    assert "1 stuck lock" in reaper("status", "--health", "-w", locks).stdout
+    assert sweep(locks) == {lock.name: "kept protected"}

@@ -149,8 +149,12 @@ def test_a_fork_inside_prints_nothing(lock, obstacle):
 @pytest.mark.parametrize("setup", ["", "signal.signal(15, lambda *_: sys.exit(1))"], ids=["killed", "unwinding"])
 @pytest.mark.parametrize(
     "child",
-    ["print(subprocess.Popen(['sleep', '600']).pid)", "print(os.fork() or time.sleep(600))"],
-    ids=["subprocess", "fork"],
+    [
+        "print(subprocess.Popen(['sleep', '600']).pid)",
+        "print(subprocess.Popen(['sleep', '600'], start_new_session=True).pid)",
+        "print(os.fork() or time.sleep(600))",
+    ],
+    ids=["subprocess", "a session of its own", "fork"],
 )
 def test_its_children_keep_the_lock_and_its_heartbeat(lock, spawn, setup, child):
     holder = holding(spawn, lock, f"{child}; sys.stdout.flush(); time.sleep(600)", setup=setup)

@@ -12,7 +12,6 @@ from support.inprocess import before, sweep_here
 from reaper.gate import removing
 from reaper.linux import kernel_locks, snapshots
 from reaper.model import Config, Reason, Rule, Watch
-from reaper.proofs import users
 from reaper.removal.slot import Slot
 from reaper.sweep.walk import Access, Sweep
 
@@ -77,15 +76,14 @@ def test_a_marker_that_its_owner_holds_open_is_alive(spawn, locks):
     assert sweep(locks, *flags) == {"a.lock": "reaped expired"}
 
 
-def test_a_reader_counts_only_for_a_while_and_a_writer_is_reported(spawn, locks, monkeypatch):
+def test_a_reader_counts_only_for_a_while_and_a_writer_is_reported(spawn, locks):
     reader = spawn("tail", "-f", put(locks / "read.lock", f"{dead_pid()}\n"), ready=True)
     opener(spawn, put(locks / "written.lock", dead_pid()))
     assert sweep_here(locks) == {"read.lock": "kept in-use", "written.lock": "kept in-use"}
     done = reaper("--once", "-w", locks, command=later(11))
     assert "written.lock has blocked others" in done.stderr
     assert reaper("status", "--health", "-w", locks, command=later(11)).returncode == 1
-    monkeypatch.setattr(users, "READER_GRACE", 0)
-    assert sweep_here(locks) == {"read.lock": "reaped owner-exited", "written.lock": "kept in-use"}
+    assert (os.listdir(locks), sweep_here(locks)) == (["written.lock"], {"written.lock": "kept in-use"})
     assert reader.poll() is None
 
 

@@ -5,7 +5,7 @@ import os
 import time
 
 import pytest
-from support import BOOT_ID, HOST, REAPER, backdate, dead_pid, names, put, sweep, wait_until_older
+from support import BOOT_ID, HOST, REAPER, backdate, dead_pid, later, names, put, reaper, sweep, wait_until_older
 from support.inprocess import before, sweep_here
 
 from reaper.sweep import beacon, visit
@@ -66,3 +66,19 @@ def test_a_sweep_that_stalled_expires_nothing(locks, monkeypatch):
     monkeypatch.setattr(visit, "OUTAGE", 0.1)
     before(monkeypatch, beacon, "touch", lambda: time.sleep(0.2))
     assert sweep_here(locks, ttl=0.5, shared=True) == {"a.lock": "kept settling"}
+
+
+@pytest.mark.parametrize(
+    ("beacon_age", "only_observes", "expected"),
+    [(0, False, "kept overdue"), (400, False, "reaped expired"), (0, True, "reaped expired")],
+)
+def test_a_job_that_outlives_its_heartbeat_is_left_to_its_hosts_reaper(locks, beacon_age, only_observes, expected):
+    """As when the wrapper and the keeper of `reaper run` are both killed."""
+    lock = {"pid": 7, "host": "web2", "boot_id": "1" * 32, "ttl": 300, "if_alive": "keep"}
+    put(locks / "a.lock", json.dumps(lock))
+    said = json.loads(OTHER_BOOT) | {"dry_run": only_observes}
+    put(locks / ".reaper.host.web2", json.dumps(said), age=beacon_age - 1000)
+    assert sweep(locks, "-n", command=later(1000))["a.lock"] == expected.replace("reaped", "would-reap")
+    if expected == "kept overdue":
+        assert "1 long-held lock" in reaper("status", "--health", "-w", locks, command=later(1000)).stdout
+        assert "has no heartbeat" in reaper("run", "--lock", locks / "a.lock", "true", command=later(1000)).stderr

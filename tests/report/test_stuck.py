@@ -4,7 +4,6 @@ import json
 import os
 import shlex
 import signal
-import sys
 import time
 
 import pytest
@@ -146,8 +145,7 @@ def test_unless_its_job_flocks_it_or_a_reboot_took_it(locks, spawn, monkeypatch)
 )
 def test_a_holder_that_is_stopped(locks, spawn, take):
     job = spawn("sh", "-c", f"{take} sh -c 'echo $$; read x; :'", cwd=locks, ready=True)
-    uptime = f"from reaper.linux import machine as m; up = m.uptime; m.uptime = lambda: up() + 601; {later(601)[-1]}"
-    command = [sys.executable, "-c", uptime]
+    command = later(601)
     flags = ["-w", locks, "--if-alive", "keep"]
     os.killpg(job.pid, signal.SIGSTOP)
     until(lambda: stat_of(job.pid)[0] == stat_of(job.said)[0] == "T")

@@ -53,7 +53,8 @@ def later(seconds):
     """The reaper, as if that much time had passed. No test can make a lock old, since nobody can set a ctime back."""
     clock = f"import time; real = time.time; time.time = lambda: real() + {seconds}"
     uptime = f"read = time.clock_gettime; time.clock_gettime = lambda clock: read(clock) + {seconds}"
-    return [sys.executable, "-c", f"{clock}; {uptime}; import reaper.__main__"]
+    library = "import sys; sys.path.append('/usr/local/lib/reaper'); " if IN_GUEST else ""
+    return [sys.executable, "-c", f"{library}{clock}; {uptime}; import reaper.__main__"]
 
 
 def reaper(*arguments, command=REAPER, **options):

@@ -66,7 +66,8 @@ def _rclone(entry: Entry) -> Unrecognised | None:
         "rclone's lock with no expiry, which after a crash keeps the next sync from spreading half-copied files; "
         "delete any such file, often named *.partial, on both sides before you free it"
     )
-    return Unrecognised(Reason.PROTECTED, why)
+    pid = re.search(r'(?:^|"PID": *")([1-9][0-9]{0,6})(?:$|")', text)
+    return Unrecognised(Reason.PROTECTED, why, owner=Contents("pid", int(pid[1])) if pid else None)
 
 
 def _state_of_a_job(entry: Entry) -> Unrecognised | None:
