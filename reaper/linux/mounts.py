@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from reaper.linux import machine
+from reaper.linux import machine, samba, symlinks
 
 # Any other may be a cluster's, and nobody can tell where a FUSE file system keeps its files.
 _LOCAL_NAMES = """ext2 ext3 ext4 xfs btrfs f2fs zfs bcachefs jfs reiserfs nilfs2 tmpfs ramfs devtmpfs rootfs overlay
@@ -55,6 +55,13 @@ def origin(real_path: str, mounts: Iterable[Mount]) -> Origin:
     return max(reversed(above), key=lambda mount: len(mount.point)).origin_of(real_path) if above else (0, real_path)
 
 
+def paths_to(place: Origin, mounts: Iterable[Mount]) -> list[str]:
+    """One through each mount that shows this directory."""
+    device, inside = place
+    showing = [mount for mount in mounts if mount.device == device and is_within(inside, mount.root)]
+    return [_moved(inside, mount.root, mount.point) for mount in showing]
+
+
 def _moved(path: str, old_top: str, new_top: str) -> str:
     return new_top.rstrip("/") + path.removeprefix(old_top.rstrip("/")).rstrip("/") or "/"
 
@@ -65,14 +72,27 @@ def mount_id(fd: int) -> int:
 
 
 def is_exported(real_path: str) -> bool:
-    """Whether this host's NFS server exports the directory, or a part of it."""
+    """Whether this host serves the directory, or a part of it, to others."""
+    return is_exported_by_nfs(real_path) or _is_shared_by_samba(real_path)
+
+
+def _is_shared_by_samba(real_path: str) -> bool:
+    shares = samba.writable_directories()
+    hangs = may_hang(table().values()) if shares else ()
+    return _overlaps_any(real_path, [symlinks.resolve(share, hangs)[0] for share in shares])
+
+
+def is_exported_by_nfs(real_path: str) -> bool:
     try:
         lines = machine.read("/var/lib/nfs/etab").splitlines()
     except FileNotFoundError:
         return False
     except OSError:
         return True
-    exports = [_unescape(line.split()[0]) for line in lines if line.strip()]
+    return _overlaps_any(real_path, [_unescape(line.split()[0]) for line in lines if line.strip()])
+
+
+def _overlaps_any(real_path: str, exports: list[str]) -> bool:
     mounts = table().values() if exports else ()
     device, inside = origin(real_path, mounts)
     # Through a bind mount, the same directory may have another name, or lie below an export.

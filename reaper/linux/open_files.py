@@ -108,7 +108,7 @@ class OpenFiles:
         if found:
             return [opener for opener in found if not opener.is_a_reaper]
         # The NFS server keeps files open long after its clients have closed them.
-        if directory.network or mounts.is_exported(directory.real):
+        if directory.network or mounts.is_exported_by_nfs(directory.real):
             return []
         # Ask again, since it may have been closed meanwhile. Without a write lease, a read lease still finds a writer.
         is_hidden = is_open_elsewhere(directory, pin.fd, snapshot, for_writing=refused is None)
