@@ -9,16 +9,16 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import lru_cache
 from typing import NamedTuple
 
 from reaper import formats
 from reaper.background import shared_lock
-from reaper.linux import mounts, symlinks
+from reaper.linux import mounts
 from reaper.linux.directory import Directory
 from reaper.linux.mounts import Origin
 from reaper.model import Config, Rule, Watch
+from reaper.sweep import real_paths
 from reaper.text import pattern_for
 
 Rules = tuple[Rule, ...]
@@ -48,37 +48,40 @@ class _Layout(NamedTuple):
     origins: dict[str, Origin]  # where each watch really is, by its path
     rooted: dict[Origin, list[int]]  # the numbers of the watches that start there
     roots_in: dict[Origin, list[str]]  # the names of those that start just below
+    late: list[real_paths.Lookup]  # those that have not answered in time
 
 
-def origins(config: Config) -> dict[str, Origin]:
-    return _layout(config).origins
+def origins(config: Config, near: str = "/") -> dict[str, Origin]:
+    return _layout(config, near).origins
 
 
-def _layout(config: Config) -> _Layout:
-    """All sweeps of the same second share the answer."""
+def _layout(config: Config, near: str) -> _Layout:
+    """All sweeps of the same second share the answer. `near` is the real path of the directory in question."""
+    paths = tuple(watch.path for watch in config.watches)
     with _one_at_a_time:
-        return _layout_at(tuple(watch.path for watch in config.watches), int(time.monotonic()))
+        layout = _layout_at(paths, int(time.monotonic()))
+    # The caller depends on its own mounts anyway, so it waits for them however slow they are.
+    late = [lookup for lookup in layout.late if lookup.needs_only_the_mounts_of(near)]
+    if not late:
+        return layout
+    for lookup in late:
+        lookup.run()
+    with _one_at_a_time:
+        _layout_at.cache_clear()
+        return _layout_at(paths, int(time.monotonic()))
 
 
 @lru_cache(maxsize=1)
 def _layout_at(paths: tuple[str, ...], second: int) -> _Layout:
-    table, layout = mounts.table().values(), _Layout({}, {}, {})
-    hangs = mounts.may_hang(table)  # one watch must not wait for another's mount
+    table = mounts.table().values()
+    real, late = real_paths.resolve(paths, table)
+    layout = _Layout({}, {}, {}, late)
     for number, path in enumerate(paths):
-        device, inside = layout.origins[path] = mounts.origin(_real_path(path, hangs), table)
+        device, inside = layout.origins[path] = mounts.origin(real[path], table)
         layout.rooted.setdefault((device, inside), []).append(number)
         parent, _, name = inside.rpartition("/")
         layout.roots_in.setdefault((device, parent or "/"), []).append(name)
     return layout
-
-
-def _real_path(path: str, hangs: set[str]) -> str:
-    """A watch that root refuses to follow must not take the locks there from another."""
-    real, owners = symlinks.resolve(path, hangs)
-    if owners - {0} and not any(mounts.is_within(real, point) for point in hangs):
-        with suppress(OSError):
-            return path if symlinks.steering(owners, os.stat(real)) else real
-    return real
 
 
 class Overlaps:
@@ -86,7 +89,7 @@ class Overlaps:
 
     def __init__(self, watch: Watch, config: Config, root: Directory) -> None:
         self._watch, self._watches, self._root = watch, config.watches, root
-        self._layout = _layout(config) if len(config.watches) > 1 else None
+        self._layout = _layout(config, root.real) if len(config.watches) > 1 else None
 
     def rules_in(self, directory: Directory, rules: Rules) -> Rules:
         if not self._layout or self._watch.path not in self._layout.origins:
@@ -116,8 +119,9 @@ class Located(NamedTuple):
 
 def locate(config: Config, directory: str, name: str, default: Rule) -> Located:
     uncovered, excluded = "", default.excludes(name)
-    roots = origins(config) if config.watches else {}
-    device, inside = mounts.origin(os.path.realpath(directory), mounts.table().values()) if roots else (0, "")
+    real = os.path.realpath(directory) if config.watches else directory
+    roots = origins(config, near=real) if config.watches else {}
+    device, inside = mounts.origin(real, mounts.table().values()) if roots else (0, "")
     for watch in sorted(config.watches, key=lambda watch: -len(roots[watch.path][1])):
         if roots[watch.path][0] == device and mounts.is_within(inside, root := roots[watch.path][1]):
             parts = [*filter(None, inside.removeprefix(root).split("/")), name]
@@ -137,8 +141,10 @@ def reaching(config: Config, directories: Sequence[str]) -> tuple[dict[str, list
     """The parts of each watch that lie in these directories, and those directories that no watch covers."""
     parts: dict[str, list[str]] = {}
     unwatched, table, roots = [], mounts.table().values(), origins(config)
+    real, _ = real_paths.resolve(directories, table)
     for directory in directories:
-        (device, inside), is_covered = mounts.origin(_real_path(directory, mounts.may_hang(table)), table), False
+        device, inside = mounts.origin(real[directory], table)
+        is_covered = False
         for watch in config.watches:
             root_device, root = roots[watch.path]
             below = [*filter(None, inside.removeprefix(root).split("/"))]
