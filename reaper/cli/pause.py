@@ -10,6 +10,7 @@ from reaper.cli import options, single
 from reaper.cli.parsing import Parser, explained
 from reaper.config.keys import positive_duration
 from reaper.formats.fields import looks_like_a_lock
+from reaper.linux import mounts
 from reaper.linux.directory import Directory
 from reaper.model import PAUSE, Config, Rule
 from reaper.own_files import JOB, PAUSED, writing
@@ -56,12 +57,6 @@ def main(arguments: list[str]) -> int:
     if record != PAUSE and not _may_be_a_lock(config, args.path):
         why = "there is no such directory or lock, and no watch would take that name for a lock"
         command.exit(1, f"reaper: {printable(f'{args.path}: cannot pause: {why}')}\n")
-    parts, unwatched = rules.reaching(config, [place])
-    if record == PAUSE and unwatched and parts:
-        command.exit(
-            1,
-            f"reaper: {printable(f'{place} is not watched itself; pause {min(parts)} and any other watch below it')}\n",
-        )
     try:
         with Directory.open(place) as directory:
             writing.write(directory, record, {"for": args.seconds, "user": single.who()})
@@ -75,6 +70,8 @@ def main(arguments: list[str]) -> int:
     print(printable(f"paused  {args.path}  {lasts}"))
     if record != PAUSE:
         _warn_of_old_hosts(config, place, os.path.basename(args.path))
+    else:
+        _warn_of_mounts_below(config, place)
     return 0
 
 
@@ -88,6 +85,16 @@ def _may_be_a_lock(config: Config, path: str) -> bool:
     if not rules.locate(config, parent, name, Rule()).uncovered:
         return True
     return ("." in name and looks_like_a_lock(name)) or formats.named(parent, name) is not None
+
+
+def _warn_of_mounts_below(config: Config, directory: str) -> None:
+    table = mounts.table().values()
+    own_device, _ = mounts.origin(os.path.realpath(directory), table)
+    remote_devices = {mount.device for mount in table if mount.network} - {own_device}
+    watches_below, _ = rules.reaching(config, [directory])
+    for watch, (device, _) in rules.origins(config).items():
+        if watch in watches_below and device in remote_devices:
+            journal.complain(f"{watch} is on another mount, where other hosts do not see this pause; pause it too")
 
 
 def _warn_of_old_hosts(config: Config, directory: str, name: str) -> None:

@@ -28,6 +28,7 @@ def main(arguments: list[str]) -> int:
     try:
         with Directory.open(place) as directory:
             was_paused = writing.delete(directory, record)
+            above = [place, *directory.ancestors]
     except OSError as error:
         journal.complain(f"{place}: cannot resume: {wording.cause(error)}")
         return 1
@@ -36,8 +37,9 @@ def main(arguments: list[str]) -> int:
             Event.RESOLVED, f"{args.path} is resumed ({single.who()})", {"LOCK": args.path, "USER": single.who()}
         )
     print(printable(f"resumed  {args.path}" if was_paused else f"{args.path} has no pause of its own"))
-    above = [place[:end] for end, char in enumerate(f"{place}/") if char == "/"]
-    others = [f"{each}/{PAUSE}" for each in (*above[1:], *([os.path.dirname(config.file)] if config.file else []))]
+    if config.file:
+        above.append(os.path.dirname(config.file))
+    others = [os.path.join(each, PAUSE) for each in dict.fromkeys(above)]
     for file in filter(os.path.lexists, others):
         journal.complain(f"{file} is still there, and may pause it too")
     return 0

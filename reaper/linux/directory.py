@@ -15,6 +15,16 @@ from reaper.model import OWN_PREFIX
 OPEN_DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
 
+def refresh(path: str) -> None:
+    """Make an NFS client ask the server again: for 30 s, a name may lead to the file that used to have it."""
+    os.close(os.open(path, os.O_RDONLY | os.O_DIRECTORY))
+
+
+def _parents(path: str) -> list[str]:
+    slashes = [at for at, char in enumerate(path) if char == "/"]
+    return [path[:at] or "/" for at in reversed(slashes)]
+
+
 class Directory:
     def __init__(self, fd: int, path: str, real: str, table: dict[int, Mount], parent: Directory | None = None) -> None:
         self.fd = fd
@@ -79,6 +89,34 @@ class Directory:
         os.close(fd)
         return None
 
+    @cached_property
+    def ancestors(self) -> dict[str, bool]:
+        """The real path of each directory above it, nearest first, and whether that is on a network mount.
+
+        They are those of its real path, of its path as it was written, and of the source of a bind mount.
+        """
+        found = _parents(self.real)
+        if self.path != self.real:
+            for written in _parents(self.path):
+                real = os.path.realpath(written)
+                found += [real, *_parents(real)]
+        table = self._table.values()
+        hangs = mounts.may_hang(mount for mount in table if mount.device != self.mount.device)
+        for alias in mounts.paths_to(self.origin, table):
+            if alias != self.real and not any(mounts.is_within(alias, point) for point in hangs):
+                found += [path for path in _parents(alias) if os.access(path, os.X_OK, effective_ids=True)]
+        remote = [mount.point for mount in table if mount.network and mount.type not in mounts.KERNEL_TYPES]
+        return {path: any(mounts.is_within(path, point) for point in remote) for path in found if path != self.real}
+
+    def ancestor(self, real: str) -> Directory:
+        """Only to look names up in, which needs no right to list it."""
+        fd = os.open(real, os.O_PATH | os.O_DIRECTORY)
+        try:
+            return Directory(fd, real, real, self._table)
+        except BaseException:
+            os.close(fd)
+            raise
+
     def close(self) -> None:
         os.close(self.fd)
 
@@ -89,9 +127,8 @@ class Directory:
         self.close()
 
     def refresh(self) -> None:
-        """Make an NFS client ask the server again: for 30 s, a name may lead to the file that used to have it."""
         if self.network:
-            os.close(os.open(f"/proc/self/fd/{self.fd}", os.O_RDONLY | os.O_DIRECTORY))
+            refresh(f"/proc/self/fd/{self.fd}")
 
     @property
     def listing(self) -> dict[str, bool]:

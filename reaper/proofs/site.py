@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import os
 import time
+from contextlib import suppress
 from math import inf
 
 from reaper import own_files
-from reaper.linux import snapshots
-from reaper.linux.directory import Directory
+from reaper.linux import mounts, snapshots
+from reaper.linux.directory import Directory, refresh
 from reaper.model import PAUSE, Rule
 from reaper.own_files import PAUSED, records
 from reaper.proofs.sharing import Hosts, Sharing
+
+_LOOK_ABOVE_EVERY = 0.001  # seconds; a look for each lock would slow a run of reaps by up to a tenth
 
 
 class Site:
@@ -21,6 +24,7 @@ class Site:
         self.skew = 0.0 if now is None else now - time.time()
         self._config_directory = config_file and os.path.dirname(config_file)
         self._sharings: dict[tuple[bool | None, int], Sharing] = {}
+        self._found_no_pause_above: dict[tuple[Directory, int], float] = {}  # when, for each watch and user
 
     def clock(self) -> float:
         return time.time() + self.skew
@@ -38,6 +42,8 @@ class Site:
             above.refresh()
             if self.pause_left(above, PAUSE, lock_uid):
                 return True
+            if above.parent is None and self._is_paused_from_above(above, lock_uid):
+                return True
             above = above.parent
         return bool(self.pause_left(directory, PAUSED.name_for(name), lock_uid)) or self.is_paused_by_config()
 
@@ -47,6 +53,35 @@ class Site:
         if ends is None:
             return 0.0
         return inf if self.now is None else max(ends - self.now, 0.0)
+
+    def _is_paused_from_above(self, root: Directory, lock_uid: int) -> bool:
+        began = time.monotonic()
+        if began - self._found_no_pause_above.get((root, lock_uid), -inf) < _LOOK_ABOVE_EVERY:
+            return False
+        if self.pauses_above(root, lock_uid):
+            return True
+        self._found_no_pause_above[root, lock_uid] = began
+        return False
+
+    def pauses_above(self, root: Directory, lock_uid: int | None) -> dict[str, float]:
+        """The directories above a watch that pause this user's locks, and for how many seconds."""
+        pauses = {}
+        for path, is_remote in root.ancestors.items():
+            if is_remote:
+                with suppress(PermissionError):  # we may only pass through it
+                    refresh(path)
+            try:
+                os.lstat(f"{path}/{PAUSE}")  # to be cheap, nothing is opened until a pause is there
+            except FileNotFoundError:
+                continue
+            with root.ancestor(path) as above:
+                # The clock of the watch's file server does not stamp another file system.
+                site = self if above.mount.device == root.mount.device else Site(now=time.time())
+                left = site.pause_left(above, PAUSE, lock_uid)
+            leads_to_the_watch = mounts.is_within(root.real, above.prefix + PAUSE)
+            if left and not leads_to_the_watch:
+                pauses[path] = left
+        return pauses
 
     def is_paused_by_config(self) -> bool:
         if not self._config_directory:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import time
 from collections.abc import Callable
 from math import inf
@@ -15,8 +16,11 @@ from reaper.own_files import EVERY_LOCK
 from reaper.proofs.sharing import Hosts, beacon_names
 from reaper.proofs.site import Site
 from reaper.sweep.history import OUTAGE, WatchHistory
+from reaper.text import shell_word
 
 _TIME_PER_ENTRY = 50e-6  # listing a large directory is no outage
+_SHARE_OF_TIME_WHILE_PAUSED = 0.02  # that sweeps may take
+_NOT_FOR_ALL = "is not root's or the directory owner's, so it pauses only its owner's locks"
 
 
 class Visit:
@@ -33,6 +37,7 @@ class Visit:
         self.root, self.watch, self.history, self.hurried = root, watch, history, hurried
         self.problems: list[str] = []
         self.paused = False
+        self.is_paused_from_above = False
         self.next_resume = inf  # in seconds, when the first of the pauses that we have met ends
         history, entered = history or WatchHistory(), root.opened_at
         if history.beacon_names is None:
@@ -67,5 +72,23 @@ class Visit:
         if self.site.is_paused_by_config() or (is_in_force and own_files.find(directory, PAUSE, EVERY_LOCK)):
             self.paused = True
         elif is_in_force or (directory.lstat(PAUSE) and not own_files.find(directory, PAUSE, None)):
-            whose = "is not root's or the directory owner's, so it pauses only its owner's locks"
-            self.problems.append(f"{directory.prefix}{PAUSE} {whose}")
+            self.problems.append(f"{directory.prefix}{PAUSE} {_NOT_FOR_ALL}")
+        if directory is self.root:
+            self._note_pauses_above()
+
+    def _note_pauses_above(self) -> None:
+        for path, left in self.site.pauses_above(self.root, None).items():
+            self.is_paused_from_above = True
+            self.next_resume = min(self.next_resume, left)
+            if path in self.site.pauses_above(self.root, EVERY_LOCK):
+                self.paused = True
+                resume = f"reaper resume {shell_word(path)}"
+                self.problems.append(f"{path} is paused, with all below it; `{resume}` ends that")
+            else:
+                self.problems.append(f"{os.path.join(path, PAUSE)} {_NOT_FOR_ALL}")
+
+    def end(self) -> None:
+        """No file event tells of the end of a pause above the watch, so the next sweep comes early."""
+        if self.is_paused_from_above:
+            took = time.monotonic() - self.began
+            self.next_resume = min(self.next_resume, max(took / _SHARE_OF_TIME_WHILE_PAUSED, 1.0))

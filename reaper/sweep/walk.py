@@ -115,6 +115,7 @@ class Sweep:
         yield from self._walk(self.visit.root, self.visit.watch.rules, relative_paths)
         if relative_paths is None and self._access is Access.WATCH and not self._only_reads:
             beacon.retire(self.visit, self._named_hosts)
+        self.visit.end()
 
     def conclude(self, summary: Summary) -> Summary:
         """After a run through all of the watch."""

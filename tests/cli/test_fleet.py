@@ -117,9 +117,7 @@ def test_the_daemon_resumes_by_itself(locks, daemon, target):
     until(lambda: names(locks) == [])
 
 
-def test_a_pause_that_would_do_nothing_is_refused(locks, scratch):
-    done = reaper("pause", scratch, "-w", locks)
-    assert (done.returncode, f"pause {locks}" in done.stderr) == (1, True)
+def test_a_pause_that_would_do_nothing_is_refused(scratch):
     assert "cannot pause" in reaper("pause", scratch / "missing/a.lock").stderr
 
 
