@@ -213,12 +213,19 @@ def _is_held_remotely(fd: int) -> bool:
     try:
         writable = os.open(f"/proc/self/fd/{fd}", os.O_RDWR | os.O_NONBLOCK)
     except PermissionError:
-        # NFS grants an exclusive lock only to a writer. A shared one still finds every exclusive holder.
-        return _is_taken(fd, fcntl.LOCK_SH)
+        return _is_held_remotely_as_a_reader(fd)
     try:
         return _is_taken(writable, fcntl.LOCK_EX)
     finally:
         os.close(writable)
+
+
+def _is_held_remotely_as_a_reader(fd: int) -> bool:
+    try:
+        return _is_taken(fd, fcntl.LOCK_EX)  # on NFS 3, nothing else finds a shared holder
+    except OSError:
+        # NFS 4 grants that only to a writer. There the query finds a shared holder, unless the file is delegated.
+        return _is_taken(fd, fcntl.LOCK_SH)
 
 
 def _is_taken(fd: int, mode: int, query: bytes = _WHOLE_FILE_WRITE) -> bool:

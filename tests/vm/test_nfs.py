@@ -1,5 +1,6 @@
 """Three clients of the kernel's NFS server, on v3 and v4.2."""
 
+import itertools
 import json
 import os
 import signal
@@ -9,10 +10,12 @@ from collections import Counter
 
 import pytest
 from support import (
+    ALICE,
     REAPER,
     RELEASES,
     ROOT,
     SINGLETON,
+    as_user,
     dead_pid,
     names,
     put,
@@ -92,6 +95,38 @@ def test_a_kernel_lock_on_another_client_is_respected(clients, share, spawn):
     unheld = {f"{name}.lock": "kept kernel-managed" for name in takers}  # as the other client's reaper recorded
     del unheld["shared.lock"]  # a reader's lock is not recorded
     until(lambda: sweep(share.path, "--ttl", "1ms", command=clients[2].reaper) == unheld)
+
+
+def test_so_is_a_shared_one_on_a_file_that_the_reaper_may_not_write(clients, share, spawn):
+    share.on_server.chmod(0o777)
+    takers = {"flock": "flock(f, LOCK_SH)", "posix": "lockf(f, LOCK_SH, 1, 9)"}
+    # NFS 4 delegates a file that is only read, and then the server never hears of a shared lock.
+    modes = ["r+", "r"] if share.path.parent.name == "3" else ["r+"]
+    script = "from fcntl import *\nfiles = []\n"
+    expected = {"free.lock": "reaped expired"}
+    for (name, take), mode in itertools.product(takers.items(), modes):
+        script += f"f = open('{share.path}/{name}-{mode}.lock', '{mode}'); files.append(f); {take}\n"
+        expected[f"{name}-{mode}.lock"] = "kept held"
+    for name in expected:
+        put(share.on_server / name, f"client1:{dead_pid()}")
+    spawn(*clients[0].enter, sys.executable, "-c", script + "print('in', flush=True); input()", ready=True)
+    apart = [*clients[1].enter, "unshare", "--pid", "--fork", "--mount-proc", *as_user(ALICE), *REAPER]
+    assert sweep(share.path, "--ttl", "1ms", command=apart) == expected
+
+
+def test_a_pause_above_the_watch_is_seen_through_the_clients_caches(clients, share):
+    put(share.on_server / "in/a.lock", f"client1:{dead_pid()}")
+    script = f"""
+import pytest
+from reaper.proofs.site import Site
+from support.inprocess import before, check_that_all_faults_fired, sweep_here
+before(pytest.MonkeyPatch(), Site, "is_paused", lambda: open("{share.on_server}/PAUSE", "x").close())
+print(sweep_here("{share.path}/in"))
+check_that_all_faults_fired()"""
+    done = run(
+        *clients[0].enter, "env", f"PYTHONPATH=/usr/local/lib/reaper:{ROOT}/tests", "python3", "-c", script, check=True
+    )
+    assert done.stdout == "{'a.lock': 'kept paused'}\n"
 
 
 def test_a_successor_is_seen_through_the_clients_caches(clients, share):
