@@ -7,6 +7,7 @@ from typing import Union
 
 from reaper import formats
 from reaper.formats.fields import Leftover
+from reaper.formats.generic import directory as lock_directory
 from reaper.linux import snapshots
 from reaper.linux.directory import Directory
 from reaper.linux.snapshots import Pin
@@ -60,13 +61,38 @@ def _in_its_place(
 ) -> Contents | Unrecognised:
     if rule.only_files and pin.snapshot.kind is Kind.DIRECTORY:
         return Unrecognised(Reason.UNRECOGNISED, "it is a directory, and the rule's path names a file")
-    if isinstance(said, Unrecognised) or said.pid is not None:
+    if isinstance(said, Unrecognised):
+        return said
+    if is_part_of_its_directory(directory, name, rule) and not formats.blocks_by_existing(said):
+        # As a second meaning, so that a live owner raises no alarm.
+        said = said._replace(or_else=_part_of(directory))
+    if said.pid is not None:
         return said
     if said.format == "git" and not git.repository_of(directory.real):
         return Unrecognised(Reason.UNRECOGNISED, "it is not inside a git directory")
     if creators.wants_creator(said, rule):
         return creators.with_creator(directory, name, pin, said, rule)
     return said
+
+
+def is_part_of_its_directory(directory: Directory, name: str, rule: Rule) -> bool:
+    """Whether it is the pid file of a `mkdir` lock. Without it, the directory blocks its job and names nobody."""
+    if name != "pid" and not name.endswith(".pid"):
+        return False
+    directory_name = directory.real.rpartition("/")[2]
+    if lock_directory.is_named_as_one_lock(directory_name):
+        return True
+    if name != "pid" or rule.format == "pid" or directory.sticky:
+        return False
+    return lock_directory.could_be_a_lock(directory_name, os.listdir(directory.fd))
+
+
+def _part_of(directory: Directory) -> Unrecognised:
+    why = f"part of the lock directory {directory.real}, which must go as a whole"
+    why += "; watch its parent instead, with its name in `match`"
+    if not lock_directory.is_named_as_one_lock(directory.real.rpartition("/")[2]):
+        why += ", or say `format: pid` if that directory is always there"
+    return Unrecognised(Reason.PROTECTED, why)
 
 
 def is_unchanged(directory: Directory, name: str, pin: Pin) -> bool:

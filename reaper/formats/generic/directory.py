@@ -2,14 +2,34 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Iterable
+
 from reaper.formats.fields import Entry, as_host, as_time, is_named_as_a_lock
 from reaper.formats.generic import metadata, pids
-from reaper.model import METADATA_NAMES, Contents, Kind, Reason, Snapshot, Unrecognised
+from reaper.model import METADATA_NAMES, OWN_PREFIX, PAUSE, STOP, Contents, Kind, Reason, Snapshot, Unrecognised
 
 
 def role_of(name: str) -> str | None:
     name = name.lower()
     return "pid" if name.endswith(".pid") else name if name in METADATA_NAMES else None
+
+
+def is_named_as_one_lock(directory_name: str) -> bool:
+    """`job.lock` is, but `job-locks` and `clock` are not."""
+    return bool(re.search(r"(?i).[._-](lock|lck|lockdir)(\.d)?\Z", directory_name))
+
+
+def could_be_a_lock(directory_name: str, names: Iterable[str]) -> bool:
+    """Whether it holds only a lock directory's usual files, and is not named as a place for pid files."""
+    if is_named_as_a_place(directory_name):
+        return False
+    roles = [role_of(name) for name in names if not name.startswith(OWN_PREFIX) and name not in (PAUSE, STOP)]
+    return None not in roles and roles.count("pid") == 1
+
+
+def is_named_as_a_place(directory_name: str) -> bool:
+    return bool(re.search(r"(?i)\A(run|tmp|var|pid|)\Z|(\A|[._-])(locks|pids)\Z", directory_name))
 
 
 def parse(entry: Entry) -> Contents | Unrecognised | None:
