@@ -11,12 +11,12 @@ from reaper.cli import options, surveying, table
 from reaper.cli.parsing import Parser, explained
 from reaper.config.keys import positive_duration
 from reaper.discover import USUAL_PLACES, Scan, suggesting, wishes
-from reaper.discover.findings import BY_CONTENT, Found
+from reaper.discover.findings import BY_CONTENT, DirectoryIs, Found
 from reaper.linux import mounts
-from reaper.model import DEFAULT_FILE, Config
+from reaper.model import DEFAULT_FILE, Action, Config
 from reaper.report import advice, journal, wording
 from reaper.report.summary import JobRecord
-from reaper.text import counted, printable
+from reaper.text import counted, printable, shell_word
 
 _DESCRIPTION = "Finds locks, and says whose each is and what to do about it. It needs no config and changes nothing."
 _EXAMPLES = """\
@@ -93,7 +93,18 @@ def _next_step(found: Found, config: Config) -> str:
     step = advice.next_step(found.outcome, config.file if found.is_watched else None, found.is_watched)
     if found.found_by == BY_CONTENT and not step.startswith("none"):
         return f"only its content looks like a lock; if it is one, {step}"
+    if found.directory_is is not DirectoryIs.A_PLACE and "`reaper clear " in step:
+        return f"{_for_a_mkdir_lock(found)}. If that directory is always there, {step}"
     return step
+
+
+def _for_a_mkdir_lock(found: Found) -> str:
+    directory = os.path.dirname(found.outcome.path)
+    is_stale = found.outcome.action is Action.WOULD_REAP
+    condition = f"if its job makes {directory} as its lock"
+    if is_stale and os.path.basename(found.outcome.path) != "pid":  # a `pid` is in doubt only among unusual files
+        return f"{condition}, both must go: `reaper clear {shell_word(directory)} --format dir`"
+    return f"{condition}, never remove this file without it"
 
 
 def _job_as_json(job: JobRecord) -> dict[str, object]:

@@ -9,6 +9,7 @@ from contextlib import suppress
 
 from reaper.cli.parsing import Parser
 from reaper.config import ConfigError, paths
+from reaper.discover.findings import RuleInWatch
 from reaper.linux.directory import Directory
 from reaper.model import DEFAULT_FILE, Config, Rule
 from reaper.report import journal
@@ -30,12 +31,16 @@ def config_of(command: Parser, args: Namespace) -> Config:
         return Config()
 
 
-def rule_for(config: Config, directory: str, name: str) -> Rule | None:
+def rule_for(config: Config, directory: str, name: str) -> RuleInWatch | None:
     located = rules.locate(config, directory, name, Rule()) if config.watches else None
     if located is None or located.uncovered:
         return None
-    reaching = [rule for rule in located.watch.rules if rule.depth > located.relative.count("/")]
-    return rules.rule_for(reaching, name)
+    parents = located.relative.split("/")[:-1]
+    reaching = located.watch.rules
+    for depth, parent in enumerate(parents, 1):
+        reaching = rules.rules_below(reaching, depth, parent)
+    rule = rules.rule_for(reaching, name)
+    return RuleInWatch(rule, located.watch, os.path.join(located.watch.path, *parents)) if rule else None
 
 
 def rules_in(config: Config) -> int:

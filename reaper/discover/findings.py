@@ -6,17 +6,19 @@ import os
 import re
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
+from enum import Enum, auto
 from typing import NamedTuple, Optional
 
 from reaper import formats
 from reaper.discover.search import Candidates
 from reaper.formats.fields import MAX_PID, Format, Leftover, is_named_as_a_sign_of_work
+from reaper.formats.generic import directory as lock_directory
 from reaper.gate import verdict
 from reaper.gate.nomination import Nomination
 from reaper.gate.verdict import Failure, Result
 from reaper.linux import kernel_locks, processes, snapshots
 from reaper.linux.directory import Directory
-from reaper.model import NOTHING, Action, Config, Contents, Judgement, Kind, Outcome, Reason, Rule, State
+from reaper.model import NOTHING, Action, Config, Contents, Judgement, Kind, Outcome, Reason, Rule, State, Watch
 from reaper.proofs import reading
 from reaper.proofs.sharing import Hosts, beacon_names
 from reaper.proofs.site import Site
@@ -27,7 +29,22 @@ BY_NAME, BY_CONTENT, BY_KERNEL = "name", "content", "kernel"
 _BATCH = 128
 _HERE = -100  # AT_FDCWD
 
-RuleFor = Callable[[str, str], Optional[Rule]]  # the config's rule for a name in a directory
+
+class RuleInWatch(NamedTuple):
+    rule: Rule
+    watch: Watch
+    directory: str  # the lock's, as that watch reaches it
+
+
+RuleFor = Callable[[str, str], Optional[RuleInWatch]]  # the config's rule for a name in a directory
+
+
+class DirectoryIs(Enum):
+    """What the directory of a pid file is to its job."""
+
+    A_PLACE = auto()  # it is always there
+    THE_LOCK = auto()  # the job takes it with `mkdir`
+    EITHER = auto()
 
 
 class Found(NamedTuple):
@@ -37,6 +54,7 @@ class Found(NamedTuple):
     program: Format | None = None
     process: str = ""  # the name of its live owner
     likely_pid: int | None = None  # from its name or its first line, on which no verdict rests
+    directory_is: DirectoryIs = DirectoryIs.A_PLACE
 
     @property
     def whose(self) -> str:
@@ -57,28 +75,64 @@ class Examiner:
         names = dict.fromkeys(candidates.by_name, found_by)
         names |= {name: BY_CONTENT for name in candidates.others if _names_an_owner(path, name)}
         names = {name: how for name, how in names.items() if not _is_no_lock(formats.named(path, name))}
-        return (found for found in self.judge(path, names) if _is_likely(found, candidates.is_for_locks))
+        for found in self.judge(path, names):
+            if _is_likely(found, candidates.is_for_locks):
+                yield self._or_its_directory(found)
+
+    def _or_its_directory(self, found: Found) -> Found:
+        """A `mkdir` lock is reported in place of its pid file."""
+        if found.directory_is is not DirectoryIs.THE_LOCK:
+            return found
+        parent, name = os.path.split(os.path.dirname(found.outcome.path))
+        with suppress(OSError):
+            for whole in self.judge(parent, {name: BY_NAME}):
+                if whole.outcome.judgement and whole.outcome.judgement.contents.format:
+                    return whole
+        return found
 
     def judge(self, path: str, names: dict[str, str], declared: str = "") -> Iterator[Found]:
         """`names` says how each was found. `declared` is the format of those that no rule covers."""
-        wanted = sorted(names)
-        if not wanted:
-            return
-        with Directory.open(path) as directory:
-            hosts = Hosts(directory, (Rule(),), self._config.host_aliases, beacon_names(directory))
-            site = Site(hosts, hosts.last_known_time(), self._config.file)
-            for start in range(0, len(wanted), _BATCH):
-                rules = {name: self._rule(path, name, declared) for name in wanted[start : start + _BATCH]}
-                find = self.kernel_locks.find
-                nominations = [Nomination(name, rule, find_kernel_lock=find) for name, (rule, _) in rules.items()]
-                for result in verdict.judge(site, directory, nominations):
-                    if found := _found(directory, result, names[result.name]):
-                        yield found._replace(is_watched=rules[result.name][1])
+        groups: dict[tuple[Watch | None, str], dict[str, Rule]] = {}
+        for name in sorted(names):
+            if covering := self._rule_for(path, name):
+                groups.setdefault((covering.watch, covering.directory), {})[name] = covering.rule
+            else:
+                rule = Rule(match=("*",), format=declared or reading.usual_format(path, name))
+                groups.setdefault((None, path), {})[name] = rule
+        for (watch, path_in_the_watch), rules in groups.items():
+            with Directory.open(path_in_the_watch) as directory:
+                for result in self._judge_in(directory, watch, rules):
+                    if found := _found(directory, os.path.join(path, result.name), result, names[result.name]):
+                        directory_is = DirectoryIs.A_PLACE if watch else _what_its_directory_is(directory, found)
+                        yield found._replace(is_watched=watch is not None, directory_is=directory_is)
 
-    def _rule(self, directory: str, name: str, declared: str) -> tuple[Rule, bool]:
-        if rule := self._rule_for(directory, name):
-            return rule, True
-        return Rule(match=("*",), format=declared or reading.usual_format(directory, name)), False
+    def _judge_in(self, directory: Directory, watch: Watch | None, rules: dict[str, Rule]) -> Iterator[Result]:
+        watch = watch or Watch(directory.path, (Rule(),))
+        with Directory.open(watch.path) as root:  # the beacons are at the top of a watch
+            hosts = Hosts(root, watch.rules, self._config.host_aliases, beacon_names(root))
+            site = Site(hosts, hosts.last_known_time(), self._config.file)
+            find = self.kernel_locks.find
+            nominations = [Nomination(name, rule, find_kernel_lock=find) for name, rule in rules.items()]
+            for start in range(0, len(nominations), _BATCH):
+                yield from verdict.judge(site, directory, nominations[start : start + _BATCH])
+
+
+def _what_its_directory_is(directory: Directory, found: Found) -> DirectoryIs:
+    judgement = found.outcome.judgement
+    if judgement is None or lock_directory.role_of(judgement.name) != "pid":
+        return DirectoryIs.A_PLACE
+    if judgement.evidence.kernel_lock or judgement.evidence.flock_file:
+        return DirectoryIs.A_PLACE
+    if judgement.contents.format and formats.blocks_by_existing(judgement.contents):
+        return DirectoryIs.A_PLACE
+    if reading.is_part_of_its_directory(directory, judgement.name, judgement.rule):
+        return DirectoryIs.THE_LOCK
+    name = os.path.basename(directory.real)
+    if found.program or directory.sticky or lock_directory.is_named_as_a_place(name):
+        return DirectoryIs.A_PLACE
+    if judgement.name == "pid" or lock_directory.could_be_a_lock(name, directory.listing):
+        return DirectoryIs.EITHER
+    return DirectoryIs.A_PLACE
 
 
 def _is_no_lock(program: Format | None) -> bool:
@@ -98,12 +152,13 @@ def _names_an_owner(directory: str, name: str) -> bool:
     return isinstance(contents, Contents) and contents.pid is not None and not contents.or_else
 
 
-def _found(directory: Directory, judgement: Result, found_by: str) -> Found | None:
-    path, program = directory.prefix + judgement.name, formats.named(directory.real, judgement.name)
+def _found(directory: Directory, path: str, judgement: Result, found_by: str) -> Found | None:
+    program = formats.named(directory.real, judgement.name)
     if isinstance(judgement, Failure):
         if judgement.error.errno in snapshots.VANISHED:
             return None
-        return Found(wording.unreadable(directory, judgement.name, judgement.error), found_by, program=program)
+        unreadable = wording.unreadable(directory, judgement.name, judgement.error)
+        return Found(unreadable._replace(path=path), found_by, program=program)
     reap, reason, _ = judgement.verdict
     if judgement.contents.guard:
         program = formats.named(directory.real, judgement.contents.guard)

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterable
 
 from reaper import formats
-from reaper.discover.findings import BY_CONTENT, BY_KERNEL, Found
+from reaper.discover.findings import BY_CONTENT, BY_KERNEL, DirectoryIs, Found
 from reaper.discover.suggesting import Setting, Wish, pattern_like
 from reaper.model import Judgement, Reason
 from reaper.report import attention, cures, looks, wording
@@ -49,6 +49,10 @@ def _why_left_out(found: Found, judgement: Judgement) -> str:
         return wording.why(found.outcome)
     if found.found_by == BY_KERNEL:
         return "it carries a kernel lock, which cannot go stale"
+    if found.directory_is is DirectoryIs.THE_LOCK:
+        return "it is part of a lock directory, which must go as a whole"
+    if found.directory_is is DirectoryIs.EITHER:
+        return "if its job makes the directory as its lock, watch that with `format: dir`; if not, watch this file"
     return ""
 
 
