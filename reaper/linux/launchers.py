@@ -20,19 +20,27 @@ def starts_sessions_or_containers(pid: int) -> bool:
 
 def launch_time(pid: int, start_ticks: int, audit_session: int) -> float | None:
     """Return when its service, login or container was started, or None if it may have come about in another way."""
-    has_logged_in = audit_session != processes.NO_AUDIT_SESSION
+    if audit_session != processes.NO_AUDIT_SESSION:  # which a cron job hands on to any runtime that it starts
+        return _login_time(audit_session) or _service_start(pid, began=None)
     began = boot.start_time(start_ticks)
-    if service := _current_invocation(pid):
-        invocation, started = service
-        its_invocation = processes.environment_variable(pid, "INVOCATION_ID")
-        if its_invocation == invocation:
-            return started
-        # Under KillMode=process, as with cron, the jobs from before a restart are still in the service.
-        if its_invocation is None and not has_logged_in and began > started - boot.RESOLUTION:
-            return started
-    if has_logged_in:  # which also goes for podman, if a cron job has run it
-        return _login_time(audit_session)
-    return began if processes.installed_program_of(pid).startswith(_RUNTIMES) else None
+    if processes.installed_program_of(pid).startswith(_RUNTIMES):
+        return began
+    return _service_start(pid, began)
+
+
+def _service_start(pid: int, began: float | None) -> float | None:
+    """Under KillMode=process, as with cron, the jobs from before a restart are still in the service.
+
+    The environment tells them apart. Where that is gone, `began` does, for a process that has no audit session.
+    """
+    service = _current_invocation(pid)
+    if service is None:
+        return None
+    invocation, started = service
+    its_invocation = processes.environment_variable(pid, "INVOCATION_ID")
+    if its_invocation is not None:
+        return started if its_invocation == invocation else None
+    return started if began is not None and began > started - boot.RESOLUTION else None
 
 
 def _current_invocation(pid: int) -> tuple[str, float] | None:

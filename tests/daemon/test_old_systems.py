@@ -31,7 +31,8 @@ print(thread.native_id, flush=True); ctypes.CDLL(None).pthread_exit(0)"""
     zombie, leader = spawn("true"), spawn(sys.executable, "-c", threaded, ready=True)
     until(lambda: not (is_running(zombie.pid) or is_running(leader.pid)))
     live = {"live": os.getpid(), "leader": leader.pid, "thread": leader.said}
-    reused = f"pid={leader.pid}\nstart_ticks={start_ticks(leader.pid) - 1}"
+    successor = spawn().pid
+    reused = f"pid={successor}\nstart_ticks={start_ticks(successor) - 1}"
     dead = {"dead": dead_pid(), "zombie": zombie.pid, "reused": reused}
     for name, content in (live | dead).items():
         put(locks / f"{name}.lock", content)

@@ -60,7 +60,8 @@ def service():
 
     def start(*arguments):
         started.append(f"busy-{len(started)}.service")
-        run("systemd-run", "--quiet", "--collect", f"--unit={started[-1]}", *arguments, check=True)
+        options = ["--quiet", "--collect", f"--unit={started[-1]}", "--property=KillSignal=KILL"]
+        run("systemd-run", *options, *arguments, check=True)
         return started[-1]
 
     yield start
@@ -81,7 +82,6 @@ def test_a_lock_that_has_been_dead_for_long_is_still_stale(cron, ssh, service, l
     subprocess.run(["setsid", "-f", runtime, "--pid", "--fork", "--kill-child", "sleep", "600"], check=True)
     (scratch / "gnupg").mkdir(0o700)
     cron(f"gpg-connect-agent --homedir {scratch}/gnupg /bye")
-    print(run("ps", "-eo", "pid,ppid,sid,unit:30,comm", "--deselect", "--ppid", "2").stdout)
 
     assert "gpg-agent" in run("ps", "-e").stdout
     found = scan(locks)["a.lock"]

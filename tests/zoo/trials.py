@@ -145,10 +145,11 @@ class Cage:
 
     def has_ended(self):
         """A subshell becomes its last command, the `rm` of the lock, and has no command line while it does so."""
+        ours = children_and_orphans()
         for pid, line in command_lines():
             if bytes(self.directory) in line or bytes(self.lock) in line:
                 return False
-            if not line and pid in children_and_orphans():
+            if not line and pid in ours:
                 return False
         return True
 
