@@ -16,6 +16,7 @@ from reaper.proofs.sharing import CLOCK_SLACK
 
 _SAME_MOMENT = 2  # ticks; within them the PIDs tell
 _NEARBY = 1000  # PIDs
+_SHORTLY_BEFORE = 60.0
 _LONG_BEFORE = 3600.0
 
 
@@ -24,7 +25,7 @@ class PidCircle(NamedTuple):
 
     size: int
     has_gone_round: bool
-    seconds_for_half: float  # at this host's average pace
+    seconds_in_order: float  # for how long the order of two PIDs is taken to tell which came first
 
     @classmethod
     def now(cls) -> PidCircle:
@@ -32,7 +33,8 @@ class PidCircle(NamedTuple):
         forks = machine.forks()
         # A container that was restored from a checkpoint goes on from any number.
         has_gone_round = forks > size // 2 or machine.in_container()
-        return cls(size, has_gone_round, machine.uptime() * size / 2 / forks)
+        half_a_round = machine.uptime() * size / 2 / forks  # at this host's average pace
+        return cls(size, has_gone_round, min(max(half_a_round, _SHORTLY_BEFORE), _LONG_BEFORE))
 
     def distance(self, first: int, second: int) -> int:
         """Negative if the second seems to have been handed out earlier."""
@@ -84,48 +86,41 @@ class UnknownStart:
 
     def __init__(self, pid: int | None, pin: Pin, clock: LockClock, circle: PidCircle) -> None:
         self._pid = pid
-        self._pin = pin
+        self._lock = pin.snapshot
         self._clock = clock
-        self._slack = CLOCK_SLACK if clock.is_remote else 0.0
         self._circle = circle
-        self._written = pin.snapshot.changed - clock.skew  # by our own clock
-        self.alive_at = self._written + self._slack
-
-    @cached_property
-    def _made(self) -> float:
-        """A heartbeat moves the lock's other times. NFS keeps no time of birth."""
-        born = snapshots.birth_of(self._pin.fd)
-        return self._written if born is None else min(born - self._clock.skew, self._written)
+        self._slack = CLOCK_SLACK if clock.is_remote else 0.0
+        self.alive_at = pin.snapshot.changed - clock.skew + self._slack
+        made = _time_of_making(pin) - clock.skew
+        # The uptime when the lock was made, if the clock has not been stepped, and the least that it can have been.
+        self._made = made + self._slack - boot.start_time(0)
+        self._earliest_made = made - self._slack - boot.latest_start_time(0)
 
     def is_after(self, process: Row) -> bool:
-        ticks = process.start_ticks
-        if ticks is None:
+        if process.start_ticks is None:
             return False
+        began = process.start_ticks / processes.TICKS_PER_SECOND
+        sure_head_start = self._earliest_made - began
         if self._pid is None:
-            return boot.latest_start_time(ticks) < self._made - CLOCK_SLACK
-        distances = self._distances(process, self._pid)
-        if not self._circle.has_gone_round and max(distances) < 0:
+            return sure_head_start > CLOCK_SLACK
+        if not self._circle.has_gone_round:
+            distance = max(self._distances(process, self._pid))
+            # The lock may hold a container's PID, which is lower than that of many a daemon on the host.
+            return distance < 0 or (sure_head_start > _LONG_BEFORE and distance > _NEARBY)
+        if sure_head_start > self._circle.seconds_in_order:
             return True
-        head_start = self._made + self._slack - boot.start_time(ticks)
-        if head_start < -boot.RESOLUTION:
+        distances = self._distances(process, self._pid)
+        head_start = self._made - began
+        if max(distances) >= 0 or head_start < -boot.RESOLUTION:
             return False
-        if max(distances) < 0:
-            # A long-lived owner's PID says nothing, and it may well start a child just as it makes its lock.
-            return head_start > 1 + 2 * self._slack or min(distances) >= -_NEARBY
-        return self._was_there_long_before(ticks, max(distances))
-
-    def _was_there_long_before(self, ticks: int, distance: int) -> bool:
-        """Its PID comes after the owner's. But that may be a container's, or from a later round."""
-        head_start = self._made - self._slack - boot.latest_start_time(ticks)
-        if self._circle.has_gone_round:
-            return head_start > max(min(self._circle.seconds_for_half, _LONG_BEFORE), CLOCK_SLACK)
-        return head_start > _LONG_BEFORE and distance > _NEARBY
+        # A long-lived owner's PID says nothing, and it may well start a child just as it makes its lock.
+        return head_start > 1 + 2 * self._slack or min(distances) >= -_NEARBY
 
     def is_before(self, process: Row) -> bool:
         ticks = process.start_ticks
         if ticks is None:
             return False
-        if self._clock.boot and self._clock.boot.started_after(ticks, self._pin.snapshot.changed + CLOCK_SLACK):
+        if self._clock.boot and self._clock.boot.started_after(ticks, self._lock.changed + CLOCK_SLACK):
             return True
         if self._pid is None or min(self._distances(process, self._pid)) <= 0:
             return False
@@ -134,3 +129,9 @@ class UnknownStart:
     def _distances(self, process: Row, pid: int) -> list[int]:
         """The lock may have the owner's number on the host, or in a container that this process is in."""
         return [self._circle.distance(pid, each) for each in (process.pid, *process.pids_in_containers)]
+
+
+def _time_of_making(pin: Pin) -> float:
+    """A heartbeat moves the lock's other times. NFS keeps no time of birth."""
+    born = snapshots.birth_of(pin.fd)
+    return pin.snapshot.changed if born is None else min(born, pin.snapshot.changed)

@@ -54,6 +54,7 @@ class Children:
 
     def __init__(self, directory: Directory) -> None:
         self._directory = directory
+        self._origin = directory.origin
 
     @cached_property
     def _search(self) -> orphans.Search:
@@ -79,7 +80,7 @@ class Children:
         found = set(members)
         if not (family and members and family.is_followed):
             found = self._guess(owner, job, members)
-        if known_children := _still_running([each for each in trusted if each.stage is Stage.OUTLIVED]):
+        if trusted and (known_children := _still_running([each for each in trusted if each.stage is Stage.OUTLIVED])):
             return Survivors(known_children, "", job, is_complete=False)
         doubt = PROBABLY if job else POSSIBLY
         if self._sees_all:
@@ -94,8 +95,10 @@ class Children:
         if owner.family:
             may_be_in_a_container = job is None and owner.contents.pid_namespace != machine.pid_namespace()
             suspects = owner.family.not_ruled_out(suspects, job.pid if job else owner.pid, may_be_in_a_container)
-        suspects += _still_running(owner.sightings)
+        suspects += _still_running(owner.sightings) if owner.sightings else ()
         suspects += self._rest_of_its_group(owner, job)
+        if not (suspects or members):
+            return set()
         found = {*members, *_without_agents(orphans.with_all_below(suspects, owner.lock))}
         if owner.family:
             owner.family.follow(found, self._search.began)
@@ -120,8 +123,8 @@ class Children:
                 audit_sessions = audit_sessions or note.audit_sessions or None
                 if 0 < len(note.kin) < MOST_KIN:
                     oldest_ticks = min(ticks for _, ticks in note.kin)
-        origin = self._directory.origin
-        return Profile(origin, start, job, contents.pid_namespace, is_in_a_container, audit_sessions, oldest_ticks)
+        namespace = contents.pid_namespace
+        return Profile(self._origin, start, job, namespace, is_in_a_container, audit_sessions, oldest_ticks)
 
     def _rest_of_its_group(self, owner: DeadOwner, job: Job | None) -> list[int]:
         """Such as the rest of a pipeline, which is neither an orphan nor a descendant."""
@@ -135,7 +138,7 @@ class Children:
     def since(self, lock: str, pin: Pin, clock: LockClock) -> list[int]:
         """For a lock that names nobody: what may be left of a job that began when it was made."""
         start = UnknownStart(None, pin, clock, self._circle)
-        suspects = self._search.orphans_of(Profile(self._directory.origin, start))
+        suspects = self._search.orphans_of(Profile(self._origin, start))
         return sorted(_without_agents(orphans.with_all_below(suspects, lock)))
 
 

@@ -26,7 +26,7 @@ from support.jobs import (
 )
 from support.processes import children_and_orphans, end_descendants, kill, parent_of
 
-from reaper.proofs.birth_order import PidCircle, UnknownStart
+from reaper.proofs.birth_order import PidCircle
 
 pytestmark = pytest.mark.host
 KEPT, REAPED = {"a.lock": "kept children-running"}, {"a.lock": "reaped owner-exited"}
@@ -229,7 +229,7 @@ def test_a_child_that_began_before_the_lock_was_made(
 ):
     job = Job(spawn, locks / "a.lock", f"setsid $W & {TAKE}; wait")
     end(job.owner)
-    monkeypatch.setattr(UnknownStart, "_made", time.time() + head_start, raising=False)
+    monkeypatch.setattr("reaper.proofs.birth_order._time_of_making", lambda pin: time.time() + head_start)
     assert sweep_here(locks) == expected
 
 
