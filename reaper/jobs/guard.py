@@ -86,14 +86,16 @@ os.register_at_fork(after_in_child=_close_pipes)  # or a forked worker would hid
 
 def stand_in(path: str, ttl: str, content: str, *owner: str) -> None:
     """It only touches the lock. Removing it is left to a reaper, which journals that."""
-    job, lease, (parent, name) = Job(*map(int, owner)), Lease(path, float(ttl)), os.path.split(path)
+    job = Job(*map(int, owner))
+    lease = Lease(path, float(ttl))
+    parent = os.path.dirname(path)
     lease.content = content.encode()
     while True:
         with suppress(OSError), Directory.open(parent) as directory:  # an outage may pass
             if not lease.beat(directory, touch=False):
                 return
             exiting = processes.look(job.pid).start_ticks == job.start_ticks  # its pipe closes before it is gone
-            if not exiting and not children.left_by(job, name):
+            if not exiting and not children.left_by(job, path):
                 return
             if not exiting:
                 lease.beat(directory, touch=True)

@@ -115,7 +115,7 @@ class Held:
     def _has_orphans(self) -> bool:
         """At any exception, subprocess.run kills the shell that it started, and not that shell's command."""
         block = processes.job_of(os.getpid(), self._first_tick) if machine.proc_is_ours() else None
-        return block is not None and bool(children.left_by(block, os.path.basename(self._key)))
+        return block is not None and bool(children.left_by(block, self._key))
 
     def _has_children(self) -> bool:
         for pid in tree.members():

@@ -49,6 +49,11 @@ def latest_start_time(ticks: int) -> float:
     return latest_boot + ticks / processes.TICKS_PER_SECOND
 
 
+def set_back_by() -> float:
+    """Return by how much the clock has been set back since boot, as far as that shows."""
+    return max(latest_start_time(0) - start_time(0) - _mounted_by(), 0.0)
+
+
 @cache
 def _began_when_first_asked() -> float:
     return time.time() - machine.uptime()

@@ -9,6 +9,7 @@ from reaper.linux import boot, machine, processes
 # By the names of their processes and of their PAM services. `su` and `sudo` are missing on purpose: a job can run them.
 _LOGINS = ("sshd", "login", "remote", "cron", "crond", "atd", "gdm-password", "lightdm", "sddm", "cockpit")
 _RUNTIMES = ("containerd-shim", "conmon", "lxc-start", "systemd-nspawn")
+_REGISTRATION = 30.0  # a login begins a little before logind hears of it
 _UNITS = "/run/systemd/units"
 _SESSIONS = "/run/systemd/sessions"
 
@@ -20,12 +21,17 @@ def starts_sessions_or_containers(pid: int) -> bool:
 
 def launch_time(pid: int, start_ticks: int, audit_session: int) -> float | None:
     """Return when its service, login or container was started, or None if it may have come about in another way."""
-    if audit_session != processes.NO_AUDIT_SESSION:  # which a cron job hands on to any runtime that it starts
-        return _login_time(audit_session) or _service_start(pid, began=None)
     began = boot.start_time(start_ticks)
-    if processes.installed_program_of(pid).startswith(_RUNTIMES):
+    if audit_session != processes.NO_AUDIT_SESSION:  # which a cron job hands on to any runtime that it starts
+        recorded = _login_time(audit_session) or _service_start(pid, began=None)
+    elif processes.installed_program_of(pid).startswith(_RUNTIMES):
         return began
-    return _service_start(pid, began)
+    else:
+        recorded = _service_start(pid, began)
+    # A record from before the clock was set back would seem later than a lock that was written afterwards.
+    if recorded is None or recorded > began + _REGISTRATION:
+        return None
+    return recorded - boot.set_back_by()
 
 
 def _service_start(pid: int, began: float | None) -> float | None:

@@ -74,7 +74,7 @@ class _Table:
         self._counters: tuple[int, int] | None = None
         self._missing: list[int] = []
         self._listed_at = -_LISTING_LIFETIME
-        self._crowded = 0  # with more rows than this, most are of processes that have gone
+        self._most_rows = 0  # with more rows than this, most are of processes that have gone
         self._unsettled = False
 
     def keep_warm(self) -> None:
@@ -97,6 +97,7 @@ class _Table:
 
     def orphans(self) -> list[Row]:
         """Every process that may be an orphan. One that has exited lately may be among them."""
+        found: set[Row] = set()
         with self._guard:
             # One that exits during a round may leave a child that the round has passed, so go on until none does.
             for _ in range(_ROUNDS):
@@ -106,8 +107,9 @@ class _Table:
                     self._check_the_parent_of(siblings)
                 self._examine()
                 if not self._unsettled:
-                    break
-            return list(self._orphans.values())
+                    return list(self._orphans.values())
+                found.update(self._orphans.values())
+        return list(found)  # those that have exited show the caller that the search may have missed their children
 
     # The next four answer as of the last question. Some of the processes may have exited.
 
@@ -216,7 +218,7 @@ class _Table:
         """If the new PIDs do not account for the forks, the kernel has gone all the way round."""
         handed_out = new[0] - old[0]
         forks = new[1] - old[1]
-        return 0 <= handed_out <= self._crowded - len(self._rows) and forks <= handed_out + _IN_FLIGHT
+        return 0 <= handed_out <= self._most_rows - len(self._rows) and forks <= handed_out + _IN_FLIGHT
 
     def _list(self) -> None:
         with os.scandir("/proc") as entries:
@@ -228,7 +230,7 @@ class _Table:
                 self._learn(pid, inode)
         self._unsettled = True
         self._listed_at = time.monotonic()
-        self._crowded = 2 * len(self._rows) + 1000
+        self._most_rows = 2 * len(self._rows) + 1000
 
 
 TABLE = _Table()

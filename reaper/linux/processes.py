@@ -22,6 +22,7 @@ from reaper.model import Job
 
 TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
 NO_AUDIT_SESSION = 2**32 - 1
+UNKNOWN_AUDIT_SESSION = 2**32
 _PF_FORKNOEXEC = 0x40
 _PF_KTHREAD = 0x200000
 _SYSTEM_DIRECTORIES = ("/usr/", "/bin/", "/sbin/", "/lib/", "/nix/store/", "/gnu/store/")
@@ -145,8 +146,10 @@ def job_of(pid: int, ticks: int) -> Job | None:
 def audit_session_of(pid: int | Literal["self"]) -> int:
     try:
         return int(machine.read(f"/proc/{pid}/sessionid"))
-    except (FileNotFoundError, ProcessLookupError, PermissionError):
+    except (FileNotFoundError, ProcessLookupError):
         return NO_AUDIT_SESSION
+    except PermissionError:
+        return UNKNOWN_AUDIT_SESSION
 
 
 def has_a_terminal(pid: int) -> bool:

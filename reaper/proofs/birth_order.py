@@ -64,10 +64,10 @@ class KnownStart:
         """A time by which it had surely begun."""
         return boot.latest_start_time(self._ticks) + boot.RESOLUTION
 
-    def is_after(self, process: Row) -> bool:
+    def surely_follows(self, process: Row) -> bool:
         return self._compare(process) < 0
 
-    def is_before(self, process: Row) -> bool:
+    def surely_precedes(self, process: Row) -> bool:
         return self._compare(process) > 0
 
     def _compare(self, process: Row) -> int:
@@ -91,12 +91,12 @@ class UnknownStart:
         self._circle = circle
         self._slack = CLOCK_SLACK if clock.is_remote else 0.0
         self.alive_at = pin.snapshot.changed - clock.skew + self._slack
-        made = _time_of_making(pin) - clock.skew
+        made = time_of_making(pin) - clock.skew
         # The uptime when the lock was made, if the clock has not been stepped, and the least that it can have been.
         self._made = made + self._slack - boot.start_time(0)
         self._earliest_made = made - self._slack - boot.latest_start_time(0)
 
-    def is_after(self, process: Row) -> bool:
+    def surely_follows(self, process: Row) -> bool:
         if process.start_ticks is None:
             return False
         began = process.start_ticks / processes.TICKS_PER_SECOND
@@ -116,7 +116,7 @@ class UnknownStart:
         # A long-lived owner's PID says nothing, and it may well start a child just as it makes its lock.
         return head_start > 1 + 2 * self._slack or min(distances) >= -_NEARBY
 
-    def is_before(self, process: Row) -> bool:
+    def surely_precedes(self, process: Row) -> bool:
         ticks = process.start_ticks
         if ticks is None:
             return False
@@ -131,7 +131,7 @@ class UnknownStart:
         return [self._circle.distance(pid, each) for each in (process.pid, *process.pids_in_containers)]
 
 
-def _time_of_making(pin: Pin) -> float:
+def time_of_making(pin: Pin) -> float:
     """A heartbeat moves the lock's other times. NFS keeps no time of birth."""
     born = snapshots.birth_of(pin.fd)
     return pin.snapshot.changed if born is None else min(born, pin.snapshot.changed)

@@ -1,17 +1,18 @@
 """A lock belongs to the job, not to the one PID in it: find the processes that carry on for a dead owner.
 
 A job is all of its owner's living descendants, except the agents, and the rest of a process group that the owner led.
-The daemon's family tree knows them. Without it, each orphan that no fact clears may be one, and that is called a guess.
+The daemon's family tree knows them. Without it, an orphan that no fact rules out may be one, which is called a guess.
 """
 
 from __future__ import annotations
 
 import os
+import time
 from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from reaper.compat import cached_property
-from reaper.linux import machine, processes
+from reaper.linux import boot, machine, processes
 from reaper.linux.directory import Directory
 from reaper.linux.process_table import TABLE
 from reaper.linux.processes import Presence
@@ -19,14 +20,14 @@ from reaper.linux.snapshots import Pin
 from reaper.model import POSSIBLY, PROBABLY, Contents, Job
 from reaper.proofs import hidden_processes, orphans
 from reaper.proofs.agents import is_an_agent
-from reaper.proofs.birth_order import KnownStart, LockClock, PidCircle, UnknownStart
+from reaper.proofs.birth_order import KnownStart, LockClock, PidCircle, UnknownStart, time_of_making
 from reaper.proofs.orphans import Profile
 from reaper.proofs.sightings import MOST_KIN, UNKNOWN_START, Sighting, Stage
 
 if TYPE_CHECKING:  # only the daemon needs to load it
     from reaper.proofs.family import Family
 
-_LOWEST_HOSTS_PID = 300  # the kernel hands out lower ones only while it boots
+_FIRST_REUSED_PID = 300  # the kernel hands out lower ones only while it boots
 
 
 class DeadOwner(NamedTuple):
@@ -87,8 +88,13 @@ class Children:
             return Survivors(sorted(found), doubt, job)
         if found:
             return Survivors(sorted(found), doubt, job, is_complete=False)
-        hidden = hidden_processes.since(owner.pid, job)
+        hidden = hidden_processes.since(owner.pid, job, self._may_have_gone_round_since(owner, job))
         return Survivors(hidden, POSSIBLY, job, is_complete=False, are_hidden=True)
+
+    def _may_have_gone_round_since(self, owner: DeadOwner, job: Job | None) -> bool:
+        """Whether the kernel may have been through all its PIDs since the owner began."""
+        began = boot.start_time(job.start_ticks) if job else time_of_making(owner.pin) - owner.clock.skew
+        return self._circle.has_gone_round and time.time() - began > self._circle.seconds_in_order
 
     def _guess(self, owner: DeadOwner, job: Job | None, members: Collection[int]) -> set[int]:
         suspects = self._search.orphans_of(self._profile(owner, job))
@@ -99,7 +105,7 @@ class Children:
         suspects += self._rest_of_its_group(owner, job)
         if not (suspects or members):
             return set()
-        found = {*members, *_without_agents(orphans.with_all_below(suspects, owner.lock))}
+        found = {*members, *_without_agents(orphans.with_all_below(suspects, self._path_of(owner.lock)))}
         if owner.family:
             owner.family.follow(found, self._search.began)
         return found
@@ -114,7 +120,7 @@ class Children:
             start = KnownStart(owner.pid, contents.start_ticks, self._circle)
         else:
             start = UnknownStart(owner.pid, owner.pin, owner.clock, self._circle)
-            is_in_a_container |= owner.pid < _LOWEST_HOSTS_PID and not machine.in_container()
+            is_in_a_container |= owner.pid < _FIRST_REUSED_PID and self._was_no_job_of_the_host(owner.pid)
         audit_session = job.audit_session if job else contents.audit_session
         audit_sessions: Collection[int] | None = None if audit_session is None else (audit_session,)
         oldest_ticks = 0
@@ -125,6 +131,14 @@ class Children:
                     oldest_ticks = min(ticks for _, ticks in note.kin)
         namespace = contents.pid_namespace
         return Profile(self._origin, start, job, namespace, is_in_a_container, audit_sessions, oldest_ticks)
+
+    def _was_no_job_of_the_host(self, low_pid: int) -> bool:
+        """On most hosts, only init and the kernel's threads have ever had such a PID."""
+        if machine.in_container():
+            return False
+        if low_pid == 1 or processes.look(low_pid).is_the_kernels:
+            return True
+        return not any(processes.group_of(pid) for pid in range(2, _FIRST_REUSED_PID))
 
     def _rest_of_its_group(self, owner: DeadOwner, job: Job | None) -> list[int]:
         """Such as the rest of a pipeline, which is neither an orphan nor a descendant."""
@@ -139,14 +153,17 @@ class Children:
         """For a lock that names nobody: what may be left of a job that began when it was made."""
         start = UnknownStart(None, pin, clock, self._circle)
         suspects = self._search.orphans_of(Profile(self._origin, start))
-        return sorted(_without_agents(orphans.with_all_below(suspects, lock)))
+        return sorted(_without_agents(orphans.with_all_below(suspects, self._path_of(lock))))
+
+    def _path_of(self, lock: str) -> str:
+        return os.path.join(self._directory.real, lock)
 
 
-def left_by(job: Job, lock: str) -> set[int]:
+def left_by(job: Job, lock_path: str) -> set[int]:
     """What may be left of a job, by the owner's own word on how it began. That is this process, or was its parent."""
     start = KnownStart(job.pid, job.start_ticks, PidCircle.now())
     profile = Profile(None, start, job, machine.pid_namespace(), audit_sessions=(job.audit_session,))
-    return _without_agents(orphans.with_all_below(orphans.Search().orphans_of(profile), lock))
+    return _without_agents(orphans.with_all_below(orphans.Search().orphans_of(profile), os.path.realpath(lock_path)))
 
 
 def _without_agents(pids: Collection[int]) -> set[int]:

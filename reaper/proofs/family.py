@@ -146,12 +146,12 @@ class Family:
             left = [pid for pid in nodes if pid not in known]
             for pid, node in known.items():
                 row = TABLE.row(pid)
-                has_other_numbers = may_be_another and not self._found and bool(row and row.pids_in_containers)
-                if has_other_numbers or not is_followed:
-                    left += [pid] if self._may_descend_from_the_owner(node, owners_pid, has_other_numbers) else []
+                has_container_pids = may_be_another and not self._found and bool(row and row.pids_in_containers)
+                if has_container_pids or not is_followed:
+                    left += [pid] if self._may_descend_from_the_owner(node, owners_pid, has_container_pids) else []
             return left
 
-    def _may_descend_from_the_owner(self, node: Node, owners_pid: int, has_other_numbers: bool) -> bool:
+    def _may_descend_from_the_owner(self, node: Node, owners_pid: int, has_container_pids: bool) -> bool:
         """Its line is followed up to a living ancestor, which keeps the lock itself if it is of the job."""
         while node.is_whole and node.parent and not node.has_forgotten_ancestors:
             node = node.parent
@@ -159,7 +159,7 @@ class Family:
                 return False
             if node.pid == owners_pid or node in self._owners:
                 return True
-            if has_other_numbers and lived_at(node, self._written_at, _SECOND):
+            if has_container_pids and lived_at(node, self._written_at, _SECOND):
                 return True
         return True
 

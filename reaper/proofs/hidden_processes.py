@@ -12,25 +12,26 @@ from reaper.linux import machine, processes
 from reaper.linux.processes import Presence
 from reaper.model import Job
 
-_MOST_PIDS = 200_000  # that are tried, since each takes a system call
 _ENOUGH = 10
 
 
-def since(owners_pid: int, seen: Job | None) -> list[int]:
-    """Return some of the hidden processes whose PIDs were handed out after the owner's."""
+def since(owners_pid: int, owner: Job | None, may_be_any_pid: bool) -> list[int]:
+    """Return some of the hidden processes whose PIDs may have been handed out after the owner's."""
     latest = machine.latest_pid()
-    if owners_pid <= latest:
+    if may_be_any_pid:
+        later = [range(2, machine.pid_max())]
+    elif owners_pid <= latest:
         later = [range(owners_pid + 1, latest + 1)]
     elif machine.forks() > machine.pid_max() // 2:
         later = [range(owners_pid + 1, machine.pid_max()), range(2, latest + 1)]
     else:  # no process of this host has had that PID
         return []
     ours = {os.getpid(), *processes.ancestors_of(os.getpid())}
-    pids = (pid for pid in islice(chain(*later), _MOST_PIDS) if pid not in ours)
-    return list(islice((pid for pid in pids if _may_be_of_the_job(pid, later, seen)), _ENOUGH))
+    pids = (pid for pid in chain(*later) if pid not in ours)
+    return list(islice((pid for pid in pids if _may_be_of_the_job(pid, later, owner)), _ENOUGH))
 
 
-def _may_be_of_the_job(pid: int, later: list[range], seen: Job | None) -> bool:
+def _may_be_of_the_job(pid: int, later: list[range], owner: Job | None) -> bool:
     group = processes.group_of(pid)
     if not group or processes.start_ticks(pid) is not None:  # kernel threads have no group
         return False
@@ -39,6 +40,6 @@ def _may_be_of_the_job(pid: int, later: list[range], seen: Job | None) -> bool:
         and not any(group in pids for pids in later)
         and processes.look(group).presence is not Presence.EXITED
     )
-    if is_an_older_daemons and not (seen and seen.group == group):
+    if is_an_older_daemons and not (owner and owner.group == group):
         return False
     return processes.look(pid).presence is not Presence.EXITED

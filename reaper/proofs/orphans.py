@@ -1,4 +1,4 @@
-"""Without the family tree, any orphan may be what is left of a dead owner's job, until a fact clears it."""
+"""Without the family tree, any orphan may be what is left of a dead owner's job, until a fact rules it out."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ class Profile(NamedTuple):
 
     directory: Origin | None  # of its lock
     start: KnownStart | UnknownStart  # of its owner
-    seen: Job | None = None  # its owner, if that was seen alive
+    owner: Job | None = None  # if it was seen alive
     pid_namespace: int | None = None
     is_in_a_container: bool = False
     audit_sessions: Collection[int] | None = None  # each of its processes is in one of these
@@ -44,48 +44,53 @@ class Orphan:
         return None if ticks is None else launchers.launch_time(self.pid, ticks, self.audit_session)
 
 
-def is_in_another_audit_session(orphan: Orphan, job: Profile) -> bool:
-    return job.audit_sessions is not None and orphan.audit_session not in job.audit_sessions
+def is_in_another_audit_session(orphan: Orphan, profile: Profile) -> bool:
+    if profile.audit_sessions is None or processes.UNKNOWN_AUDIT_SESSION in (
+        orphan.audit_session,
+        *profile.audit_sessions,
+    ):
+        return False
+    return orphan.audit_session not in profile.audit_sessions
 
 
-def is_older_than_all_that_was_left(orphan: Orphan, job: Profile) -> bool:
-    return orphan.row.start_ticks is not None and orphan.row.start_ticks < job.oldest_ticks
+def is_older_than_all_that_was_left(orphan: Orphan, profile: Profile) -> bool:
+    return orphan.row.start_ticks is not None and orphan.row.start_ticks < profile.oldest_ticks
 
 
-def has_a_parent_younger_than_the_owner(orphan: Orphan, job: Profile) -> bool:
+def has_a_parent_younger_than_the_owner(orphan: Orphan, profile: Profile) -> bool:
     """Only an ancestor of the owner adopts its orphans. If the parent is of the job, it keeps the lock itself."""
     parent = TABLE.row(orphan.row.parent)
-    return parent is not None and parent.pid != 1 and job.start.is_before(parent)
+    return parent is not None and parent.pid != 1 and profile.start.surely_precedes(parent)
 
 
-def is_in_anothers_older_session(orphan: Orphan, job: Profile) -> bool:
+def is_in_anothers_older_session(orphan: Orphan, profile: Profile) -> bool:
     """A process can begin a session, but never join one. An owner that leads its own may have come from any."""
-    if job.seen is None or job.seen.session in (orphan.session, job.seen.pid):
+    if profile.owner is None or profile.owner.session in (orphan.session, profile.owner.pid):
         return False
     leader = TABLE.row(orphan.session or 0)
-    return leader is not None and job.start.is_after(leader)
+    return leader is not None and profile.start.surely_follows(leader)
 
 
-def is_in_another_container(orphan: Orphan, job: Profile) -> bool:
-    if job.audit_sessions is not None and orphan.audit_session != processes.NO_AUDIT_SESSION:
+def is_in_another_container(orphan: Orphan, profile: Profile) -> bool:
+    if profile.audit_sessions is not None and orphan.audit_session != processes.NO_AUDIT_SESSION:
         return False  # the job may have gone there with nsenter
     if not orphan.row.pids_in_containers:
-        return job.is_in_a_container
+        return profile.is_in_a_container
     parent = TABLE.row(orphan.row.parent)
     if parent is None or not parent.pids_in_containers:  # the job may have made that container
         return False
-    if job.pid_namespace is not None:
-        return processes.namespace_of(parent.pid) not in (job.pid_namespace, None)
-    return job.directory is not None and not mounts.may_reach(parent.pid, job.directory)
+    if profile.pid_namespace is not None:
+        return processes.namespace_of(parent.pid) not in (profile.pid_namespace, None)
+    return profile.directory is not None and not mounts.may_reach(parent.pid, profile.directory)
 
 
-def was_launched_later(orphan: Orphan, job: Profile) -> bool:
+def was_launched_later(orphan: Orphan, profile: Profile) -> bool:
     """By systemd, a login or a container runtime."""
-    return orphan.launch_time is not None and orphan.launch_time > job.start.alive_at
+    return orphan.launch_time is not None and orphan.launch_time > profile.start.alive_at
 
 
 # Two more are applied elsewhere: it began before the owner, or it is an agent.
-CLEARING_FACTS: tuple[Callable[[Orphan, Profile], bool], ...] = (
+FACTS_THAT_RULE_OUT: tuple[Callable[[Orphan, Profile], bool], ...] = (
     is_in_another_audit_session,
     is_older_than_all_that_was_left,
     has_a_parent_younger_than_the_owner,
@@ -107,23 +112,23 @@ class Search:
         self._orphans: dict[Row, Orphan] = {}
         self._adopted_in: dict[int, list[Row]] = {}  # by process group
 
-    def orphans_of(self, job: Profile) -> list[int]:
-        """Those that no fact clears."""
+    def orphans_of(self, profile: Profile) -> list[int]:
+        """Return those that no fact rules out."""
         for _ in range(_SEARCHES):
-            candidates = [self._orphan(row) for row in self._rows_for(job) if not job.start.is_after(row)]
+            candidates = [self._orphan(row) for row in self._rows_for(profile) if not profile.start.surely_follows(row)]
             ended = [each.pid for each in candidates if not each.is_running]
             if not ended:
                 break
             self._look()  # it may have left a child
         running = (each for each in candidates if each.is_running)
-        return ended + [each.pid for each in running if not any(fact(each, job) for fact in CLEARING_FACTS)]
+        return ended + [each.pid for each in running if not any(fact(each, profile) for fact in FACTS_THAT_RULE_OUT)]
 
-    def _rows_for(self, job: Profile) -> list[Row]:
-        if job.seen is None:
+    def _rows_for(self, profile: Profile) -> list[Row]:
+        if profile.owner is None:
             return self._rows
-        if job.seen.group not in self._adopted_in:
-            self._adopted_in[job.seen.group] = TABLE.adopted_within(job.seen.session, job.seen.group)
-        return self._rows + self._adopted_in[job.seen.group]
+        if profile.owner.group not in self._adopted_in:
+            self._adopted_in[profile.owner.group] = TABLE.adopted_within(profile.owner.session, profile.owner.group)
+        return self._rows + self._adopted_in[profile.owner.group]
 
     def _orphan(self, row: Row) -> Orphan:
         if row not in self._orphans:
@@ -137,18 +142,26 @@ def with_all_below(pids: Iterable[int], lock: str) -> set[int]:
     waiting = list(pids)
     while waiting:
         pid = waiting.pop()
-        if pid not in found and not _only_looks_at(lock, pid):
+        if pid not in found and not _is_a_reaper_without_a_job(pid, lock):
             found.add(pid)
             waiting += (child.pid for child in TABLE.children(pid))
     return found
 
 
-def _only_looks_at(lock: str, pid: int) -> bool:
+def _is_a_reaper_without_a_job(pid: int, lock: str) -> bool:
+    """`reaper run` has none while it waits for this very lock."""
     if pid == os.getpid():
         return True
-    arguments = processes.reaper_arguments(pid)
-    if arguments is not None:
-        return "run" not in arguments or lock in map(os.path.basename, arguments)
     # Such as `sudo reaper scan`, or the `sh -c` of a crontab's line.
     names_the_reaper = re.search(r"(?:^|[\s/])reaper(?:\s|$)", " ".join(processes.command_of(pid)))
-    return names_the_reaper is not None and pid in processes.ancestors_of(os.getpid())
+    if names_the_reaper and pid in processes.ancestors_of(os.getpid()):
+        return True
+    arguments = processes.reaper_arguments(pid)
+    if arguments is None:
+        return False
+    if "run" not in arguments:
+        return True
+    wanted = re.search("\0--lock[\0=]([^\0]*)", "\0".join(arguments))
+    if wanted is None or os.path.basename(wanted[1]) != os.path.basename(lock):
+        return False
+    return os.path.realpath(os.path.join(f"/proc/{pid}/cwd", wanted[1])) == lock

@@ -26,6 +26,7 @@ from support.jobs import (
 )
 from support.processes import children_and_orphans, end_descendants, kill, parent_of
 
+from reaper.linux import boot, launchers, machine
 from reaper.proofs.birth_order import PidCircle
 
 pytestmark = pytest.mark.host
@@ -229,7 +230,7 @@ def test_a_child_that_began_before_the_lock_was_made(
 ):
     job = Job(spawn, locks / "a.lock", f"setsid $W & {TAKE}; wait")
     end(job.owner)
-    monkeypatch.setattr("reaper.proofs.birth_order._time_of_making", lambda pin: time.time() + head_start)
+    monkeypatch.setattr("reaper.proofs.birth_order.time_of_making", lambda pin: time.time() + head_start)
     assert sweep_here(locks) == expected
 
 
@@ -260,3 +261,75 @@ def test_work_that_hidepid_hides_keeps_the_lock_and_is_reported(spawn, locks, in
     assert "sudo reaper explain" in shown
     end(job.work)
     assert sweep(locks, command=hidden) == REAPED
+
+
+@pytest.mark.root
+def test_also_if_the_kernel_has_gone_round_since(spawn, locks, installed):
+    spawn("sleep", "600")  # by its PID, it is older than the owner
+    put(locks / "a.lock", dead_pid(), uid=ALICE)
+    os.chown(locks, ALICE, ALICE)
+    script = 'mount -t proc -o hidepid=2 proc /proc && exec "$@"'
+    library = os.path.join(os.path.dirname(installed[0]), "../lib/reaper")
+    rounds = "from reaper.proofs.birth_order import PidCircle as C; C.now = lambda: C(2**22, True, 0.0)"
+    python = [
+        "/usr/bin/python3",
+        "-c",
+        f"import sys; sys.path.insert(0, '{library}'); {rounds}; import reaper.__main__",
+    ]
+    command = ["unshare", "-m", "sh", "-c", script, "sh", *as_user(ALICE), *python]
+    assert sweep(locks, command=command) == {"a.lock": "kept owner-unknown"}
+
+
+@pytest.mark.parametrize("inner", ["other/a.lock -- $W", "other/b.lock -- $W a.lock"])
+def test_a_reaper_run_that_the_job_has_started_is_work_whatever_its_arguments(spawn, locks, scratch, inner):
+    (scratch / "other").mkdir()
+    start = f"cd {scratch}; TMPDIR=. {shlex.join(REAPER)} run --lock {inner}"
+    job = Job(spawn, locks / "a.lock", f"{TAKE}; {start} & wait")
+    end(job.owner)
+    assert sweep(locks) == KEPT
+
+
+def test_but_not_one_that_waits_for_this_lock(crashed, locks, scratch):
+    put(locks / "PAUSE")
+    waits = (
+        f"cd {locks}; TMPDIR={scratch} setsid -f {shlex.join(REAPER)} run --lock=a.lock --wait forever true {NOWHERE}"
+    )
+    run("sh", "-c", waits, check=True)
+    until(lambda: sweep(locks) == {"a.lock": "kept paused"})
+
+
+@pytest.mark.parametrize("pause", [0, 0.001])
+def test_work_that_keeps_forking_and_exiting(spawn, locks, scratch, pause):
+    hop = f"until (-e q({scratch}/stop)) {{ fork and exit; select undef, undef, undef, {pause} }}"
+    job = Job(spawn, locks / "a.lock", f"{TAKE}; setsid -f perl -e '{hop}' {NOWHERE}; exec $W")
+    end(job.owner)
+    try:
+        assert [sweep_here(locks) for _ in range(10)] == [KEPT] * 10
+    finally:
+        put(scratch / "stop")
+
+
+@pytest.mark.parametrize(("ahead", "set_back", "expected"), [(0, 0, REAPED), (3600, 0, KEPT), (0, 3600, KEPT)])
+def test_a_services_start_before_the_clock_was_set_back(crashed, locks, monkeypatch, ahead, set_back, expected):
+    leave_a_helper()
+    monkeypatch.setattr(launchers, "_service_start", lambda *arguments: time.time() + ahead)
+    monkeypatch.setattr(boot, "set_back_by", lambda: set_back)
+    assert sweep_here(locks) == expected
+
+
+@pytest.mark.root
+def test_an_audit_session_that_cannot_be_read_rules_nothing_out(spawn, locks, monkeypatch):
+    job = Job(spawn, locks / "a.lock", f"{TAKE}; echo $$; read go; setsid $W & wait", WITH_AN_AUDIT_SESSION)
+    sweep(locks)
+    print(file=job.process.stdin, flush=True)
+    job.process.stdout.readline()
+    end(job.owner)
+    read = machine.read
+
+    def refuse(path):
+        if path.endswith("/sessionid"):
+            raise PermissionError
+        return read(path)
+
+    monkeypatch.setattr(machine, "read", refuse)
+    assert sweep_here(locks) == KEPT
