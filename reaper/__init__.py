@@ -9,8 +9,8 @@ from reaper.version import VERSION as _VERSION
 
 TYPE_CHECKING = False  # the command imports nothing until it has put PYTHONPATH last
 if TYPE_CHECKING:
-    from reaper.jobs.errors import LockBusy, LockError, LockLost
-    from reaper.jobs.holding import Lock, hold
+    from reaper.run.errors import LockBusy, LockError, LockLost
+    from reaper.run.holding import Lock, hold
 
 __version__ = _VERSION
 __all__ = ["Lock", "LockBusy", "LockError", "LockLost", "hold"]
@@ -20,6 +20,6 @@ def __getattr__(name: str) -> object:
     # Loaded on first use, so that a sweep from cron does not pay for it.
     if name not in __all__:
         raise AttributeError(f"module 'reaper' has no attribute {name!r}")
-    from reaper.jobs import errors, holding
+    from reaper.run import errors, holding
 
     return getattr(holding if name in ("Lock", "hold") else errors, name)

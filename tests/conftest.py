@@ -276,7 +276,7 @@ def hung_mount(scratch):
 @pytest.fixture(autouse=True)
 def _in_process_entries_go_to_stderr(monkeypatch):
     if not IN_GUEST and not _isolated:
-        monkeypatch.setattr("reaper.report.journal._muted", True)
+        monkeypatch.setattr("reaper.journal._muted", True)
 
 
 @pytest.fixture(autouse=True)

@@ -9,7 +9,7 @@ from importlib import import_module
 from typing import NoReturn
 
 from reaper.cli.parsing import COMMANDS
-from reaper.report.journal import complain
+from reaper.journal import complain
 
 _PLACES = ("-c", "--config", "-w", "--watch")
 _PLACES_WITH_A_VALUE = ("-c", "--config=", "-w", "--watch=")

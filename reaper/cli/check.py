@@ -7,19 +7,19 @@ import shutil
 from collections import Counter
 from collections.abc import Iterator
 
-from reaper.cli import caretakers, options
+from reaper import journal
+from reaper.cli import options, running_reapers
 from reaper.cli.parsing import Parser
 from reaper.config import paths
 from reaper.config.files import DROP_INS
 from reaper.config.keys import COMMAND_KEYS
+from reaper.expected_runs import watched_jobs
 from reaper.linux import machine, process_events, processes
 from reaper.linux.directory import Directory
 from reaper.model import DEFAULT_FILE, Action, Config, Judgement, Outcome, Reason, Rule, State, Watch
-from reaper.own_files import state
-from reaper.proofs import sightings
-from reaper.report import advice, attention, journal, looks, wording
-from reaper.report.summary import Summary
-from reaper.sweep import expected_jobs
+from reaper.state import job_notes, store
+from reaper.status import advice, appearance, time_limits, wording
+from reaper.status.summary import Summary
 from reaper.sweep.once import Once
 from reaper.sweep.walk import Access, Sweep
 from reaper.text import counted, duration, printable
@@ -90,7 +90,7 @@ def _host(config: Config) -> Iterator[Remark]:
     else:
         yield OK, "all processes are visible"
     yield from _knowledge_of_jobs(config)
-    if not _may_write(home := state.home_of(os.geteuid())):
+    if not _may_write(home := store.home_of(os.geteuid())):
         yield WARNING, f"cannot write to {home}, so each run of `--once` takes every problem for a new one"
     yield _who_runs_it(config)
     if config.metrics_file and not os.access(os.path.dirname(config.metrics_file), os.W_OK | os.X_OK):
@@ -102,7 +102,7 @@ def _subject(config: Config) -> str:
 
 
 def _who_runs_it(config: Config) -> Remark:
-    if names := caretakers.find(config):
+    if names := running_reapers.find(config):
         verb = "looks" if len(names) == 1 else "look"
         return OK, f"{' and '.join(names)} {verb} after {_subject(config)}"
     # The unit reads only the default config and its drop-ins.
@@ -114,7 +114,7 @@ def _who_runs_it(config: Config) -> Remark:
 
 
 def _knowledge_of_jobs(config: Config) -> Iterator[Remark]:
-    daemons = caretakers.daemons_of(config)
+    daemons = running_reapers.daemons_of(config)
     if daemon := next((pid for pid in process_events.listeners() if pid in daemons), None):
         yield OK, f"the daemon (process {daemon}) follows the kernel's process events, so it knows each job's children"
         return
@@ -125,7 +125,7 @@ def _knowledge_of_jobs(config: Config) -> Iterator[Remark]:
         cure = f"that needs CAP_NET_ADMIN and the host's namespaces, as under reaper.service (here: {error.strerror})"
     guess = "a process is probably a job's child if its owner was seen alive, and otherwise only possibly"
     yield OK, f"no daemon follows the kernel's process events for {_subject(config)}, so {guess}; {cure}"
-    home = sightings.home_of(os.geteuid())
+    home = job_notes.home_of(os.geteuid())
     if not _may_write(home):
         yield WARNING, f"cannot write to {home}, so each command forgets the owners that it has seen"
 
@@ -182,7 +182,7 @@ def _expectations(
     watch: Watch, summary: Summary, judged: list[tuple[Outcome, Judgement]], is_remote: bool
 ) -> Iterator[Remark]:
     watched = {job.path for job in summary.jobs}
-    paths = {rule: path for path, rule in expected_jobs.rules_of(watch).items()}
+    paths = {rule: path for path, rule in watched_jobs.rules_of(watch).items()}
     for rule in (rule for rule in watch.rules if rule.expect_every):
         if rule not in paths:
             yield ERROR, f"{rule.source}: expect_every is for one lock, so give `match` a single name"
@@ -192,7 +192,7 @@ def _expectations(
         if is_remote:
             yield WARNING, f"{rule.source}: expect_every counts only the runs on this host"
         may_be_flocked = (
-            j.evidence.kernel_lock or j.evidence.flock_file or looks.is_only_empty(j)
+            j.evidence.kernel_lock or j.evidence.flock_file or appearance.is_only_empty(j)
             for _, j in judged
             if j.rule is rule
         )
@@ -225,7 +225,7 @@ def _rule(rule: Rule, found: list[tuple[Outcome, Judgement]], file: str | None) 
     for key, command in ((key, getattr(rule, key)) for key in COMMAND_KEYS):
         if command and not shutil.which(command[0]):
             yield ERROR, f"{rule.source}: {key}: {command[0]} is not an executable"
-    stuck = [outcome for outcome, judgement in found if attention.never_goes(judgement)]
+    stuck = [outcome for outcome, judgement in found if time_limits.never_goes(judgement)]
     for reason, count in Counter(outcome.reason for outcome in stuck).items():
         example = next(outcome for outcome in stuck if outcome.reason is reason)
         yield (

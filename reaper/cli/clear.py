@@ -5,20 +5,21 @@ from __future__ import annotations
 import os
 import sys
 
-from reaper.cli import explain, options, single
+from reaper import journal
+from reaper.cli import explain, one_lock, options
 from reaper.cli.parsing import Parser
+from reaper.expected_runs import job_records
 from reaper.gate.nomination import Forced, Ordered
+from reaper.hooks import Hooks
+from reaper.journal import Event
 from reaper.linux.directory import Directory
 from reaper.model import Action, Judgement, Reason, State
-from reaper.report import advice, journal, wording
-from reaper.report.hooks import Hooks
-from reaper.report.journal import Event
-from reaper.report.summary import JobRecord
-from reaper.sweep import job_records
+from reaper.status import advice, wording
+from reaper.status.summary import JobRecord
 from reaper.sweep.nominating import Order
-from reaper.sweep.rules import Located
 from reaper.sweep.walk import Access, Sweep
 from reaper.text import printable
+from reaper.watches.rules import Located
 
 _EXAMPLES = """\
 example:
@@ -34,7 +35,7 @@ def parser() -> Parser:
     parser.add_argument("-f", "--force", action="store_true", help="even if its owner is alive, or may be")
     parser.add_argument("-y", "--yes", action="store_true", help="do not ask")
     parser.add_argument("--host", metavar="NAME", help="in place of LOCK: retire a dead host's locks and its beacon")
-    single.add_to(parser, optional=True)
+    one_lock.add_to(parser, optional=True)
     return parser
 
 
@@ -44,13 +45,13 @@ def main(arguments: list[str]) -> int:
     if (args.lock is None) == (args.host is None):
         command.error("give either LOCK or --host NAME")
     if args.host is not None:
-        from reaper.cli.retire import retire
+        from reaper.cli.clear_host import retire
 
         return retire(options.load_or_exit(command, args), args.host, args.force, args.yes)
-    located = single.locate(command, args)
+    located = one_lock.locate(command, args)
     try:
         with Sweep(located.watch, located.config, Access.READ) as sweep:
-            outcomes, job = single.sweep_one(sweep, located), single.job_of(args.lock, sweep)
+            outcomes, job = one_lock.sweep_one(sweep, located), one_lock.job_of(args.lock, sweep)
         if not outcomes:
             if not job:
                 raise FileNotFoundError
@@ -62,13 +63,13 @@ def main(arguments: list[str]) -> int:
         sys.stdout.flush()
         objection = _objection(located, outcome.path, outcome.judgement, args.force)
         if not (objection or args.yes):
-            objection = single.ask(f"Remove {outcome.path}?")
+            objection = one_lock.ask(f"Remove {outcome.path}?")
         if objection:
             return _refuse(objection)
         order = Order(Forced() if args.force else Ordered(), outcome.judgement.snapshot)
         return _remove(located, outcome.path, order, has_a_job=job is not None)
     except OSError as error:
-        return single.complain(args.lock, error)
+        return one_lock.complain(args.lock, error)
 
 
 def _refuse(why: str) -> int:
@@ -80,7 +81,7 @@ def _objection(located: Located, path: str, judgement: Judgement, force: bool) -
     """What the gate would say to the order."""
     for grounds in (Forced(),) if force else (Forced(), Ordered()):
         orders = {path: Order(grounds, judgement.snapshot)}
-        for outcome in single.carry_out(located.watch, located.config, orders, Access.READ):
+        for outcome in one_lock.carry_out(located.watch, located.config, orders, Access.READ):
             if outcome.action is Action.WOULD_REAP or outcome.reason is Reason.PREPARING:
                 continue
             step = advice.next_step(outcome._replace(judgement=judgement), located.config.file, not located.uncovered)
@@ -100,7 +101,7 @@ def _objection(located: Located, path: str, judgement: Judgement, force: bool) -
 
 def _remove(located: Located, path: str, order: Order, has_a_job: bool) -> int:
     hooks = Hooks(echo=True)
-    outcomes = single.carry_out(located.watch, located.config, {path: order}, Access.REMOVE, hooks.submit)
+    outcomes = one_lock.carry_out(located.watch, located.config, {path: order}, Access.REMOVE, hooks.submit)
     if not outcomes:
         raise FileNotFoundError
     for outcome in outcomes:
@@ -111,19 +112,21 @@ def _remove(located: Located, path: str, order: Order, has_a_job: bool) -> int:
         if has_a_job:
             print("The record of its job stays. If the job is retired, run this again to forget it.")
     hooks.wait()
-    single.count_in_metrics(located.config, {} if located.uncovered else {located.watch.path: outcomes})
+    one_lock.count_in_metrics(located.config, {} if located.uncovered else {located.watch.path: outcomes})
     return int(hooks.failures > 0 or any(outcome.action is not Action.REAPED for outcome in outcomes))
 
 
 def _forget(job: JobRecord, yes: bool) -> int:
     explain.show([("Lock", f"{job.path} is free"), ("Job", wording.how_it_goes(job))])
-    if objection := "" if yes else single.ask(f"Forget the job of {job.path}?"):
+    if objection := "" if yes else one_lock.ask(f"Forget the job of {job.path}?"):
         journal.complain(f"not forgotten: {objection}")
         return 1
     with Directory.open(os.path.dirname(job.path)) as directory:
         job_records.forget(directory, os.path.basename(job.path))
     journal.log(
-        Event.RESOLVED, f"{job.path}: its job is forgotten ({single.who()})", {"LOCK": job.path, "USER": single.who()}
+        Event.RESOLVED,
+        f"{job.path}: its job is forgotten ({one_lock.who()})",
+        {"LOCK": job.path, "USER": one_lock.who()},
     )
     print(printable(f"forgot  {job.path}"))
     return 0

@@ -10,18 +10,19 @@ from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
-from reaper.cli import options, surveying, table
+from reaper import journal
+from reaper.cli import optional_config, options, table
 from reaper.cli.parsing import Parser, explained
 from reaper.cli.table import Severity
-from reaper.discover import suggesting
-from reaper.discover.cron import tables, wishes, wrapping
-from reaper.discover.cron.copies import Copies
-from reaper.discover.cron.guards import Inspection
-from reaper.discover.cron.signs import Guard, Kind
-from reaper.discover.cron.tables import Entry
-from reaper.discover.findings import BY_NAME, Examiner, Found
+from reaper.cron import suggested_rules, tables, wrapping
+from reaper.cron.copies import Copies
+from reaper.cron.guards import Inspection
+from reaper.cron.signs import Guard, Kind
+from reaper.cron.tables import Entry
 from reaper.model import DEFAULT_FILE, Config
-from reaper.report import advice, journal, wording
+from reaper.scan import config_text
+from reaper.scan.findings import BY_NAME, Examiner, Found
+from reaper.status import advice, wording
 from reaper.text import counted, printable
 
 _DESCRIPTION = "Lists every cron job, how it is guarded and whether it still runs. It runs nothing and changes nothing."
@@ -60,12 +61,12 @@ def main(arguments: list[str]) -> int:
     command = parser()
     args = command.parse_intermixed_args(arguments)
     gc.set_threshold(50_000)  # reading scripts makes many small lists and few cycles
-    config, found = surveying.config_of(command, args), tables.Tables()
+    config, found = optional_config.config_of(command, args), tables.Tables()
     found.read(args.paths)
     inspected, survey = [(entry, Inspection(entry)) for entry in found.entries], _Survey(config)
     if args.suggest:
-        wished = wishes.of(inspected, survey.is_watched)
-        print(*suggesting.config("cron", *wished, surveying.rules_in(config)), sep="\n")
+        wished = suggested_rules.of(inspected, survey.is_watched)
+        print(*config_text.config("cron", *wished, optional_config.rules_in(config)), sep="\n")
     else:
         jobs = sorted((survey.job(*each) for each in inspected), key=lambda job: -job.finding.severity)
         for text in map(_as_json, jobs) if args.json else [*map(_described, jobs), _total(jobs)]:
@@ -79,11 +80,11 @@ def main(arguments: list[str]) -> int:
 class _Survey:
     def __init__(self, config: Config) -> None:
         self._config, self._copies = config, Copies()
-        self._examiner = Examiner(config, partial(surveying.rule_for, config))
-        self._expected = {job.path: job for job in surveying.expected_in(config)}
+        self._examiner = Examiner(config, partial(optional_config.rule_for, config))
+        self._expected = {job.path: job for job in optional_config.expected_in(config)}
 
     def is_watched(self, lock: str) -> bool:
-        return surveying.rule_for(self._config, *os.path.split(lock)) is not None
+        return optional_config.rule_for(self._config, *os.path.split(lock)) is not None
 
     def job(self, entry: Entry, inspection: Inspection) -> _Job:
         running = self._copies.of(entry, inspection)
@@ -98,7 +99,7 @@ class _Survey:
         if found := self._judged(lock, guard):
             step = advice.next_step(found.outcome, self._config.file if found.is_watched else None, is_watched=True)
             finding = _Finding(table.severity_of(found.outcome), table.verdict_of(found.outcome), step)
-        record = self._expected.get(lock) or (surveying.record_of(lock) if guard.kind is Kind.REAPER else None)
+        record = self._expected.get(lock) or (optional_config.record_of(lock) if guard.kind is Kind.REAPER else None)
         if record and record.is_overdue:
             step = finding.next_step if finding.severity else advice.next_step_for(record)
             return _Finding(Severity.CRITICAL, f"{finding.verdict}; OVERDUE: {wording.how_it_goes(record)}", step)

@@ -9,18 +9,19 @@ from contextlib import suppress
 
 import psutil
 
-from reaper import formats
-from reaper.cli import options, single
+from reaper import formats, journal
+from reaper.cli import one_lock, options
 from reaper.cli.parsing import Parser
+from reaper.expected_runs import watched_jobs
+from reaper.journal import reader
 from reaper.linux import machine
 from reaper.model import Judgement, Outcome, Reason, Rule
-from reaper.report import advice, attention, journal, past, wording
-from reaper.sweep import expected_jobs
+from reaper.status import advice, time_limits, wording
 from reaper.sweep.once import Once
-from reaper.sweep.rules import Located
-from reaper.sweep.visit import Visit
 from reaper.sweep.walk import Access, Sweep
 from reaper.text import duration, printable, shell_word
+from reaper.watches.rules import Located
+from reaper.watches.visit import Visit
 
 _PATIENCE = 5.0
 _EXAMPLES = """\
@@ -31,19 +32,19 @@ example:
 def parser() -> Parser:
     usage = "reaper explain LOCK [-c FILE | -w DIR ...]"
     parser = Parser("explain", usage, "Shows the evidence on one lock, the verdict and the next step.", _EXAMPLES)
-    single.add_to(parser)
+    one_lock.add_to(parser)
     return parser
 
 
 def main(arguments: list[str]) -> int:
     command = parser()
     args = command.parse_args(arguments)
-    located = single.locate(command, args)
+    located = one_lock.locate(command, args)
     try:
         with Sweep(located.watch, located.config, Access.LEARN) as sweep:
-            outcomes, job = single.sweep_one(sweep, located), single.job_of(args.lock, sweep)
+            outcomes, job = one_lock.sweep_one(sweep, located), one_lock.job_of(args.lock, sweep)
         path = os.path.join(located.watch.path, located.relative)
-        job = job or next((each for each in expected_jobs.of(located.watch) if each.path == path), None)
+        job = job or next((each for each in watched_jobs.of(located.watch) if each.path == path), None)
         if not (outcomes or job):
             raise FileNotFoundError
         if outcomes and outcomes[0].error:
@@ -53,7 +54,7 @@ def main(arguments: list[str]) -> int:
         if isinstance(error, FileNotFoundError) and (namesakes := _namesakes(command, args)):
             journal.complain(f"there is no {os.path.abspath(args.lock)}; did you mean {' or '.join(namesakes)}?")
             return 1
-        return single.complain(args.lock, error)
+        return one_lock.complain(args.lock, error)
     rows = [("Job", wording.how_it_goes(job))] if job else []
     rows += _history(located, args.lock)
     if outcomes and (judgement := outcomes[0].judgement):
@@ -89,13 +90,13 @@ def _history(located: Located, lock: str) -> list[tuple[str, str]]:
     lines = []
     with suppress(OSError):
         for entry in (
-            past.entries(*(f"REAPER_LOCK={printable(path)}" for path in paths), "--lines=5")
+            reader.entries(*(f"REAPER_LOCK={printable(path)}" for path in paths), "--lines=5")
             if journal.is_reached()
             else ()
         ):
             uid, when = int(entry.get("_UID", 0)), wording.moment(int(entry["__REALTIME_TIMESTAMP"]) / 1e6)
             line = f"{when} {entry.get('MESSAGE', '')[:300]}"
-            lines.append(f"{line} [logged by {single.user_name(uid)}]" if uid else line)
+            lines.append(f"{line} [logged by {one_lock.user_name(uid)}]" if uid else line)
     return [("" if number else "History", line) for number, line in enumerate(lines)]
 
 
@@ -106,7 +107,7 @@ def show(rows: Iterable[tuple[str, str]]) -> None:
 
 def evidence(outcome: Outcome, judgement: Judgement, visit: Visit, uncovered: str) -> Iterator[tuple[str, str]]:
     snapshot, facts, contents, rule = judgement.snapshot, judgement.evidence, judgement.contents, judgement.rule
-    yield "Lock", f"{outcome.path} ({snapshot.kind} of {single.user_name(snapshot.uid)})"
+    yield "Lock", f"{outcome.path} ({snapshot.kind} of {one_lock.user_name(snapshot.uid)})"
     if uncovered:
         yield "Rule", f"none, so the reaper never touches it: {uncovered}"
         yield "", f"judged here by {_settings(rule._replace(match=Rule().match, is_excluded=False)) or 'the defaults'}"
@@ -141,7 +142,7 @@ def evidence(outcome: Outcome, judgement: Judgement, visit: Visit, uncovered: st
             )
     if outcome.since:
         yield "Held since", wording.moment(outcome.since)
-    if attention.is_long_held(judgement) and (blocked_for := attention.blocking(judgement)):
+    if time_limits.is_long_held(judgement) and (blocked_for := time_limits.blocking(judgement)):
         yield "Warning", f"it has blocked others for {duration(blocked_for)}"
     yield (
         "Directory",

@@ -5,20 +5,21 @@ from __future__ import annotations
 import os
 from argparse import Namespace
 
-from reaper import formats
-from reaper.cli import options, single
+from reaper import formats, journal
+from reaper.cli import one_lock, options
 from reaper.cli.parsing import Parser, explained
 from reaper.config.keys import positive_duration
 from reaper.formats.fields import looks_like_a_lock
+from reaper.journal import Event
 from reaper.linux import mounts
 from reaper.linux.directory import Directory
 from reaper.model import PAUSE, Config, Rule
-from reaper.own_files import JOB, PAUSED, writing
-from reaper.report import journal, wording
-from reaper.report.journal import Event
-from reaper.sweep import rules
+from reaper.state import writing
+from reaper.state.own_files import JOB, PAUSED
+from reaper.status import wording
 from reaper.sweep.walk import Access, Sweep
 from reaper.text import duration, printable
+from reaper.watches import rules
 
 _EXAMPLES = """\
 example:
@@ -44,7 +45,7 @@ def target_of(command: Parser, args: Namespace) -> tuple[Config, str, str]:
     config = options.load_or_exit(command, args, needs_watches=False) if options.names_a_config(args) else Config()
     parent, name = os.path.split(args.path)
     is_a_lock = not os.path.isdir(args.path)
-    if not is_a_lock and not single.is_a_watch(config, args.path):
+    if not is_a_lock and not one_lock.is_a_watch(config, args.path):
         uncovered = rules.locate(config, parent, name, Rule()).uncovered
         is_a_lock = not uncovered or (name != "lock" and Rule().fits(name))
     return (config, parent, PAUSED.name_for(name)) if is_a_lock else (config, args.path, PAUSE)
@@ -59,13 +60,13 @@ def main(arguments: list[str]) -> int:
         command.exit(1, f"reaper: {printable(f'{args.path}: cannot pause: {why}')}\n")
     try:
         with Directory.open(place) as directory:
-            writing.write(directory, record, {"for": args.seconds, "user": single.who()})
+            writing.write(directory, record, {"for": args.seconds, "user": one_lock.who()})
     except OSError as error:
         journal.complain(f"{place}: cannot pause: {wording.cause(error)}")
         return 1
     lasts = f"for {duration(args.seconds)}" if args.seconds else "until `reaper resume`"
     journal.log(
-        Event.PROBLEM, f"{args.path} is paused {lasts} ({single.who()})", {"LOCK": args.path, "USER": single.who()}
+        Event.PROBLEM, f"{args.path} is paused {lasts} ({one_lock.who()})", {"LOCK": args.path, "USER": one_lock.who()}
     )
     print(printable(f"paused  {args.path}  {lasts}"))
     if record != PAUSE:
@@ -80,7 +81,7 @@ def _may_be_a_lock(config: Config, path: str) -> bool:
     parent, name = os.path.split(path)
     if os.path.lexists(path) or os.path.lexists(f"{parent}/{JOB.name_for(name)}"):
         return True
-    if single.is_a_watch(config, path):
+    if one_lock.is_a_watch(config, path):
         return False
     if not rules.locate(config, parent, name, Rule()).uncovered:
         return True

@@ -5,14 +5,15 @@ from __future__ import annotations
 import json
 import os
 
+from reaper import journal
 from reaper.cli import options, table
 from reaper.cli.parsing import Parser, explained
 from reaper.cli.table import Severity
 from reaper.config.keys import positive_duration
+from reaper.history import totals
+from reaper.history.totals import Total
+from reaper.journal import Event
 from reaper.linux import mounts
-from reaper.report import journal, totals
-from reaper.report.journal import Event
-from reaper.report.totals import Total
 from reaper.text import counted, duration, printable
 
 _DESCRIPTION = "Sums up this host's journal for each lock: reaps, would-be reaps, and how long it is held."

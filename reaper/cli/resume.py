@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import os
 
-from reaper.cli import pause, single
+from reaper import journal
+from reaper.cli import one_lock, pause
 from reaper.cli.parsing import Parser
+from reaper.journal import Event
 from reaper.linux.directory import Directory
 from reaper.model import PAUSE
-from reaper.own_files import writing
-from reaper.report import journal, wording
-from reaper.report.journal import Event
+from reaper.state import writing
+from reaper.status import wording
 from reaper.text import printable
 
 
@@ -34,7 +35,7 @@ def main(arguments: list[str]) -> int:
         return 1
     if was_paused:
         journal.log(
-            Event.RESOLVED, f"{args.path} is resumed ({single.who()})", {"LOCK": args.path, "USER": single.who()}
+            Event.RESOLVED, f"{args.path} is resumed ({one_lock.who()})", {"LOCK": args.path, "USER": one_lock.who()}
         )
     print(printable(f"resumed  {args.path}" if was_paused else f"{args.path} has no pause of its own"))
     if config.file:

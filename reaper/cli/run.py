@@ -7,10 +7,10 @@ import os
 from math import inf
 
 from reaper.cli.parsing import Parser, explained
-from reaper.jobs import wrapper
-from reaper.jobs.keeper import Plan
-from reaper.jobs.lease import MIN_TTL
-from reaper.jobs.turn import MAX_SLOTS, Terms
+from reaper.run import wrapper
+from reaper.run.keeper import Plan
+from reaper.run.lease import MIN_TTL
+from reaper.run.turn import MAX_SLOTS, Terms
 from reaper.text import duration, parse_duration
 
 _DESCRIPTION = "Runs COMMAND while holding a lock that carries its owner and a heartbeat: one at a time, across hosts."

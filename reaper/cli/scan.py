@@ -7,15 +7,16 @@ import os
 import sys
 from functools import partial
 
-from reaper.cli import options, surveying, table
+from reaper import journal
+from reaper.cli import optional_config, options, table
 from reaper.cli.parsing import Parser, explained
 from reaper.config.keys import positive_duration
-from reaper.discover import USUAL_PLACES, Scan, suggesting, wishes
-from reaper.discover.findings import BY_CONTENT, DirectoryIs, Found
 from reaper.linux import mounts
 from reaper.model import DEFAULT_FILE, Action, Config
-from reaper.report import advice, journal, wording
-from reaper.report.summary import JobRecord
+from reaper.scan import USUAL_PLACES, Scan, config_text, suggested_rules
+from reaper.scan.findings import BY_CONTENT, DirectoryIs, Found
+from reaper.status import advice, wording
+from reaper.status.summary import JobRecord
 from reaper.text import counted, printable, shell_word
 
 _DESCRIPTION = "Finds locks, and says whose each is and what to do about it. It needs no config and changes nothing."
@@ -43,8 +44,8 @@ def parser() -> Parser:
 def main(arguments: list[str]) -> int:
     command = parser()
     args = command.parse_intermixed_args(arguments)
-    config = surveying.config_of(command, args)
-    scan = Scan(config, partial(surveying.rule_for, config), args.timeout, _show_progress)
+    config = optional_config.config_of(command, args)
+    scan = Scan(config, partial(optional_config.rule_for, config), args.timeout, _show_progress)
     try:
         found = scan.run(args.directories)
     finally:
@@ -52,7 +53,7 @@ def main(arguments: list[str]) -> int:
     found.sort(key=lambda each: (-table.severity_of(each.outcome), each.outcome.path))
     jobs = _overdue(scan, config, args.directories)
     if args.suggest:
-        print(*suggesting.config("scan", *wishes.of(found), surveying.rules_in(config)), sep="\n")
+        print(*config_text.config("scan", *suggested_rules.of(found), optional_config.rules_in(config)), sep="\n")
     elif args.json:
         for said in (*map(_job_as_json, jobs), *(_as_json(each, config) for each in found)):
             print(json.dumps(said))
@@ -83,10 +84,10 @@ def _overwrite(line: str) -> None:
 
 
 def _overdue(scan: Scan, config: Config, directories: list[str]) -> list[JobRecord]:
-    expected = surveying.expected_in(config)
+    expected = optional_config.expected_in(config)
     if directories:
         expected = [job for job in expected if any(mounts.is_within(job.path, each) for each in directories)]
-    return [job for job in (*map(surveying.record_of, scan.jobs), *expected) if job and job.is_overdue]
+    return [job for job in (*map(optional_config.record_of, scan.jobs), *expected) if job and job.is_overdue]
 
 
 def _next_step(found: Found, config: Config) -> str:

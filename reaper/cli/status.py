@@ -5,17 +5,18 @@ from __future__ import annotations
 import json
 from argparse import Namespace
 
+from reaper import journal
 from reaper.cli import options, table
 from reaper.cli.parsing import Parser, explained
 from reaper.cli.table import Severity, severity_of
 from reaper.linux import mounts
 from reaper.model import Action, Config, Outcome, Reason
-from reaper.report import advice, attention, journal, wording
-from reaper.report.summary import Host, JobRecord, Summary
-from reaper.sweep import rules
+from reaper.status import advice, time_limits, wording
+from reaper.status.summary import Host, JobRecord, Summary
 from reaper.sweep.once import Once
 from reaper.sweep.walk import Access
 from reaper.text import counted, duration, printable
+from reaper.watches import rules
 
 _EXAMPLES = """\
 example:
@@ -95,8 +96,8 @@ def _as_json(outcome: Outcome, config_file: str | None) -> dict[str, object]:
     judgement = outcome.judgement
     return wording.as_json(outcome) | {
         "expires_in": _expires_in(outcome),
-        "long_held": bool(judgement and attention.is_long_held(judgement)),
-        "stuck": bool(judgement and attention.is_stuck(judgement)),
+        "long_held": bool(judgement and time_limits.is_long_held(judgement)),
+        "stuck": bool(judgement and time_limits.is_stuck(judgement)),
         "held_since": outcome.since and round(outcome.since, 3),
         "next_step": printable(advice.next_step(outcome, config_file)),
     }
@@ -114,7 +115,7 @@ def _job_as_json(job: JobRecord) -> dict[str, object]:
 
 def _expires_in(outcome: Outcome) -> float | None:
     judgement = outcome.judgement
-    if judgement is None or judgement.verdict.due is None or attention.spares_its_owner(judgement):
+    if judgement is None or judgement.verdict.due is None or time_limits.spares_its_owner(judgement):
         return None
     return round(judgement.verdict.due, 3)
 
@@ -125,7 +126,7 @@ def _row(outcome: Outcome) -> tuple[str, ...]:
         return outcome.path, "", "", "", "", table.verdict_of(outcome), ""
     age, expires = judgement.evidence.age, _expires_in(outcome)
     if outcome.reason in (Reason.HELD, Reason.KERNEL_MANAGED):  # the file's own time means nothing
-        age = attention.blocking(judgement)
+        age = time_limits.blocking(judgement)
     return (
         outcome.path,
         judgement.contents.format,
@@ -149,7 +150,7 @@ def _table(outcomes: list[Outcome], summaries: dict[str, Summary], config_file: 
     doubtful = [
         outcome
         for outcome in outcomes
-        if severity_of(outcome) or (outcome.judgement and attention.is_outlived(outcome.judgement))
+        if severity_of(outcome) or (outcome.judgement and time_limits.is_outlived(outcome.judgement))
     ]
     if doubtful:
         print()
@@ -210,9 +211,9 @@ def _job_table(jobs: list[JobRecord]) -> None:
 def _health(outcomes: list[Outcome], jobs: list[JobRecord], summaries: dict[str, Summary], config: Config) -> int:
     unreadable = [f"{path}: {each.unreadable}" for path, each in summaries.items() if each.unreadable]
     long_held = [
-        (o.path, attention.is_stuck(o.judgement))
+        (o.path, time_limits.is_stuck(o.judgement))
         for o in outcomes
-        if o.judgement and attention.is_long_held(o.judgement)
+        if o.judgement and time_limits.is_long_held(o.judgement)
     ]
     silent = [host.name for each in summaries.values() for host in each.hosts if host.is_silent_with_locks]
     paused = {o.path for o in outcomes if o.reason is Reason.PAUSED}.union(

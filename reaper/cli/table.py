@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from enum import IntEnum
 
 from reaper.model import Action, Judgement, Outcome, Reason
-from reaper.report import attention
+from reaper.status import time_limits
 from reaper.text import printable
 
 _NEEDS_ATTENTION = (Reason.OVERDUE, Reason.PAUSED)
@@ -28,7 +28,7 @@ def severity_of(outcome: Outcome) -> Severity:
     if outcome.action is not Action.KEPT or judgement is None or outcome.reason is Reason.CRASH_LOOP:
         return Severity.CRITICAL
     doubtful = (
-        attention.is_long_held(judgement) or attention.never_goes(judgement) or outcome.reason in _NEEDS_ATTENTION
+        time_limits.is_long_held(judgement) or time_limits.never_goes(judgement) or outcome.reason in _NEEDS_ATTENTION
     )
     return Severity.WARNING if doubtful else Severity.OK
 
@@ -43,9 +43,9 @@ def verdict_of(outcome: Outcome) -> str:
     if judgement is None:
         return "unreadable"
     verdict = f"{'STALE' if outcome.action is Action.WOULD_REAP else 'keep'}: {outcome.reason}"
-    if attention.is_stuck(judgement):
+    if time_limits.is_stuck(judgement):
         return f"{verdict}, STUCK"
-    return f"{verdict}, LONG HELD" if attention.is_long_held(judgement) else verdict
+    return f"{verdict}, LONG HELD" if time_limits.is_long_held(judgement) else verdict
 
 
 def show(headings: Sequence[str], rows: Sequence[tuple[Severity, Sequence[str]]]) -> None:

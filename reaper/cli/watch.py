@@ -7,16 +7,17 @@ import os
 import sys
 from argparse import Namespace
 
-from reaper import __version__
+from reaper import __version__, journal
+from reaper.alarms.single_run import News
 from reaper.cli import options
-from reaper.cli.news import News
 from reaper.cli.parsing import Parser
+from reaper.history import dry_runs
+from reaper.hooks import Hooks
+from reaper.journal import Event
+from reaper.metrics import MetricsFile, measure
 from reaper.model import Action, Config, Outcome
-from reaper.report import advice, attention, journal, observing, problems, wording
-from reaper.report.hooks import Hooks
-from reaper.report.journal import Event
-from reaper.report.metrics import MetricsFile, measure
-from reaper.report.summary import Summary
+from reaper.status import advice, problems, time_limits, wording
+from reaper.status.summary import Summary
 from reaper.sweep.once import Once
 from reaper.sweep.walk import Access
 from reaper.text import counted, printable
@@ -83,9 +84,7 @@ def _once(config: Config, args: Namespace) -> int:
     talkative = os.isatty(1) and not (args.quiet or args.json)
     failed, news = False, News(config, hooks, is_quiet=args.quiet, talkative=talkative)
     observes = any(rule.dry_run for watch in config.watches for rule in watch.rules)
-    observer = (
-        observing.Observer({} if args.dry_run else observing.from_the_journal(), echo=False) if observes else None
-    )
+    observer = dry_runs.Observer({} if args.dry_run else dry_runs.from_the_journal(), echo=False) if observes else None
     once.only_counts_live_locks = not (talkative or args.json or observer)
     seen: set[str] = set()
     for watch, outcomes in once.run():
@@ -133,7 +132,7 @@ def _print(outcomes: list[Outcome], args: Namespace, talkative: bool, config_fil
 
 
 def _line(outcome: Outcome, config_file: str | None) -> str:
-    if outcome.judgement and attention.never_goes(outcome.judgement):
+    if outcome.judgement and time_limits.never_goes(outcome.judgement):
         return f"{wording.line(outcome)}. Next step: {printable(advice.next_step(outcome, config_file))}"
     return wording.line(outcome)
 

@@ -13,23 +13,23 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
+from reaper import journal
+from reaper.alarms.background import Alerting, Report
 from reaper.background import Call
 from reaper.config import ConfigError
 from reaper.config.paths import Paths
-from reaper.daemon import following, systemd
-from reaper.daemon.alerting import Alerting, Report
+from reaper.daemon import process_events_thread, systemd
 from reaper.daemon.worker import Worker
+from reaper.hooks import Hooks
+from reaper.journal import Event
 from reaper.linux.family_tree import Tree
 from reaper.linux.machine import readable
 from reaper.linux.wakeup import Wakeup
+from reaper.metrics import MetricsFile, measure
 from reaper.model import Config, Watch
-from reaper.report import journal
-from reaper.report.hooks import Hooks
-from reaper.report.journal import Event
-from reaper.report.metrics import MetricsFile, measure
-from reaper.report.problems import OpenProblems, about_watch
-from reaper.report.summary import Summary
-from reaper.report.wording import CROWDED, why_hung
+from reaper.status.problems import OpenProblems, about_watch
+from reaper.status.summary import Summary
+from reaper.status.wording import CROWDED, why_hung
 from reaper.sweep.walk import OVERHEAD
 from reaper.text import counted, printable
 
@@ -66,7 +66,7 @@ class Daemon:
         # By default each thread takes up to 72 MB of address space.
         threading.stack_size(2 * 2**20)
         getattr(ctypes.CDLL(None), "mallopt", lambda *_: 0)(_M_ARENA_MAX, 2)
-        self._tree = following.begin()
+        self._tree = process_events_thread.begin()
         self._configure(self._config, "started")
         self._wait_for(lambda worker, seconds: worker.swept.wait(seconds), _STARTING_TIME)
         self._report()

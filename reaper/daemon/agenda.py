@@ -137,15 +137,9 @@ class Agenda:
         if not self._polled or time.monotonic() < self._next_poll:
             return []
         owners = set(self._polled.values())
-        exited = {owner for owner in owners if _has_gone(*owner)}
+        exited = {owner for owner in owners if processes.presence_of(*owner) is Presence.EXITED}
         self._next_poll = time.monotonic() + max(_POLL_EVERY, len(owners) * _POLL_EACH)
         paths = [path for path, owner in self._polled.items() if owner in exited]
         for path in paths:
             del self._polled[path]
         return paths
-
-
-def _has_gone(pid: int, start_ticks: int | None) -> bool:
-    """Between two polls, another process may have taken its PID."""
-    process = processes.look(pid)
-    return process.presence is Presence.EXITED or process.start_ticks != start_ticks

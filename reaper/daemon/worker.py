@@ -11,25 +11,25 @@ from math import inf
 from reaper.background import Call
 from reaper.daemon.agenda import Agenda, descriptors_for_sweeps
 from reaper.daemon.creation import Creations
-from reaper.daemon.events import Events
-from reaper.daemon.expectations import Expectations
-from reaper.daemon.observations import Observations
+from reaper.daemon.file_events import Events
+from reaper.daemon.history_recorder import Observations
+from reaper.daemon.run_counter import Expectations
+from reaper.journal import Event
 from reaper.linux import kernel_locks, machine, mounts
 from reaper.linux.directory import Directory
 from reaper.linux.family_tree import Tree
 from reaper.linux.process_table import TABLE
 from reaper.model import Action, Config, Judgement, Kind, Outcome, Reason, Watch
-from reaper.proofs.family import Family
-from reaper.report import attention, problems, wording
-from reaper.report.journal import Event
-from reaper.report.problems import OpenProblems, Problem
-from reaper.report.summary import Summary
-from reaper.sweep.history import OUTAGE, Awaited, History, WatchHistory
-from reaper.sweep.preparing import Preparations
-from reaper.sweep.reaping import OnReap
-from reaper.sweep.rules import Rules
-from reaper.sweep.visit import Visit
+from reaper.owners.family import Family
+from reaper.status import problems, time_limits, wording
+from reaper.status.problems import OpenProblems, Problem
+from reaper.status.summary import Summary
+from reaper.sweep.before_reap import Preparations
+from reaper.sweep.reap_log import OnReap
 from reaper.sweep.walk import ABSENT, Access, Sweep
+from reaper.watches.rules import Rules
+from reaper.watches.tracked_locks import OUTAGE, Awaited, History, WatchHistory
+from reaper.watches.visit import Visit
 
 _RETRY_UNREADABLE = 1.0
 _SHORTEST_INTERVAL = 1.0  # however soon a job says that it is due
@@ -296,7 +296,7 @@ class Worker(threading.Thread):
                 # Any other process than the owner itself may stop counting without an exit.
                 if awaited and owner.job and owner.job.pid == judgement.contents.pid:
                     history.awaited = self._awaited(judgement)
-                    has_deadline = judgement.verdict.due is not None or attention.warn_after(judgement) < inf
+                    has_deadline = judgement.verdict.due is not None or time_limits.warn_after(judgement) < inf
                     if reason is Reason.OWNER_ALIVE and not (has_deadline or visit.hurried or self._lock_problems.open):
                         continue  # as for most locks, only that exit can change anything
                 if (after := self._next_recheck(reason, judgement, history, visit)) < self._config.interval:
@@ -317,8 +317,8 @@ class Worker(threading.Thread):
             return None
         if may_change_unseen or judgement.verdict.reason is not Reason.OWNER_ALIVE or evidence.life is None:
             return None
-        head_start = (attention.blocking(judgement) or 0) - evidence.quiet
-        warning = attention.warn_after(judgement) - head_start
+        head_start = (time_limits.blocking(judgement) or 0) - evidence.quiet
+        warning = time_limits.warn_after(judgement) - head_start
         patience = min(judgement.rule.ttl_for(contents) or inf, warning) - self._config.interval
         return Awaited(judgement.rule, snapshot.inode, snapshot.ctime_ns, evidence.life, patience)
 
@@ -331,8 +331,8 @@ class Worker(threading.Thread):
             after = min(after, due - (time.monotonic() - visit.began) + 0.001)
             if self._remote and (ttl := rule.ttl_for(judgement.contents)):
                 after = min(after, ttl / 3)  # so that no outage long enough to stop a heartbeat goes unnoticed
-        if (limit := attention.warn_after(judgement)) < inf:
-            blocked_for = attention.blocking(judgement)
+        if (limit := time_limits.warn_after(judgement)) < inf:
+            blocked_for = time_limits.blocking(judgement)
             if blocked_for is not None and blocked_for < limit:
                 after = min(after, limit - blocked_for + 0.01)
         if reason is Reason.CHANGED or _may_change_unnoticed(reason, judgement):
@@ -356,8 +356,8 @@ def _may_change_unnoticed(reason: Reason, judgement: Judgement) -> bool:
     """No event will tell when a lock directory gets its `pid`, or when a process lets go of a lock or leaves a job."""
     contents, snapshot, evidence = judgement.contents, judgement.snapshot, judgement.evidence
     if reason is Reason.HELD:
-        return attention.blocks_by_existing(judgement)
-    if attention.is_outlived(judgement):
+        return time_limits.blocks_by_existing(judgement)
+    if time_limits.is_outlived(judgement):
         return True
     unfinished = contents.pid is None and (
         snapshot.kind is Kind.DIRECTORY or snapshot.links > 1 or bool(evidence.owner.detail)

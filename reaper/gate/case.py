@@ -7,18 +7,19 @@ from contextlib import suppress
 
 from reaper import formats
 from reaper.compat import cached_property
+from reaper.gate import reading
 from reaper.gate.nomination import JobIsDead, Nomination, Released, TtlIsOver
+from reaper.gate.site import Site
+from reaper.hosts import Sharing
 from reaper.linux import machine
 from reaper.linux.directory import Directory
 from reaper.linux.open_files import OpenFiles
 from reaper.linux.snapshots import Pin
 from reaper.model import NOBODY, NOTHING, Contents, Evidence, KernelLock, Kind, Owner, Reason, Rule, State, Unrecognised
-from reaper.own_files import records
-from reaper.proofs import git, reading
-from reaper.proofs.owners import Known, Owners
-from reaper.proofs.sharing import Sharing
-from reaper.proofs.site import Site
-from reaper.proofs.users import NO_USERS, Users, users_of
+from reaper.owners import git
+from reaper.owners.liveness import Known, Owners
+from reaper.owners.openers import NO_USERS, Users, users_of
+from reaper.state import records
 
 _NEVER_SEEN, _NEVER_WATCHED = JobIsDead(), TtlIsOver()
 

@@ -14,7 +14,7 @@ from reaper.linux.directory import Directory
 from reaper.model import Job, KernelLock, Rule, Snapshot
 
 if TYPE_CHECKING:
-    from reaper.proofs.family import Family
+    from reaper.owners.family import Family
 
 
 class JobIsDead(NamedTuple):

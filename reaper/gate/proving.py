@@ -16,9 +16,9 @@ from reaper.gate.nomination import (
     Released,
     TtlIsOver,
 )
+from reaper.hosts import BEACON_LIFETIME
 from reaper.linux import machine
 from reaper.model import Reason, State, Verdict, go, keep
-from reaper.proofs.sharing import BEACON_LIFETIME
 from reaper.text import canonical_host
 
 _MAY_OUTLAST_A_BOOT = ("git", "metadata", "regex")  # git's holds pending data, and the others may be another host's

@@ -12,14 +12,14 @@ from typing import Protocol
 from reaper import formats, removal
 from reaper.gate.case import Batch, Case
 from reaper.gate.nomination import Nomination, Released
+from reaper.gate.site import Site
 from reaper.gate.verdict import Asked, Failure, Result, decide, judge, judgement_of
 from reaper.linux import snapshots
 from reaper.model import OWN_PREFIX, Judgement, Reason, Rule, keep
-from reaper.own_files import FLOCK
-from reaper.proofs.site import Site
 from reaper.removal import claim
 from reaper.removal.claim import ClaimBusy, tidy
 from reaper.removal.slot import Context, Slot, digest, set_aside
+from reaper.state.own_files import FLOCK
 
 __all__ = ["ClaimBusy", "Log", "digest", "release", "remove", "set_aside", "tidy"]
 

@@ -7,6 +7,7 @@ from contextlib import closing
 from enum import IntEnum
 from typing import NamedTuple, Optional, Union
 
+from reaper.gate import reading
 from reaper.gate.case import Batch, Case
 from reaper.gate.nomination import (
     Forced,
@@ -20,11 +21,10 @@ from reaper.gate.nomination import (
     TtlIsOver,
 )
 from reaper.gate.proving import prove
+from reaper.gate.site import Site
 from reaper.linux import kernel_locks
 from reaper.linux.directory import Directory
 from reaper.model import Judgement, Kind, Reason, State, Unrecognised, Verdict, keep
-from reaper.proofs import reading
-from reaper.proofs.site import Site
 
 REVIVAL_QUIET = 60.0  # how long a lock with no TTL must be quiet, after something other than its dead owner touched it
 

@@ -9,7 +9,8 @@ from __future__ import annotations
 import errno
 import os
 import re
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from enum import Enum
 from functools import cache
@@ -59,6 +60,18 @@ def look(pid: int) -> Process:
         return _EXITED if has_exited(pidfd) else process
     finally:
         os.close(pidfd)
+
+
+def presence_of(pid: int, start_ticks: int | None, process: Process | None = None) -> Presence:
+    """Whether the very process that began at those ticks still runs. `process` is an earlier look at that PID."""
+    process = process or look(pid)
+    if process.presence is not Presence.RUNNING:
+        return process.presence
+    if start_ticks is None or process.start_ticks is None:
+        return Presence.UNKNOWN
+    if process.start_ticks == start_ticks:
+        return Presence.RUNNING
+    return Presence.EXITED if counts_ticks_as_we_do(pid) else Presence.UNKNOWN
 
 
 def why_no_pidfd() -> str:
@@ -348,12 +361,23 @@ def group_exists(group: int) -> bool:
     return True
 
 
-def descendants(roots: set[int]) -> set[int]:
-    """With the roots themselves."""
-    parents, family = {pid: status_numbers(pid, b"PPid") for pid in all_pids()}, set(roots)
-    while children := {pid for pid, parent in parents.items() if parent and parent[0] in family} - family:
-        family |= children
-    return family
+def descendants(roots: Iterable[int], children: Callable[[int], Iterable[int]] | None = None) -> Iterator[int]:
+    """Yield the roots, and then each generation below them. Without `children`, all of /proc is read first."""
+    children = children or _children_by_parent().__getitem__
+    found = list(dict.fromkeys(roots))
+    known = set(found)
+    for pid in found:
+        yield pid
+        new = [child for child in children(pid) if child not in known]
+        known.update(new)
+        found += new
+
+
+def _children_by_parent() -> dict[int, list[int]]:
+    children: dict[int, list[int]] = defaultdict(list)
+    for pid in all_pids():
+        children[parent_of(pid)].append(pid)
+    return children
 
 
 def ancestors_of(pid: int) -> list[int]:

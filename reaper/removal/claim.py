@@ -13,10 +13,10 @@ import time
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 
-from reaper import own_files
-from reaper.own_files import GONE, STAGE, tokens
 from reaper.removal import slot as slots
 from reaper.removal.slot import Context, Slot
+from reaper.state import own_files, tokens
+from reaper.state.own_files import GONE, STAGE
 
 CLAIM = own_files.CLAIM.prefix
 _TAKEN = (errno.ENOTEMPTY, errno.EEXIST, errno.ENOTDIR, errno.EPERM)  # the last from a sticky directory

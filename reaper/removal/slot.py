@@ -19,7 +19,8 @@ from reaper import compat
 from reaper.linux import snapshots
 from reaper.linux.directory import OPEN_DIRECTORY, Directory
 from reaper.model import METADATA_NAMES, Kind, Reason, Snapshot
-from reaper.own_files import ASIDE, GONE, LONGEST_NAME, LOST, tokens
+from reaper.state import tokens
+from reaper.state.own_files import ASIDE, GONE, LONGEST_NAME, LOST
 
 _COMPANION = "with"
 _REASONS = (Reason.OWNER_EXITED, Reason.PID_REUSED, Reason.REBOOTED, Reason.EXPIRED, Reason.CLEARED, Reason.RELEASED)

@@ -9,12 +9,12 @@ from reaper.gate.nomination import Nomination
 from reaper.gate.verdict import Failure, Result
 from reaper.linux import snapshots
 from reaper.model import Action, Judgement, Outcome, Reason
-from reaper.report import attention, wording
-from reaper.sweep import preparing
+from reaper.status import time_limits, wording
+from reaper.sweep import before_reap
+from reaper.sweep.before_reap import Preparations
 from reaper.sweep.nominating import Nominees
-from reaper.sweep.preparing import Preparations
-from reaper.sweep.reaping import Reaping
-from reaper.sweep.visit import Visit
+from reaper.sweep.reap_log import Reaping
+from reaper.watches.visit import Visit
 
 
 class Batch:
@@ -104,7 +104,7 @@ class Batch:
     def _note_kept(self, judgement: Judgement) -> None:
         try:
             judgement = self._nominees.noted(judgement)
-            is_plain = not (judgement.verdict.is_stale or attention.is_outlived(judgement))
+            is_plain = not (judgement.verdict.is_stale or time_limits.is_outlived(judgement))
             if is_plain or judgement.verdict.reason is Reason.OWNER_ALIVE:
                 self._outcomes.append(self._outcome(judgement, Action.KEPT, judgement.verdict.reason))
             else:
@@ -123,7 +123,7 @@ class Batch:
             action, reason = Action.KEPT, Reason.CHANGED
         elif not judgement.verdict.reap:
             action, reason = Action.KEPT, judgement.verdict.reason
-        elif judgement.rule.before_reap and preparing.is_under_way(directory, judgement, self._visit.clock()):
+        elif judgement.rule.before_reap and before_reap.is_under_way(directory, judgement, self._visit.clock()):
             action, reason = Action.KEPT, Reason.PREPARING
         else:
             action, reason = Action.WOULD_REAP, judgement.verdict.reason

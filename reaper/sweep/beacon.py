@@ -8,18 +8,18 @@ import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 
+from reaper import journal
 from reaper.gate import removing
+from reaper.hosts import Beacon, own_beacon_names, resembles
+from reaper.journal import Event
 from reaper.linux import machine, snapshots
 from reaper.model import Rule
-from reaper.own_files import writing
-from reaper.proofs.sharing import Beacon, own_beacon_names, resembles
-from reaper.report import journal
-from reaper.report.journal import Event
-from reaper.report.summary import Host
-from reaper.sweep.reaping import Reaping
-from reaper.sweep.visit import Visit
+from reaper.state import writing
+from reaper.status.summary import Host
+from reaper.sweep.reap_log import Reaping
 from reaper.text import duration
 from reaper.version import VERSION
+from reaper.watches.visit import Visit
 
 _SKEW_TOLERANCE = 2.0
 RETIRED_AFTER = 7 * 86400.0

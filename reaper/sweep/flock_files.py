@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import os
 
-from reaper import formats
+from reaper import formats, journal
+from reaper.journal import Event
 from reaper.linux import kernel_locks, machine, processes, snapshots
 from reaper.linux.directory import Directory
 from reaper.linux.kernel_locks import Held
 from reaper.model import Judgement
-from reaper.own_files import CLAIM, FLOCK, writing
-from reaper.proofs.creators import wants_creator
-from reaper.report import journal, wording
-from reaper.report.journal import Event
-from reaper.sweep.visit import Visit
+from reaper.owners.creators import wants_creator
+from reaper.state import writing
+from reaper.state.own_files import CLAIM, FLOCK
+from reaper.status import wording
+from reaper.watches.visit import Visit
 
 
 def remember(visit: Visit, directory: Directory, judgement: Judgement, may_write: bool) -> None:

@@ -6,6 +6,7 @@ from functools import partial
 from typing import NamedTuple
 
 from reaper.compat import cached_property
+from reaper.gate import reading
 from reaper.gate.nomination import FindKernelLock, Grounds, JobIsDead, Nomination, PredatesBoot, TtlIsOver
 from reaper.gate.verdict import Failure
 from reaper.linux import kernel_locks, machine, processes
@@ -13,11 +14,10 @@ from reaper.linux.directory import Directory
 from reaper.linux.process_table import TABLE
 from reaper.linux.processes import Presence
 from reaper.model import NOTHING, Contents, Judgement, Reason, Rule, Snapshot
-from reaper.proofs import reading
-from reaper.sweep.glance import Glance, Locks
-from reaper.sweep.history import History
-from reaper.sweep.remembering import Shelf
-from reaper.sweep.visit import Visit
+from reaper.state.job_notes_writer import Shelf
+from reaper.sweep.quick_look import Glance, Locks
+from reaper.watches.tracked_locks import History
+from reaper.watches.visit import Visit
 
 
 class Order(NamedTuple):

@@ -14,10 +14,10 @@ from queue import Empty, SimpleQueue
 from reaper.background import Call
 from reaper.linux import machine
 from reaper.model import Config, Outcome, Watch
-from reaper.report import wording
-from reaper.report.summary import Summary
-from reaper.sweep.preparing import Preparations
-from reaper.sweep.reaping import OnReap
+from reaper.status import wording
+from reaper.status.summary import Summary
+from reaper.sweep.before_reap import Preparations
+from reaper.sweep.reap_log import OnReap
 from reaper.sweep.walk import ABSENT, OVERHEAD, Access, Sweep, to_the_end
 
 DEFAULT_TIMEOUT = 30.0

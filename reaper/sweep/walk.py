@@ -10,24 +10,26 @@ from enum import Enum
 from typing import TypeVar
 
 from reaper import formats
+from reaper.expected_runs import job_records, watched_jobs
 from reaper.formats.fields import is_named_as_a_lock
 from reaper.gate.nomination import Nomination
 from reaper.linux import processes, snapshots
 from reaper.linux.directory import Directory
 from reaper.model import OWN_PREFIX, PAUSE, STOP, Action, Config, Judgement, Outcome, Reason, Watch
-from reaper.own_files import CLAIM, JOB, PAUSED, tidying, tokens, writing
-from reaper.report import attention, wording
-from reaper.report.summary import JobRecord, Summary
-from reaper.sweep import beacon, empty_files, expected_jobs, flock_files, job_records
+from reaper.state import tidying, tokens, writing
+from reaper.state.job_notes_writer import Shelf
+from reaper.state.own_files import CLAIM, JOB, PAUSED
+from reaper.status import empty_files, time_limits, wording
+from reaper.status.summary import JobRecord, Summary
+from reaper.sweep import beacon, flock_files
 from reaper.sweep.batch import Batch
-from reaper.sweep.glance import Glance, Locks
-from reaper.sweep.history import WatchHistory
+from reaper.sweep.before_reap import Preparations
 from reaper.sweep.nominating import Nominees, Order
-from reaper.sweep.preparing import Preparations
-from reaper.sweep.reaping import OnReap, Reaping
-from reaper.sweep.remembering import Shelf
-from reaper.sweep.rules import Overlaps, Rules, is_anothers, rule_for, rules_below
-from reaper.sweep.visit import Visit
+from reaper.sweep.quick_look import Glance, Locks
+from reaper.sweep.reap_log import OnReap, Reaping
+from reaper.watches.rules import Overlaps, Rules, is_anothers, rule_for, rules_below
+from reaper.watches.tracked_locks import WatchHistory
+from reaper.watches.visit import Visit
 
 BATCH = 128  # locks pinned at once, and so removed under one claim
 NETWORK_BATCH = 16  # each call is a round trip there, and other hosts wait for the claim
@@ -119,7 +121,7 @@ class Sweep:
 
     def conclude(self, summary: Summary) -> Summary:
         """After a run through all of the watch."""
-        jobs = {job.path: job for job in (*expected_jobs.of(self.visit.watch), *self.jobs) if job.expect_every}
+        jobs = {job.path: job for job in (*watched_jobs.of(self.visit.watch), *self.jobs) if job.expect_every}
         summary.jobs = [*jobs.values(), *(job for job in self.jobs if job.path not in jobs)]
         summary.problems, summary.paused = self.visit.problems, self.visit.paused
         summary.stops, summary.paused_locks, summary.unfinished = self.stops, self.paused_locks, self.unfinished
@@ -254,7 +256,7 @@ class Sweep:
 
 def _taken_at(directory: Directory, judgement: Judgement | None) -> float | None:
     """A heartbeat moves a lock's other times. Its birth stays, but may be that of an earlier owner's lock."""
-    held_for = attention.blocking(judgement) if judgement else None
+    held_for = time_limits.blocking(judgement) if judgement else None
     if judgement is None or held_for is None:
         return None
     evidence = judgement.evidence

@@ -79,7 +79,7 @@ def test_a_program_with_an_argument_named_reaper_is_no_daemon(spawn, locks):
 )
 def test_a_cron_job(scratch, config, other, line, counts):
     crontab = table(scratch, line.format(config=config, other=other))
-    only_ours = f"from reaper.discover.cron import tables; tables.PLACES = ['{crontab}']; import reaper.__main__"
+    only_ours = f"from reaper.cron import tables; tables.PLACES = ['{crontab}']; import reaper.__main__"
     said = check("-c", config, command=[sys.executable, "-c", only_ours])
     assert (f"a cron job in {crontab} looks after" if counts else NOBODY) in said
 

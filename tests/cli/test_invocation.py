@@ -7,8 +7,8 @@ import pytest
 from support import REAPER, dead_pid, put, reaper, run, sweep
 from support.crontabs import table
 
-from reaper.own_files import state
-from reaper.report import past
+from reaper.journal import reader
+from reaper.state import store
 
 CLOSINGS = ["<&-", ">&-", "2>&-", "<&- >&- 2>&-"]
 
@@ -65,7 +65,7 @@ def test_damaged_state_counts_as_none(locks, content):
     put(locks / "empty.lock")
     put(locks / "prose.lock", "some prose")
     expected = sweep(locks, "--warn-after", "1ms")
-    stored = list(Path(state.home_of(os.geteuid())).iterdir())
+    stored = list(Path(store.home_of(os.geteuid())).iterdir())
     assert len(stored) == 2
     for file in stored:
         file.write_text(content.replace("KIND", file.stem))
@@ -75,6 +75,6 @@ def test_damaged_state_counts_as_none(locks, content):
 @pytest.mark.parametrize("line", ["[" * 50_000, '{"MESSAGE": "cut o', "[]"], ids=["brackets", "cut off", "a list"])
 def test_a_damaged_line_from_journalctl_is_a_failure_to_read(scratch, monkeypatch, line):
     put(scratch / "journalctl", f"#!/bin/sh\necho '{line}'").chmod(0o755)
-    monkeypatch.setattr(past, "_PATH", str(scratch))
+    monkeypatch.setattr(reader, "_PATH", str(scratch))
     with pytest.raises(OSError, match="no entry"):
-        list(past.entries())
+        list(reader.entries())

@@ -9,15 +9,14 @@ import pytest
 from support import BOOT_ID, HOST, dead_pid, names, put, run, start_ticks, tree
 from support.inprocess import before
 
-from reaper.gate import removing, verdict
+from reaper.gate import reading, removing, verdict
 from reaper.gate.nomination import JobIsDead, Nomination, PredatesBoot, Released, TtlIsOver
+from reaper.gate.site import Site
+from reaper.hosts import Hosts, Sharing
 from reaper.linux import kernel_locks, machine, snapshots
 from reaper.linux.directory import Directory
 from reaper.model import Rule
-from reaper.proofs import reading
-from reaper.proofs.sharing import Hosts, Sharing
-from reaper.proofs.site import Site
-from reaper.sweep.reaping import Reaping
+from reaper.sweep.reap_log import Reaping
 
 pytestmark = pytest.mark.host
 EAGER = Rule(match=("*",), ttl=0.001, if_alive="keep")

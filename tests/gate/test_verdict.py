@@ -12,7 +12,7 @@ from reaper.gate.nomination import JobIsDead, Nomination, PredatesBoot, TtlIsOve
 from reaper.gate.verdict import Asked, decide
 from reaper.linux.snapshots import Pin
 from reaper.model import NOBODY, Contents, Kind, Owner, Reason, Rule, Snapshot, State, Unrecognised
-from reaper.proofs.users import NO_USERS, Users
+from reaper.owners.openers import NO_USERS, Users
 
 PID, MARKER = Contents("pid", 7), Contents("marker")
 ALIVE = Owner(State.ALIVE, Reason.OWNER_ALIVE)

@@ -111,7 +111,7 @@ def test_a_typo_in_another_drop_in_does_not_lose_a_rule(locks, scratch, way):
 @pytest.mark.parametrize("name", ["a.lock", "a.lock/note"])
 def test_a_marker_from_before_the_boot_that_is_open(locks, spawn, monkeypatch, name):
     writer = spawn("sh", "-c", 'exec 9>>"$0"; echo in; read line', put(locks / name), ready=True)
-    monkeypatch.setattr("reaper.proofs.sharing.Sharing.before_boot", lambda *arguments: True)
+    monkeypatch.setattr("reaper.hosts.Sharing.before_boot", lambda *arguments: True)
     assert sweep_here(locks, format="marker") == {"a.lock": "kept in-use"}
     writer.communicate("\n")
     assert sweep_here(locks, format="marker") == {"a.lock": "reaped rebooted"}

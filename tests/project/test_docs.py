@@ -9,16 +9,16 @@ from pathlib import Path
 import pytest
 from support import HOST, ROOT, reaper, run
 
-from reaper import own_files
 from reaper.cli.parsing import COMMANDS
 from reaper.config.keys import GLOBAL_KEYS, RULE_KEYS
 from reaper.formats import PARSERS
 from reaper.formats.fields import Leftover
 from reaper.formats.programs import catalogue
 from reaper.gate.verdict import VETOES, WAIVED
+from reaper.journal import Event
+from reaper.metrics import METRICS
 from reaper.model import METADATA_NAMES, Reason
-from reaper.report.journal import Event
-from reaper.report.metrics import METRICS
+from reaper.state import own_files
 
 
 def text(name):

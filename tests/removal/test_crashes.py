@@ -13,13 +13,12 @@ import pytest
 from support import ALICE, BOB, names, put, sweep
 from support.inprocess import before, check_that_all_faults_fired, sweep_here
 
-from reaper.gate import removing
+from reaper import journal
+from reaper.gate import reading, removing
 from reaper.linux import boot
 from reaper.linux.process_table import TABLE
-from reaper.own_files import tokens
-from reaper.proofs import reading
 from reaper.removal.slot import Slot
-from reaper.report import journal
+from reaper.state import tokens
 
 pytestmark = pytest.mark.host
 OS_CALLS = "open read lstat fstat listdir scandir mkdir rmdir rename link unlink fchmod fchown"

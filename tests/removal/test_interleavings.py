@@ -17,16 +17,16 @@ import pytest
 from greenlet import getcurrent, greenlet
 from support.inprocess import sweep_here
 
+from reaper import journal
 from reaper.linux import mounts, processes
 from reaper.linux.open_files import OpenFiles
 from reaper.linux.process_table import TABLE
 from reaper.linux.processes import Presence, Process
-from reaper.own_files import tokens
-from reaper.proofs.children import Children, Survivors
-from reaper.proofs.sightings import Sightings
+from reaper.owners.children import Children, Survivors
 from reaper.removal.claim import CLAIM
-from reaper.report import journal
-from reaper.sweep.remembering import Shelf
+from reaper.state import tokens
+from reaper.state.job_notes import Sightings
+from reaper.state.job_notes_writer import Shelf
 
 pytestmark = [pytest.mark.host, pytest.mark.long]
 LOCK, CRASHED = "a.lock", 101

@@ -3,8 +3,8 @@
 import shlex
 import sys
 
+from reaper.hosts import CLOCK_SLACK
 from reaper.linux import machine
-from reaper.proofs.sharing import CLOCK_SLACK
 
 PAST_THE_SLACK = CLOCK_SLACK + 1.5
 

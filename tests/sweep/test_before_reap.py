@@ -117,7 +117,7 @@ def test_it_stays_alone_if_its_reaper_dies(locks, scratch, spawn):
 def test_it_never_runs_beside_the_next_job(locks, scratch, spawn):
     """Another reaper has had its turn between our judgement and ours."""
     lock = put(locks / "a.lock", dead_pid())
-    script = f"""import os, reaper.cli, reaper.sweep.preparing as p
+    script = f"""import os, reaper.cli, reaper.sweep.before_reap as p
 def late(*arguments, real=p.HookLock):
     os.unlink("{lock}"); open("{lock}", "w").write("{os.getpid()}")
     return real(*arguments)

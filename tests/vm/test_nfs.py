@@ -118,7 +118,7 @@ def test_a_pause_above_the_watch_is_seen_through_the_clients_caches(clients, sha
     put(share.on_server / "in/a.lock", f"client1:{dead_pid()}")
     script = f"""
 import pytest
-from reaper.proofs.site import Site
+from reaper.gate.site import Site
 from support.inprocess import before, check_that_all_faults_fired, sweep_here
 before(pytest.MonkeyPatch(), Site, "is_paused", lambda: open("{share.on_server}/PAUSE", "x").close())
 print(sweep_here("{share.path}/in"))
@@ -133,7 +133,7 @@ def test_a_successor_is_seen_through_the_clients_caches(clients, share):
     put(share.on_server / "a.lock", f"client1:{dead_pid()}")
     script = f"""
 import os, pytest
-from reaper.proofs import reading
+from reaper.owners import reading
 from reaper.removal.slot import Slot
 from support.inprocess import before, check_that_all_faults_fired, sweep_here
 def replace():

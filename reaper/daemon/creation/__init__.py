@@ -14,12 +14,13 @@ from contextlib import suppress
 from reaper.daemon.creation.fanotify import Group
 from reaper.daemon.creation.followed import Followed
 from reaper.daemon.creation.tracker import Tracker
-from reaper.daemon.events import Events
+from reaper.daemon.file_events import Events
 from reaper.linux import snapshots
 from reaper.linux.directory import Directory
 from reaper.linux.family_tree import Tree
-from reaper.own_files import CREATOR, records
-from reaper.sweep.rules import Rules
+from reaper.state import records
+from reaper.state.own_files import CREATOR
+from reaper.watches.rules import Rules
 
 
 def why_unavailable(error: OSError, directory: Directory) -> str:

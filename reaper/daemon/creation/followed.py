@@ -9,7 +9,7 @@ from typing import TypeVar
 from reaper.linux import snapshots
 from reaper.linux.directory import Directory
 from reaper.model import Rule
-from reaper.sweep.rules import rule_for
+from reaper.watches.rules import rule_for
 
 MAX_TRACKED = 10_000
 _T = TypeVar("_T")

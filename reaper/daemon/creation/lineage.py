@@ -11,7 +11,7 @@ from typing import NamedTuple
 from reaper.linux import machine, processes
 from reaper.linux.family_tree import Node, Tree
 from reaper.linux.processes import Presence
-from reaper.proofs import family
+from reaper.owners import family
 
 FRESH = 5.0  # if we were frozen for longer, a PID may be another process's by now
 _SLACK = 0.5
@@ -24,8 +24,7 @@ class Link(NamedTuple):
 
     @property
     def is_running(self) -> bool:
-        process = processes.look(self.pid)
-        return process.presence is Presence.RUNNING and process.start_ticks == self.start_ticks
+        return processes.presence_of(self.pid, self.start_ticks) is Presence.RUNNING
 
 
 def of(creator: int, seconds_ago: float, tree: Tree | None) -> list[Link]:

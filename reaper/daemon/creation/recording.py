@@ -10,12 +10,13 @@ from reaper.daemon.creation import candidates
 from reaper.daemon.creation.candidates import Attribution, Candidate
 from reaper.daemon.creation.followed import Followed, remember
 from reaper.daemon.creation.lineage import Link
+from reaper.gate import reading
 from reaper.linux import kernel_locks, machine, snapshots
 from reaper.linux.family_tree import Tree
 from reaper.model import Contents, Rule
-from reaper.own_files import writing
-from reaper.own_files.records import creator_record
-from reaper.proofs import creators, reading
+from reaper.owners import creators
+from reaper.state import writing
+from reaper.state.records import creator_record
 
 
 class Recorder:

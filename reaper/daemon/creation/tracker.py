@@ -19,7 +19,7 @@ from reaper.linux import kernel_locks, snapshots
 from reaper.linux.family_tree import Tree
 from reaper.linux.wakeup import Wakeup
 from reaper.model import Rule
-from reaper.own_files import tidying
+from reaper.state import tidying
 
 _SAME_MOMENT = 0.5  # between inotify's word of a creation and fanotify's of the open that did it
 

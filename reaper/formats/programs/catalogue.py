@@ -17,8 +17,8 @@ _DEPENDENCY_LISTS = (
     "Cargo yarn composer poetry uv pdm pixi Pipfile Gemfile gems flake mix pubspec Podfile Chart deno bun "
     "Berksfile Gopkg glide renv conan paket shard stack.yaml symfony requirements"
 )
-_NOTES = "v[0-9]-*-*-*-*[0-9]"  # a directory of notes, as proofs/sightings.py names it
-_DIGEST = "[0-9a-f]" * 32  # in the name of a file of own_files/state.py
+_NOTES = "v[0-9]-*-*-*-*[0-9]"  # a directory of notes, as state/job_notes.py names it
+_DIGEST = "[0-9a-f]" * 32  # in the name of a file of state/store.py
 _OWN_FILES = (
     ".reaper.*",
     "PAUSE",

@@ -1,0 +1,1 @@
+"""Track which problems are open, and tell somebody once when each begins and ends."""

@@ -1,0 +1,65 @@
+"""The rule that the lock of each scheduled job should have."""
+
+from __future__ import annotations
+
+import os
+import stat
+from collections.abc import Callable, Iterable
+from math import inf
+
+from reaper.cron import schedules
+from reaper.cron.files import User
+from reaper.cron.guards import Inspection
+from reaper.cron.signs import Guard, Kind
+from reaper.cron.tables import Entry
+from reaper.scan import suggested_rules
+from reaper.scan.config_text import Setting, Wish
+from reaper.status.freeing_rules import BY_ITS_CREATOR
+from reaper.text import duration, pattern_for
+
+_MARKER = Setting("format", "marker", "its existence is the lock")
+
+
+def of(jobs: Iterable[tuple[Entry, Inspection]], is_watched: Callable[[str], bool]) -> tuple[list[Wish], list[str]]:
+    """And why each other job is left out."""
+    found: dict[str, tuple[float, Wish]] = {}
+    left_out = []
+    for entry, inspection in jobs:
+        where = f"{entry.file}:{entry.line}" if entry.line else entry.file
+        if not inspection.locks:
+            left_out.append(f"{where}: {'it has no lock' if inspection.kind is Kind.NONE else 'its lock is not known'}")
+        for lock, guard in inspection.locks.items():
+            if why := "it is watched already" if is_watched(lock) else _why_unsafe(lock, guard, inspection.user):
+                left_out.append(f"{lock}: {why}")
+                continue
+            every = schedules.expect_every(entry.schedule) or inf
+            directory, name = os.path.split(lock)
+            what = where if os.path.isdir(directory) else f"{where}; the directory is reported until it exists"
+            wish = Wish(directory, pattern_for(name), what, _settings(guard, every, inspection.is_conditional))
+            if every < found.setdefault(lock, (every, wish))[0]:  # jobs that share a lock
+                found[lock] = every, wish
+    return [wish for _, wish in found.values()], left_out
+
+
+def _why_unsafe(lock: str, guard: Guard, user: User) -> str:
+    """Or a user's crontab could have root remove any file."""
+    if guard.kind is Kind.FLOCK or user.uid in (0, None):
+        return ""
+    directory = os.path.dirname(lock)
+    while not os.path.exists(directory):  # its job may make it
+        directory = os.path.dirname(directory)
+    if not user.may(os.W_OK, directory):
+        return f"{user.name} may not write to its directory"
+    if os.stat(directory).st_mode & stat.S_ISVTX and os.path.lexists(lock) and os.lstat(lock).st_uid != user.uid:
+        return f"it is another user's than {user.name}'s"
+    return ""
+
+
+def _settings(guard: Guard, every: float, is_conditional: bool) -> tuple[Setting, ...]:
+    settings: tuple[Setting, ...] = (suggested_rules.FLOCK if guard.kind is Kind.FLOCK else suggested_rules.KEEP,)
+    if guard.kind is Kind.LOCK_FILE and not guard.names_its_owner:
+        settings = suggested_rules.offered(BY_ITS_CREATOR, [*settings, _MARKER])
+    if every == inf or guard.kind is Kind.REAPER or not guard.is_released:  # `reaper run` has a flag for it
+        return settings
+    comment = "unless a systemd timer does its work" if is_conditional else "the schedule's longest gap, and some room"
+    return (*settings, Setting("expect_every", duration(every), comment, is_offered=is_conditional))

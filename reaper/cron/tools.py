@@ -1,0 +1,107 @@
+"""Programs that take a lock for a command, or that only start one."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from reaper.cron.signs import Kind
+
+
+class Word(NamedTuple):
+    written: str
+    value: str | None
+
+
+class Tool(NamedTuple):
+    takes_a_value: str = ""  # these options do
+    operands: int = 0  # before the command; the first is the lock, if it takes one
+    guard: Kind | None = None
+    lock_option: str = ""
+
+
+_KERNEL_LOCK = Tool(operands=1, guard=Kind.FLOCK)
+TOOLS = {
+    "flock": Tool("-w -E --timeout --wait --conflict-exit-code", 1, Kind.FLOCK),
+    "setlock": _KERNEL_LOCK,
+    "withlock": Tool("-w --wait", 1, Kind.FLOCK),
+    "with-lock-ex": Tool("-t", 1, Kind.FLOCK),
+    "lckdo": Tool("-W -E", 1, Kind.FLOCK),
+    "halockrun": Tool("-E", 1, Kind.FLOCK),
+    # Their lock is named after a digest, in a place that depends on the moment.
+    **dict.fromkeys(["run-one", "run-this-one", "run-one-constantly", "keep-one-running"], Tool(guard=Kind.FLOCK)),
+    **dict.fromkeys(["run-one-until-success", "run-one-until-failure"], Tool(guard=Kind.FLOCK)),
+    "dotlockfile": Tool("-r -i", 1, Kind.LOCK_FILE),
+    "lockfile": Tool("-r -l -s", 1, Kind.LOCK_FILE),
+    "lockfile-create": Tool("-r --retry", 1, Kind.LOCK_FILE),
+    "shlock": Tool("-f -p", 0, Kind.LOCK_FILE, "-f"),
+    "reaper run": Tool(
+        "--lock --ttl --wait --min-interval --expect-every --timeout --kill-after --slots --children --busy-exit "
+        "--stop-file --log -c --config",
+        guard=Kind.REAPER,
+        lock_option="--lock",
+    ),
+    **dict.fromkeys(["exec", "nohup", "setsid", "chronic", "cronic", "time", "nocache", "eatmydata"], Tool()),
+    "nice": Tool("-n --adjustment"),
+    "ionice": Tool("-c -n --class --classdata"),
+    "timeout": Tool("-s -k --signal --kill-after", 1),
+    "systemd-cat": Tool("-t -p --identifier --priority"),
+    "stdbuf": Tool("-i -o -e"),
+}
+# What runs below these has another user's home, directory or variables.
+CHANGES_THE_SCENE = {
+    "env": Tool("-u -C"),
+    "sudo": Tool("-u -g -C -D"),
+    "runuser": Tool("-u -g -s"),
+    "su": Tool("-s -g"),
+}
+SHELL = re.compile(r"(?:ba|da|k|z|a)?sh")
+INTERPRETER = re.compile(r"(php|python|perl)[0-9.]*")
+# Compiled programs that are known to take no lock against a second copy.
+_PLAIN_PROGRAMS = (
+    "true false test [ echo printf sleep date cat cp mv rm mkdir rmdir ln touch chmod chown find xargs grep sed awk "
+    "sort head tail tee gzip bzip2 xz zstd zip tar rsync scp ssh curl wget logger mail mysql mysqldump mariadb-dump "
+    "psql df du sync kill cd exit : command . source export umask ulimit wait [["
+)
+TAKE_NO_LOCK = frozenset(_PLAIN_PROGRAMS.split())
+
+
+class Call(NamedTuple):
+    options: dict[str, Word]
+    operands: Sequence[Word]
+    command: Sequence[Word]
+    code: Word | None  # after -c
+
+
+def name_of(words: Sequence[Word]) -> tuple[str, Sequence[Word]]:
+    """The program, and its arguments."""
+    name, values = os.path.basename(words[0].value or ""), [word.value for word in words[1:4]]
+    if name.startswith("python") and values == ["-m", "reaper", "run"]:
+        return "reaper run", words[4:]
+    return ("reaper run", words[2:]) if (name, values[:1]) == ("reaper", ["run"]) else (name, words[1:])
+
+
+def call_of(tool: Tool, arguments: Sequence[Word]) -> Call:
+    options, operands, rest = dict[str, Word](), list[Word](), list(arguments)
+    with_a_value = tool.takes_a_value.split()
+    while rest:
+        text = rest[0].value if rest[0].value is not None else rest[0].written
+        if text in ("-c", "--command") and text not in with_a_value and rest[1:]:
+            return Call(options, operands, (), rest[1])
+        if not text.startswith("-"):
+            if len(operands) == tool.operands:
+                break
+            operands.append(rest.pop(0))
+            continue
+        word = rest.pop(0)
+        flag, equals, value = text.partition("=")
+        last = flag if flag.startswith("--") else f"-{flag[-1]}"  # as in -xw 5
+        if equals:
+            options[flag] = Word(word.written.partition("=")[2], word.value and value)
+        elif last in with_a_value and rest and (flag == last or flag[1:].isalpha()):
+            options[last] = rest.pop(0)
+        else:
+            options |= dict.fromkeys([flag] if flag.startswith("--") else [f"-{char}" for char in flag[1:]], word)
+    return Call(options, operands, rest, None)

@@ -1,0 +1,57 @@
+"""A job's line, with `reaper run` around its command."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+import sys
+from zlib import crc32
+
+from reaper.cron import schedules
+from reaper.cron.guards import Inspection
+from reaper.cron.tables import MAX_LINE, Entry
+from reaper.text import duration
+
+_LOCKS = "/run/lock"
+
+
+def wrapped(entry: Entry, inspection: Inspection) -> str:
+    wrapper = _wrapper(entry, inspection)
+    if entry.line is None:
+        if not inspection.is_a_shell_script:
+            return f"move it to another directory, and call it from a script with: exec {wrapper} PATH"
+        return f'make this its second line: [ -n "$REAPER_LOCK" ] || exec {wrapper} "$0" "$@"'
+    command, its_input = entry.written_parts
+    if not re.fullmatch(r"/[\w./+ =:,@-]*", command):
+        command = shlex.join([dict(entry.settings).get("SHELL", "/bin/sh"), "-c", command])
+    whole = f"{wrapper} {command}{its_input}"
+    if len(whole) >= MAX_LINE:
+        return f"move its command into a script, since the line would be too long for cron, and call: {wrapper} PATH"
+    return f"{entry.lead} {whole}"
+
+
+def _wrapper(entry: Entry, inspection: Inspection) -> str:
+    words = [*_our_command(), "run", "--lock", _lock_for(entry, inspection)]
+    every = schedules.expect_every(entry.schedule)
+    if every and not inspection.is_conditional:
+        words += ["--expect-every", duration(every)]
+    return shlex.join([*words, "--"]).replace("%", "\\%" if entry.line else "%")
+
+
+def _our_command() -> list[str]:
+    """cron's PATH may lack it."""
+    if os.path.basename(sys.argv[0]) == "reaper":
+        return [os.path.abspath(sys.argv[0])]
+    return [sys.executable, "-m", "reaper"]
+
+
+def _lock_for(entry: Entry, inspection: Inspection) -> str:
+    """Lines with the same user and command share one."""
+    program = os.path.basename(inspection.programs[-1][0]) if inspection.programs else "job"
+    digest = crc32(os.fsencode(f"{entry.user} {entry.command}"))
+    name = f"cron-{re.sub('[^A-Za-z0-9_-]', '_', program)[:40]}-{digest:08x}.lock"
+    user = inspection.user
+    if user.home and not user.may(os.W_OK, _LOCKS):  # as on RHEL
+        return f"{user.home}/.{name}" if user.may(os.W_OK, user.home) else f"/var/tmp/{name}"
+    return f"{_LOCKS}/{name}"

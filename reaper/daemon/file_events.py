@@ -1,0 +1,133 @@
+"""File events, as hints that a name is worth a recheck. The sweep makes up for any that are lost."""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+
+from reaper.daemon.inotify import (
+    ARRIVES,
+    CLOSED,
+    CREATED,
+    INOTIFY,
+    IS_DIRECTORY,
+    ITSELF_GOES,
+    LEAVES,
+    LOST,
+    Subscription,
+)
+from reaper.hosts import own_beacon_names
+from reaper.linux.directory import Directory
+from reaper.model import OWN_PREFIX, PAUSE, STOP, Rule
+from reaper.state.own_files import BEACON, JOB, PAUSED
+from reaper.watches.rules import Rules, rule_for, rules_below
+
+MAX_DIRTY = 10_000
+
+OnName = Callable[[str, bool], None]  # a lock's path, and whether it was created or else removed
+
+
+class Events:
+    def __init__(self, wake: Callable[[], None]) -> None:
+        self.on_name: OnName | None = None
+        self.jobs_on_time: set[str] = set()  # the sweep is due when the first of them is
+        self.turnover: deque[tuple[str, float, int]] = deque(maxlen=MAX_DIRTY)  # locks that came or went: when, and how
+        self.closed: set[str] = set()  # flock files
+        self._wake = wake
+        self._followed: list[Subscription] = []
+        self._outdated: list[Subscription] = []
+        self._guard = threading.Lock()
+        self._dirty: set[str] = set()
+        self.lost = False  # only a sweep can tell what happened
+
+    def follow(self, directory: Directory, rules: Rules) -> None:
+        wants_closes = any(map(_counts_closes, rules))
+        watch, listener = INOTIFY.subscribe(directory.fd, _Listener(self, directory, rules), wants_closes)
+        self._followed.append((watch, listener))
+        # The top of a watch is listed before it is followed. The first time, no event tells what came in between.
+        is_new = not directory.parent and all(watch != earlier for earlier, _ in self._outdated)
+        if is_new and not directory.listing.keys() >= set(os.listdir(directory.fd)):
+            self.lose()
+
+    def begin_sweep(self) -> None:
+        self.lost = False
+        self._outdated += self._followed
+        self._followed = []
+
+    def end_sweep(self) -> None:
+        INOTIFY.cancel(self._outdated)
+        self._outdated = []
+
+    def mark(self, path: str) -> None:
+        with self._guard:
+            first = not self._dirty
+            if len(self._dirty) < MAX_DIRTY:
+                self._dirty.add(path)
+            elif path not in self._dirty:
+                self.lost = True
+        if first:
+            self._wake()
+
+    def note_close(self, path: str) -> None:
+        if len(self.closed) < MAX_DIRTY:
+            self.closed.add(path)
+        self.mark(path)
+
+    def lose(self) -> None:
+        self.lost = True
+        self._wake()
+
+    def take(self) -> set[str]:
+        with self._guard:
+            dirty, self._dirty = self._dirty, set()
+        return dirty
+
+    @property
+    def pending(self) -> bool:
+        return self.lost or bool(self._dirty)
+
+    def close(self) -> None:
+        INOTIFY.cancel([*self._followed, *self._outdated])
+
+
+def _counts_closes(rule: Rule | None) -> bool:
+    """A job that flocks its file leaves no other trace."""
+    return rule is not None and rule.format == "flock" and rule.expect_every is not None
+
+
+class _Listener:
+    def __init__(self, events: Events, directory: Directory, rules: Rules) -> None:
+        self._events = events
+        self._prefix = directory.prefix
+        self._rules = rules
+        self._depth = directory.depth
+
+    def __call__(self, name: str, mask: int) -> None:
+        events = self._events
+        if mask & CLOSED:
+            if _counts_closes(rule_for(self._rules, name)):
+                events.note_close(self._prefix + name)
+        elif not name:
+            if mask & LOST or (self._depth == 1 and mask & ITSELF_GOES):
+                events.lose()
+        elif name in (PAUSE, STOP) or name.startswith(PAUSED.prefix):
+            events.lose()
+        elif name.startswith(JOB.prefix):
+            if self._prefix + JOB.subject_of(name) not in events.jobs_on_time:
+                events.lose()
+        elif name.startswith(OWN_PREFIX):
+            # A host that has just joined may change every verdict.
+            joined = mask & ARRIVES and name.startswith(BEACON.prefix)
+            if joined and name.partition("@")[0] != own_beacon_names()[0]:
+                events.lose()
+        elif rule_for(self._rules, name):
+            if mask & (ARRIVES | LEAVES):
+                events.turnover.append((self._prefix + name, time.monotonic(), mask))
+            events.mark(self._prefix + name)
+            if events.on_name and mask & (CREATED | LEAVES):
+                events.on_name(self._prefix + name, bool(mask & CREATED))
+        elif mask & ARRIVES and mask & IS_DIRECTORY and rules_below(self._rules, self._depth, name):
+            events.mark(self._prefix + name)

@@ -1,0 +1,1 @@
+"""Jobs that should run regularly, by `expect_every` in a rule or by `reaper run --expect-every`."""

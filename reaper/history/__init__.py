@@ -1,0 +1,1 @@
+"""What `reaper report` shows: hold times, reaps, and what became of the reaps that a dry run spared."""

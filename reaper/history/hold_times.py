@@ -1,0 +1,90 @@
+"""How long locks are held: counted in buckets, so that memory and the journal stay small however often jobs run."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections import Counter
+
+from reaper import journal
+from reaper.journal import Event
+from reaper.text import counted, printable
+
+MAX_NAMES = 1000  # in one entry; further names are counted together
+MAX_HELD = 100_000
+_PER_DOUBLING = 4  # so a bucket's middle is within a tenth of any time in it
+_FIRST_GAP, _LONGEST_GAP = 10.0, 900.0  # between two entries
+
+
+class Times:
+    def __init__(self) -> None:
+        self.buckets: Counter[int] = Counter()
+        self.longest = 0.0
+
+    def add(self, seconds: float) -> None:
+        self.buckets[round(math.log2(max(seconds, 0.001)) * _PER_DOUBLING)] += 1
+        self.longest = max(self.longest, seconds)
+
+    def merge(self, said: tuple[float, list[tuple[int, int]]]) -> None:
+        """Raises ValueError or TypeError for what `to_json` cannot have given."""
+        longest, buckets = float(said[0]), {int(bucket): int(count) for bucket, count in said[1]}
+        if not (0 <= longest < 1e10 and all(abs(bucket) < 200 and count > 0 for bucket, count in buckets.items())):
+            raise ValueError
+        self.buckets.update(buckets)
+        self.longest = max(self.longest, longest)
+
+    def to_json(self) -> object:
+        return round(self.longest, 3), sorted(self.buckets.items())
+
+    @property
+    def count(self) -> int:
+        return sum(self.buckets.values())
+
+    @property
+    def median(self) -> float:
+        left = self.count / 2
+        for bucket, count in sorted(self.buckets.items()):
+            if (left := left - count) <= 0:
+                return min(2.0 ** (bucket / _PER_DOUBLING), self.longest)
+        return 0.0
+
+
+class Holds:
+    """Of one watch. Times are monotonic."""
+
+    def __init__(self, watch: str) -> None:
+        self._watch = watch
+        self._since: dict[str, float | None] = {}  # None for a lock that its owner will not release
+        self._times: dict[str, Times] = {}
+        self._gap, self._last_entry = _FIRST_GAP, time.monotonic()
+
+    def begin(self, path: str, when: float | None) -> None:
+        if len(self._since) >= MAX_HELD:
+            self.forget_starts()
+        if when is None or path not in self._since:  # a lock that is renamed over itself is still the same hold
+            self._since[path] = when
+
+    def is_abandoned(self, path: str) -> bool:
+        return self._since.get(path, 0.0) is None
+
+    def end(self, path: str, when: float | None) -> None:
+        since = self._since.pop(path, None)
+        if since is not None and when is not None:
+            name = path if path in self._times or len(self._times) < MAX_NAMES else f"{self._watch}/*"
+            (self._times.get(name) or self._times.setdefault(name, Times())).add(when - since)
+
+    def forget_starts(self) -> None:
+        self._since.clear()
+
+    @property
+    def due(self) -> float:
+        return self._last_entry + self._gap if self._times else math.inf
+
+    def log(self) -> None:
+        import json
+
+        if times := self._times:
+            self._times, self._gap, self._last_entry = {}, min(self._gap * 2, _LONGEST_GAP), time.monotonic()
+            said = json.dumps({printable(path): each.to_json() for path, each in times.items()})
+            message = f"{self._watch}: {counted(sum(each.count for each in times.values()), 'lock')} taken and released"
+            journal.log(Event.HOLDS, message, {"WATCH": self._watch, "HOLDS": said}, fallback=False)

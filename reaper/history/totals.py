@@ -1,0 +1,53 @@
+"""What the journal says of each lock, summed up."""
+
+from __future__ import annotations
+
+import json
+import time
+from collections import defaultdict
+from contextlib import suppress
+
+from reaper.history.dry_runs import UNCLEAR
+from reaper.history.hold_times import Times
+from reaper.journal import Event, reader
+
+_COUNTED = (Event.REAPED, Event.WOULD_REAP, Event.WRONG_REAP, Event.RESOLVED, Event.HOLDS)
+_ROUND = (10, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10800, 21600, 43200, 86400)
+_MARGIN = 1.5
+
+
+class Total:
+    def __init__(self) -> None:
+        self.ids: defaultdict[Event, set[str]] = defaultdict(set)  # a crash can repeat an entry
+        self.holds = Times()
+        self.uids: set[str] = set()
+
+    @property
+    def quiet_warn_after(self) -> float | None:
+        limit = self.holds.longest * _MARGIN
+        return (
+            next((each for each in _ROUND if each > limit), (limit // 86400 + 1) * 86400) if self.holds.count else None
+        )
+
+
+def since(seconds: float) -> dict[str, Total]:
+    totals: defaultdict[str, Total] = defaultdict(Total)
+    events = {event.message_id: event for event in _COUNTED}
+    fields = "--output-fields=MESSAGE_ID,REAPER_LOCK,REAPER_ID,REAPER_OUTCOME,REAPER_HOLDS,_UID"
+    for entry in reader.entries(
+        *(f"MESSAGE_ID={each}" for each in events), "--all", fields, f"--since=@{max(time.time() - seconds, 0):.0f}"
+    ):
+        event, concerned = events.get(entry.get("MESSAGE_ID", "")), []
+        if event is Event.HOLDS:
+            with suppress(ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError):
+                for path, said in json.loads(entry["REAPER_HOLDS"]).items():
+                    totals[path].holds.merge(said)
+                    concerned.append(path)
+        elif (
+            event and "REAPER_LOCK" in entry and (event is not Event.RESOLVED or entry.get("REAPER_OUTCOME") == UNCLEAR)
+        ):
+            concerned.append(entry["REAPER_LOCK"])
+            totals[concerned[0]].ids[event].add(entry.get("REAPER_ID") or entry["__CURSOR"])
+        for path in concerned:
+            totals[path].uids.add(entry.get("_UID", "0"))
+    return totals

@@ -1,0 +1,170 @@
+"""A lock belongs to the job, not to the one PID in it: find the processes that carry on for a dead owner.
+
+A job is all of its owner's living descendants, except the agents, and the rest of a process group that the owner led.
+The daemon's family tree knows them. Without it, each orphan that no fact clears may be one, and that is called a guess.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Collection, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from reaper.compat import cached_property
+from reaper.linux import machine, processes
+from reaper.linux.directory import Directory
+from reaper.linux.process_table import TABLE
+from reaper.linux.processes import Presence
+from reaper.linux.snapshots import Pin
+from reaper.model import POSSIBLY, PROBABLY, Contents, Job
+from reaper.owners import hidden_processes, orphans
+from reaper.owners.agents import is_an_agent
+from reaper.owners.birth_order import KnownStart, LockClock, PidCircle, UnknownStart
+from reaper.owners.orphans import Profile
+from reaper.state.job_notes import MOST_KIN, UNKNOWN_START, Sighting, Stage
+
+if TYPE_CHECKING:  # only the daemon needs to load it
+    from reaper.owners.family import Family
+
+_LOWEST_HOSTS_PID = 300  # the kernel hands out lower ones only while it boots
+
+
+class DeadOwner(NamedTuple):
+    pid: int  # as the lock has it
+    lock: str  # its name
+    contents: Contents
+    pin: Pin
+    clock: LockClock
+    is_reused: bool  # its PID
+    job: Job | None  # as the daemon saw it alive
+    family: Family | None = None
+    sightings: Sequence[Sighting] = ()
+
+
+class Survivors(NamedTuple):
+    pids: Sequence[int] = ()  # as we number them
+    doubt: str = ""
+    job: Job | None = None
+    is_complete: bool = True  # the job has no other process
+    are_hidden: bool = False  # /proc does not show them to us
+
+
+class Children:
+    """Answers for owners that had all exited before it was made."""
+
+    def __init__(self, directory: Directory) -> None:
+        self._directory = directory
+        self._origin = directory.origin
+
+    @cached_property
+    def _search(self) -> orphans.Search:
+        return orphans.Search()
+
+    @cached_property
+    def _circle(self) -> PidCircle:
+        return PidCircle.now()
+
+    @cached_property
+    def _sees_all(self) -> bool:
+        return machine.sees_all_processes()
+
+    def of(self, owner: DeadOwner) -> Survivors:
+        family = owner.family
+        trusted = [each for each in owner.sightings if each.is_sure]
+        job = owner.job or next((each.job for each in trusted if each.job), None)
+        members = family.members() if family else []
+        if family and members and family.is_sure_of(members):
+            return Survivors(members, "", job)
+        if not members and any(each.stage is Stage.OVER for each in trusted):
+            return Survivors()
+        found = set(members)
+        if not (family and members and family.is_followed):
+            found = self._guess(owner, job, members)
+        if trusted and (known_children := _still_running([each for each in trusted if each.stage is Stage.OUTLIVED])):
+            return Survivors(known_children, "", job, is_complete=False)
+        doubt = PROBABLY if job else POSSIBLY
+        if self._sees_all:
+            return Survivors(sorted(found), doubt, job)
+        if found:
+            return Survivors(sorted(found), doubt, job, is_complete=False)
+        hidden = hidden_processes.since(owner.pid, job)
+        return Survivors(hidden, POSSIBLY, job, is_complete=False, are_hidden=True)
+
+    def _guess(self, owner: DeadOwner, job: Job | None, members: Collection[int]) -> set[int]:
+        suspects = self._search.orphans_of(self._profile(owner, job))
+        if owner.family:
+            may_be_in_a_container = job is None and owner.contents.pid_namespace != machine.pid_namespace()
+            suspects = owner.family.not_ruled_out(suspects, job.pid if job else owner.pid, may_be_in_a_container)
+        suspects += _still_running(owner.sightings) if owner.sightings else ()
+        suspects += self._rest_of_its_group(owner, job)
+        if not (suspects or members):
+            return set()
+        found = {*members, *_without_agents(orphans.with_all_below(suspects, owner.lock))}
+        if owner.family:
+            owner.family.follow(found, self._search.began)
+        return found
+
+    def _profile(self, owner: DeadOwner, job: Job | None) -> Profile:
+        contents = owner.contents
+        is_in_a_container = contents.pid_namespace not in (None, machine.pid_namespace())
+        start: KnownStart | UnknownStart
+        if job:
+            start = KnownStart(job.pid, job.start_ticks, self._circle)
+        elif contents.start_ticks is not None:
+            start = KnownStart(owner.pid, contents.start_ticks, self._circle)
+        else:
+            start = UnknownStart(owner.pid, owner.pin, owner.clock, self._circle)
+            is_in_a_container |= owner.pid < _LOWEST_HOSTS_PID and not machine.in_container()
+        audit_session = job.audit_session if job else contents.audit_session
+        audit_sessions: Collection[int] | None = None if audit_session is None else (audit_session,)
+        oldest_ticks = 0
+        for note in owner.sightings:
+            if note.is_sure and note.stage in (Stage.OUTLIVED, Stage.SUSPECTED):
+                audit_sessions = audit_sessions or note.audit_sessions or None
+                if 0 < len(note.kin) < MOST_KIN:
+                    oldest_ticks = min(ticks for _, ticks in note.kin)
+        namespace = contents.pid_namespace
+        return Profile(self._origin, start, job, namespace, is_in_a_container, audit_sessions, oldest_ticks)
+
+    def _rest_of_its_group(self, owner: DeadOwner, job: Job | None) -> list[int]:
+        """Such as the rest of a pipeline, which is neither an orphan nor a descendant."""
+        if owner.is_reused:  # the kernel reuses no PID while a group of that number has members
+            return []
+        if job:
+            return _group_members(job.pid, job.session)
+        is_our_number = owner.contents.pid_namespace in (None, machine.pid_namespace())
+        return _group_members(owner.pid, None) if is_our_number else []
+
+    def since(self, lock: str, pin: Pin, clock: LockClock) -> list[int]:
+        """For a lock that names nobody: what may be left of a job that began when it was made."""
+        start = UnknownStart(None, pin, clock, self._circle)
+        suspects = self._search.orphans_of(Profile(self._origin, start))
+        return sorted(_without_agents(orphans.with_all_below(suspects, lock)))
+
+
+def left_by(job: Job, lock: str) -> set[int]:
+    """What may be left of a job, by the owner's own word on how it began. That is this process, or was its parent."""
+    start = KnownStart(job.pid, job.start_ticks, PidCircle.now())
+    profile = Profile(None, start, job, machine.pid_namespace(), audit_sessions=(job.audit_session,))
+    return _without_agents(orphans.with_all_below(orphans.Search().orphans_of(profile), lock))
+
+
+def _without_agents(pids: Collection[int]) -> set[int]:
+    return {pid for pid in pids if not is_an_agent(pid)}
+
+
+def _still_running(sightings: Sequence[Sighting]) -> list[int]:
+    running = set()
+    for sighting in sightings:
+        for pid, ticks in sighting.kin:
+            if processes.presence_of(pid, None if ticks == UNKNOWN_START else ticks) is not Presence.EXITED:
+                running.add(pid)
+    return sorted(_without_agents(running - {os.getpid()}))
+
+
+def _group_members(group: int, session: int | None) -> list[int]:
+    if not processes.group_exists(group):
+        return []
+    zombies_session = processes.session_of(group)
+    members = (row.pid for row in TABLE.members(zombies_session or session) if processes.group_of(row.pid) == group)
+    return [pid for pid in members if processes.look(pid).presence is not Presence.EXITED]

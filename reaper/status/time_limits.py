@@ -1,0 +1,187 @@
+"""When a lock that stays is worth a warning. No removal depends on any of this."""
+
+from __future__ import annotations
+
+from math import inf
+
+from reaper.linux import machine, processes
+from reaper.model import JobState, Judgement, Reason, State, Unrecognised
+from reaper.owners.openers import READER_GRACE
+from reaper.status import appearance
+
+CHILDREN_WARNING = 3600.0
+DOUBT_WARNING = 540.0  # so that a sweep every minute reports it within ten
+STOPPED_WARNING = 600.0
+STUCK_WARNING = 86400.0
+_UNDECIDED = (Reason.PROTECTED, Reason.UNRECOGNISED, Reason.AMBIGUOUS, Reason.OWNER_UNKNOWN, Reason.FOREIGN_HOST)
+
+
+def blocks_nobody(judgement: Judgement) -> bool:
+    said = judgement.evidence.contents
+    if isinstance(said, Unrecognised) and not said.blocks:
+        return True
+    return judgement.verdict.reason is Reason.KERNEL_MANAGED
+
+
+def never_goes(judgement: Judgement) -> bool:
+    """Whether it may block a job, and neither time nor an exit that we can see will free it."""
+    evidence, reason = judgement.evidence, judgement.verdict.reason
+    if reason is Reason.HELD:  # anyone who may read a file can take a shared lock on it
+        is_shared = evidence.kernel_lock is not None and not evidence.kernel_lock.exclusive
+        return is_shared and blocks_by_existing(judgement)
+    if reason not in _UNDECIDED and not evidence.in_use:
+        return False
+    if judgement.verdict.due is not None or evidence.owner.live_pid or blocks_nobody(judgement):
+        return False
+    return not is_left_to_its_host(judgement)
+
+
+def is_left_to_its_host(judgement: Judgement) -> bool:
+    """Whether it names another host, whose reaper is up. Without a shared directory, that would be this reaper."""
+    owner = judgement.evidence.owner
+    if owner.reason is not Reason.FOREIGN_HOST or owner.live_pid:
+        return False
+    if judgement.verdict.reason is Reason.OVERDUE and judgement.rule.if_alive != "keep":
+        return False  # its heartbeat has stopped, and that host may not be watching this name
+    return owner.host_up and judgement.evidence.is_shared
+
+
+def blocks_by_existing(judgement: Judgement) -> bool:
+    """Of a file with a kernel lock on it: whether it still reads as a lock once that has ended."""
+    return judgement.contents.format not in ("", "flock") and not judgement.evidence.flock_file
+
+
+def is_outlived(judgement: Judgement) -> bool:
+    """Whether only another process than its owner keeps it."""
+    evidence = judgement.evidence
+    if evidence.kernel_lock:
+        return evidence.owner.state is State.GONE and not evidence.flock_file
+    if judgement.verdict.reap:
+        return False
+    return bool(evidence.owner.survivors) or evidence.owner.reason is Reason.IN_USE or is_kept_by_a_launcher(judgement)
+
+
+def is_kept_by_a_launcher(judgement: Judgement) -> bool:
+    """Whether a script that made it has crashed, while a process that started the script runs on."""
+    owner = judgement.evidence.owner
+    return judgement.contents.job_state is JobState.CRASHED and owner.reason is Reason.OWNER_ALIVE
+
+
+def is_kept_by_a_guess(judgement: Judgement) -> bool:
+    return bool(judgement.evidence.owner.doubt) or is_kept_by_a_launcher(judgement)
+
+
+def _is_kept_by_a_namesake(judgement: Judgement) -> bool:
+    """Whether the process that keeps it may only have the same PID as its owner on another host or in a container."""
+    owner = judgement.evidence.owner
+    if not owner.live_pid or owner.survivors:
+        return False
+    return owner.reason is Reason.FOREIGN_HOST or bool(owner.doubt)
+
+
+def has_lost_its_job(judgement: Judgement) -> bool:
+    """Whether the script that made it has ended, and is not known to have crashed."""
+    return judgement.evidence.owner.has_ended and judgement.verdict.reason is Reason.OWNER_UNKNOWN
+
+
+def blocking(judgement: Judgement) -> float | None:
+    """For how long it has kept others out, at the least."""
+    evidence = judgement.evidence
+    if blocks_nobody(judgement) or evidence.age is None or evidence.life is None:
+        return None
+    # The kernel keeps no time for a lock, and the file's means nothing.
+    if evidence.kernel_lock and not (is_outlived(judgement) or never_goes(judgement)):
+        return evidence.kernel_lock.holder_age
+    longest = max(evidence.quiet, evidence.owned_for)
+    if judgement.contents.format:  # a heartbeat moves none of these
+        now = evidence.life + evidence.age
+        longest = max([longest, *(now - entry.changed for _, entry in judgement.snapshot.entries)])
+        if started := judgement.contents.started:
+            longest = max(longest, min(now - started, _longest_possible_hold(judgement)))
+    return longest
+
+
+def _longest_possible_hold(judgement: Judgement) -> float:
+    """A recorded start may be in another time zone, or be a program's word for none."""
+    job = judgement.evidence.owner.job or judgement.evidence.owner.outlived
+    return machine.uptime() - job.start_ticks / processes.TICKS_PER_SECOND if job else inf
+
+
+def is_stopped(judgement: Judgement) -> bool:
+    """Of whoever holds it."""
+    evidence = judgement.evidence
+    return evidence.kernel_lock.is_stopped if evidence.kernel_lock else evidence.owner.is_stopped
+
+
+def warn_after(judgement: Judgement) -> float:
+    """For how long it may block others without a warning."""
+    rule = judgement.rule
+    limit = rule.warn_after or _without_a_setting(judgement)
+    if is_outlived(judgement):
+        return min(limit, _warn_of_outlived_after(judgement))
+    if has_lost_its_job(judgement):
+        is_known = judgement.contents.job_state is JobState.FINISHED
+        return 0.0 if is_known else min(limit, DOUBT_WARNING)
+    is_spared = judgement.verdict.reason is Reason.OVERDUE and not is_left_to_its_host(judgement)
+    if is_spared or never_goes(judgement):  # a lock that is past its ttl and stays is what the ttl was set to prevent
+        return min(limit, rule.ttl_for(judgement.contents) or inf)
+    return limit
+
+
+def _without_a_setting(judgement: Judgement) -> float:
+    evidence = judgement.evidence
+    if is_stopped(judgement):
+        return STOPPED_WARNING
+    if evidence.owner.doubt:
+        return DOUBT_WARNING
+    if never_goes(judgement):
+        if not appearance.seems_to_block(judgement):
+            return inf
+        if evidence.predates_boot or evidence.owner.state is State.GONE:
+            return 0.0
+    elif not _has_a_doubtful_owner(judgement):
+        return inf
+    return STUCK_WARNING if evidence.quiet >= STUCK_WARNING else inf  # a heartbeat is a sign of life
+
+
+def _has_a_doubtful_owner(judgement: Judgement) -> bool:
+    """Whether the live process that keeps it may well have outlived the job, or have nothing to do with it."""
+    owner = judgement.evidence.owner
+    if owner.is_a_worker or _is_kept_by_a_namesake(judgement):
+        return True
+    return judgement.contents.job_state is JobState.RUNNING
+
+
+def _warn_of_outlived_after(judgement: Judgement) -> float:
+    """Under any rule, since what keeps the lock may have nothing to do with its job."""
+    limit, kernel_lock = judgement.rule.warn_after, judgement.evidence.kernel_lock
+    if kernel_lock and not kernel_lock.exclusive:
+        return 0.0
+    if kernel_lock or judgement.evidence.owner.reason is Reason.IN_USE:
+        return READER_GRACE
+    if is_kept_by_a_guess(judgement):
+        return DOUBT_WARNING
+    return CHILDREN_WARNING if limit in (None, inf) else inf
+
+
+def is_long_held(judgement: Judgement) -> bool:
+    limit = warn_after(judgement)
+    if limit == inf:
+        return False
+    blocked_for = blocking(judgement)
+    return blocked_for is not None and blocked_for >= limit
+
+
+def is_long_kept_by_a_namesake(judgement: Judgement) -> bool:
+    return _is_kept_by_a_namesake(judgement) and is_long_held(judgement)
+
+
+def is_stuck(judgement: Judgement) -> bool:
+    return never_goes(judgement) and is_long_held(judgement)
+
+
+def spares_its_owner(judgement: Judgement) -> bool:
+    """Whether it stays past its TTL."""
+    if judgement.evidence.owner.state is not State.ALIVE:
+        return False
+    return judgement.rule.if_alive == "keep" or judgement.contents.outlives_ttl

@@ -1,0 +1,337 @@
+"""Outcomes in words and in fields. A message gives the path, what was found and the next step."""
+
+from __future__ import annotations
+
+import os
+import time
+from binascii import b2a_base64
+from math import inf
+
+from reaper.linux import machine
+from reaper.linux.directory import Directory
+from reaper.model import (
+    COMMAND_LINE,
+    MAX_DIRECTORIES,
+    Action,
+    Judgement,
+    Outcome,
+    Reason,
+    Rule,
+    Snapshot,
+    State,
+    Unrecognised,
+)
+from reaper.status import time_limits
+from reaper.status.summary import JobRecord, Summary
+from reaper.text import canonical_host, counted, duration, excerpt, printable
+
+PAUSED = "a PAUSE file stops reaping"
+CROWDED = f"it fits more than the limit of {MAX_DIRECTORIES} directories, and the rest are not watched"
+
+_ENDINGS = {
+    Reason.OWNER_EXITED: "exited",
+    Reason.PID_REUSED: "exited, and its PID now belongs to another process",
+    Reason.REBOOTED: "did not survive the last reboot",
+}
+_REMOVAL = {
+    Reason.CHANGED: "it changed, went or was opened while it was being judged",
+    Reason.PREPARING: "stale, and it goes once its before_reap command has succeeded, here or on another host",
+    Reason.CLAIM_BUSY: "stale, but another reaper is at work in this directory",
+}
+
+
+def problems_of(summary: Summary) -> list[str]:
+    stops = [f"{path} stops the jobs of `reaper run`; remove that file to resume them" for path in summary.stops]
+    paused = [f"{path} is paused; `reaper resume` ends that" for path in summary.paused_locks]
+    silent = [
+        f"{host.name} holds locks, but its reaper is silent; if that host is gone, use `reaper clear --host`"
+        for host in summary.hosts
+        if host.is_silent_with_locks
+    ]
+    claims = [
+        f"{path} holds a removal that no reaper has finished; can it write its log?" for path in summary.unfinished
+    ]
+    if summary.paused:
+        paused.append(PAUSED)
+    return [*summary.problems, *claims, *stops, *paused, *silent]
+
+
+def cause(error: OSError, directory: Directory | None = None) -> str:
+    text = error.strerror or str(error)
+    if isinstance(error, PermissionError) and os.geteuid() != 0:
+        return f"{text}; run the reaper as root, or as the user who owns the locks"
+    if isinstance(error, PermissionError) and (directory is None or directory.network):
+        server = "the file server treats" if directory else "if this is NFS, the server probably treats"
+        return f"{text}: {server} root as nobody (root_squash); run reaper@USER.service as the jobs' user"
+    return text
+
+
+def why_unreadable(error: OSError) -> str:
+    if isinstance(error, FileNotFoundError):
+        return "no such directory; create it, or correct the path"
+    if isinstance(error, NotADirectoryError):
+        return "not a directory; for a single lock, name its directory and put its name in `match`"
+    return f"cannot be read: {cause(error)}"
+
+
+def unreadable(directory: Directory, name: str, error: OSError) -> Outcome:
+    message = f"cannot be read: {cause(error, directory)}"
+    return Outcome(directory.prefix + name, Action.FAILED, Reason.ERROR, error=message)
+
+
+def why_hung(seconds: float) -> str:
+    return f"no answer for {duration(seconds)}; is its mount hung?"
+
+
+def moment(epoch: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(epoch))
+
+
+def setting(rule: Rule, key: str, value: str) -> str:
+    """Spelled as the admin would type it."""
+    return f"`--{key.replace('_', '-')} {value}`" if rule.source == COMMAND_LINE else f"`{key}: {value}`"
+
+
+def spelled(value: object) -> str:
+    """The value of a key."""
+    if isinstance(value, float):
+        return "none" if value == inf else duration(value)
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def owner_name(judgement: Judgement) -> str:
+    contents = judgement.contents
+    if contents.pid is None:
+        return f"its owner on {contents.host}" if contents.host else "its owner"
+    host = contents.host or (machine.host_name() if judgement.evidence.owner.state is not State.UNKNOWN else None)
+    return f"{'creator' if contents.by_creator else 'owner'} {contents.pid}" + (f" on {host}" if host else "")
+
+
+def who_lives(judgement: Judgement) -> str:
+    owner, pid = judgement.evidence.owner, judgement.contents.pid
+    if owner.reason is Reason.IN_USE:
+        return owner.detail
+    if time_limits.is_kept_by_a_launcher(judgement):
+        return f"its job has crashed, but process {pid}, which started that job, is still running"
+    if owner.survivors and pid:
+        return f"process {pid} has exited, but {owner.detail}"
+    if owner.is_stopped:
+        who = owner_name(judgement) if owner.live_pid == pid else f"process {owner.live_pid}, which holds it,"
+        return f"{who} is stopped"
+    return f"{owner_name(judgement)}: {owner.detail}" if owner.detail else f"{owner_name(judgement)} is alive"
+
+
+def now_a_flock_file(rule: Rule) -> str:
+    confirm = setting(rule, "format", "flock")
+    return (
+        f"a job holds a kernel lock on it, so it will never be reaped; say {confirm} to confirm that. "
+        "If its mere existence also blocks that job, a crash needs `reaper clear --force`"
+    )
+
+
+def line(outcome: Outcome) -> str:
+    return printable(f"{outcome.action}  {outcome.path}  {why(outcome)}")
+
+
+def why(outcome: Outcome) -> str:
+    judgement, reason = outcome.judgement, outcome.reason
+    if outcome.error or judgement is None or reason in _REMOVAL:
+        return outcome.error or _REMOVAL.get(reason, reason)
+    if outcome.action is Action.KEPT:
+        return why_kept(judgement)
+    return why_reaped(judgement, reason)
+
+
+def why_reaped(judgement: Judgement, reason: Reason) -> str:
+    contents, evidence = judgement.contents, judgement.evidence
+    quiet = duration(evidence.quiet)
+    if reason is Reason.CLEARED:
+        return "cleared by hand"
+    if reason is Reason.REBOOTED and contents.pid is None:
+        return "it names no owner, and is from before the last reboot"
+    if reason in _ENDINGS:
+        return f"{owner_name(judgement)} {_ENDINGS[reason]} (last sign of life {quiet} ago)"
+    ttl = judgement.rule.ttl_for(contents)
+    expired = f"no sign of life for {quiet}, past its ttl" + (f" of {duration(ttl)}" if ttl else "")
+    if evidence.owner.state is State.ALIVE:
+        keep = setting(judgement.rule, "if_alive", "keep")
+        return f"{expired}, although {who_lives(judgement)} ({keep} prevents this)"
+    return f"{expired}; it was held by {owner_name(judgement)}" if contents.pid or contents.host else expired
+
+
+def why_kept(judgement: Judgement) -> str:
+    evidence, rule, reason = judgement.evidence, judgement.rule, judgement.verdict.reason
+    wait = duration(judgement.verdict.due or 0)
+    if reason is Reason.HELD:
+        holder = f"process {judgement.holder}" if judgement.holder else "a process"
+        if time_limits.is_stopped(judgement):
+            return f"{holder} holds a kernel lock on it, and is stopped"
+        if time_limits.is_outlived(judgement):
+            return f"{owner_name(judgement)} has exited, but {holder} holds a kernel lock on it"
+        return f"{holder} holds a kernel lock on it, which ends when that process does"
+    if reason is Reason.EXCLUDED:
+        return "the config excludes it"
+    if reason is Reason.KERNEL_MANAGED:
+        return "jobs flock this file, so it blocks nobody once its holder ends, and removing it is unsafe"
+    if reason is Reason.PROTECTED and isinstance(evidence.contents, Unrecognised):
+        return f"never removed: it is {evidence.contents.why}"
+    if reason in (Reason.AMBIGUOUS, Reason.UNRECOGNISED) and isinstance(evidence.contents, Unrecognised):
+        return _why_unknown(judgement, evidence.contents)
+    if reason is Reason.TOO_YOUNG and evidence.revived:
+        return f"it was touched after {owner_name(judgement)} exited; it goes in {wait} unless touched again"
+    if reason is Reason.TOO_YOUNG:
+        return f"it is younger than its min_age of {duration(rule.min_age)}, and is judged again in {wait}"
+    if reason is Reason.IN_USE and evidence.in_use:
+        return evidence.in_use
+    if reason is Reason.SETTLING:
+        return f"past its ttl, but after an outage or a clock jump its owner gets {wait} more to touch it"
+    if reason is Reason.OVERDUE:
+        spared = f"{owner_name(judgement)} may be alive, here or under the reaper of its own host"
+        spared = who_lives(judgement) if evidence.owner.state is State.ALIVE else spared
+        return f"no sign of life for {duration(evidence.quiet)}, past its ttl, but {spared}"
+    if reason is Reason.PAUSED:
+        return "stale, but a PAUSE file or `reaper pause` stops its reaping; `reaper resume` ends that"
+    if reason is Reason.CRASH_LOOP and rule.max_reaps:
+        often = f"it has been reaped {counted(rule.max_reaps[0], 'time')} within {duration(rule.max_reaps[1])}"
+        return f"stale, but {often}, so its job is in a crash loop; it goes in {wait}, or with `reaper clear`"
+    return f"{_owner_state(judgement)}{_outlook(judgement)}"
+
+
+def _owner_state(judgement: Judgement) -> str:
+    owner, contents = judgement.evidence.owner, judgement.contents
+    if owner.state is State.ALIVE:
+        return who_lives(judgement)
+    if owner.reason is Reason.FOREIGN_HOST:
+        hint = f" ({owner.detail})" if owner.detail else ""
+        return f"{owner_name(judgement)} is on another host, where only that host can check it{hint}"
+    if time_limits.has_lost_its_job(judgement):
+        return owner.detail
+    if contents.pid is None:
+        return f"it names no owner, and {owner.detail}" if owner.detail else "it names no owner"
+    return f"cannot tell if {owner_name(judgement)} is alive: {owner.detail}"
+
+
+def _outlook(judgement: Judgement) -> str:
+    evidence, other = judgement.evidence, judgement.contents.or_else
+    if isinstance(other, Unrecognised) and evidence.owner.state is not State.ALIVE:
+        return f"; {other.why}"
+    if judgement.verdict.due is not None:
+        if evidence.age is not None and evidence.age < -2:
+            return f"; its last sign of life lies {duration(-evidence.age)} in the future, so check the clocks"
+        if time_limits.spares_its_owner(judgement):
+            return ""
+        return f"; expires in {duration(judgement.verdict.due)} unless it is touched"
+    if evidence.owner.state is State.ALIVE or evidence.owner.live_pid:
+        return ""
+    if evidence.age is None:
+        return "; the file server's clock cannot be read, so it cannot expire"
+    return _from_before_the_boot(judgement)
+
+
+def _from_before_the_boot(judgement: Judgement) -> str:
+    return "; it is from before this boot" if judgement.evidence.predates_boot else ""
+
+
+def _why_unknown(judgement: Judgement, said: Unrecognised) -> str:
+    why = said.why if said.likely else f"not recognised as a lock: {said.why}"
+    if said.time:
+        why += f": {moment(said.time)}, {duration(max(time.time() - said.time, 0))} ago"
+    if judgement.evidence.comes_and_goes:
+        why += ", which has been seen to come and go"
+    return (
+        f"{why}; {judgement.evidence.in_use}" if judgement.evidence.in_use else why + _from_before_the_boot(judgement)
+    )
+
+
+def content_of(judgement: Judgement, limit: int | None = None) -> str:
+    snapshot = judgement.snapshot
+    if judgement.contents.format == "git":  # someone's work, not a lock's metadata
+        return ""
+    if snapshot.entries:
+        return excerpt(b" ".join(b"%s=%s" % (os.fsencode(n), e.content) for n, e in snapshot.entries), limit)
+    return excerpt(snapshot.content, limit)
+
+
+def everything_removed(name: str, lock: Snapshot, companions: dict[str, Snapshot]) -> str:
+    """As JSON, from which docs/examples/put-back.py makes the files again."""
+    import json
+
+    files = [(name, lock), *((f"{name}/{inner}", entry) for inner, entry in lock.entries), *companions.items()]
+    described = []
+    for path, snapshot in files:
+        linked = snapshot is not lock and snapshot.inode == lock.inode
+        described.append({
+            "name": path,
+            "type": "link" if linked else snapshot.kind,
+            "mode": f"{snapshot.mode & 0o7777:o}",
+            "uid": snapshot.uid,
+            "gid": snapshot.gid,
+            "base64": None if snapshot.unread else b2a_base64(snapshot.content, newline=False).decode(),
+        })  # fmt: skip
+    return json.dumps(described)
+
+
+def fields(path: str, judgement: Judgement | None, reason: Reason) -> dict[str, object]:
+    """For the journal."""
+    if judgement is None:
+        return {"LOCK": path, "REASON": reason}
+    contents, evidence = judgement.contents, judgement.evidence
+    local = contents.pid is not None and evidence.owner.state is not State.UNKNOWN and not canonical_host(contents.host)
+    return {
+        "LOCK": path,
+        "REASON": reason,
+        "FORMAT": contents.format or None,
+        "OWNER_PID": judgement.holder or contents.pid,
+        "OWNER_HOST": machine.host_name() if local else contents.host,
+        "OWNER_STATE": evidence.owner.state,
+        "AGE": None if evidence.age is None else f"{evidence.quiet:.3f}",
+        "CONTENT": content_of(judgement),
+    }
+
+
+def as_json(outcome: Outcome) -> dict[str, object]:
+    judgement = outcome.judgement
+    contents, age = (judgement.contents, judgement.evidence.age) if judgement else (None, None)
+    return {
+        "path": outcome.path,
+        "action": outcome.action,
+        "reason": outcome.reason,
+        "format": (contents.format or None) if contents else None,
+        "pid": (judgement.holder or judgement.contents.pid) if judgement else None,
+        "host": contents.host if contents else None,
+        "age": None if age is None else round(age, 3),
+        "message": printable(why(outcome)),
+    }
+
+
+def result_of(job: JobRecord) -> str:
+    if job.is_only_watched:
+        return "released" if job.last_success else "not seen"
+    if job.outcome == "exited":
+        return f"exit {job.exit_status}" if job.exit_status else "success"
+    return job.outcome or ("unfinished" if job.started else "never started")
+
+
+def how_it_goes(job: JobRecord) -> str:
+    if job.is_only_watched:
+        ago = duration(job.now - (job.last_success or job.since))
+        said = f"last taken and released {ago} ago" if job.last_success else f"not seen in use for {ago}"
+        return f"its lock was {said}, and its job should run every {duration(job.expect_every or 0)}"
+    if job.damage:
+        return f"its job may be overdue, but {job.damage}; its next run writes that anew"
+    success = (
+        f"last succeeded {duration(job.now - job.last_success)} ago" if job.last_success else "has never succeeded"
+    )
+    start = f"last began on {job.host} {duration(job.now - job.started)} ago: {result_of(job)}" if job.started else ""
+    said = f"its job {success}, and {start or 'has never started'}"
+    if not job.is_overdue:
+        return said
+    return f"{said}. It should succeed every {duration(job.expect_every or 0)}; if it is retired, use `reaper clear`"
+
+
+def job_as_json(job: JobRecord) -> dict[str, object]:
+    """With every key of a lock's object, so that a program can read both alike."""
+    said = {"path": job.path, "action": "job", "reason": "overdue" if job.is_overdue else "on-time", "host": job.host}
+    keys = ("started", "outcome", "exit_status", "duration", "last_success", "expect_every")
+    unknown = dict.fromkeys(("format", "pid", "age"))
+    return {**said, **unknown, "message": printable(how_it_goes(job)), **{key: getattr(job, key) for key in keys}}
