@@ -8,14 +8,13 @@ import sys
 from reaper import journal
 from reaper.cli import explain, one_lock, options
 from reaper.cli.parsing import Parser
-from reaper.expected_runs import job_records
+from reaper.expected_runs import JobRecord, job_records
 from reaper.gate.nomination import Forced, Ordered
 from reaper.hooks import Hooks
 from reaper.journal import Event
 from reaper.linux.directory import Directory
 from reaper.model import Action, Judgement, Reason, State
 from reaper.status import advice, wording
-from reaper.status.summary import JobRecord
 from reaper.sweep.nominating import Order
 from reaper.sweep.walk import Access, Sweep
 from reaper.text import printable

@@ -11,14 +11,14 @@ from contextlib import suppress
 from reaper import journal
 from reaper.cli import options
 from reaper.cli.parsing import Parser
-from reaper.expected_runs import job_records
+from reaper.expected_runs import JobRecord, job_records
 from reaper.gate import reading
 from reaper.linux import machine, mounts
 from reaper.linux.directory import Directory
 from reaper.metrics import MetricsFile, measure
 from reaper.model import Config, Outcome, Rule, Watch
 from reaper.status import wording
-from reaper.status.summary import JobRecord, Summary
+from reaper.status.summary import Summary
 from reaper.sweep.nominating import Order
 from reaper.sweep.reap_log import OnReap
 from reaper.sweep.walk import Access, Sweep

@@ -10,11 +10,10 @@ from contextlib import suppress
 from reaper import journal
 from reaper.cli.parsing import Parser
 from reaper.config import ConfigError, paths
-from reaper.expected_runs import job_records, watched_jobs
+from reaper.expected_runs import JobRecord, job_records, watched_jobs
 from reaper.linux.directory import Directory
 from reaper.model import DEFAULT_FILE, Config, Rule
 from reaper.scan.findings import RuleInWatch
-from reaper.status.summary import JobRecord
 from reaper.watches import rules
 
 

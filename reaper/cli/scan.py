@@ -11,12 +11,12 @@ from reaper import journal
 from reaper.cli import optional_config, options, table
 from reaper.cli.parsing import Parser, explained
 from reaper.config.keys import positive_duration
+from reaper.expected_runs import JobRecord
 from reaper.linux import mounts
 from reaper.model import DEFAULT_FILE, Action, Config
 from reaper.scan import USUAL_PLACES, Scan, config_text, suggested_rules
 from reaper.scan.findings import BY_CONTENT, DirectoryIs, Found
 from reaper.status import advice, wording
-from reaper.status.summary import JobRecord
 from reaper.text import counted, printable, shell_word
 
 _DESCRIPTION = "Finds locks, and says whose each is and what to do about it. It needs no config and changes nothing."

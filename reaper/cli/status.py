@@ -9,10 +9,11 @@ from reaper import journal
 from reaper.cli import options, table
 from reaper.cli.parsing import Parser, explained
 from reaper.cli.table import Severity, severity_of
+from reaper.expected_runs import JobRecord
 from reaper.linux import mounts
 from reaper.model import Action, Config, Outcome, Reason
 from reaper.status import advice, time_limits, wording
-from reaper.status.summary import Host, JobRecord, Summary
+from reaper.status.summary import Host, Summary
 from reaper.sweep.once import Once
 from reaper.sweep.walk import Access
 from reaper.text import counted, duration, printable

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import os
 
+from reaper.expected_runs import JobRecord
 from reaper.linux.directory import Directory
 from reaper.state import own_files, writing
 from reaper.state.own_files import JOB, USERS_JOB
 from reaper.state.records import is_seconds
-from reaper.status.summary import JobRecord
 
 _NUMBERS = ("since", "expect_every", "started", "exit_status", "duration", "last_success")
 _WORDS = ("host", "outcome")

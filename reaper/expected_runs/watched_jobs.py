@@ -7,12 +7,12 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+from reaper.expected_runs import JobRecord
 from reaper.linux import machine, processes
 from reaper.linux.processes import Presence
 from reaper.model import Rule, Watch
 from reaper.state import store
 from reaper.state.records import is_seconds
-from reaper.status.summary import JobRecord
 
 _KIND = "job"
 

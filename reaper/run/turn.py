@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from reaper import journal
 from reaper.background import Call
-from reaper.expected_runs import job_records
+from reaper.expected_runs import JobRecord, job_records
 from reaper.journal import Event
 from reaper.linux import machine
 from reaper.linux.directory import Directory
@@ -20,7 +20,6 @@ from reaper.run.errors import Blocked, LockBusy, LockError, TooSoon
 from reaper.run.lease import Lease
 from reaper.state import writing
 from reaper.status import wording
-from reaper.status.summary import JobRecord
 from reaper.text import duration
 
 MAX_SLOTS = 100

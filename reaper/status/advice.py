@@ -13,11 +13,11 @@ from functools import lru_cache
 from itertools import islice
 
 from reaper import formats
+from reaper.expected_runs import JobRecord
 from reaper.linux import open_files, processes
 from reaper.linux.processes import Presence
 from reaper.model import COMMAND_LINE, DEFAULT_FILE, Judgement, Kind, Outcome, Reason, Rule, State, Unrecognised
 from reaper.status import appearance, freeing_rules, time_limits, wording
-from reaper.status.summary import JobRecord
 from reaper.text import duration, pattern_for, shell_word, yaml_word
 
 _MOST_PIDS = 20

@@ -6,10 +6,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from reaper import journal
+from reaper.expected_runs import JobRecord
 from reaper.journal import Event, Fields
 from reaper.model import Action, Judgement, Outcome, Reason
 from reaper.status import advice, time_limits, wording
-from reaper.status.summary import JobRecord
 from reaper.text import duration
 
 

@@ -7,36 +7,11 @@ from collections.abc import Iterable
 from math import inf
 from typing import NamedTuple
 
+from reaper.expected_runs import JobRecord
 from reaper.model import Action, Judgement, Outcome, Reason
 from reaper.status import time_limits
 
 REAP_REASONS = (Reason.OWNER_EXITED, Reason.PID_REUSED, Reason.REBOOTED, Reason.EXPIRED, Reason.CLEARED)
-
-
-class JobRecord(NamedTuple):
-    """What `reaper run` notes of a job, if asked to. Times are by the file server's clock."""
-
-    path: str  # of its lock
-    now: float  # when this was read
-    since: float = 0.0  # when the record began
-    expect_every: float | None = None
-    started: float | None = None
-    host: str | None = None
-    outcome: str | None = None  # none until that run has finished
-    exit_status: int | None = None
-    duration: float | None = None
-    last_success: float | None = None
-    damage: str = ""
-    is_only_watched: bool = False  # by a rule's `expect_every`; then a success is a release of its lock
-
-    @property
-    def due_in(self) -> float:
-        return (self.last_success or self.since) + (self.expect_every or inf) - self.now
-
-    @property
-    def is_overdue(self) -> bool:
-        """A damaged record could hide that it is."""
-        return bool(self.damage) or self.due_in < 0
 
 
 class Host(NamedTuple):

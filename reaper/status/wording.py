@@ -7,6 +7,7 @@ import time
 from binascii import b2a_base64
 from math import inf
 
+from reaper.expected_runs import JobRecord
 from reaper.linux import machine
 from reaper.linux.directory import Directory
 from reaper.model import (
@@ -22,7 +23,7 @@ from reaper.model import (
     Unrecognised,
 )
 from reaper.status import time_limits
-from reaper.status.summary import JobRecord, Summary
+from reaper.status.summary import Summary
 from reaper.text import canonical_host, counted, duration, excerpt, printable
 
 PAUSED = "a PAUSE file stops reaping"

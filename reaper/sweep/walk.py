@@ -10,7 +10,7 @@ from enum import Enum
 from typing import TypeVar
 
 from reaper import formats
-from reaper.expected_runs import job_records, watched_jobs
+from reaper.expected_runs import JobRecord, job_records, watched_jobs
 from reaper.formats.fields import is_named_as_a_lock
 from reaper.gate.nomination import Nomination
 from reaper.linux import processes, snapshots
@@ -20,7 +20,7 @@ from reaper.state import tidying, tokens, writing
 from reaper.state.job_notes_writer import Shelf
 from reaper.state.own_files import CLAIM, JOB, PAUSED
 from reaper.status import empty_files, time_limits, wording
-from reaper.status.summary import JobRecord, Summary
+from reaper.status.summary import Summary
 from reaper.sweep import beacon, flock_files
 from reaper.sweep.batch import Batch
 from reaper.sweep.before_reap import Preparations
