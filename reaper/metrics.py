@@ -7,20 +7,21 @@ import fcntl
 import os
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 
 from reaper.linux import snapshots
 from reaper.model import Reason
 from reaper.state import writing
-from reaper.status.summary import REAP_REASONS, Summary
+from reaper.status.problems import ProblemKind
+from reaper.status.watch_status import REAP_REASONS, WatchStatus
 from reaper.text import printable
 
 _MAX_FILE = 2**22
 _SIGNED = "# Written by the reaper of "
 _MAX_FORMER = 5000  # counters of watches that have gone
 _IN_USE_FOR = 600.0
-_MAX_JOBS = 1000  # in one watch, since each is a series
+_MAX_SERIES = 1000  # of jobs or of hosts, in one watch
 METRICS = {
     "reaper_locks": ("gauge", "Locks at the last sweep, by state: why each is kept, or stale, or failed."),
     "reaper_long_held_locks": (
@@ -44,29 +45,35 @@ def _label(name: str, path: str) -> str:
     return '{}="{}"'.format(name, printable(path).replace("\\", "\\\\").replace('"', '\\"'))
 
 
-def measure(summaries: Mapping[str, Summary], hook_failures: int) -> dict[str, float]:
-    values: dict[str, float] = {"reaper_blind_watches": sum(bool(each.unreadable) for each in summaries.values())}
-    values["reaper_failures_total"] = hook_failures + sum(each.events[Reason.ERROR] for each in summaries.values())
-    for path, summary in summaries.items():
-        watch = _label("watch", path)
-        for state, count in {"stale": 0, "failed": 0, **summary.states}.items():
-            values[f'reaper_locks{{{watch},state="{state}"}}'] = count
-        for reason in REAP_REASONS:
-            values[f'reaper_reaps_total{{{watch},reason="{reason}"}}'] = summary.events[reason]
-        values[f"reaper_long_held_locks{{{watch}}}"] = summary.long_held
-        values[f"reaper_stuck_locks{{{watch}}}"] = summary.stuck + len(summary.stops)
-        values[f"reaper_oldest_lock_age_seconds{{{watch}}}"] = round(summary.oldest, 3)
-        values[f"reaper_paused{{{watch}}}"] = int(summary.paused or bool(summary.paused_locks))
-        for host in [host for host in summary.hosts if host.is_silent_with_locks][:_MAX_JOBS]:
-            values[f"reaper_silent_host_locks{{{watch},{_label('host', host.name)}}}"] = host.locks
-        for job in sorted(summary.jobs, key=lambda job: not job.is_overdue)[:_MAX_JOBS]:
-            labels = f"{watch},{_label('lock', job.path)}"
-            values[f"reaper_job_overdue{{{labels}}}"] = int(job.is_overdue)
-            if job.last_success:
-                values[f"reaper_job_last_success_timestamp_seconds{{{labels}}}"] = round(job.last_success, 3)
-        if summary.finished:
-            values[f"reaper_last_sweep_timestamp_seconds{{{watch}}}"] = round(summary.finished, 3)
+def measure(watches: Collection[WatchStatus], hook_failures: int) -> dict[str, float]:
+    values: dict[str, float] = {
+        "reaper_blind_watches": sum(bool(watch.unreadable) for watch in watches),
+        "reaper_failures_total": hook_failures + sum(watch.removals.by_reason[Reason.ERROR] for watch in watches),
+    }
+    for watch in watches:
+        values.update(_series_of(watch))
     return values
+
+
+def _series_of(watch: WatchStatus) -> Iterator[tuple[str, float]]:
+    label = _label("watch", watch.path)
+    for state, count in {"stale": 0, "failed": 0, **watch.locks.by_state}.items():
+        yield f'reaper_locks{{{label},state="{state}"}}', count
+    for reason in REAP_REASONS:
+        yield f'reaper_reaps_total{{{label},reason="{reason}"}}', watch.removals.by_reason[reason]
+    yield f"reaper_long_held_locks{{{label}}}", watch.locks.long_held
+    yield f"reaper_stuck_locks{{{label}}}", watch.locks.stuck + watch.count(ProblemKind.STOP_FILE)
+    yield f"reaper_oldest_lock_age_seconds{{{label}}}", round(watch.locks.oldest, 3)
+    yield f"reaper_paused{{{label}}}", min(watch.count(ProblemKind.PAUSED_WATCH, ProblemKind.PAUSED_LOCK), 1)
+    for host in [host for host in watch.hosts if host.is_silent_with_locks][:_MAX_SERIES]:
+        yield f"reaper_silent_host_locks{{{label},{_label('host', host.name)}}}", host.locks
+    for job in sorted(watch.jobs, key=lambda job: not job.is_overdue)[:_MAX_SERIES]:
+        labels = f"{label},{_label('lock', job.path)}"
+        yield f"reaper_job_overdue{{{labels}}}", int(job.is_overdue)
+        if job.record.last_success:
+            yield f"reaper_job_last_success_timestamp_seconds{{{labels}}}", round(job.record.last_success, 3)
+    if watch.swept_at:
+        yield f"reaper_last_sweep_timestamp_seconds{{{label}}}", round(watch.swept_at, 3)
 
 
 class MetricsFile:
@@ -94,28 +101,43 @@ class MetricsFile:
             if is_whole and head.startswith(_SIGNED) and head != self._signature and age < _IN_USE_FOR:
                 other = head.removeprefix(_SIGNED)
                 raise OSError(errno.EBUSY, f"the reaper of {other} writes this file; give each its own metrics_file")
-            earlier = _series_in(fd, name)
             counters = {series: value for series, value in values.items() if _is_a_counter(series)}
-            new = dict(values if is_whole else earlier)
-            gone = [series for series in earlier if _is_a_counter(series) and series not in new and earlier[series]]
-            new.update((series, earlier[series]) for series in gone[:_MAX_FORMER])
-            for series, count in counters.items():
-                counted = self._counted.get(series, 0)  # a new worker starts again from 0
-                new[series] = earlier.get(series, counted) + (count - counted if count >= counted else count)
-            # node_exporter refuses the same series from two files.
-            others = (each for each in os.listdir(fd) if each.endswith(".prom") and each != name)
-            has_twin = any(_head_of(fd, each)[0].startswith((_SIGNED, "# HELP reaper_")) for each in others)
-            label = _label("reaper", name.removesuffix(".prom")) if has_twin else ""
-            lines = [self._signature if is_whole or not head.startswith(_SIGNED) else head]
-            for metric, (kind, meaning) in METRICS.items():
-                lines += [f"# HELP {metric} {meaning}", f"# TYPE {metric} {kind}"]
-                lines += [
-                    f"{_with(label, series)} {new[series]}" for series in new if series.partition("{")[0] == metric
-                ]
-            writing.replace_file(fd, name, "\n".join([*lines, ""]).encode())
+            merged = self._merged(_series_in(fd, name), values if is_whole else None, counters)
+            first_line = self._signature if is_whole or not head.startswith(_SIGNED) else head
+            lines = [first_line, *_lines_of(merged, _label_among_twins(fd, name)), ""]
+            writing.replace_file(fd, name, "\n".join(lines).encode())
             self._counted = counters
         finally:
             os.close(fd)
+
+    def _merged(
+        self, earlier: dict[str, float], values: Mapping[str, float] | None, counters: dict[str, float]
+    ) -> dict[str, float]:
+        """Without `values`, the earlier gauges stay."""
+        merged = dict(earlier if values is None else values)
+        gone = [series for series in earlier if _is_a_counter(series) and series not in merged and earlier[series]]
+        merged.update((series, earlier[series]) for series in gone[:_MAX_FORMER])
+        for series, count in counters.items():
+            counted = self._counted.get(series, 0)
+            added = count - counted if count >= counted else count  # a new worker starts again from 0
+            merged[series] = earlier.get(series, counted) + added
+        return merged
+
+
+def _label_among_twins(dir_fd: int, name: str) -> str:
+    """node_exporter refuses the same series from two files."""
+    others = (other for other in os.listdir(dir_fd) if other.endswith(".prom") and other != name)
+    has_a_twin = any(_head_of(dir_fd, other)[0].startswith((_SIGNED, "# HELP reaper_")) for other in others)
+    return _label("reaper", name.removesuffix(".prom")) if has_a_twin else ""
+
+
+def _lines_of(values: dict[str, float], label: str) -> Iterator[str]:
+    for metric, (kind, meaning) in METRICS.items():
+        yield f"# HELP {metric} {meaning}"
+        yield f"# TYPE {metric} {kind}"
+        for series, value in values.items():
+            if series.partition("{")[0] == metric:
+                yield f"{_with(label, series)} {value}"
 
 
 def _lock_briefly(dir_fd: int) -> None:

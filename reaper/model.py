@@ -8,7 +8,8 @@ from reaper.compat import StrEnum
 from reaper.text import matcher
 
 OWN_PREFIX = ".reaper."
-PAUSE, STOP = "PAUSE", "STOP"
+PAUSE = "PAUSE"
+STOP = "STOP"
 MAX_DIRECTORIES = 1000  # that one path with a wildcard may lead to
 COMMAND_LINE = "the command line"
 DEFAULT_FILE = "/etc/reaper/reaper.yaml"
@@ -222,7 +223,9 @@ class Job(NamedTuple):
     audit_session: int  # cron gives each job its own, and it survives `su` and `setsid`
 
 
-PROBABLY, POSSIBLY = "probably", "possibly"  # the owner was seen alive, or never
+# How good a guess at a job's processes is.
+PROBABLY = "probably"  # its owner was seen alive
+POSSIBLY = "possibly"  # its owner was never seen
 
 
 class Owner(NamedTuple):
@@ -322,12 +325,14 @@ class Action(StrEnum):
     WOULD_REAP = "would-reap"
     KEPT = "kept"
     FAILED = "failed"
+    ABSENT = "absent"  # there is no such lock
 
 
 class Outcome(NamedTuple):
+    """What became of one name."""
+
     path: str
     action: Action
     reason: Reason
     judgement: Judgement | None = None
     error: str = ""
-    since: float | None = None  # when it was taken, for the commands that show that

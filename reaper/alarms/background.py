@@ -14,31 +14,33 @@ from reaper.model import Config, Watch
 from reaper.status.problems import Problem
 
 
-class Report(NamedTuple):
+class ProblemsOfAWatch(NamedTuple):
     watch: Watch
     problems: Sequence[Problem]
     is_complete: bool  # or a problem that is missing from it may still be there
 
 
-class Alerting:
+class BackgroundAlarms:
     def __init__(self, hooks: Hooks, call_again: Callable[[], None]) -> None:
-        self._hooks, self._call_again = hooks, call_again
+        self._hooks = hooks
+        self._call_again = call_again
         self._alarms: dict[Watch, Alarms] = {}
-        self._last: Sequence[Report] = ()
+        self._latest: Sequence[ProblemsOfAWatch] = ()
         self._call: Call[None] | None = None
 
-    def update(self, config: Config, reports: Sequence[Report]) -> None:
-        if reports == self._last:
+    def update(self, config: Config, watches: Sequence[ProblemsOfAWatch]) -> None:
+        if watches == self._latest:
             return
         if self._call and not self._call.has_ended():
             self._call_again()
             return
-        with suppress(OSError):  # short of threads; the next report tries again
-            self._call = Call(partial(self._settle, config, reports))
-            self._last = reports
+        with suppress(OSError):  # short of threads; the next update tries again
+            self._call = Call(partial(self._update_now, config, watches))
+            self._latest = watches
 
-    def _settle(self, config: Config, reports: Sequence[Report]) -> None:
-        known, self._alarms = self._alarms, {}
-        for watch, problems, is_complete in reports:
-            alarms = self._alarms[watch] = known.get(watch) or Alarms(watch, config, self._hooks)
-            alarms.settle(problems, is_complete)
+    def _update_now(self, config: Config, watches: Sequence[ProblemsOfAWatch]) -> None:
+        known = self._alarms
+        self._alarms = {}
+        for watch, problems, is_complete in watches:
+            self._alarms[watch] = known.get(watch) or Alarms(watch, config, self._hooks)
+            self._alarms[watch].update(problems, is_complete)

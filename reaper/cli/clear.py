@@ -6,17 +6,19 @@ import os
 import sys
 
 from reaper import journal
-from reaper.cli import explain, one_lock, options
+from reaper.cli import evidence, one_lock, options
 from reaper.cli.parsing import Parser
-from reaper.expected_runs import JobRecord, job_records
+from reaper.expected_runs import job_records
 from reaper.gate.nomination import Forced, Ordered
 from reaper.hooks import Hooks
 from reaper.journal import Event
 from reaper.linux.directory import Directory
 from reaper.model import Action, Judgement, Reason, State
-from reaper.status import advice, wording
+from reaper.status import wording
+from reaper.status.inspection import Hints, inspect
+from reaper.status.lock_status import JobStatus, LockStatus
 from reaper.sweep.nominating import Order
-from reaper.sweep.walk import Access, Sweep
+from reaper.sweep.walk import Access
 from reaper.text import printable
 from reaper.watches.rules import Located
 
@@ -44,29 +46,29 @@ def main(arguments: list[str]) -> int:
     if (args.lock is None) == (args.host is None):
         command.error("give either LOCK or --host NAME")
     if args.host is not None:
-        from reaper.cli.clear_host import retire
+        from reaper.cli.clear_host import clear_host
 
-        return retire(options.load_or_exit(command, args), args.host, args.force, args.yes)
-    located = one_lock.locate(command, args)
+        return clear_host(options.load_or_exit(command, args), args.host, args.force, args.yes)
+    config, path = one_lock.config_and_path(command, args)
     try:
-        with Sweep(located.watch, located.config, Access.READ) as sweep:
-            outcomes, job = one_lock.sweep_one(sweep, located), one_lock.job_of(args.lock, sweep)
-        if not outcomes:
-            if not job:
+        inspected = inspect(path, config, Hints(options.rule_of(args)))
+        lock, job, located, _ = inspected
+        job_with_a_record = job if job and not job.record.is_only_watched else None
+        if lock.action is Action.ABSENT:
+            if not job_with_a_record:
                 raise FileNotFoundError
-            return _forget(job, args.yes)
-        (outcome,) = outcomes
-        if outcome.judgement is None:
-            return _refuse(wording.why(outcome))
-        explain.show(explain.evidence(outcome, outcome.judgement, sweep.visit, located.uncovered))
+            return _forget(job_with_a_record, args.yes)
+        if lock.judgement is None:
+            return _refuse(lock.why)
+        evidence.show(evidence.rows_of(inspected))
         sys.stdout.flush()
-        objection = _objection(located, outcome.path, outcome.judgement, args.force)
+        objection = _objection(located, lock, lock.judgement, args.force)
         if not (objection or args.yes):
-            objection = one_lock.ask(f"Remove {outcome.path}?")
+            objection = one_lock.ask(f"Remove {lock.path}?")
         if objection:
             return _refuse(objection)
-        order = Order(Forced() if args.force else Ordered(), outcome.judgement.snapshot)
-        return _remove(located, outcome.path, order, has_a_job=job is not None)
+        order = Order(Forced() if args.force else Ordered(), lock.judgement.snapshot)
+        return _remove(located, lock.path, order, has_a_job=job_with_a_record is not None)
     except OSError as error:
         return one_lock.complain(args.lock, error)
 
@@ -76,56 +78,54 @@ def _refuse(why: str) -> int:
     return 1
 
 
-def _objection(located: Located, path: str, judgement: Judgement, force: bool) -> str:
-    """What the gate would say to the order."""
+def _objection(located: Located, lock: LockStatus, judgement: Judgement, force: bool) -> str:
+    """Return what the gate would say against the order."""
     for grounds in (Forced(),) if force else (Forced(), Ordered()):
-        orders = {path: Order(grounds, judgement.snapshot)}
-        for outcome in one_lock.carry_out(located.watch, located.config, orders, Access.READ):
-            if outcome.action is Action.WOULD_REAP or outcome.reason is Reason.PREPARING:
+        orders = {lock.path: Order(grounds, judgement.snapshot)}
+        for answer in one_lock.carry_out(located.watch, located.config, orders, Access.READ):
+            if answer.action is Action.WOULD_REAP or answer.reason is Reason.PREPARING:
                 continue
-            step = advice.next_step(outcome._replace(judgement=judgement), located.config.file, not located.uncovered)
-            if outcome.reason is Reason.PROTECTED:
-                return f"it is protected. Next step: {step}"
-            if outcome.reason in (Reason.HELD, Reason.CHANGED, Reason.ERROR):
-                return wording.why(outcome)
+            if answer.reason is Reason.PROTECTED:
+                return f"it is protected. Next step: {lock.next_step.text}"
+            if answer.reason in (Reason.HELD, Reason.CHANGED, Reason.ERROR):
+                return answer.why
             if isinstance(grounds, Forced):
                 return f"{wording.why_kept(judgement)}; the reaper does not delete that"
-            if outcome.reason is Reason.EXCLUDED:
+            if answer.reason is Reason.EXCLUDED:
                 return "the config excludes it; if you are sure that it is a stale lock, use --force"
             if judgement.evidence.owner.state is State.ALIVE:
                 return f"{wording.who_lives(judgement)}, so the job could run twice; `reaper explain` has the next step"
-            return f"nothing proves that it is stale. Next step: {step}"
+            return f"nothing proves that it is stale. Next step: {lock.next_step.text}"
     return ""
 
 
 def _remove(located: Located, path: str, order: Order, has_a_job: bool) -> int:
     hooks = Hooks(echo=True)
-    outcomes = one_lock.carry_out(located.watch, located.config, {path: order}, Access.REMOVE, hooks.submit)
-    if not outcomes:
+    locks = one_lock.carry_out(located.watch, located.config, {path: order}, Access.REMOVE, hooks.submit)
+    if not locks:
         raise FileNotFoundError
-    for outcome in outcomes:
-        if outcome.action is not Action.REAPED:
-            _refuse(wording.why(outcome))
+    for lock in locks:
+        if lock.action is not Action.REAPED:
+            _refuse(lock.why)
             continue
-        print(wording.line(outcome), flush=True)
+        print(lock.line, flush=True)
         if has_a_job:
             print("The record of its job stays. If the job is retired, run this again to forget it.")
     hooks.wait()
-    one_lock.count_in_metrics(located.config, {} if located.uncovered else {located.watch.path: outcomes})
-    return int(hooks.failures > 0 or any(outcome.action is not Action.REAPED for outcome in outcomes))
+    if not located.why_unwatched:
+        one_lock.count_in_metrics(located.config, {located.watch.path: locks})
+    return int(hooks.failures > 0 or any(lock.action is not Action.REAPED for lock in locks))
 
 
-def _forget(job: JobRecord, yes: bool) -> int:
-    explain.show([("Lock", f"{job.path} is free"), ("Job", wording.how_it_goes(job))])
-    if objection := "" if yes else one_lock.ask(f"Forget the job of {job.path}?"):
+def _forget(job: JobStatus, yes: bool) -> int:
+    evidence.show([("Lock", f"{job.path} is free"), ("Job", job.why)])
+    objection = "" if yes else one_lock.ask(f"Forget the job of {job.path}?")
+    if objection:
         journal.complain(f"not forgotten: {objection}")
         return 1
     with Directory.open(os.path.dirname(job.path)) as directory:
         job_records.forget(directory, os.path.basename(job.path))
-    journal.log(
-        Event.RESOLVED,
-        f"{job.path}: its job is forgotten ({one_lock.who()})",
-        {"LOCK": job.path, "USER": one_lock.who()},
-    )
+    user = one_lock.who()
+    journal.log(Event.RESOLVED, f"{job.path}: its job is forgotten ({user})", {"LOCK": job.path, "USER": user})
     print(printable(f"forgot  {job.path}"))
     return 0

@@ -11,20 +11,17 @@ from contextlib import suppress
 from reaper import journal
 from reaper.cli import options
 from reaper.cli.parsing import Parser
-from reaper.expected_runs import JobRecord, job_records
-from reaper.gate import reading
-from reaper.linux import machine, mounts
-from reaper.linux.directory import Directory
+from reaper.linux import machine
 from reaper.metrics import MetricsFile, measure
-from reaper.model import Config, Outcome, Rule, Watch
+from reaper.model import Config, Watch
 from reaper.status import wording
-from reaper.status.summary import Summary
+from reaper.status.lock_status import LockStatus
+from reaper.status.watch_status import WatchStatus
 from reaper.sweep.nominating import Order
 from reaper.sweep.reap_log import OnReap
 from reaper.sweep.walk import Access, Sweep
 from reaper.text import printable
-from reaper.watches import rules
-from reaper.watches.rules import Located
+from reaper.watches.rules import is_a_watch as is_a_watch
 
 
 def add_to(parser: Parser, optional: bool = False) -> None:
@@ -32,48 +29,23 @@ def add_to(parser: Parser, optional: bool = False) -> None:
     options.add_to(parser, timeout=False)
 
 
-def locate(parser: Parser, args: Namespace) -> Located:
+def config_and_path(parser: Parser, args: Namespace) -> tuple[Config, str]:
     config = options.load_or_exit(parser, args, needs_watches=False) if options.names_a_config(args) else Config()
-    directory, name = os.path.split(os.path.abspath(args.lock))
-    if not args.lock or not name:
+    path = os.path.abspath(args.lock)
+    if not args.lock or not os.path.basename(path):
         parser.error("LOCK must be the path of a lock")
-    if is_a_watch(config, os.path.join(directory, name)):
+    if is_a_watch(config, path):
         parser.exit(1, f"reaper: {printable(args.lock)} is a watched directory, not a lock; see `reaper status`\n")
-    return locate_in(config, directory, name, options.rule_of(args))
-
-
-def is_a_watch(config: Config, path: str) -> bool:
-    return mounts.origin(os.path.realpath(path), mounts.table().values()) in rules.origins(config).values()
-
-
-def locate_in(config: Config, directory: str, name: str, default: Rule) -> Located:
-    """A lock that no rule covers is judged as its program's, if that is known."""
-    usual = reading.usual_format(os.path.realpath(directory), name) if default.format == "auto" else default.format
-    return rules.locate(config, directory, name, default._replace(format=usual))
-
-
-def sweep_one(sweep: Sweep, located: Located) -> list[Outcome]:
-    """Empty if there is no such lock."""
-    outcomes = [outcome for batch in sweep.run([located.relative]) for outcome in batch]
-    if not outcomes and sweep.visit.root.lstat(located.relative):
-        raise OSError("it is on another mount than its watch; give it a watch of its own")
-    return outcomes
+    return config, path
 
 
 def carry_out(
     watch: Watch, config: Config, orders: dict[str, Order], access: Access, on_reap: OnReap | None = None
-) -> list[Outcome]:
-    """With Access.READ, this only tells what would come of them."""
-    with Sweep(watch, config, access, on_reap) as sweep:
-        sweep.orders, sweep.user = orders, who()
+) -> list[LockStatus]:
+    """With Access.READ, this only tells what would come of the orders."""
+    with Sweep(watch, config, access, on_reap=on_reap, orders=orders, user=who()) as sweep:
         relative_paths = [path.removeprefix(sweep.visit.root.prefix) for path in orders]
-        return [outcome for batch in sweep.run(relative_paths) for outcome in batch]
-
-
-def job_of(lock: str, sweep: Sweep) -> JobRecord | None:
-    parent, name = os.path.split(os.path.abspath(lock))
-    with Directory.open(parent) as directory:
-        return job_records.read(directory, name, sweep.visit.clock(), None)
+        return [lock for batch in sweep.run(relative_paths) for lock in batch]
 
 
 def complain(lock: str, error: OSError) -> int:
@@ -108,13 +80,13 @@ def user_name(uid: int) -> str:
         return f"uid {uid}"
 
 
-def count_in_metrics(config: Config, outcomes: dict[str, list[Outcome]]) -> None:
+def count_in_metrics(config: Config, locks_by_watch: dict[str, list[LockStatus]]) -> None:
     """The daemon does not see a removal by hand."""
-    summaries = {watch: Summary() for watch in outcomes}
-    for watch, summary in summaries.items():
-        summary.count_events(outcomes[watch])
-    if config.metrics_file and any(summary.reaps for summary in summaries.values()):
+    watches = [WatchStatus.unswept(path) for path in locks_by_watch]
+    for watch in watches:
+        watch.removals.add(locks_by_watch[watch.path])
+    if config.metrics_file and any(watch.removals.reaps for watch in watches):
         try:
-            MetricsFile(config.metrics_file, config.file).add(measure(summaries, 0))
+            MetricsFile(config.metrics_file, config.file).add(measure(watches, 0))
         except OSError as error:
             journal.complain(f"{config.metrics_file}: cannot count this in the metrics: {error.strerror}")

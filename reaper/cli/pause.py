@@ -46,7 +46,7 @@ def target_of(command: Parser, args: Namespace) -> tuple[Config, str, str]:
     parent, name = os.path.split(args.path)
     is_a_lock = not os.path.isdir(args.path)
     if not is_a_lock and not one_lock.is_a_watch(config, args.path):
-        uncovered = rules.locate(config, parent, name, Rule()).uncovered
+        uncovered = rules.locate(config, parent, name, Rule()).why_unwatched
         is_a_lock = not uncovered or (name != "lock" and Rule().fits(name))
     return (config, parent, PAUSED.name_for(name)) if is_a_lock else (config, args.path, PAUSE)
 
@@ -83,7 +83,7 @@ def _may_be_a_lock(config: Config, path: str) -> bool:
         return True
     if one_lock.is_a_watch(config, path):
         return False
-    if not rules.locate(config, parent, name, Rule()).uncovered:
+    if not rules.locate(config, parent, name, Rule()).why_unwatched:
         return True
     return ("." in name and looks_like_a_lock(name)) or formats.named(parent, name) is not None
 

@@ -8,12 +8,12 @@ import os
 from reaper import journal
 from reaper.cli import options, table
 from reaper.cli.parsing import Parser, explained
-from reaper.cli.table import Severity
 from reaper.config.keys import positive_duration
 from reaper.history import totals
 from reaper.history.totals import Total
 from reaper.journal import Event
 from reaper.linux import mounts
+from reaper.status.problems import Severity
 from reaper.text import counted, duration, printable
 
 _DESCRIPTION = "Sums up this host's journal for each lock: reaps, would-be reaps, and how long it is held."
@@ -45,9 +45,10 @@ def main(arguments: list[str]) -> int:
     found = {
         path: total
         for path, total in totals.since(args.since).items()
-        if not args.paths or any(mounts.is_within(path, printable(each)) for each in args.paths)
+        if not args.paths or any(mounts.is_within(path, printable(wanted)) for wanted in args.paths)
     }
-    rows = sorted((_as_json(*each) for each in found.items()), key=lambda row: (not row["wrong"], str(row["path"])))
+    rows = [_as_json(path, total) for path, total in found.items()]
+    rows.sort(key=lambda row: (not row["wrong"], str(row["path"])))
     if args.json:
         for row in rows:
             print(json.dumps(row))
@@ -78,7 +79,8 @@ def _as_json(path: str, total: Total) -> dict[str, object]:
 
 def _cells(row: dict[str, object]) -> list[str]:
     values = list(row.values())
-    return [*map(str, values[:-3]), *(duration(each) if isinstance(each, (int, float)) else "" for each in values[-3:])]
+    times = [duration(seconds) if isinstance(seconds, (int, float)) else "" for seconds in values[-3:]]
+    return [*map(str, values[:-3]), *times]
 
 
 def _conclusion(would_reap: int, wrong: int, unclear: int) -> str:
@@ -86,11 +88,8 @@ def _conclusion(would_reap: int, wrong: int, unclear: int) -> str:
         finding = f"{wrong} of {counted(would_reap, 'would-be reap')} would have been wrong"
         return f"{finding}. Raise the ttl, or say `if_alive: keep`."
     if unclear:
-        return (
-            f"No would-be reap was shown wrong, but {unclear} of {would_reap} are unclear. See `reaper explain LOCK`."
-        )
-    return (
-        f"None of {counted(would_reap, 'would-be reap')} was shown wrong."
-        if would_reap
-        else "No reap was held back by dry_run."
-    )
+        finding = f"No would-be reap was shown wrong, but {unclear} of {would_reap} are unclear"
+        return f"{finding}. See `reaper explain LOCK`."
+    if would_reap:
+        return f"None of {counted(would_reap, 'would-be reap')} was shown wrong."
+    return "No reap was held back by dry_run."

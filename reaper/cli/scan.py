@@ -5,19 +5,16 @@ from __future__ import annotations
 import json
 import os
 import sys
-from functools import partial
 
 from reaper import journal
 from reaper.cli import optional_config, options, table
 from reaper.cli.parsing import Parser, explained
 from reaper.config.keys import positive_duration
-from reaper.expected_runs import JobRecord
-from reaper.linux import mounts
-from reaper.model import DEFAULT_FILE, Action, Config
+from reaper.model import DEFAULT_FILE, Action
 from reaper.scan import USUAL_PLACES, Scan, config_text, suggested_rules
-from reaper.scan.findings import BY_CONTENT, DirectoryIs, Found
-from reaper.status import advice, wording
-from reaper.text import counted, printable, shell_word
+from reaper.scan.findings import FoundLock
+from reaper.status.lock_status import JobStatus
+from reaper.text import counted, printable
 
 _DESCRIPTION = "Finds locks, and says whose each is and what to do about it. It needs no config and changes nothing."
 _EXAMPLES = """\
@@ -30,7 +27,8 @@ _HEADINGS = ("LOCK", "PROGRAM", "OWNER", "VERDICT", "NEXT STEP")
 
 def parser() -> Parser:
     parser = Parser("scan", "reaper scan [--json | --suggest] [DIR ...]", _DESCRIPTION, _EXAMPLES)
-    add, form = parser.add_argument, parser.add_mutually_exclusive_group()
+    add = parser.add_argument
+    form = parser.add_mutually_exclusive_group()
     where = f"look below this, on its own file system (default {' '.join(USUAL_PLACES)})"
     add("directories", metavar="DIR", nargs="*", type=explained(options.path_of), help=where)
     form.add_argument("--json", action="store_true", help="a JSON object per lock, one a line")
@@ -45,20 +43,20 @@ def main(arguments: list[str]) -> int:
     command = parser()
     args = command.parse_intermixed_args(arguments)
     config = optional_config.config_of(command, args)
-    scan = Scan(config, partial(optional_config.rule_for, config), args.timeout, _show_progress)
+    scan = Scan(config, args.timeout, _show_progress)
     try:
         found = scan.run(args.directories)
     finally:
         _overwrite("")
-    found.sort(key=lambda each: (-table.severity_of(each.outcome), each.outcome.path))
-    jobs = _overdue(scan, config, args.directories)
+    found.sort(key=lambda lock: (-lock.status.severity, lock.path))
     if args.suggest:
-        print(*config_text.config("scan", *suggested_rules.of(found), optional_config.rules_in(config)), sep="\n")
+        rules, left_out = suggested_rules.of(found)
+        print(*config_text.config("scan", rules, left_out, optional_config.rules_in(config)), sep="\n")
     elif args.json:
-        for said in (*map(_job_as_json, jobs), *(_as_json(each, config) for each in found)):
-            print(json.dumps(said))
+        for fields in (*map(_job_as_json, scan.overdue_jobs(args.directories)), *map(_lock_as_json, found)):
+            print(json.dumps(fields))
     else:
-        _table(found, jobs, scan, config)
+        _show_table(found, scan.overdue_jobs(args.directories), scan.entries)
     sys.stdout.flush()
     for path, why in scan.failures[:20]:
         journal.complain(f"{path}: {why}")
@@ -83,68 +81,41 @@ def _overwrite(line: str) -> None:
         sys.stderr.flush()
 
 
-def _overdue(scan: Scan, config: Config, directories: list[str]) -> list[JobRecord]:
-    expected = optional_config.expected_in(config)
-    if directories:
-        expected = [job for job in expected if any(mounts.is_within(job.path, each) for each in directories)]
-    return [job for job in (*map(optional_config.record_of, scan.jobs), *expected) if job and job.is_overdue]
+def _job_as_json(job: JobStatus) -> dict[str, object]:
+    more = {"program": None, "found_by": "record", "watched": False, "next_step": printable(job.next_step.text)}
+    return job.as_json() | more
 
 
-def _next_step(found: Found, config: Config) -> str:
-    step = advice.next_step(found.outcome, config.file if found.is_watched else None, found.is_watched)
-    if found.found_by == BY_CONTENT and not step.startswith("none"):
-        return f"only its content looks like a lock; if it is one, {step}"
-    if found.directory_is is not DirectoryIs.A_PLACE and "`reaper clear " in step:
-        return f"{_for_a_mkdir_lock(found)}. If that directory is always there, {step}"
-    return step
-
-
-def _for_a_mkdir_lock(found: Found) -> str:
-    directory = os.path.dirname(found.outcome.path)
-    is_stale = found.outcome.action is Action.WOULD_REAP
-    condition = f"if its job makes {directory} as its lock"
-    if is_stale and os.path.basename(found.outcome.path) != "pid":  # a `pid` is in doubt only among unusual files
-        return f"{condition}, both must go: `reaper clear {shell_word(directory)} --format dir`"
-    return f"{condition}, never remove this file without it"
-
-
-def _job_as_json(job: JobRecord) -> dict[str, object]:
-    more = {"program": None, "found_by": "record", "watched": False, "next_step": printable(advice.next_step_for(job))}
-    return wording.job_as_json(job) | more
-
-
-def _as_json(found: Found, config: Config) -> dict[str, object]:
-    said = wording.as_json(found.outcome)
-    return said | {
-        "pid": said["pid"] or found.likely_pid,
+def _lock_as_json(found: FoundLock) -> dict[str, object]:
+    fields = found.status.as_json()
+    return fields | {
+        "path": found.path,
+        "pid": fields["pid"] or found.likely_pid,
         "program": found.whose or None,
         "found_by": found.found_by,
-        "watched": found.is_watched,
-        "next_step": printable(_next_step(found, config)),
+        "watched": found.status.context.is_watched,
+        "next_step": printable(found.status.next_step.text),
     }
 
 
-def _row(found: Found, config: Config) -> tuple[str, ...]:
-    outcome = found.outcome
-    owner = (
-        f"{found.likely_pid}?" if found.likely_pid else table.owner_of(outcome.judgement) if outcome.judgement else ""
-    )
-    return outcome.path, found.whose, owner, table.verdict_of(outcome), _next_step(found, config)
+def _lock_row(found: FoundLock) -> tuple[str, ...]:
+    owner = f"{found.likely_pid}?" if found.likely_pid else table.owner_of(found.status)
+    return found.path, found.whose, owner, found.status.verdict, found.status.next_step.text
 
 
-def _job_row(job: JobRecord) -> tuple[str, ...]:
-    return job.path, "", "", "OVERDUE", f"{wording.how_it_goes(job)}; {advice.next_step_for(job)}"
+def _job_row(job: JobStatus) -> tuple[str, ...]:
+    return job.path, "", "", "OVERDUE", f"{job.why}; {job.next_step.text}"
 
 
-def _table(found: list[Found], jobs: list[JobRecord], scan: Scan, config: Config) -> None:
-    rows = [(table.Severity.CRITICAL, _job_row(job)) for job in jobs]
-    rows += [(table.severity_of(each.outcome), _row(each, config)) for each in found]
+def _show_table(found: list[FoundLock], jobs: list[JobStatus], entries: int) -> None:
+    rows = [(job.severity, _job_row(job)) for job in jobs]
+    rows += [(lock.status.severity, _lock_row(lock)) for lock in found]
     if rows:
         table.show(_HEADINGS, rows)
         print()
-    stale = sum(bool(each.outcome.judgement and each.outcome.judgement.verdict.reap) for each in found)
-    files = "1 file" if scan.entries == 1 else f"{scan.entries:,} files"
+    stale = sum(lock.status.action is Action.WOULD_REAP for lock in found)
+    files = "1 file" if entries == 1 else f"{entries:,} files"
     total = f"{counted(len(found), 'lock')} among {files}, {stale} stale."
-    if not all(each.is_watched for each in found):
+    if not all(lock.status.context.is_watched for lock in found):
         total += " `reaper scan --suggest` prints a config that watches them."
     print(total)

@@ -4,56 +4,32 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
-from enum import IntEnum
 
-from reaper.model import Action, Judgement, Outcome, Reason
-from reaper.status import time_limits
+from reaper.status.lock_status import LockStatus
+from reaper.status.problems import Severity
 from reaper.text import printable
 
-_NEEDS_ATTENTION = (Reason.OVERDUE, Reason.PAUSED)
 _WIDEST = 80  # one long cell must not push all other rows apart
-
-
-class Severity(IntEnum):
-    OK = 0
-    WARNING = 1
-    CRITICAL = 2
 
 
 _COLOURS = {Severity.WARNING: "\033[33m", Severity.CRITICAL: "\033[31m"}
 
 
-def severity_of(outcome: Outcome) -> Severity:
-    judgement = outcome.judgement
-    if outcome.action is not Action.KEPT or judgement is None or outcome.reason is Reason.CRASH_LOOP:
-        return Severity.CRITICAL
-    doubtful = (
-        time_limits.is_long_held(judgement) or time_limits.never_goes(judgement) or outcome.reason in _NEEDS_ATTENTION
-    )
-    return Severity.WARNING if doubtful else Severity.OK
-
-
-def owner_of(judgement: Judgement) -> str:
+def owner_of(lock: LockStatus) -> str:
+    judgement = lock.judgement
+    if judgement is None:
+        return ""
     parts = (judgement.holder,) if judgement.holder else (judgement.contents.pid, judgement.contents.host)
     return "@".join(str(part) for part in parts if part)
 
 
-def verdict_of(outcome: Outcome) -> str:
-    judgement = outcome.judgement
-    if judgement is None:
-        return "unreadable"
-    verdict = f"{'STALE' if outcome.action is Action.WOULD_REAP else 'keep'}: {outcome.reason}"
-    if time_limits.is_stuck(judgement):
-        return f"{verdict}, STUCK"
-    return f"{verdict}, LONG HELD" if time_limits.is_long_held(judgement) else verdict
-
-
 def show(headings: Sequence[str], rows: Sequence[tuple[Severity, Sequence[str]]]) -> None:
-    lines = [(severity, [printable(cell) or "-" for cell in row]) for severity, row in [(Severity.OK, headings), *rows]]
-    widths = [min(max(map(_width, column)), _WIDEST) for column in zip(*(row for _, row in lines))]
-    for severity, row in lines:
-        line = "  ".join(cell + " " * (width - _width(cell)) for cell, width in zip(row, widths)).rstrip()
-        print(coloured(line, severity))
+    severities = [Severity.OK, *(severity for severity, _ in rows)]
+    lines = [[printable(cell) or "-" for cell in row] for row in (headings, *(row for _, row in rows))]
+    widths = [min(max(map(_width, column)), _WIDEST) for column in zip(*lines)]
+    for severity, cells in zip(severities, lines):
+        padded = (cell + " " * (width - _width(cell)) for cell, width in zip(cells, widths))
+        print(coloured("  ".join(padded).rstrip(), severity))
 
 
 def coloured(line: str, severity: Severity) -> str:
@@ -66,4 +42,4 @@ def _width(text: str) -> int:
         return len(text)
     from unicodedata import combining, east_asian_width
 
-    return sum(0 if combining(char) else 2 if east_asian_width(char) in "WF" else 1 for char in text)
+    return sum(2 if east_asian_width(char) in "WF" else 1 for char in text if not combining(char))

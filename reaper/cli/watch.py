@@ -2,25 +2,12 @@
 
 from __future__ import annotations
 
-import gc
 import os
-import sys
-from argparse import Namespace
 
 from reaper import __version__, journal
-from reaper.alarms.single_run import News
 from reaper.cli import options
+from reaper.cli.once import SingleRun
 from reaper.cli.parsing import Parser
-from reaper.history import dry_runs
-from reaper.hooks import Hooks
-from reaper.journal import Event
-from reaper.metrics import MetricsFile, measure
-from reaper.model import Action, Config, Outcome
-from reaper.status import advice, problems, time_limits, wording
-from reaper.status.summary import Summary
-from reaper.sweep.once import Once
-from reaper.sweep.walk import Access
-from reaper.text import counted, printable
 
 _USAGE = """\
 reaper [-c FILE | -w DIR ...]          watch for stale locks, as a daemon
@@ -69,80 +56,9 @@ def main(arguments: list[str]) -> int:
         args.quiet = args.quiet or as_json
         config = options.load_or_exit(command, args)
         journal.configure(muted=args.dry_run, as_json=as_json)
-        return _once(config, args)
+        return SingleRun(config, args).run()
     config = options.written_or_exit(command, args, needs_watches=False)
     from reaper.daemon import Daemon
 
     journal.configure(muted=args.dry_run, echo=os.isatty(2) and not args.quiet, as_json=as_json)
     return Daemon(config, lambda: options.load(args), args.dry_run).run()
-
-
-def _once(config: Config, args: Namespace) -> int:
-    gc.set_threshold(20_000)  # a sweep makes many small tuples and few cycles
-    hooks = Hooks(echo=True)
-    once = Once(config, Access.WATCH, args.timeout, hooks.submit)
-    talkative = os.isatty(1) and not (args.quiet or args.json)
-    failed, news = False, News(config, hooks, is_quiet=args.quiet, talkative=talkative)
-    observes = any(rule.dry_run for watch in config.watches for rule in watch.rules)
-    observer = dry_runs.Observer({} if args.dry_run else dry_runs.from_the_journal(), echo=False) if observes else None
-    once.only_counts_live_locks = not (talkative or args.json or observer)
-    seen: set[str] = set()
-    for watch, outcomes in once.run():
-        try:
-            _print(outcomes, args, talkative, config.file)
-        except OSError as error:  # the sweep matters more than its output
-            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-            if not isinstance(error, BrokenPipeError):
-                journal.complain(f"cannot write to standard output: {error.strerror}")
-            failed = True
-        seen.update(printable(outcome.path) for outcome in (outcomes if observer else ()))
-        for outcome in outcomes:
-            event = problems.event_for(outcome)
-            if observer:
-                observer.see(outcome)
-            news.note(watch, outcome, event)
-            failed = failed or event is Event.FAILED
-    for path, summary in once.summaries.items():
-        news.tell(path, summary)
-        _conclude(path, summary, talkative)
-        if observer and not summary.unreadable:
-            observer.after_sweep(path, summary.hosts, seen)
-        failed = failed or summary.failed or bool(summary.unreadable)
-    hooks.wait()
-    if config.metrics_file and not args.dry_run:
-        try:
-            MetricsFile(config.metrics_file, config.file).write(measure(once.summaries, hooks.failures))
-        except OSError as error:
-            why = f"cannot write the metrics: {error.strerror}"
-            problems.about_watch(Event.PROBLEM, config.metrics_file, why).log(echo=True)
-            failed = True
-    return int(failed or hooks.failures > 0)
-
-
-def _print(outcomes: list[Outcome], args: Namespace, talkative: bool, config_file: str | None) -> None:
-    if args.json:
-        import json
-
-        lines = [json.dumps(wording.as_json(outcome)) for outcome in outcomes]
-    else:
-        shown = () if args.quiet else (Action.REAPED, Action.WOULD_REAP, Action.KEPT if talkative else None)
-        lines = [_line(outcome, config_file) for outcome in outcomes if outcome.action in shown]
-    if lines:
-        sys.stdout.write("\n".join(lines) + "\n")
-
-
-def _line(outcome: Outcome, config_file: str | None) -> str:
-    if outcome.judgement and time_limits.never_goes(outcome.judgement):
-        return f"{wording.line(outcome)}. Next step: {printable(advice.next_step(outcome, config_file))}"
-    return wording.line(outcome)
-
-
-def _conclude(path: str, summary: Summary, talkative: bool) -> None:
-    for problem in wording.problems_of(summary):
-        problems.about_watch(Event.PROBLEM, path, problem).log(echo=talkative or summary.failed)
-    if talkative and not summary.unreadable:
-        locks = counted(sum(summary.states.values()) + summary.reaps, "lock")
-        line = f"{path}: {locks}, {summary.reaps} reaped"
-        if summary.unmatched:
-            line += f"; {counted(summary.unmatched, 'other entry', 'other entries')} matched no pattern"
-        print(printable(line))

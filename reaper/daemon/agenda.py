@@ -7,139 +7,167 @@ import os
 import resource
 import select
 import time
+from typing import NamedTuple
 
 from reaper import compat
 from reaper.linux import processes
 from reaper.linux.processes import Presence
 from reaper.linux.wakeup import Wakeup
+from reaper.watches.tracked_locks import TrackedLock
 
 MAX_PIDFDS = 50_000
 _RESERVED = 4096
-_POLL_EVERY, _POLL_EACH = 0.1, 0.002  # seconds; the second is for each owner, so that polling takes little of a core
+_SHORTEST_POLL_GAP = 0.1
+_POLL_GAP_PER_OWNER = 0.002  # so that polling takes little of a core
 
 
 def descriptors_for_sweeps(watches: int) -> int:
     """In all. Descriptors are handed out lowest first, so keeping pidfds below a number leaves the rest free."""
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    return limit - min(max(limit - max(_RESERVED, 32 * watches), limit // 2), MAX_PIDFDS)
+    reserved = max(_RESERVED, 32 * watches)
+    for_pidfds = min(max(limit - reserved, limit // 2), MAX_PIDFDS)
+    return limit - for_pidfds
+
+
+class _AwaitedProcess(NamedTuple):
+    pidfd: int
+    locks: set[TrackedLock]
 
 
 class Agenda:
-    def __init__(self) -> None:
+    """What each lock waits for is in its own record. Here are only the ways from an exit or a time back to the lock."""
+
+    def __init__(self, locks: dict[str, TrackedLock]) -> None:
+        self._locks = locks
         self._poll = select.epoll()
         self._wake = Wakeup()
         self._poll.register(self._wake.fd, select.EPOLLIN)
-        self._pidfds: dict[int, int] = {}  # by PID
-        self._waiters: dict[int, tuple[int, set[str]]] = {}  # by pidfd: the PID and its locks
-        self._owners: dict[str, int] = {}
-        self._polled: dict[str, tuple[int, int | None]] = {}  # the owners that have no pidfd, with their start ticks
+        self._by_pid: dict[int, _AwaitedProcess] = {}
+        self._by_pidfd: dict[int, _AwaitedProcess] = {}
+        self._polled: set[TrackedLock] = set()  # their owners have no pidfd
         self._next_poll = 0.0
-        self._due: dict[str, float] = {}
         self._deadlines: list[tuple[float, str]] = []
         self._highest_fd = 0
-        self.overflowed = False
+        self.has_overflowed = False
 
-    def leave_room_for(self, watches: int) -> None:
+    def begin_sweep(self, watches: int) -> None:
         self._highest_fd = resource.getrlimit(resource.RLIMIT_NOFILE)[0] - descriptors_for_sweeps(watches)
+        self.has_overflowed = False
 
     def close(self) -> None:
-        for pidfd in self._waiters:
+        for pidfd in self._by_pidfd:
             os.close(pidfd)
         self._poll.close()
         self._wake.close()
 
     @property
     def awaits_exits(self) -> bool:
-        return bool(self._owners or self._polled)
+        return bool(self._by_pid or self._polled)
 
     def wake(self) -> None:
         self._wake.ring()
 
-    def await_exit(self, path: str, pid: int | None) -> bool:
-        """Returns whether we will hear of that exit before its PID can be another's."""
-        self._polled.pop(path, None)
-        if self._owners.get(path) != pid:
-            self._stop_awaiting(path)
+    def await_exit(self, lock: TrackedLock, pid: int | None) -> bool:
+        """Return whether we will hear of that exit before its PID can be another's."""
+        if pid is None or lock.awaited_pid != pid:
+            self._stop_awaiting(lock)
             if pid is not None:
-                self._start_awaiting(path, pid)
-        return path in self._owners
+                self._start_awaiting(lock, pid)
+        return lock.awaited_pid is not None
 
-    def _start_awaiting(self, path: str, pid: int) -> None:
-        pidfd = self._pidfds.get(pid)
-        if pidfd is None:
+    def _start_awaiting(self, lock: TrackedLock, pid: int) -> None:
+        if pid not in self._by_pid:
             try:
-                pidfd = compat.pidfd_open(pid)
+                pidfd = self._open_pidfd(pid)
             except ProcessLookupError:
-                self.recheck_in(path, 0.01)
+                self.recheck_in(lock, 0.01)
                 return
-            except OSError:
-                self._polled[path] = pid, processes.start_ticks(pid)
-                return
-            if pidfd > self._highest_fd:
-                os.close(pidfd)
-                self._polled[path], self.overflowed = (pid, processes.start_ticks(pid)), True
+            if pidfd is None:
+                lock.polled_process = pid, processes.start_ticks(pid)
+                self._polled.add(lock)
                 return
             self._poll.register(pidfd, select.EPOLLIN)
-            self._pidfds[pid], self._waiters[pidfd] = pidfd, (pid, set())
-        self._owners[path] = pid
-        self._waiters[pidfd][1].add(path)
+            self._by_pid[pid] = _AwaitedProcess(pidfd, set())
+            self._by_pidfd[pidfd] = self._by_pid[pid]
+        lock.awaited_pid = pid
+        self._by_pid[pid].locks.add(lock)
 
-    def _stop_awaiting(self, path: str) -> None:
-        pid = self._owners.pop(path, None)
+    def _open_pidfd(self, pid: int) -> int | None:
+        try:
+            pidfd = compat.pidfd_open(pid)
+        except ProcessLookupError:
+            raise
+        except OSError:
+            return None
+        if pidfd <= self._highest_fd:
+            return pidfd
+        os.close(pidfd)
+        self.has_overflowed = True
+        return None
+
+    def _stop_awaiting(self, lock: TrackedLock) -> None:
+        self._polled.discard(lock)
+        lock.polled_process = None
+        pid = lock.awaited_pid
         if pid is None:
             return
-        pidfd = self._pidfds[pid]
-        paths = self._waiters[pidfd][1]
-        paths.discard(path)
-        if not paths:
-            del self._pidfds[pid], self._waiters[pidfd]
-            self._poll.unregister(pidfd)  # a hook that is being started may hold a copy
-            os.close(pidfd)
+        lock.awaited_pid = None
+        process = self._by_pid[pid]
+        process.locks.discard(lock)
+        if not process.locks:
+            del self._by_pid[pid]
+            del self._by_pidfd[process.pidfd]
+            self._poll.unregister(process.pidfd)  # a hook that is being started may hold a copy
+            os.close(process.pidfd)
 
-    def recheck_in(self, path: str, after: float) -> None:
-        when = time.monotonic() + after
-        if when < self._due.get(path, when + 1):
-            self._due[path] = when
-            heapq.heappush(self._deadlines, (when, path))
+    def recheck_in(self, lock: TrackedLock, seconds: float) -> None:
+        when = time.monotonic() + seconds
+        if lock.due is None or when < lock.due:
+            lock.due = when
+            heapq.heappush(self._deadlines, (when, lock.path))
 
-    def forget(self, path: str) -> None:
-        self._stop_awaiting(path)
-        self._polled.pop(path, None)
-        self._due.pop(path, None)
+    def forget(self, lock: TrackedLock) -> None:
+        self._stop_awaiting(lock)
+        lock.due = None
 
     def next_deadline(self, latest: float) -> float:
-        while self._deadlines and self._due.get(self._deadlines[0][1]) != self._deadlines[0][0]:
+        while self._deadlines:
+            when, path = self._deadlines[0]
+            if path in self._locks and self._locks[path].due == when:
+                return min(when, latest)
             heapq.heappop(self._deadlines)
-        return min(self._deadlines[0][0], latest) if self._deadlines else latest
+        return latest
 
     def take_due(self) -> list[str]:
-        now, paths = time.monotonic(), []
+        now = time.monotonic()
+        paths = []
         while self.next_deadline(now) < now:
-            paths.append(heapq.heappop(self._deadlines)[1])
-            del self._due[paths[-1]]
+            _, path = heapq.heappop(self._deadlines)
+            self._locks[path].due = None
+            paths.append(path)
         return paths
 
     def take_exits(self, timeout: float) -> list[str]:
-        """Sleep until an owner exits or somebody calls wake(). Returns the locks of those that exited."""
-        paths = self._take_polled_exits()
-        if self._polled or paths:
-            timeout = 0 if paths else min(timeout, self._next_poll - time.monotonic())
+        """Sleep until an owner exits or somebody calls wake(). Return the locks of those that exited."""
+        locks = self._poll_for_exits()
+        if locks:
+            timeout = 0
+        elif self._polled:
+            timeout = min(timeout, self._next_poll - time.monotonic())
         for fd, _ in self._poll.poll(max(timeout, 0)):
             if fd == self._wake.fd:
                 self._wake.clear()
             else:
-                paths += self._waiters[fd][1]
-        for path in paths:
-            self._stop_awaiting(path)
-        return paths
+                locks += self._by_pidfd[fd].locks
+        for lock in locks:
+            self._stop_awaiting(lock)
+            lock.unchanged = None
+        return [lock.path for lock in locks]
 
-    def _take_polled_exits(self) -> list[str]:
+    def _poll_for_exits(self) -> list[TrackedLock]:
         if not self._polled or time.monotonic() < self._next_poll:
             return []
-        owners = set(self._polled.values())
+        owners = {lock.polled_process for lock in self._polled if lock.polled_process}
         exited = {owner for owner in owners if processes.presence_of(*owner) is Presence.EXITED}
-        self._next_poll = time.monotonic() + max(_POLL_EVERY, len(owners) * _POLL_EACH)
-        paths = [path for path, owner in self._polled.items() if owner in exited]
-        for path in paths:
-            del self._polled[path]
-        return paths
+        self._next_poll = time.monotonic() + max(_SHORTEST_POLL_GAP, len(owners) * _POLL_GAP_PER_OWNER)
+        return [lock for lock in self._polled if lock.polled_process in exited]

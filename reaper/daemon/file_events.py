@@ -25,7 +25,7 @@ from reaper.model import OWN_PREFIX, PAUSE, STOP, Rule
 from reaper.state.own_files import BEACON, JOB, PAUSED
 from reaper.watches.rules import Rules, rule_for, rules_below
 
-MAX_DIRTY = 10_000
+MAX_QUEUED = 10_000
 
 OnName = Callable[[str, bool], None]  # a lock's path, and whether it was created or else removed
 
@@ -34,14 +34,16 @@ class Events:
     def __init__(self, wake: Callable[[], None]) -> None:
         self.on_name: OnName | None = None
         self.jobs_on_time: set[str] = set()  # the sweep is due when the first of them is
-        self.turnover: deque[tuple[str, float, int]] = deque(maxlen=MAX_DIRTY)  # locks that came or went: when, and how
+        self.turnover: deque[tuple[str, float, int]] = deque(
+            maxlen=MAX_QUEUED
+        )  # locks that came or went: when, and how
         self.closed: set[str] = set()  # flock files
         self._wake = wake
         self._followed: list[Subscription] = []
         self._outdated: list[Subscription] = []
         self._guard = threading.Lock()
-        self._dirty: set[str] = set()
-        self.lost = False  # only a sweep can tell what happened
+        self._to_recheck: set[str] = set()
+        self.needs_a_sweep = False  # only a sweep can tell what happened
 
     def follow(self, directory: Directory, rules: Rules) -> None:
         wants_closes = any(map(_counts_closes, rules))
@@ -50,10 +52,10 @@ class Events:
         # The top of a watch is listed before it is followed. The first time, no event tells what came in between.
         is_new = not directory.parent and all(watch != earlier for earlier, _ in self._outdated)
         if is_new and not directory.listing.keys() >= set(os.listdir(directory.fd)):
-            self.lose()
+            self.ask_for_a_sweep()
 
     def begin_sweep(self) -> None:
-        self.lost = False
+        self.needs_a_sweep = False
         self._outdated += self._followed
         self._followed = []
 
@@ -63,31 +65,38 @@ class Events:
 
     def mark(self, path: str) -> None:
         with self._guard:
-            first = not self._dirty
-            if len(self._dirty) < MAX_DIRTY:
-                self._dirty.add(path)
-            elif path not in self._dirty:
-                self.lost = True
-        if first:
+            is_the_first = not self._to_recheck
+            if len(self._to_recheck) < MAX_QUEUED:
+                self._to_recheck.add(path)
+            elif path not in self._to_recheck:
+                self.needs_a_sweep = True
+        if is_the_first:
             self._wake()
 
     def note_close(self, path: str) -> None:
-        if len(self.closed) < MAX_DIRTY:
+        if len(self.closed) < MAX_QUEUED:
             self.closed.add(path)
         self.mark(path)
 
-    def lose(self) -> None:
-        self.lost = True
+    def ask_for_a_sweep(self) -> None:
+        self.needs_a_sweep = True
         self._wake()
 
     def take(self) -> set[str]:
         with self._guard:
-            dirty, self._dirty = self._dirty, set()
-        return dirty
+            paths = self._to_recheck
+            self._to_recheck = set()
+        return paths
+
+    def drop_all(self) -> None:
+        """For a watch that cannot be read. Its next sweep makes up for them."""
+        self.needs_a_sweep = False
+        self.take()
+        self.end_sweep()
 
     @property
-    def pending(self) -> bool:
-        return self.lost or bool(self._dirty)
+    def are_pending(self) -> bool:
+        return self.needs_a_sweep or bool(self._to_recheck)
 
     def close(self) -> None:
         INOTIFY.cancel([*self._followed, *self._outdated])
@@ -112,17 +121,17 @@ class _Listener:
                 events.note_close(self._prefix + name)
         elif not name:
             if mask & LOST or (self._depth == 1 and mask & ITSELF_GOES):
-                events.lose()
+                events.ask_for_a_sweep()
         elif name in (PAUSE, STOP) or name.startswith(PAUSED.prefix):
-            events.lose()
+            events.ask_for_a_sweep()
         elif name.startswith(JOB.prefix):
             if self._prefix + JOB.subject_of(name) not in events.jobs_on_time:
-                events.lose()
+                events.ask_for_a_sweep()
         elif name.startswith(OWN_PREFIX):
             # A host that has just joined may change every verdict.
             joined = mask & ARRIVES and name.startswith(BEACON.prefix)
             if joined and name.partition("@")[0] != own_beacon_names()[0]:
-                events.lose()
+                events.ask_for_a_sweep()
         elif rule_for(self._rules, name):
             if mask & (ARRIVES | LEAVES):
                 events.turnover.append((self._prefix + name, time.monotonic(), mask))

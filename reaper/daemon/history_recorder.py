@@ -3,39 +3,36 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 
 from reaper.daemon.file_events import Events
 from reaper.daemon.inotify import ARRIVES, MOVED_AWAY
 from reaper.history import dry_runs
-from reaper.history.dry_runs import Observer
+from reaper.history.dry_runs import SparedLocks
 from reaper.history.hold_times import Holds
-from reaper.model import Action, Config, Outcome, Reason, State, Watch
-from reaper.status.summary import Summary
-from reaper.text import printable
+from reaper.model import Action, Config, Reason, State, Watch
+from reaper.status.lock_status import LockStatus
+from reaper.status.watch_status import HostStatus
 
 
-class Observations:
+class HistoryRecorder:
     def __init__(self, watch: str, events: Events, on_release: Callable[[str], None]) -> None:
-        self._watch, self._events, self._on_release = watch, events, on_release
-        self._observer, self._moved = Observer({}), set[str]()
-        self._observer.moved_away = self._moved
+        self._watch = watch
+        self._events = events
+        self._on_release = on_release
+        self._spared = SparedLocks({})
         self._has_read_the_journal = False
-        self._seen: set[str] = set()
         self.holds = Holds(watch)
 
     def begin_sweep(self, watch: Watch, config: Config) -> None:
-        if not (self._has_read_the_journal or config.dry_run) and any(rule.dry_run for rule in watch.rules):
-            self._has_read_the_journal, prefix = True, printable(self._watch).rstrip("/") + "/"
-            self._observer.open.update(
-                each for each in dry_runs.from_the_journal().items() if each[0].startswith(prefix)
-            )
-        self._seen.clear()
+        if self._has_read_the_journal or config.dry_run or not any(rule.dry_run for rule in watch.rules):
+            return
+        self._has_read_the_journal = True
+        self._spared.open.update(dry_runs.from_the_journal(below=self._watch))
 
-    def end_sweep(self, summary: Summary) -> None:
+    def end_sweep(self, hosts: Sequence[HostStatus], locks: Iterable[str]) -> None:
         self.take_events()
-        self._observer.after_sweep(self._watch, summary.hosts, self._seen)
-        self._moved.clear()
+        self._spared.after_sweep(self._watch, hosts, locks)
 
     def take_events(self) -> None:
         turnover = self._events.turnover
@@ -46,30 +43,26 @@ class Observations:
             path, when, mask = turnover.popleft()
             if mask & ARRIVES:
                 self.holds.begin(path, when)
-            else:
-                if not self.holds.is_abandoned(path):
-                    self._on_release(path)
-                self.holds.end(path, when)
-                if mask & MOVED_AWAY and printable(path) in self._observer.open:
-                    self._moved.add(path)
+                continue
+            if not self.holds.is_abandoned(path):
+                self._on_release(path)
+            self.holds.end(path, when)
+            if mask & MOVED_AWAY:
+                self._spared.note_moved_away(path)
 
-    def see(self, outcome: Outcome) -> None:
-        path, action, reason, judgement = outcome[:4]
-        if reason is Reason.CHANGED:
+    def see(self, lock: LockStatus) -> None:
+        if lock.reason is Reason.CHANGED:
             return
-        if action is Action.REAPED or (judgement and judgement.evidence.owner.state is State.GONE):
-            self.holds.begin(path, None)
-        elif judgement and judgement.evidence.owner.state is State.ALIVE:  # it may be older than the daemon
-            self.holds.begin(path, time.monotonic() - judgement.evidence.quiet)
-        if action is Action.WOULD_REAP or self._observer.open:
+        evidence = lock.judgement.evidence if lock.judgement else None
+        if lock.action is Action.REAPED or (evidence and evidence.owner.state is State.GONE):
+            self.holds.begin(lock.path, None)
+        elif evidence and evidence.owner.state is State.ALIVE:  # it may be older than the daemon
+            self.holds.begin(lock.path, time.monotonic() - evidence.quiet)
+        if lock.action is Action.WOULD_REAP or self._spared.open:
             self.take_events()
-            self._observer.see(outcome)
-            self._seen.add(printable(path))
-            self._moved.discard(path)
+            self._spared.see(lock)
 
     def gone(self, path: str) -> None:
         self.take_events()
         self.holds.end(path, None)  # if no event told of it, another host removed it
-        self._observer.gone(path)
-        self._seen.discard(printable(path))
-        self._moved.discard(path)
+        self._spared.gone(path)

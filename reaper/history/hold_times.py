@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 
 from reaper import journal
 from reaper.journal import Event
@@ -13,7 +13,8 @@ from reaper.text import counted, printable
 MAX_NAMES = 1000  # in one entry; further names are counted together
 MAX_HELD = 100_000
 _PER_DOUBLING = 4  # so a bucket's middle is within a tenth of any time in it
-_FIRST_GAP, _LONGEST_GAP = 10.0, 900.0  # between two entries
+_FIRST_GAP = 10.0  # between two entries
+_LONGEST_GAP = 900.0
 
 
 class Times:
@@ -25,9 +26,10 @@ class Times:
         self.buckets[round(math.log2(max(seconds, 0.001)) * _PER_DOUBLING)] += 1
         self.longest = max(self.longest, seconds)
 
-    def merge(self, said: tuple[float, list[tuple[int, int]]]) -> None:
+    def merge(self, stored: tuple[float, list[tuple[int, int]]]) -> None:
         """Raises ValueError or TypeError for what `to_json` cannot have given."""
-        longest, buckets = float(said[0]), {int(bucket): int(count) for bucket, count in said[1]}
+        longest = float(stored[0])
+        buckets = {int(bucket): int(count) for bucket, count in stored[1]}
         if not (0 <= longest < 1e10 and all(abs(bucket) < 200 and count > 0 for bucket, count in buckets.items())):
             raise ValueError
         self.buckets.update(buckets)
@@ -44,7 +46,8 @@ class Times:
     def median(self) -> float:
         left = self.count / 2
         for bucket, count in sorted(self.buckets.items()):
-            if (left := left - count) <= 0:
+            left -= count
+            if left <= 0:
                 return min(2.0 ** (bucket / _PER_DOUBLING), self.longest)
         return 0.0
 
@@ -55,8 +58,9 @@ class Holds:
     def __init__(self, watch: str) -> None:
         self._watch = watch
         self._since: dict[str, float | None] = {}  # None for a lock that its owner will not release
-        self._times: dict[str, Times] = {}
-        self._gap, self._last_entry = _FIRST_GAP, time.monotonic()
+        self._times: dict[str, Times] = defaultdict(Times)
+        self._gap = _FIRST_GAP
+        self._last_entry = time.monotonic()
 
     def begin(self, path: str, when: float | None) -> None:
         if len(self._since) >= MAX_HELD:
@@ -71,7 +75,7 @@ class Holds:
         since = self._since.pop(path, None)
         if since is not None and when is not None:
             name = path if path in self._times or len(self._times) < MAX_NAMES else f"{self._watch}/*"
-            (self._times.get(name) or self._times.setdefault(name, Times())).add(when - since)
+            self._times[name].add(when - since)
 
     def forget_starts(self) -> None:
         self._since.clear()
@@ -83,8 +87,13 @@ class Holds:
     def log(self) -> None:
         import json
 
-        if times := self._times:
-            self._times, self._gap, self._last_entry = {}, min(self._gap * 2, _LONGEST_GAP), time.monotonic()
-            said = json.dumps({printable(path): each.to_json() for path, each in times.items()})
-            message = f"{self._watch}: {counted(sum(each.count for each in times.values()), 'lock')} taken and released"
-            journal.log(Event.HOLDS, message, {"WATCH": self._watch, "HOLDS": said}, fallback=False)
+        by_path = self._times
+        if not by_path:
+            return
+        self._times = defaultdict(Times)
+        self._gap = min(self._gap * 2, _LONGEST_GAP)
+        self._last_entry = time.monotonic()
+        holds = json.dumps({printable(path): times.to_json() for path, times in by_path.items()})
+        count = sum(times.count for times in by_path.values())
+        message = f"{self._watch}: {counted(count, 'lock')} taken and released"
+        journal.log(Event.HOLDS, message, {"WATCH": self._watch, "HOLDS": holds}, fallback=False)

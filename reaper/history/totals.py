@@ -24,30 +24,30 @@ class Total:
 
     @property
     def quiet_warn_after(self) -> float | None:
+        if not self.holds.count:
+            return None
         limit = self.holds.longest * _MARGIN
-        return (
-            next((each for each in _ROUND if each > limit), (limit // 86400 + 1) * 86400) if self.holds.count else None
-        )
+        whole_days = (limit // 86400 + 1) * 86400
+        return next((seconds for seconds in _ROUND if seconds > limit), whole_days)
 
 
 def since(seconds: float) -> dict[str, Total]:
     totals: defaultdict[str, Total] = defaultdict(Total)
     events = {event.message_id: event for event in _COUNTED}
+    matches = [f"MESSAGE_ID={message_id}" for message_id in events]
     fields = "--output-fields=MESSAGE_ID,REAPER_LOCK,REAPER_ID,REAPER_OUTCOME,REAPER_HOLDS,_UID"
-    for entry in reader.entries(
-        *(f"MESSAGE_ID={each}" for each in events), "--all", fields, f"--since=@{max(time.time() - seconds, 0):.0f}"
-    ):
-        event, concerned = events.get(entry.get("MESSAGE_ID", "")), []
+    start = f"--since=@{max(time.time() - seconds, 0):.0f}"
+    for entry in reader.entries(*matches, "--all", fields, start):
+        event = events.get(entry.get("MESSAGE_ID", ""))
+        uid = entry.get("_UID", "0")
+        is_counted = event is not Event.RESOLVED or entry.get("REAPER_OUTCOME") == UNCLEAR
         if event is Event.HOLDS:
             with suppress(ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError):
-                for path, said in json.loads(entry["REAPER_HOLDS"]).items():
-                    totals[path].holds.merge(said)
-                    concerned.append(path)
-        elif (
-            event and "REAPER_LOCK" in entry and (event is not Event.RESOLVED or entry.get("REAPER_OUTCOME") == UNCLEAR)
-        ):
-            concerned.append(entry["REAPER_LOCK"])
-            totals[concerned[0]].ids[event].add(entry.get("REAPER_ID") or entry["__CURSOR"])
-        for path in concerned:
-            totals[path].uids.add(entry.get("_UID", "0"))
+                for path, holds in json.loads(entry["REAPER_HOLDS"]).items():
+                    totals[path].holds.merge(holds)
+                    totals[path].uids.add(uid)
+        elif event and is_counted and "REAPER_LOCK" in entry:
+            total = totals[entry["REAPER_LOCK"]]
+            total.ids[event].add(entry.get("REAPER_ID") or entry["__CURSOR"])
+            total.uids.add(uid)
     return totals

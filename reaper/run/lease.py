@@ -19,7 +19,7 @@ from reaper.linux.directory import Directory
 from reaper.run.errors import LockBusy, LockError
 from reaper.state import tokens, writing
 from reaper.status.wording import cause
-from reaper.sweep.reap_log import Reaping
+from reaper.sweep.reap_log import ReapLog
 from reaper.text import MAX_DURATION, duration
 
 MIN_TTL = 0.5
@@ -166,4 +166,4 @@ class Lease:
         with Directory.open(self._directory) as directory:
             # A release is no reap, but on its way it may finish one that a crashed reaper left.
             clock = partial(writing.server_time, directory.fd) if directory.network else time.time
-            removing.release(Reaping(directory, (), clock), self._name, self.content, lambda: not self.why_lost())
+            removing.release(ReapLog(directory, (), clock), self._name, self.content, lambda: not self.why_lost())

@@ -8,9 +8,10 @@ from collections.abc import Iterable
 from reaper import formats
 from reaper.model import Judgement, Reason
 from reaper.scan.config_text import Setting, Wish, pattern_like
-from reaper.scan.findings import BY_CONTENT, BY_KERNEL, DirectoryIs, Found
-from reaper.status import appearance, freeing_rules, time_limits, wording
-from reaper.status.freeing_rules import Cure
+from reaper.scan.findings import BY_CONTENT, BY_KERNEL, FoundLock
+from reaper.status import appearance, freeing_rules, time_limits
+from reaper.status.appearance import DirectoryIs
+from reaper.status.freeing_rules import FreeingRule
 
 FLOCK = Setting("format", "flock", "never removed, but a holder that is stopped is reported")
 KEEP = Setting("if_alive", "keep", "also past a time limit that the lock itself records")
@@ -18,45 +19,51 @@ _UNSURE = Setting("dry_run", "true", "only its content looks like a lock; if it 
 _EMPTY = Setting("warn_after", "1d", "an empty file; if jobs flock it, it blocks nobody, so say `format: flock`")
 
 
-def of(all_found: Iterable[Found]) -> tuple[list[Wish], list[str]]:
-    """And why each other lock is left out."""
-    wishes, left_out = [], []
-    for found in sorted(all_found, key=lambda found: found.outcome.path):
-        path, judgement = found.outcome.path, found.outcome.judgement
-        why = _why_left_out(found, judgement) if judgement else found.outcome.error
+def of(locks: Iterable[FoundLock]) -> tuple[list[Wish], list[str]]:
+    """Return the rules, and why each other lock is left out."""
+    rules = []
+    left_out = []
+    for found in sorted(locks, key=lambda found: found.path):
+        judgement = found.status.judgement
+        why = _why_left_out(found, judgement) if judgement else found.status.error
         if judgement is None or why:
-            left_out.append(f"{path}: {why}")
-        else:
-            what = _what(found, judgement)
-            wishes.append(Wish(os.path.dirname(path), _pattern(found, judgement), what, _settings(found, judgement)))
-    return wishes, left_out
+            left_out.append(f"{found.path}: {why}")
+            continue
+        directory = os.path.dirname(found.path)
+        rules.append(Wish(directory, _pattern(found, judgement), _what(found, judgement), _settings(found, judgement)))
+    return rules, left_out
 
 
-def offered(cure: Cure, settings: Iterable[Setting]) -> tuple[Setting, ...]:
-    """Those settings and the cure's, with no key twice."""
-    kept = [each for each in settings if cure.keys.get(each.key, each.value) == each.value]
-    new = [pair for pair in cure.keys.items() if pair[0] not in (each.key for each in kept)]
-    comments = [f"frees it after a crash, {cure.condition}", *[""] * len(new)]
-    return (*kept, *(Setting(key, value, comment, is_offered=True) for (key, value), comment in zip(new, comments)))
+def offered(freeing: FreeingRule, settings: Iterable[Setting]) -> tuple[Setting, ...]:
+    """Return those settings and, commented out, the keys of the freeing rule. No key comes twice."""
+    kept = [setting for setting in settings if freeing.keys.get(setting.key, setting.value) == setting.value]
+    comment = f"frees it after a crash, {freeing.condition}"
+    for key, value in freeing.keys.items():
+        if all(setting.key != key for setting in kept):
+            kept.append(Setting(key, value, comment, is_offered=True))
+            comment = ""
+    return tuple(kept)
 
 
-def _why_left_out(found: Found, judgement: Judgement) -> str:
-    if found.is_watched:
+def _why_left_out(found: FoundLock, judgement: Judgement) -> str:
+    if found.status.context.is_watched:
         return "it is watched already"
+    if judgement.verdict.reason is Reason.EXCLUDED:
+        return found.status.why
     if judgement.verdict.reason is Reason.KERNEL_MANAGED:
         return "it blocks nobody"
     if time_limits.blocks_nobody(judgement):
-        return wording.why(found.outcome)
+        return found.status.why
     if found.found_by == BY_KERNEL:
         return "it carries a kernel lock, which cannot go stale"
-    if found.directory_is is DirectoryIs.THE_LOCK:
+    if found.status.context.directory_is is DirectoryIs.THE_LOCK:
         return "it is part of a lock directory, which must go as a whole"
-    if found.directory_is is DirectoryIs.EITHER:
+    if found.status.context.directory_is is DirectoryIs.EITHER:
         return "if its job makes the directory as its lock, watch that with `format: dir`; if not, watch this file"
     return ""
 
 
-def _what(found: Found, judgement: Judgement) -> str:
+def _what(found: FoundLock, judgement: Judgement) -> str:
     if judgement.verdict.reason is Reason.PROTECTED and found.program and found.program.unlock:
         return f"{found.whose}; only ever reported, and `{found.program.unlock.format(path='LOCK')}` frees it"
     if found.whose:
@@ -64,7 +71,7 @@ def _what(found: Found, judgement: Judgement) -> str:
     return f"format {judgement.contents.format}" if judgement.contents.format else "it names no owner"
 
 
-def _settings(found: Found, judgement: Judgement) -> tuple[Setting, ...]:
+def _settings(found: FoundLock, judgement: Judgement) -> tuple[Setting, ...]:
     contents = judgement.contents
     if judgement.verdict.reason is Reason.HELD and not (contents.format and formats.blocks_by_existing(contents)):
         return (FLOCK,)
@@ -75,11 +82,11 @@ def _settings(found: Found, judgement: Judgement) -> tuple[Setting, ...]:
         settings.append(_UNSURE)
     if appearance.is_only_empty(judgement) and not appearance.seems_to_block(judgement):
         settings.append(_EMPTY)
-    cure = freeing_rules.cure_for(judgement)
-    return offered(cure, settings) if cure else tuple(settings)
+    freeing = freeing_rules.for_lock(judgement)
+    return offered(freeing, settings) if freeing else tuple(settings)
 
 
-def _pattern(found: Found, judgement: Judgement) -> str:
+def _pattern(found: FoundLock, judgement: Judgement) -> str:
     """The next lock of such a program has another name."""
     if found.program and found.program.name in ("unison", "rclone", "filelock", "restic", "R", "libreoffice"):
         return found.program.names[0].rpartition("/")[2]

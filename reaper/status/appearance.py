@@ -2,9 +2,15 @@
 
 from __future__ import annotations
 
+import os
 import re
+from enum import Enum, auto
 
-from reaper.formats.fields import MAX_PID, is_named_as_a_lock, is_named_as_a_sign_of_work, may_be_a_locks_name
+from reaper import formats
+from reaper.formats.fields import MAX_PID, Format, is_named_as_a_lock, is_named_as_a_sign_of_work, may_be_a_locks_name
+from reaper.formats.generic import directory as lock_directory
+from reaper.gate import reading
+from reaper.linux.directory import Directory
 from reaper.model import Judgement, Kind, Reason, Unrecognised
 
 SMALL = 1024
@@ -13,10 +19,10 @@ _FEW_LINES = 5
 
 
 def likely_format(judgement: Judgement) -> str:
-    """The one to declare, if its content gives a hint."""
-    for said in (judgement.evidence.contents, judgement.contents.or_else):
-        if isinstance(said, Unrecognised):
-            return said.likely
+    """Return the format to declare, if its content gives a hint."""
+    for meaning in (judgement.evidence.contents, judgement.contents.or_else):
+        if isinstance(meaning, Unrecognised):
+            return meaning.likely
     return ""
 
 
@@ -58,3 +64,29 @@ def pid_in(name: str) -> int | None:
     """Not a part of a version or a date, nor a number so low that it more likely counts something."""
     found = re.search(r"(?<![0-9][._-])(?<![^._-])([1-9][0-9]{2,6})(?![^._-])(?![._-][0-9])", name)
     return int(found[1]) if found and LOWEST_LIKELY_PID <= int(found[1]) <= MAX_PID else None
+
+
+class DirectoryIs(Enum):
+    """What the directory of a pid file is to its job."""
+
+    A_PLACE = auto()  # it is always there
+    THE_LOCK = auto()  # the job takes it with `mkdir`
+    EITHER = auto()
+
+
+def what_its_directory_is(directory: Directory, judgement: Judgement, program: Format | None) -> DirectoryIs:
+    """For a lock that no watch covers. A watch on a directory says that it is a place."""
+    if lock_directory.role_of(judgement.name) != "pid":
+        return DirectoryIs.A_PLACE
+    if judgement.evidence.kernel_lock or judgement.evidence.flock_file:
+        return DirectoryIs.A_PLACE
+    if judgement.contents.format and formats.blocks_by_existing(judgement.contents):
+        return DirectoryIs.A_PLACE
+    if reading.is_part_of_its_directory(directory, judgement.name, judgement.rule):
+        return DirectoryIs.THE_LOCK
+    name = os.path.basename(directory.real)
+    if program or directory.sticky or lock_directory.is_named_as_a_place(name):
+        return DirectoryIs.A_PLACE
+    if judgement.name == "pid" or lock_directory.could_be_a_lock(name, directory.listing):
+        return DirectoryIs.EITHER
+    return DirectoryIs.A_PLACE

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -14,10 +15,12 @@ from reaper.status import appearance
 
 _KIND = "empty-files"
 _MOST = 1000  # in one directory
-_COMES_AND_GOES, _FLOCKED = "comes and goes", "flocked"
+_COMES_AND_GOES = "comes and goes"
+_FLOCKED = "flocked"
 
 
-def with_their_past(directory: Directory, outcomes: list[Outcome], may_write: bool) -> list[Outcome]:
+def with_their_history(directory: Directory, outcomes: Sequence[Outcome], may_store: bool) -> Sequence[Outcome]:
+    """Mark the empty files among them that have been seen to come and go."""
     empty = [outcome.judgement for outcome in outcomes if outcome.judgement and _is_empty(outcome.judgement)]
     if not empty:
         return outcomes
@@ -25,11 +28,15 @@ def with_their_past(directory: Directory, outcomes: list[Outcome], may_write: bo
     if os.geteuid():
         stored = store.read(_KIND, directory.real, os.geteuid()) | stored
     known = dict(stored)
-    signs = {judgement.name for judgement in empty if _note(known, directory, judgement) == _COMES_AND_GOES}
-    if may_write and known != stored:
+    names = {judgement.name for judgement in empty if _update(known, directory, judgement) == _COMES_AND_GOES}
+    if may_store and known != stored:
         with suppress(OSError):
             _store(directory, known, stored)
-    return [_marked(outcome, signs) for outcome in outcomes]
+    return [_marked(outcome, names) for outcome in outcomes]
+
+
+def as_coming_and_going(judgement: Judgement) -> Judgement:
+    return judgement._replace(evidence=judgement.evidence._replace(comes_and_goes=True))
 
 
 def _is_empty(judgement: Judgement) -> bool:
@@ -38,16 +45,17 @@ def _is_empty(judgement: Judgement) -> bool:
     return appearance.is_only_empty(judgement)
 
 
-def _note(known: dict[str, Any], directory: Directory, judgement: Judgement) -> object:
-    """Returns what is known of that name now. It begins as the identity of the first file that was seen."""
+def _update(known: dict[str, Any], directory: Directory, judgement: Judgement) -> object:
+    """Return what is known of that name now. It begins as the identity of the first file that was seen."""
     key = store.digest(judgement.name)
-    before, boot = known.get(key), f"{machine.boot_id()} "
+    before = known.get(key)
     if judgement.verdict.reason is Reason.HELD:  # some jobs delete their flock file
         known[key] = _FLOCKED
     elif before not in (_FLOCKED, _COMES_AND_GOES):
         born = snapshots.birth_of(directory.fd, judgement.name)
         there = directory.lstat(judgement.name)
         if there and there.st_ino == judgement.snapshot.inode:
+            boot = f"{machine.boot_id()} "
             identity = f"{boot}{there.st_ino} {born}"
             is_another = str(before).startswith(boot) and before != identity  # a reboot empties /run/lock
             known[key] = _COMES_AND_GOES if is_another else identity
@@ -56,14 +64,14 @@ def _note(known: dict[str, Any], directory: Directory, judgement: Judgement) -> 
 
 def _store(directory: Directory, known: dict[str, Any], stored: dict[str, Any]) -> None:
     if len(known) > _MOST:  # as with names that carry a date
-        wanted = {*map(store.digest, directory.listing), *(key for key in known if known[key] == _COMES_AND_GOES)}
-        known = dict([(key, said) for key, said in known.items() if key in wanted][:_MOST])
+        present = set(map(store.digest, directory.listing))
+        wanted = [(key, value) for key, value in known.items() if key in present or value == _COMES_AND_GOES]
+        known = dict(wanted[:_MOST])
     if known != stored:
         store.write(_KIND, directory.real, known)
 
 
-def _marked(outcome: Outcome, signs: set[str]) -> Outcome:
-    judgement = outcome.judgement
-    if judgement is None or judgement.name not in signs:
+def _marked(outcome: Outcome, names: set[str]) -> Outcome:
+    if outcome.judgement is None or outcome.judgement.name not in names:
         return outcome
-    return outcome._replace(judgement=judgement._replace(evidence=judgement.evidence._replace(comes_and_goes=True)))
+    return outcome._replace(judgement=as_coming_and_going(outcome.judgement))

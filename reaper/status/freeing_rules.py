@@ -15,19 +15,19 @@ _HAS_THE_RIGHT = "the daemon has creator.conf"
 _A_DAY = {"ttl": "1d", "if_alive": "keep"}
 
 
-class Cure(NamedTuple):
+class FreeingRule(NamedTuple):
     condition: str
     keys: dict[str, str]
 
 
-BY_ITS_CREATOR = Cure(f"if {_HAS_THE_RIGHT}", {"format": "marker", "owner": "creator"})
+BY_ITS_CREATOR = FreeingRule(f"if {_HAS_THE_RIGHT}", {"format": "marker", "owner": "creator"})
 
 
-def cure_for(judgement: Judgement) -> Cure | None:
+def for_lock(judgement: Judgement) -> FreeingRule | None:
     evidence, contents = judgement.evidence, judgement.contents
     if evidence.owner.is_a_worker:
-        return Cure("if no request takes an hour", {"ttl": "1h", "if_alive": "reap"})
-    if not (time_limits.never_goes(judgement) or _is_undecided(judgement)):
+        return FreeingRule("if no request takes an hour", {"ttl": "1h", "if_alive": "reap"})
+    if not (time_limits.is_never_freed(judgement) or _is_undecided(judgement)):
         return None
     if judgement.verdict.reason in (Reason.PROTECTED, Reason.HELD) or appearance.is_plainly_no_lock(judgement):
         return None
@@ -35,8 +35,8 @@ def cure_for(judgement: Judgement) -> Cure | None:
     if "git" in (likely, contents.format):
         keys = {"format": "git", "ttl": "10m"}
         if evidence.is_shared:
-            return Cure("if only this host runs git there", {**keys, "shared": "false"})
-        return Cure("and waits for any git that is at work", keys)
+            return FreeingRule("if only this host runs git there", {**keys, "shared": "false"})
+        return FreeingRule("and waits for any git that is at work", keys)
     if likely not in ("", "marker"):
         return _declared(judgement, likely)
     if contents.pid:
@@ -55,29 +55,29 @@ def _is_undecided(judgement: Judgement) -> bool:
     return verdict.reason is Reason.OWNER_UNKNOWN
 
 
-def _declared(judgement: Judgement, likely: str) -> Cure:
+def _declared(judgement: Judgement, likely: str) -> FreeingRule:
     if formats.TABLE[likely].runs_as:
-        return Cure(f"if {likely} runs under its own name", {"format": likely})
+        return FreeingRule(f"if {likely} runs under its own name", {"format": likely})
     if judgement.snapshot.kind is Kind.FILE and not judgement.snapshot.content.strip(b"\0 \n"):
-        return Cure("since a crash can leave it empty", {"format": likely, "ownerless_ttl": "1m"})
+        return FreeingRule("since a crash can leave it empty", {"format": likely, "ownerless_ttl": "1m"})
     names_its_owner = "if it is a lock that names its owner"
     if judgement.contents.pid == 1:
-        return Cure(f"{names_its_owner}, and {_all_jobs_are_in_sight()}", {"format": likely, "shared": "false"})
-    return Cure(names_its_owner, {"format": likely})
+        return FreeingRule(f"{names_its_owner}, and {_all_jobs_are_in_sight()}", {"format": likely, "shared": "false"})
+    return FreeingRule(names_its_owner, {"format": likely})
 
 
-def _for_an_owner_out_of_sight(judgement: Judgement) -> Cure | None:
+def _for_an_owner_out_of_sight(judgement: Judgement) -> FreeingRule | None:
     evidence, host = judgement.evidence, judgement.contents.host or ""
     if evidence.owner.state is not State.UNKNOWN:
         return None
     if evidence.is_shared:
-        return Cure(f"if {_SHORT_RUNS}", _A_DAY)
+        return FreeingRule(f"if {_SHORT_RUNS}", _A_DAY)
     if evidence.owner.reason is Reason.FOREIGN_HOST and ("." in host or machine.in_container()):
         # `keep` would spare it for good where its PID cannot be ruled out here.
-        return Cure(f"if {_SHORT_RUNS}", {**_A_DAY, "if_alive": "reap" if evidence.owner.host_up else "keep"})
+        return FreeingRule(f"if {_SHORT_RUNS}", {**_A_DAY, "if_alive": "reap" if evidence.owner.host_up else "keep"})
     if judgement.rule.shared is False:
         return None
-    return Cure(f"if {_all_jobs_are_in_sight()}", {"shared": "false"})
+    return FreeingRule(f"if {_all_jobs_are_in_sight()}", {"shared": "false"})
 
 
 def _all_jobs_are_in_sight() -> str:
@@ -87,13 +87,13 @@ def _all_jobs_are_in_sight() -> str:
     return "all its jobs run on this host, in containers or not"
 
 
-def _for_a_lock_without_an_owner(judgement: Judgement) -> Cure | None:
+def _for_a_lock_without_an_owner(judgement: Judgement) -> FreeingRule | None:
     has_a_pid_file = any(directory.role_of(name) == "pid" for name, _ in judgement.snapshot.entries)
     if judgement.contents.format == "dir" and has_a_pid_file:
-        return Cure("if its job writes its PID at once", {"ownerless_ttl": "1m"})
+        return FreeingRule("if its job writes its PID at once", {"ownerless_ttl": "1m"})
     if not isinstance(formats.recognise(judgement.name, judgement.snapshot, "marker"), Contents):
         return None
     exists = [] if judgement.contents.format else ["its existence is the lock"]
     if judgement.evidence.is_shared or judgement.rule.owner == "creator":
-        return Cure("if " + " and ".join([*exists, _SHORT_RUNS]), {"format": "marker", **_A_DAY})
-    return Cure("if " + " and ".join([*exists, _HAS_THE_RIGHT]), BY_ITS_CREATOR.keys)
+        return FreeingRule("if " + " and ".join([*exists, _SHORT_RUNS]), {"format": "marker", **_A_DAY})
+    return FreeingRule("if " + " and ".join([*exists, _HAS_THE_RIGHT]), BY_ITS_CREATOR.keys)

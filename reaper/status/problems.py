@@ -1,117 +1,155 @@
-"""What is worth a journal entry, short of a reap."""
+"""The kinds of problem. This one table has the severity, the sentence and the journal event of each."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from enum import Enum, IntEnum, auto
 from typing import NamedTuple
 
 from reaper import journal
-from reaper.expected_runs import JobRecord
 from reaper.journal import Event, Fields
-from reaper.model import Action, Judgement, Outcome, Reason
-from reaper.status import advice, time_limits, wording
-from reaper.text import duration
+
+
+class Severity(IntEnum):
+    OK = 0
+    WARNING = 1
+    CRITICAL = 2
+
+
+class About(Enum):
+    LOCK = auto()
+    JOB = auto()
+    WATCH = auto()
+    ACCESS = auto()  # to a watch
+
+
+class Traits(NamedTuple):
+    about: About
+    severity: Severity
+    counted_as: str = ""  # in the health line; without it, the problem does not fail the health check
+    event: Event | None = None  # without one, it is not journalled
+    alarm: str = ""  # its `REAPER_PROBLEM`; with one, it runs `on_problem`
+    sentence: str = "{why}"
+    plural: str = ""
+
+
+class ProblemKind(Enum):
+    """In the order of the health line."""
+
+    BLIND = Traits(About.ACCESS, Severity.CRITICAL, "blind watch", Event.BLIND, "blind", plural="blind watches")
+    STALE = Traits(
+        About.LOCK, Severity.CRITICAL, "stale lock", Event.WOULD_REAP, sentence="dry run: would reap {path}: {why}"
+    )
+    UNFINISHED_REMOVAL = Traits(
+        About.WATCH,
+        Severity.CRITICAL,
+        "unfinished removal",
+        Event.PROBLEM,
+        sentence="{name} holds a removal that no reaper has finished; can it write its log?",
+    )
+    CRASH_LOOP = Traits(
+        About.LOCK, Severity.CRITICAL, "crash loop", Event.CRASH_LOOP, "crash-loop", "{path}: {why}. Next step: {step}"
+    )
+    JOB_OVERDUE = Traits(About.JOB, Severity.CRITICAL, "overdue job", Event.JOB_OVERDUE, "job-overdue", "{path}: {why}")
+    FAILED = Traits(About.LOCK, Severity.CRITICAL, "unreadable lock", Event.FAILED, sentence="{path}: {why}")
+    STUCK = Traits(
+        About.LOCK,
+        Severity.WARNING,
+        "stuck lock",
+        Event.LONG_HELD,
+        "stuck",
+        "{path} is stuck, and may have blocked others for {blocked_for}: {why}. Next step: {step}",
+    )
+    LONG_HELD = Traits(
+        About.LOCK,
+        Severity.WARNING,
+        "long-held lock",
+        Event.LONG_HELD,
+        "long-held",
+        "{path} has blocked others for {blocked_for}: {why}. Next step: {step}",
+    )
+    SILENT_HOST = Traits(
+        About.WATCH,
+        Severity.WARNING,
+        "silent host with locks",
+        Event.PROBLEM,
+        sentence="{name} holds locks, but its reaper is silent; if that host is gone, use `reaper clear --host`",
+        plural="silent hosts with locks",
+    )
+    STOP_FILE = Traits(
+        About.WATCH,
+        Severity.WARNING,
+        "STOP file",
+        Event.PROBLEM,
+        sentence="{name} stops the jobs of `reaper run`; remove that file to resume them",
+    )
+    PAUSED_WATCH = Traits(
+        About.WATCH,
+        Severity.WARNING,
+        "paused watch",
+        Event.PROBLEM,
+        sentence="a PAUSE file stops reaping",
+        plural="paused watches",
+    )
+    PAUSED_LOCK = Traits(
+        About.WATCH,
+        Severity.WARNING,
+        "paused lock",
+        Event.PROBLEM,
+        sentence="{name} is paused; `reaper resume` ends that",
+    )
+    NO_WATCHES = Traits(About.WATCH, Severity.WARNING, "config that watches nothing")
+    # Nothing here will free it, but it has not blocked others for long, or it is for its own host to report.
+    NOT_FREED_HERE = Traits(About.LOCK, Severity.WARNING)
+    # Such as hosts with different rules, or a missing capability.
+    SETUP = Traits(About.WATCH, Severity.WARNING, event=Event.PROBLEM)
+
+    def __init__(self, *traits: object) -> None:
+        self.traits: Traits = self._value_
+
+
+ALARM_KINDS = {kind.traits.alarm: kind for kind in ProblemKind if kind.traits.alarm}
 
 
 class Problem(NamedTuple):
-    event: Event
-    message: str
-    fields: Fields
-    subject: str = ""  # another under the same path, such as the next holder of a lock, is a new problem
+    kind: ProblemKind
+    path: str  # of the lock or the watch
+    sentence: str = ""
+    details: Fields | None = None  # further fields for the journal
+    holder: str = ""  # another holder of the same lock is a new problem
+    name: str = ""  # the file or host that it is about, within a watch
 
     @property
-    def kind(self) -> str:
-        """Empty unless somebody should hear of it at once."""
-        return str(self.fields.get("PROBLEM", ""))
+    def is_of_a_watch(self) -> bool:
+        return self.kind.traits.about in (About.WATCH, About.ACCESS)
 
     @property
-    def path(self) -> str:
-        return str(self.fields.get("LOCK") or self.fields["WATCH"])
+    def message(self) -> str:
+        return f"{self.path}: {self.sentence}" if self.is_of_a_watch else self.sentence
+
+    @property
+    def key_fields(self) -> Fields:
+        """The fields that its beginning and its end have in common."""
+        alarm = self.kind.traits.alarm or None
+        if self.is_of_a_watch:
+            return {"WATCH": self.path, "PROBLEM": alarm}
+        return {"LOCK": self.path, "PROBLEM": alarm}
+
+    @property
+    def fields(self) -> Fields:
+        return {**(self.details or {}), **self.key_fields}
 
     def log(self, echo: bool = False, fallback: bool = True) -> None:
-        journal.log(self.event, self.message, self.fields, echo, fallback)
+        if event := self.kind.traits.event:
+            journal.log(event, self.message, self.fields, echo, fallback)
 
 
-def event_for(outcome: Outcome) -> Event | None:
-    judgement = outcome.judgement
-    if outcome.action is Action.FAILED:
-        return Event.FAILED
-    if outcome.action is Action.WOULD_REAP:
-        return Event.WOULD_REAP
-    if outcome.reason is Reason.CRASH_LOOP:
-        return Event.CRASH_LOOP
-    if outcome.action is Action.KEPT and judgement and outcome.reason is not Reason.CHANGED:
-        # Of an overdue lock, only the owner's host warns.
-        overdue = outcome.reason is Reason.OVERDUE and judgement.evidence.owner.reason is not Reason.FOREIGN_HOST
-        if overdue or time_limits.is_long_held(judgement):
-            return Event.LONG_HELD
-    return None
+def of_watch(kind: ProblemKind, watch: str, name: str = "", why: str = "") -> Problem:
+    return Problem(kind, watch, kind.traits.sentence.format(name=name, why=why), name=name)
 
 
-def id_of(judgement: Judgement) -> str:
-    """Its inode, and its last sign of life."""
-    return f"{judgement.snapshot.inode:x}-{round(judgement.snapshot.changed * 1e6):x}"
+def blind(watch: str, why: str) -> Problem:
+    return of_watch(ProblemKind.BLIND, watch, f"{watch}: {why}", why)
 
 
-def about_lock(event: Event, outcome: Outcome, config_file: str | None = None) -> Problem:
-    judgement, path, why = outcome.judgement, outcome.path, wording.why(outcome)
-    fields = wording.fields(path, judgement, outcome.reason)
-    if judgement is None:
-        return Problem(event, f"{path}: {why}", fields)
-    if event is Event.WOULD_REAP or time_limits.is_stuck(judgement):
-        fields["ID"] = id_of(judgement)
-    if event is Event.WOULD_REAP:
-        return Problem(event, f"dry run: would reap {path}: {why}", fields)
-    subject = _subject_of(judgement)
-    if event is Event.FAILED:
-        return Problem(event, f"{path}: {why}", fields, subject=subject)
-    is_stuck, step = "ID" in fields, advice.next_step(outcome, config_file)
-    if event is Event.LONG_HELD and (blocked_for := time_limits.blocking(judgement)):
-        path += f" {'is stuck, and may have' if is_stuck else 'has'} blocked others for {duration(blocked_for)}"
-    fields |= {"PROBLEM": "stuck" if is_stuck else event.label, "NEXT_STEP": step}
-    return Problem(event, f"{path}: {why}. Next step: {step}", fields, subject)
-
-
-def _subject_of(judgement: Judgement) -> str:
-    """A heartbeat changes a lock that is recognised, and makes it no other."""
-    if judgement.contents.format or judgement.holder:
-        return f"{judgement.snapshot.inode:x}-{judgement.holder or judgement.contents.pid}"
-    return id_of(judgement)
-
-
-def about_job(job: JobRecord) -> Problem:
-    fields = {"LOCK": job.path, "PROBLEM": Event.JOB_OVERDUE.label}
-    return Problem(Event.JOB_OVERDUE, f"{job.path}: {wording.how_it_goes(job)}", fields)
-
-
-def about_watch(event: Event, path: str, problem: str) -> Problem:
-    fields = {"WATCH": path, "PROBLEM": event.label} if event is Event.BLIND else {"WATCH": path}
-    return Problem(event, f"{path}: {problem}", fields)
-
-
-class OpenProblems:
-    """The daemon logs a problem when it begins and when it ends, not on every sweep."""
-
-    def __init__(self, on_change: Callable[[], None] = lambda: None) -> None:
-        self.open: dict[str, Problem] = {}
-        self._on_change = on_change
-
-    def has(self, key: str, event: Event, judgement: Judgement | None) -> bool:
-        """Which spares the work of putting it into words."""
-        known = self.open.get(key)
-        if known is None or judgement is None:
-            return False
-        return (known.event, known.subject) == (event, _subject_of(judgement))
-
-    def begin(self, key: str, problem: Problem) -> None:
-        known = self.open.get(key)
-        if known is None or (known.event, known.subject) != (problem.event, problem.subject):
-            self.open[key] = problem
-            problem.log()
-            self._on_change()
-
-    def end(self, key: str, message: str) -> None:
-        if known := self.open.pop(key, None):
-            where = {name: value for name, value in known.fields.items() if name in ("LOCK", "WATCH", "PROBLEM")}
-            journal.log(Event.RESOLVED, message, where)
-            self._on_change()
+def setup(watch: str, why: str) -> Problem:
+    return of_watch(ProblemKind.SETUP, watch, why=why)

@@ -1,4 +1,4 @@
-"""When a lock that stays is worth a warning. No removal depends on any of this."""
+"""For how long a lock may block others before that is a problem. No removal depends on any of this."""
 
 from __future__ import annotations
 
@@ -17,13 +17,13 @@ _UNDECIDED = (Reason.PROTECTED, Reason.UNRECOGNISED, Reason.AMBIGUOUS, Reason.OW
 
 
 def blocks_nobody(judgement: Judgement) -> bool:
-    said = judgement.evidence.contents
-    if isinstance(said, Unrecognised) and not said.blocks:
+    contents = judgement.evidence.contents
+    if isinstance(contents, Unrecognised) and not contents.blocks:
         return True
     return judgement.verdict.reason is Reason.KERNEL_MANAGED
 
 
-def never_goes(judgement: Judgement) -> bool:
+def is_never_freed(judgement: Judgement) -> bool:
     """Whether it may block a job, and neither time nor an exit that we can see will free it."""
     evidence, reason = judgement.evidence, judgement.verdict.reason
     if reason is Reason.HELD:  # anyone who may read a file can take a shared lock on it
@@ -71,7 +71,7 @@ def is_kept_by_a_guess(judgement: Judgement) -> bool:
     return bool(judgement.evidence.owner.doubt) or is_kept_by_a_launcher(judgement)
 
 
-def _is_kept_by_a_namesake(judgement: Judgement) -> bool:
+def is_kept_by_a_namesake(judgement: Judgement) -> bool:
     """Whether the process that keeps it may only have the same PID as its owner on another host or in a container."""
     owner = judgement.evidence.owner
     if not owner.live_pid or owner.survivors:
@@ -84,13 +84,13 @@ def has_lost_its_job(judgement: Judgement) -> bool:
     return judgement.evidence.owner.has_ended and judgement.verdict.reason is Reason.OWNER_UNKNOWN
 
 
-def blocking(judgement: Judgement) -> float | None:
+def blocked_for(judgement: Judgement) -> float | None:
     """For how long it has kept others out, at the least."""
     evidence = judgement.evidence
     if blocks_nobody(judgement) or evidence.age is None or evidence.life is None:
         return None
     # The kernel keeps no time for a lock, and the file's means nothing.
-    if evidence.kernel_lock and not (is_outlived(judgement) or never_goes(judgement)):
+    if evidence.kernel_lock and not (is_outlived(judgement) or is_never_freed(judgement)):
         return evidence.kernel_lock.holder_age
     longest = max(evidence.quiet, evidence.owned_for)
     if judgement.contents.format:  # a heartbeat moves none of these
@@ -123,7 +123,9 @@ def warn_after(judgement: Judgement) -> float:
         is_known = judgement.contents.job_state is JobState.FINISHED
         return 0.0 if is_known else min(limit, DOUBT_WARNING)
     is_spared = judgement.verdict.reason is Reason.OVERDUE and not is_left_to_its_host(judgement)
-    if is_spared or never_goes(judgement):  # a lock that is past its ttl and stays is what the ttl was set to prevent
+    if is_spared or is_never_freed(
+        judgement
+    ):  # a lock that is past its ttl and stays is what the ttl was set to prevent
         return min(limit, rule.ttl_for(judgement.contents) or inf)
     return limit
 
@@ -134,7 +136,7 @@ def _without_a_setting(judgement: Judgement) -> float:
         return STOPPED_WARNING
     if evidence.owner.doubt:
         return DOUBT_WARNING
-    if never_goes(judgement):
+    if is_never_freed(judgement):
         if not appearance.seems_to_block(judgement):
             return inf
         if evidence.predates_boot or evidence.owner.state is State.GONE:
@@ -147,7 +149,7 @@ def _without_a_setting(judgement: Judgement) -> float:
 def _has_a_doubtful_owner(judgement: Judgement) -> bool:
     """Whether the live process that keeps it may well have outlived the job, or have nothing to do with it."""
     owner = judgement.evidence.owner
-    if owner.is_a_worker or _is_kept_by_a_namesake(judgement):
+    if owner.is_a_worker or is_kept_by_a_namesake(judgement):
         return True
     return judgement.contents.job_state is JobState.RUNNING
 
@@ -165,19 +167,14 @@ def _warn_of_outlived_after(judgement: Judgement) -> float:
 
 
 def is_long_held(judgement: Judgement) -> bool:
+    # Of a lock that stays past its ttl, only the owner's host warns.
+    if judgement.verdict.reason is Reason.OVERDUE and judgement.evidence.owner.reason is not Reason.FOREIGN_HOST:
+        return True
     limit = warn_after(judgement)
     if limit == inf:
         return False
-    blocked_for = blocking(judgement)
-    return blocked_for is not None and blocked_for >= limit
-
-
-def is_long_kept_by_a_namesake(judgement: Judgement) -> bool:
-    return _is_kept_by_a_namesake(judgement) and is_long_held(judgement)
-
-
-def is_stuck(judgement: Judgement) -> bool:
-    return never_goes(judgement) and is_long_held(judgement)
+    seconds = blocked_for(judgement)
+    return seconds is not None and seconds >= limit
 
 
 def spares_its_owner(judgement: Judgement) -> bool:

@@ -1,13 +1,11 @@
-"""Outcomes in words and in fields. A message gives the path, what was found and the next step."""
+"""Say in words why a lock stays or goes, and why a watch cannot be read."""
 
 from __future__ import annotations
 
 import os
 import time
-from binascii import b2a_base64
 from math import inf
 
-from reaper.expected_runs import JobRecord
 from reaper.linux import machine
 from reaper.linux.directory import Directory
 from reaper.model import (
@@ -18,15 +16,12 @@ from reaper.model import (
     Outcome,
     Reason,
     Rule,
-    Snapshot,
     State,
     Unrecognised,
 )
 from reaper.status import time_limits
-from reaper.status.summary import Summary
-from reaper.text import canonical_host, counted, duration, excerpt, printable
+from reaper.text import counted, duration
 
-PAUSED = "a PAUSE file stops reaping"
 CROWDED = f"it fits more than the limit of {MAX_DIRECTORIES} directories, and the rest are not watched"
 
 _ENDINGS = {
@@ -39,22 +34,6 @@ _REMOVAL = {
     Reason.PREPARING: "stale, and it goes once its before_reap command has succeeded, here or on another host",
     Reason.CLAIM_BUSY: "stale, but another reaper is at work in this directory",
 }
-
-
-def problems_of(summary: Summary) -> list[str]:
-    stops = [f"{path} stops the jobs of `reaper run`; remove that file to resume them" for path in summary.stops]
-    paused = [f"{path} is paused; `reaper resume` ends that" for path in summary.paused_locks]
-    silent = [
-        f"{host.name} holds locks, but its reaper is silent; if that host is gone, use `reaper clear --host`"
-        for host in summary.hosts
-        if host.is_silent_with_locks
-    ]
-    claims = [
-        f"{path} holds a removal that no reaper has finished; can it write its log?" for path in summary.unfinished
-    ]
-    if summary.paused:
-        paused.append(PAUSED)
-    return [*summary.problems, *claims, *stops, *paused, *silent]
 
 
 def cause(error: OSError, directory: Directory | None = None) -> str:
@@ -130,12 +109,9 @@ def now_a_flock_file(rule: Rule) -> str:
     )
 
 
-def line(outcome: Outcome) -> str:
-    return printable(f"{outcome.action}  {outcome.path}  {why(outcome)}")
-
-
 def why(outcome: Outcome) -> str:
-    judgement, reason = outcome.judgement, outcome.reason
+    judgement = outcome.judgement
+    reason = outcome.reason
     if outcome.error or judgement is None or reason in _REMOVAL:
         return outcome.error or _REMOVAL.get(reason, reason)
     if outcome.action is Action.KEPT:
@@ -233,106 +209,12 @@ def _from_before_the_boot(judgement: Judgement) -> str:
     return "; it is from before this boot" if judgement.evidence.predates_boot else ""
 
 
-def _why_unknown(judgement: Judgement, said: Unrecognised) -> str:
-    why = said.why if said.likely else f"not recognised as a lock: {said.why}"
-    if said.time:
-        why += f": {moment(said.time)}, {duration(max(time.time() - said.time, 0))} ago"
+def _why_unknown(judgement: Judgement, file: Unrecognised) -> str:
+    why = file.why if file.likely else f"not recognised as a lock: {file.why}"
+    if file.time:
+        why += f": {moment(file.time)}, {duration(max(time.time() - file.time, 0))} ago"
     if judgement.evidence.comes_and_goes:
         why += ", which has been seen to come and go"
     return (
         f"{why}; {judgement.evidence.in_use}" if judgement.evidence.in_use else why + _from_before_the_boot(judgement)
     )
-
-
-def content_of(judgement: Judgement, limit: int | None = None) -> str:
-    snapshot = judgement.snapshot
-    if judgement.contents.format == "git":  # someone's work, not a lock's metadata
-        return ""
-    if snapshot.entries:
-        return excerpt(b" ".join(b"%s=%s" % (os.fsencode(n), e.content) for n, e in snapshot.entries), limit)
-    return excerpt(snapshot.content, limit)
-
-
-def everything_removed(name: str, lock: Snapshot, companions: dict[str, Snapshot]) -> str:
-    """As JSON, from which docs/examples/put-back.py makes the files again."""
-    import json
-
-    files = [(name, lock), *((f"{name}/{inner}", entry) for inner, entry in lock.entries), *companions.items()]
-    described = []
-    for path, snapshot in files:
-        linked = snapshot is not lock and snapshot.inode == lock.inode
-        described.append({
-            "name": path,
-            "type": "link" if linked else snapshot.kind,
-            "mode": f"{snapshot.mode & 0o7777:o}",
-            "uid": snapshot.uid,
-            "gid": snapshot.gid,
-            "base64": None if snapshot.unread else b2a_base64(snapshot.content, newline=False).decode(),
-        })  # fmt: skip
-    return json.dumps(described)
-
-
-def fields(path: str, judgement: Judgement | None, reason: Reason) -> dict[str, object]:
-    """For the journal."""
-    if judgement is None:
-        return {"LOCK": path, "REASON": reason}
-    contents, evidence = judgement.contents, judgement.evidence
-    local = contents.pid is not None and evidence.owner.state is not State.UNKNOWN and not canonical_host(contents.host)
-    return {
-        "LOCK": path,
-        "REASON": reason,
-        "FORMAT": contents.format or None,
-        "OWNER_PID": judgement.holder or contents.pid,
-        "OWNER_HOST": machine.host_name() if local else contents.host,
-        "OWNER_STATE": evidence.owner.state,
-        "AGE": None if evidence.age is None else f"{evidence.quiet:.3f}",
-        "CONTENT": content_of(judgement),
-    }
-
-
-def as_json(outcome: Outcome) -> dict[str, object]:
-    judgement = outcome.judgement
-    contents, age = (judgement.contents, judgement.evidence.age) if judgement else (None, None)
-    return {
-        "path": outcome.path,
-        "action": outcome.action,
-        "reason": outcome.reason,
-        "format": (contents.format or None) if contents else None,
-        "pid": (judgement.holder or judgement.contents.pid) if judgement else None,
-        "host": contents.host if contents else None,
-        "age": None if age is None else round(age, 3),
-        "message": printable(why(outcome)),
-    }
-
-
-def result_of(job: JobRecord) -> str:
-    if job.is_only_watched:
-        return "released" if job.last_success else "not seen"
-    if job.outcome == "exited":
-        return f"exit {job.exit_status}" if job.exit_status else "success"
-    return job.outcome or ("unfinished" if job.started else "never started")
-
-
-def how_it_goes(job: JobRecord) -> str:
-    if job.is_only_watched:
-        ago = duration(job.now - (job.last_success or job.since))
-        said = f"last taken and released {ago} ago" if job.last_success else f"not seen in use for {ago}"
-        return f"its lock was {said}, and its job should run every {duration(job.expect_every or 0)}"
-    if job.damage:
-        return f"its job may be overdue, but {job.damage}; its next run writes that anew"
-    success = (
-        f"last succeeded {duration(job.now - job.last_success)} ago" if job.last_success else "has never succeeded"
-    )
-    start = f"last began on {job.host} {duration(job.now - job.started)} ago: {result_of(job)}" if job.started else ""
-    said = f"its job {success}, and {start or 'has never started'}"
-    if not job.is_overdue:
-        return said
-    return f"{said}. It should succeed every {duration(job.expect_every or 0)}; if it is retired, use `reaper clear`"
-
-
-def job_as_json(job: JobRecord) -> dict[str, object]:
-    """With every key of a lock's object, so that a program can read both alike."""
-    said = {"path": job.path, "action": "job", "reason": "overdue" if job.is_overdue else "on-time", "host": job.host}
-    keys = ("started", "outcome", "exit_status", "duration", "last_success", "expect_every")
-    unknown = dict.fromkeys(("format", "pid", "age"))
-    return {**said, **unknown, "message": printable(how_it_goes(job)), **{key: getattr(job, key) for key in keys}}

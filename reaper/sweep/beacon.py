@@ -15,8 +15,8 @@ from reaper.journal import Event
 from reaper.linux import machine, snapshots
 from reaper.model import Rule
 from reaper.state import writing
-from reaper.status.summary import Host
-from reaper.sweep.reap_log import Reaping
+from reaper.status.watch_status import HostStatus
+from reaper.sweep.reap_log import ReapLog
 from reaper.text import duration
 from reaper.version import VERSION
 from reaper.watches.visit import Visit
@@ -40,7 +40,8 @@ def touch(visit: Visit) -> float:
     """Returns the file server's time."""
     by_name = {beacon.name: beacon for beacon in visit.hosts.beacons}
     name, spare = own_beacon_names()
-    if (rival := by_name.get(name)) and rival.is_another_boot:
+    rival = by_name.get(name)
+    if rival and rival.is_another_boot:
         now = _touch(visit, spare, by_name.get(spare))
         if rival.is_live(now):
             return now
@@ -54,7 +55,8 @@ def touch(visit: Visit) -> float:
 
 
 def _touch(visit: Visit, name: str, known: Beacon | None) -> float:
-    root, rules = visit.root, digest_of(visit.watch.rules)
+    root = visit.root
+    rules = digest_of(visit.watch.rules)
     dry_run = all(rule.dry_run for rule in visit.watch.rules)
     is_current = known and (known.rules, known.version, known.only_observes) == (rules, VERSION, dry_run)
     if known and is_current and known.skew is not None:
@@ -64,46 +66,53 @@ def _touch(visit: Visit, name: str, known: Beacon | None) -> float:
                 now = os.fstat(pin.fd).st_mtime
                 if abs(now - time.time() - known.skew) <= _SKEW_TOLERANCE:
                     return now
-    if (info := root.lstat(name)) and stat.S_ISDIR(info.st_mode):
-        removing.set_aside(Reaping(root, (), time.time), root.fd, [name], "in place of our beacon")
+    info = root.lstat(name)
+    if info and stat.S_ISDIR(info.st_mode):
+        removing.set_aside(ReapLog(root, (), time.time), root.fd, [name], "in place of our beacon")
     skew = round(writing.server_time(root.fd) - time.time(), 1)
-    said = {"boot_id": machine.boot_id(), "rules": rules, "skew": skew, "reaper": VERSION, "dry_run": dry_run}
-    return writing.write(root, name, said)
+    content = {"boot_id": machine.boot_id(), "rules": rules, "skew": skew, "reaper": VERSION, "dry_run": dry_run}
+    return writing.write(root, name, content)
 
 
-def retire(visit: Visit, named: Collection[str]) -> None:
+def forget_silent_hosts(visit: Visit, named: Collection[str]) -> None:
     """Delete the beacons of hosts that have long been silent, and that no lock names."""
-    hosts, now = visit.hosts, visit.now
-    others = sorted((each for each in hosts.beacons if not hosts.is_ours(each)), key=lambda each: each.snapshot.mtime)
+    hosts = visit.hosts
+    others = [beacon for beacon in _oldest_first(visit) if not hosts.is_ours(beacon)]
     # Its jobs may outlive a host's reaper, so the last sign that other hosts write here stays.
-    for each in others if hosts.shared_without_beacons else others[:-1]:
-        silent = 0.0 if now is None else now - each.snapshot.mtime
-        if silent > RETIRED_AFTER and not resembles(each.host, named):
+    for beacon in others if hosts.shared_without_beacons else others[:-1]:
+        silent_for = 0.0 if visit.now is None else visit.now - beacon.snapshot.mtime
+        if silent_for > RETIRED_AFTER and not resembles(beacon.host, named):
             with suppress(OSError):
-                writing.delete(visit.root, each.name)
-                message = (
-                    f"{visit.root.path}: forgot the host {each.host}, which has been silent for {duration(silent)}"
-                )
-                journal.log(Event.RESOLVED, message, {"WATCH": visit.root.path})
+                writing.delete(visit.root, beacon.name)
+                message = f"forgot the host {beacon.host}, which has been silent for {duration(silent_for)}"
+                journal.log(Event.RESOLVED, f"{visit.root.path}: {message}", {"WATCH": visit.root.path})
 
 
-def hosts_of(visit: Visit, locks: Mapping[str, int]) -> list[Host]:
+def _oldest_first(visit: Visit) -> list[Beacon]:
+    return sorted(visit.hosts.beacons, key=lambda beacon: beacon.snapshot.mtime)
+
+
+def hosts_of(visit: Visit, locks: Mapping[str, int]) -> list[HostStatus]:
     """`locks` counts them by the host that they name."""
     if not visit.hosts.shared:
         return []
-    path, now = visit.watch.path, visit.clock()
-    found = {name: Host(path, name, locks=count) for name, count in locks.items()}
-    for each in sorted(visit.hosts.beacons, key=lambda each: each.snapshot.mtime):
-        silent_for, is_up = max(now - each.snapshot.mtime, 0), each.is_live(visit.now)
-        found[each.host] = Host(
-            path, each.host, each.version, silent_for, is_up, each.only_observes, locks.get(each.host, 0)
+    found = {name: HostStatus(visit.watch.path, name, locks=count) for name, count in locks.items()}
+    for beacon in _oldest_first(visit):
+        found[beacon.host] = HostStatus(
+            visit.watch.path,
+            beacon.host,
+            beacon.version,
+            silent_for=max(visit.clock() - beacon.snapshot.mtime, 0),
+            is_up=beacon.is_live(visit.now),
+            only_observes=beacon.only_observes,
+            locks=locks.get(beacon.host, 0),
         )
     return sorted(found.values())
 
 
 def delete(visit: Visit, host: str) -> bool:
-    """Returns whether that host had one."""
-    names = [each.name for each in visit.hosts.beacons if each.host == host]
+    """Return whether that host had one."""
+    names = [beacon.name for beacon in visit.hosts.beacons if beacon.host == host]
     for name in names:
         writing.delete(visit.root, name)
     return bool(names)

@@ -11,6 +11,7 @@ import threading
 import time
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 from reaper import hooks, journal
 from reaper.background import Call
@@ -18,25 +19,27 @@ from reaper.gate.removing import digest
 from reaper.journal import Event
 from reaper.linux import snapshots
 from reaper.linux.directory import Directory
-from reaper.model import Action, Judgement, Kind, Outcome, Reason, Snapshot
-from reaper.state import own_files, writing
+from reaper.model import Action, Judgement, Outcome, Reason
+from reaper.state import writing
 from reaper.state.hook_lock import HookLock
 from reaper.state.own_files import HOOK
-from reaper.status import wording
+from reaper.status import journal_fields, wording
+from reaper.status.inspection import before_reap_file
 
 _ABANDONED_AFTER = 600.0  # past the command's timeout: NFSv3 keeps a crashed host's flock until that host is back
 _MAX_HELD = 2 * hooks.MAX_RUNNING  # each takes descriptors, also while its lock waits to be judged again
 
 
-def _hook_file(directory: Directory, judgement: Judgement) -> Snapshot | None:
-    file = own_files.find(directory, HOOK.name_for(judgement.name), judgement.snapshot.uid)
-    return file if file and file.kind is Kind.FILE and file.links == 1 else None
+class _Result(NamedTuple):
+    lock: tuple[int, bytes] | None = None  # its inode and content
+    failure: str = ""
+    at: float = 0.0
 
 
 def _take_hook_lock(directory: Directory, judgement: Judgement, now: float) -> HookLock:
     name = HOOK.name_for(judgement.name)
     if directory.lstat(name):
-        file = _hook_file(directory, judgement)
+        file = before_reap_file(directory, judgement)
         is_abandoned = file is not None and now - file.mtime > judgement.rule.on_reap_timeout + _ABANDONED_AFTER
         is_planted = file is None and directory.lstat(name) is not None
         if is_abandoned or is_planted:
@@ -44,21 +47,17 @@ def _take_hook_lock(directory: Directory, judgement: Judgement, now: float) -> H
     return HookLock(directory, name)
 
 
-def is_under_way(directory: Directory, judgement: Judgement, now: float) -> bool:
-    file = _hook_file(directory, judgement)
-    return file is not None and now - file.mtime < judgement.rule.on_reap_timeout + 1
-
-
-class Preparations:
+class BeforeReapHooks:
     """Of one watch. Whoever owns it rechecks the paths of `take_ready`, and then calls `release_the_finished`."""
 
     def __init__(self, retry_after: float, on_ready: Callable[[], None] = lambda: None) -> None:
-        self.retry_after, self._on_ready = retry_after, on_ready
+        self._on_ready = on_ready
+        self.retry_after = retry_after
         self._held: dict[str, HookLock] = {}
         self._running: set[str] = set()
         self._waiting: dict[str, None] = {}
         self._ready: list[str] = []
-        self._results: dict[str, tuple[object, str, float]] = {}  # which lock, how its command failed, and when
+        self._results: dict[str, _Result] = {}
         self.changed = threading.Event()
 
     @property
@@ -75,11 +74,13 @@ class Preparations:
 
     def objection(self, directory: Directory, judgement: Judgement, now: float) -> Outcome | None:
         """None if the lock may go."""
-        path, snapshot = directory.prefix + judgement.name, judgement.snapshot
-        not_yet, lock = Outcome(path, Action.KEPT, Reason.PREPARING, judgement), (snapshot.inode, snapshot.content)
+        path = directory.prefix + judgement.name
+        snapshot = judgement.snapshot
+        lock = snapshot.inode, snapshot.content
+        not_yet = Outcome(path, Action.KEPT, Reason.PREPARING, judgement)
         if path in self._running:
             return not_yet
-        earlier, failure, when = self._results.get(path, (None, "", 0.0))
+        earlier, failure, when = self._results.get(path, _Result())
         if earlier == lock and failure and time.monotonic() < when + self.retry_after:
             message = f"stale, but its before_reap command {judgement.rule.before_reap[0]} {failure}"
             return Outcome(path, Action.FAILED, Reason.ERROR, judgement, message)
@@ -99,10 +100,9 @@ class Preparations:
         # Another reaper may have removed it since we judged, and the next job may be running by now.
         if snapshots.take(directory.fd, judgement.name, directory.count_links) != snapshot:
             return not_yet._replace(reason=Reason.CHANGED)
-        fields = wording.fields(path, judgement, judgement.verdict.reason) | {"ID": digest(judgement.name, snapshot)}
-        entry = journal.entry(
-            Event.REAPED, f"about to reap {path}: {wording.why_reaped(judgement, judgement.verdict.reason)}", fields
-        )
+        reason = judgement.verdict.reason
+        fields = journal_fields.of_lock(path, judgement, reason) | {"ID": digest(judgement.name, snapshot)}
+        entry = journal.entry(Event.REAPED, f"about to reap {path}: {wording.why_reaped(judgement, reason)}", fields)
         entry["REAPER_EVENT"] = "before-reap"
         self._running.add(path)
         try:
@@ -112,10 +112,10 @@ class Preparations:
             raise
         return not_yet
 
-    def _run(self, path: str, lock: object, judgement: Judgement, entry: dict[str, str]) -> None:
+    def _run(self, path: str, lock: tuple[int, bytes], judgement: Judgement, entry: dict[str, str]) -> None:
         rule = judgement.rule
         failure = hooks.COMMANDS.run(rule.before_reap, rule.on_reap_timeout, entry, (self._held[path].fd,), self)
-        self._results[path] = lock, failure, time.monotonic()
+        self._results[path] = _Result(lock, failure, time.monotonic())
         self._ready.append(path)
         self._running.discard(path)
         self.changed.set()

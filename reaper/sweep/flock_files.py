@@ -18,27 +18,28 @@ from reaper.watches.visit import Visit
 
 
 def remember(visit: Visit, directory: Directory, judgement: Judgement, may_write: bool) -> None:
-    name, path = judgement.name, directory.prefix + judgement.name
-    history = visit.history.locks.get(path) if visit.history else None
-    if not (may_write or history) or not _is_worth_it(judgement):
+    name = judgement.name
+    tracked = visit.tracked.locks.get(directory.prefix + name) if visit.tracked else None
+    if not (may_write or tracked) or not _is_worth_it(judgement):
         return
     try:
         with snapshots.pin(directory.fd, name, directory.count_links) as pin:
             if pin.snapshot.inode != judgement.snapshot.inode or not _is_a_jobs(directory, judgement, pin.fd):
                 return
-            if history:
-                history.flock_file = True
+            if tracked:
+                tracked.is_flock_file = True
             if may_write:
                 _record(visit, directory, judgement, pin.fd)
-            if history and may_write:  # from now on the record tells
-                history.flock_file = False
+            if tracked and may_write:  # from now on the record tells
+                tracked.is_flock_file = False
     except OSError as error:
         if error.errno not in snapshots.VANISHED:
-            visit.problems.append(f"cannot record that jobs flock {name}: {wording.cause(error, directory)}")
+            visit.warnings.append(f"cannot record that jobs flock {name}: {wording.cause(error, directory)}")
 
 
 def _is_worth_it(judgement: Judgement) -> bool:
-    contents, rule = judgement.contents, judgement.rule
+    contents = judgement.contents
+    rule = judgement.rule
     if judgement.evidence.flock_file or contents.format == "flock":
         return False
     if contents.format:
@@ -48,7 +49,9 @@ def _is_worth_it(judgement: Judgement) -> bool:
 
 
 def _record(visit: Visit, directory: Directory, judgement: Judgement, fd: int) -> None:
-    name, contents, rule = judgement.name, judgement.contents, judgement.rule
+    name = judgement.name
+    contents = judgement.contents
+    rule = judgement.rule
     if contents.format and (contents.by_creator or wants_creator(contents, rule)):
         writing.write_creator(directory, name, fd, {"kernel_locked": True})
     writing.write(directory, FLOCK.name_for(name), {"lock": name, "host": machine.host_name()})
@@ -61,7 +64,8 @@ def _record(visit: Visit, directory: Directory, judgement: Judgement, fd: int) -
 
 def _is_a_jobs(directory: Directory, judgement: Judgement, fd: int) -> bool:
     """A reader, a user who may only read, or another reaper's test must not keep a lock for good."""
-    snapshot, seen = judgement.snapshot, judgement.evidence.kernel_lock
+    snapshot = judgement.snapshot
+    seen = judgement.evidence.kernel_lock
     held = seen if isinstance(seen, Held) else kernel_locks.Table().find(directory, snapshot)
     if held is None:  # the removal found it, so it may be held on another host
         return kernel_locks.is_held_exclusively(fd)

@@ -11,12 +11,12 @@ from reaper.linux.directory import Directory
 from reaper.model import Action, Evidence, Judgement, Outcome, Reason, Rule, Snapshot, State, go
 from reaper.state import records, writing
 from reaper.state.own_files import CLAIM, REAPS
-from reaper.status import wording
+from reaper.status import journal_fields, wording
 
 OnReap = Callable[[Rule, dict[str, str]], None]  # gets the journal entry
 
 
-class Reaping:
+class ReapLog:
     def __init__(
         self,
         directory: Directory,
@@ -26,8 +26,11 @@ class Reaping:
         user: str | None = None,
     ) -> None:
         """`user` is who asked for a removal by hand."""
-        self.directory, self.rules, self.now = directory, rules, now
-        self._on_reap, self._user = on_reap, user
+        self.directory = directory
+        self.rules = rules
+        self.now = now
+        self._on_reap = on_reap
+        self._user = user
         self._judged: dict[str, Judgement] = {}
         self._reaps: dict[str, Outcome] = {}
 
@@ -59,13 +62,14 @@ class Reaping:
     ) -> None:
         if reap_id in self._reaps:
             return
-        path, judgement = self.directory.prefix + name, self._judged.get(name)
+        path = self.directory.prefix + name
+        judgement = self._judged.get(name)
         ours = judgement and (judgement.snapshot.inode, judgement.verdict.reason) == (snapshot.inode, reason)
         if judgement is None or not ours:
             judgement = self._describe(name, reason, snapshot)
-        fields = wording.fields(path, judgement, reason)
+        fields = journal_fields.of_lock(path, judgement, reason)
         fields["ID"] = reap_id
-        fields["REMOVED"] = wording.everything_removed(name, snapshot, companions)
+        fields["REMOVED"] = journal_fields.everything_removed(name, snapshot, companions)
         message = f"reaped {path}: {wording.why_reaped(judgement, reason)}"
         if not ours:
             fields["RECOVERED"] = 1
@@ -84,7 +88,8 @@ class Reaping:
 
     def _count(self, judgement: Judgement, reason: Reason) -> None:
         """The claim keeps other reapers from writing that record meanwhile."""
-        name, limit = judgement.name, judgement.rule.max_reaps
+        name = judgement.name
+        limit = judgement.rule.max_reaps
         try:
             if limit and reason is not Reason.CLEARED:
                 most, window = limit
@@ -93,10 +98,9 @@ class Reaping:
             else:
                 writing.delete(self.directory, REAPS.name_for(name))
         except OSError as error:
-            path, why = self.directory.prefix + name, wording.cause(error, self.directory)
-            journal.log(
-                Event.PROBLEM, f"{path}: cannot update the count for max_reaps: {why}", {"LOCK": path}, echo=True
-            )
+            path = self.directory.prefix + name
+            message = f"{path}: cannot update the count for max_reaps: {wording.cause(error, self.directory)}"
+            journal.log(Event.PROBLEM, message, {"LOCK": path}, echo=True)
 
     def _describe(self, name: str, reason: Reason, snapshot: Snapshot) -> Judgement:
         """Only for the journal: another reaper judged this lock."""

@@ -1,44 +1,46 @@
-"""The one walk of a watch: find the locks, and take them to the gate in batches."""
+"""The one walk of a watch: find the locks, take them to the gate in batches, and yield the status of each."""
 
 from __future__ import annotations
 
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from enum import Enum
 from typing import TypeVar
 
 from reaper import formats
-from reaper.expected_runs import JobRecord, job_records, watched_jobs
-from reaper.formats.fields import is_named_as_a_lock
 from reaper.gate.nomination import Nomination
-from reaper.linux import processes, snapshots
+from reaper.linux import kernel_locks, snapshots
 from reaper.linux.directory import Directory
 from reaper.model import OWN_PREFIX, PAUSE, STOP, Action, Config, Judgement, Outcome, Reason, Watch
 from reaper.state import tidying, tokens, writing
 from reaper.state.job_notes_writer import Shelf
-from reaper.state.own_files import CLAIM, JOB, PAUSED
-from reaper.status import empty_files, time_limits, wording
-from reaper.status.summary import Summary
+from reaper.status import inspection, problems, wording
+from reaper.status.lock_status import LockStatus
+from reaper.status.next_steps import Context
+from reaper.status.problems import ProblemKind
+from reaper.status.watch_status import LockCounts, Removals, WatchStatus
 from reaper.sweep import beacon, flock_files
-from reaper.sweep.batch import Batch
-from reaper.sweep.before_reap import Preparations
-from reaper.sweep.nominating import Nominees, Order
-from reaper.sweep.quick_look import Glance, Locks
-from reaper.sweep.reap_log import OnReap, Reaping
-from reaper.watches.rules import Overlaps, Rules, is_anothers, rule_for, rules_below
-from reaper.watches.tracked_locks import WatchHistory
+from reaper.sweep.batch import BatchAtTheGate
+from reaper.sweep.before_reap import BeforeReapHooks
+from reaper.sweep.nominating import Nominations, Order
+from reaper.sweep.other_files import OtherFiles
+from reaper.sweep.quick_look import Locks, QuickLook
+from reaper.sweep.reap_log import OnReap, ReapLog
+from reaper.watches.rules import Overlaps, Rules, rule_for, rules_below
+from reaper.watches.tracked_locks import TrackedWatch
 from reaper.watches.visit import Visit
 
 BATCH = 128  # locks pinned at once, and so removed under one claim
 NETWORK_BATCH = 16  # each call is a round trip there, and other hosts wait for the claim
 OVERHEAD = 13  # descriptors that a sweep needs beside its pins
+_UNTIL_A_CLAIM_IS_ABANDONED = tokens.PATIENCE + 2
 
 ABSENT = (FileNotFoundError, NotADirectoryError)
 
-_S = TypeVar("_S", bound="Sweep")
-Batches = Iterator[list[Outcome]]
+_Self = TypeVar("_Self", bound="Sweep")
+Batches = Iterator[list[LockStatus]]
 
 
 class Access(Enum):
@@ -49,239 +51,246 @@ class Access(Enum):
 
 
 class Sweep:
-    orders: dict[str, Order] | None = None  # by path; with these, no other lock is looked at
-    user: str | None = None  # who gave them
-    wait = tokens.PATIENCE + 2  # for another reaper's claim: until it counts as abandoned
-    descriptors = 2**20  # that it may have open at once
-    on_enter: Callable[[Directory, Rules], None] | None = None
-    on_awaited: Callable[[list[str]], None] | None = None  # with it, live locks that are as before get no outcome
-
     def __init__(
         self,
         watch: Watch,
         config: Config,
         access: Access,
+        *,
         on_reap: OnReap | None = None,
-        history: WatchHistory | None = None,
-        hurried: bool = False,
-        preparations: Preparations | None = None,
+        on_enter: Callable[[Directory, Rules], None] | None = None,
+        before_reap: BeforeReapHooks | None = None,  # without them, no `before_reap` is run
+        orders: dict[str, Order] | None = None,  # by path; with these, no other lock is looked at
+        user: str | None = None,  # who gave them
+        tracked: TrackedWatch | None = None,  # what the daemon knows
+        lock_table: kernel_locks.Table | None = None,
+        skips_kernel_locks: bool = False,
+        only_counts_live_locks: bool = False,  # which is far quicker than a status for each
+        claim_wait: float = _UNTIL_A_CLAIM_IS_ABANDONED,
+        descriptors: int = 2**20,  # that it may have open at once
     ) -> None:
-        """Without `preparations`, no `before_reap` is run."""
-        self._preparations = preparations
-        self._remembers = access is not Access.READ and not config.dry_run
+        self._writes_job_notes = access is not Access.READ and not config.dry_run
         self._access = Access.READ if config.dry_run or access is Access.LEARN else access
         # A watch that is all dry runs writes its beacon, and nothing else.
         self._only_reads = self._access is Access.READ or all(rule.dry_run for rule in watch.rules)
+        self._context = Context(config.file)
         self._on_reap = on_reap
-        self.jobs: list[JobRecord] = []
-        self.stops: list[str] = []
-        self.unfinished: list[str] = []
-        self.paused_locks: list[str] = []
-        self._named_hosts: Counter[str] = Counter()
-        self.unmatched = 0
-        self.failed = False
+        self._on_enter = on_enter
+        self._before_reap = before_reap
+        self._orders = orders
+        self._user = user
+        self._claim_wait = claim_wait
+        self._descriptors = descriptors
+        self._locks_by_host: Counter[str] = Counter()
+        self._unmatched = 0
+        self._has_failed = False
         root = Directory.open(watch.path)
         try:
-            self.visit = Visit(root, watch, config, self._server_time, history, hurried)
-            self.glance = Glance(self.visit)
+            ask_the_server = None if self._access is Access.READ else self._server_time
+            self.visit = Visit(root, watch, config, ask_the_server, tracked, lock_table, skips_kernel_locks)
             self._overlaps = Overlaps(watch, config, root)
         except BaseException:
             root.close()
             raise
+        self._quick_look = QuickLook(self.visit, only_counts_live_locks)
+        self._other_files = OtherFiles(self.visit)
 
-    def __enter__(self: _S) -> _S:
+    def __enter__(self: _Self) -> _Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.visit.root.close()
 
     def _server_time(self, visit: Visit) -> float | None:
-        if self._access is Access.READ:
-            return visit.hosts.last_known_time()
         if self._access is Access.WATCH and visit.hosts.shared:
             try:
                 return beacon.touch(visit)
             except OSError as error:
-                visit.problems.append(f"cannot write this host's beacon: {wording.cause(error, visit.root)}")
-                self.failed = True
+                visit.warnings.append(f"cannot write this host's beacon: {wording.cause(error, visit.root)}")
+                self._has_failed = True
         try:
             return writing.server_time(visit.root.fd) if visit.root.network else time.time()
         except OSError as error:
-            visit.problems.append(f"cannot read the file server's clock, so nothing expires: {error.strerror}")
-            self.failed = True
+            visit.warnings.append(f"cannot read the file server's clock, so nothing expires: {error.strerror}")
+            self._has_failed = True
             return None
 
     def run(self, relative_paths: Iterable[str] | None = None) -> Batches:
-        """All of the watch, or only these paths."""
-        self.visit.problems += beacon.conflicts(self.visit, compare_rules=relative_paths is None)
+        """Sweep all of the watch, or only these paths."""
+        is_whole = relative_paths is None
+        self.visit.warnings += beacon.conflicts(self.visit, compare_rules=is_whole)
         yield from self._walk(self.visit.root, self.visit.watch.rules, relative_paths)
-        if relative_paths is None and self._access is Access.WATCH and not self._only_reads:
-            beacon.retire(self.visit, self._named_hosts)
+        if is_whole and self._access is Access.WATCH and not self._only_reads:
+            beacon.forget_silent_hosts(self.visit, self._locks_by_host)
         self.visit.end()
 
-    def conclude(self, summary: Summary) -> Summary:
-        """After a run through all of the watch."""
-        jobs = {job.path: job for job in (*watched_jobs.of(self.visit.watch), *self.jobs) if job.expect_every}
-        summary.jobs = [*jobs.values(), *(job for job in self.jobs if job.path not in jobs)]
-        summary.problems, summary.paused = self.visit.problems, self.visit.paused
-        summary.stops, summary.paused_locks, summary.unfinished = self.stops, self.paused_locks, self.unfinished
-        summary.hosts = beacon.hosts_of(self.visit, self._named_hosts)
-        summary.unmatched, summary.failed, summary.finished = self.unmatched, self.failed, time.time()
-        if self.glance.live_locks:
-            summary.states[Reason.OWNER_ALIVE] += self.glance.live_locks
-            summary.oldest = max(summary.oldest, self.glance.oldest)
-        return summary
+    def watch_status(self, removals: Removals, locks: LockCounts) -> WatchStatus:
+        """For after a run through all of the watch, with the counts of what it has yielded."""
+        path = self.visit.watch.path
+        hosts = beacon.hosts_of(self.visit, self._locks_by_host)
+        found = [problems.setup(path, warning) for warning in self.visit.warnings]
+        found += self._other_files.problems
+        if self.visit.is_paused:
+            found.append(problems.of_watch(ProblemKind.PAUSED_WATCH, path, path))
+        for host in hosts:
+            if host.is_silent_with_locks:
+                found.append(problems.of_watch(ProblemKind.SILENT_HOST, path, host.name))
+        locks.add_live(self._quick_look.live_locks, self._quick_look.oldest)
+        return WatchStatus(
+            path,
+            removals,
+            locks,
+            problems=found,
+            jobs=self._other_files.jobs,
+            hosts=hosts,
+            unmatched=self._unmatched,
+            has_failed=self._has_failed,
+            swept_at=time.time(),
+        )
 
-    def tidy(self, directory: Directory, rules: Rules) -> list[Outcome]:
+    def tidy(self, directory: Directory, rules: Rules) -> list[LockStatus]:
+        """Finish the removals of crashed reapers, and delete own files that are of no more use."""
         if self._only_reads:
             return []
-        own = (
-            [name for name in directory.listing if name.startswith(OWN_PREFIX)] if directory.may_have_own_files else []
-        )
-        finished = Reaping(directory, rules, self.visit.clock, self._on_reap).finish_for_others(own)
-        tidying.tidy(directory, [*own, PAUSE], self.visit.clock())
-        return finished
+        own_names = []
+        if directory.may_have_own_files:
+            own_names = [name for name in directory.listing if name.startswith(OWN_PREFIX)]
+        finished = ReapLog(directory, rules, self.visit.clock, self._on_reap).finish_for_others(own_names)
+        tidying.tidy(directory, [*own_names, PAUSE], self.visit.clock())
+        return [LockStatus(outcome, self._context) for outcome in finished]
 
     def _walk(self, directory: Directory, rules: Rules, paths: Iterable[str] | None) -> Batches:
-        below: dict[str, list[str]] = {}
         rules = self._overlaps.rules_in(directory, rules)
-        if paths is None and self.on_enter:
-            self.on_enter(directory, rules)
-        if paths is None or not self.visit.history:
-            self.visit.note_pauses(directory)
         if paths is None:
-            yield self.tidy(directory, rules)
-            self._note_other_files(directory, rules)
-            names = sorted(
-                name for name in directory.listing if not name.startswith(OWN_PREFIX) and name not in (PAUSE, STOP)
-            )
-        else:
-            names = []
-            for path in paths:
-                head, slash, rest = path.partition("/")
-                (below.setdefault(head, []) if slash else names).append(rest or head)
-        locks, others = [], []
-        for name in names:
-            if rule := rule_for(rules, name):
-                locks.append((name, rule))
+            yield from self._walk_all_of(directory, rules)
+            return
+        if not self.visit.tracked:
+            self.visit.note_pauses(directory)
+        names = []
+        paths_below: dict[str, list[str]] = {}
+        for path in paths:
+            head, slash, rest = path.partition("/")
+            if slash:
+                paths_below.setdefault(head, []).append(rest)
             else:
-                others.append(name)
-        tidies_the_shelf = paths is None and self._access is Access.WATCH
-        outdated = Shelf(directory).outdated() if tidies_the_shelf else []
-        size = max(min(NETWORK_BATCH if directory.network else BATCH, self.descriptors - OVERHEAD - directory.depth), 1)
-        for start in range(0, len(locks), size):
-            with closing(Shelf(directory)) as shelf:
-                outcomes = self._batch(
-                    directory, rules, locks[start : start + size], shelf if self._remembers else None
-                )
-            yield outcomes
-        if tidies_the_shelf:
-            Shelf(directory).drop(outdated)
-        self.unmatched += len(others)
-        for name in others:
-            if not directory.lists_as_file(name):
-                yield from self._descend(directory, rules, name, None)
-        for name, rests in below.items():
+                names.append(head)
+        locks, others = _split_by_rule(names, rules)
+        yield from self._in_batches(directory, rules, locks)
+        yield from self._descend_into_all(directory, rules, others)
+        for name, rests in paths_below.items():
             yield from self._descend(directory, rules, name, rests)
 
-    def _note_other_files(self, directory: Directory, rules: Rules) -> None:
-        listing = directory.listing
-        if not directory.parent and "pid" in listing and is_named_as_a_lock(directory.path.rpartition("/")[2]):
-            self.visit.problems.append("it looks like a lock itself; watch its parent, with its name in `match`")
-        if STOP in listing and not is_anothers(rules, STOP):
-            self.stops.append(directory.prefix + STOP)
-        if not directory.may_have_own_files:
-            return
-        claim = directory.lstat(CLAIM.prefix) if CLAIM.prefix in listing else None
-        if claim and self.visit.clock() - claim.st_mtime > tokens.PATIENCE:
-            self.unfinished.append(directory.prefix + CLAIM.prefix)
-        for name in sorted(name for name in listing if name.startswith((JOB.prefix, PAUSED.prefix))):
-            if name.startswith(PAUSED.prefix):
-                lock = PAUSED.subject_of(name)
-                if not is_anothers(rules, lock) and self.visit.note_pause(directory, name):
-                    self.paused_locks.append(directory.prefix + lock)
-            elif not is_anothers(rules, lock := JOB.subject_of(name)):
-                self.jobs += filter(None, [job_records.read(directory, lock, self.visit.clock(), None)])
+    def _walk_all_of(self, directory: Directory, rules: Rules) -> Batches:
+        if self._on_enter:
+            self._on_enter(directory, rules)
+        self.visit.note_pauses(directory)
+        yield self.tidy(directory, rules)
+        self._other_files.look_in(directory, rules)
+        names = (name for name in directory.listing if not name.startswith(OWN_PREFIX) and name not in (PAUSE, STOP))
+        locks, others = _split_by_rule(sorted(names), rules)
+        tidies_the_notes = self._access is Access.WATCH
+        outdated_notes = Shelf(directory).outdated() if tidies_the_notes else []
+        yield from self._in_batches(directory, rules, locks)
+        if tidies_the_notes:
+            Shelf(directory).drop(outdated_notes)
+        yield from self._descend_into_all(directory, rules, others)
+
+    def _descend_into_all(self, directory: Directory, rules: Rules, names: Sequence[str]) -> Batches:
+        self._unmatched += len(names)
+        for name in names:
+            if not directory.lists_as_file(name):
+                yield from self._descend(directory, rules, name, None)
 
     def _descend(self, directory: Directory, rules: Rules, name: str, paths: list[str] | None) -> Batches:
         rules = rules_below(rules, directory.depth, name)
         if not rules or formats.protection(directory.real, name):
             return
         try:
-            if child := directory.child(name):
-                self.unmatched -= paths is None
-                with child:
-                    yield from self._walk(child, rules, paths)
+            child = directory.child(name)
+            if child is None:
+                return
+            if paths is None:
+                self._unmatched -= 1
+            with child:
+                yield from self._walk(child, rules, paths)
         except OSError as error:
             if error.errno not in snapshots.VANISHED:
-                yield [wording.unreadable(directory, name, error)]
+                yield [LockStatus(wording.unreadable(directory, name, error), self._context)]
 
-    def _batch(self, directory: Directory, rules: Rules, locks: Locks, shelf: Shelf | None) -> list[Outcome]:
-        nominees = Nominees(self.visit, directory)
-        if self.orders is not None:
-            nominees.add_ordered(locks, self.orders)
-        elif self.visit.history:
-            nominees.add_with_their_histories(locks, self.glance if self.on_awaited else None)
-            if self.on_awaited:
-                self.on_awaited(nominees.awaited)
+    def _in_batches(self, directory: Directory, rules: Rules, locks: Locks) -> Batches:
+        largest = NETWORK_BATCH if directory.network else BATCH
+        size = max(min(largest, self._descriptors - OVERHEAD - directory.depth), 1)
+        for start in range(0, len(locks), size):
+            with closing(Shelf(directory)) as notes:
+                batch = locks[start : start + size]
+                outcomes = self._to_the_gate(directory, rules, batch, notes if self._writes_job_notes else None)
+            wants_start = self._access is Access.READ and not self.visit.tracked
+            may_store = self._access is Access.WATCH
+            yield inspection.statuses_of(directory, outcomes, self._context, wants_start, may_store)
+
+    def _to_the_gate(self, directory: Directory, rules: Rules, locks: Locks, notes: Shelf | None) -> list[Outcome]:
+        nominations = Nominations(self.visit, directory)
+        if self._orders is not None:
+            nominations.add_ordered(locks, self._orders)
+        elif self.visit.tracked:
+            nominations.add_tracked(locks, self.visit.tracked, self._quick_look)
         else:
-            nominees.add_at_a_glance(locks, self.glance, shelf)
-        reaping = Reaping(directory, rules, self.visit.clock, self._on_reap, self.user)
-        outcomes = Batch(self.visit, nominees, reaping, self._preparations).run(self._may_remove, self.wait)
-        outcomes = empty_files.with_their_past(directory, outcomes, may_write=self._access is Access.WATCH)
-        self.glance.note_reaps(len(reaping.reaps), len(locks))
+            nominations.add_untracked(locks, self._quick_look, notes)
+        log = ReapLog(directory, rules, self.visit.clock, self._on_reap, self._user)
+        batch = BatchAtTheGate(self.visit, nominations, log, self._before_reap)
+        outcomes = batch.run(self._may_remove, self._claim_wait)
+        self._quick_look.note_reaps(len(log.reaps), len(locks))
         for outcome in outcomes:
             if outcome.judgement and outcome.action is not Action.REAPED:
-                self._note(directory, outcome.reason, outcome.judgement)
-                if shelf:
-                    shelf.note(outcome.judgement)
-        if self._access is Access.READ and not self.visit.history:
-            return [outcome._replace(since=_taken_at(directory, outcome.judgement)) for outcome in outcomes]
+                self._note_kept(directory, outcome.reason, outcome.judgement)
+                if notes:
+                    notes.note(outcome.judgement)
         return outcomes
 
     def _may_remove(self, nomination: Nomination) -> bool:
         if self._access is Access.READ:
             return False
-        return self.orders is not None or not nomination.rule.dry_run
+        return self._orders is not None or not nomination.rule.dry_run
 
-    def _note(self, directory: Directory, reason: Reason, judgement: Judgement) -> None:
+    def _note_kept(self, directory: Directory, reason: Reason, judgement: Judgement) -> None:
         if reason is Reason.CLAIM_BUSY:
-            self.wait = 0  # once is enough
+            self._claim_wait = 0  # once is enough
         elif reason is Reason.HELD:
             may_write = self._access is not Access.READ and not judgement.rule.dry_run
             flock_files.remember(self.visit, directory, judgement, may_write)
-        if (contents := judgement.contents).host:
-            self._named_hosts[contents.host.lower()] += contents.ttl is None
+        contents = judgement.contents
+        if contents.host:
+            self._locks_by_host[contents.host.lower()] += contents.ttl is None
 
 
-def _taken_at(directory: Directory, judgement: Judgement | None) -> float | None:
-    """A heartbeat moves a lock's other times. Its birth stays, but may be that of an earlier owner's lock."""
-    held_for = time_limits.blocking(judgement) if judgement else None
-    if judgement is None or held_for is None:
-        return None
-    evidence = judgement.evidence
-    now, pid = (evidence.life or 0) + (evidence.age or 0), evidence.owner.live_pid
-    if pid and pid == judgement.contents.pid and (born := snapshots.birth_of(directory.fd, judgement.name)):
-        held_for = max(held_for, min(now - born, processes.age_of(pid) or 0))
-    return now - held_for
+def _split_by_rule(names: Iterable[str], rules: Rules) -> tuple[Locks, list[str]]:
+    """Return the names that are locks, each with its rule, and the other names."""
+    locks = []
+    others = []
+    for name in names:
+        if rule := rule_for(rules, name):
+            locks.append((name, rule))
+        else:
+            others.append(name)
+    return locks, others
 
 
-def to_the_end(begin: Callable[[], Sweep], preparations: Preparations, first: Batches) -> Batches:
+def until_the_hooks_have_ended(begin: Callable[[], Sweep], hooks: BeforeReapHooks, first: Batches) -> Batches:
     """For a command that must wait for its `before_reap` commands. Empty batches show that it is still at work."""
     batches = first
-    with closing(preparations):
+    with closing(hooks):
         while True:
-            for outcomes in batches:
-                yield [outcome for outcome in outcomes if not preparations.is_ours(outcome.path)]
-            preparations.release_the_finished()
-            if not preparations.is_busy:
+            for locks in batches:
+                yield [lock for lock in locks if not hooks.is_ours(lock.path)]
+            hooks.release_the_finished()
+            if not hooks.is_busy:
                 return
-            while not (paths := preparations.take_ready()):
-                preparations.changed.wait(0.1)
+            while not (paths := hooks.take_ready()):
+                hooks.changed.wait(0.1)
                 yield []
-            batches = _again(begin, paths)
+            batches = _sweep_again(begin, paths)
 
 
-def _again(begin: Callable[[], Sweep], paths: list[str]) -> Batches:
+def _sweep_again(begin: Callable[[], Sweep], paths: list[str]) -> Batches:
     with begin() as sweep:
         yield from sweep.run([path.removeprefix(sweep.visit.root.prefix) for path in paths])

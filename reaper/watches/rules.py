@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -22,8 +22,8 @@ from reaper.text import pattern_for
 from reaper.watches import real_paths
 
 Rules = tuple[Rule, ...]
-_one_at_a_time = shared_lock()
-os.register_at_fork(before=_one_at_a_time.acquire, after_in_parent=_one_at_a_time.release)
+_layout_lock = shared_lock()
+os.register_at_fork(before=_layout_lock.acquire, after_in_parent=_layout_lock.release)
 
 
 def rule_for(rules: Sequence[Rule], name: str) -> Rule | None:
@@ -58,7 +58,7 @@ def origins(config: Config, near: str = "/") -> dict[str, Origin]:
 def _layout(config: Config, near: str) -> _Layout:
     """All sweeps of the same second share the answer. `near` is the real path of the directory in question."""
     paths = tuple(watch.path for watch in config.watches)
-    with _one_at_a_time:
+    with _layout_lock:
         layout = _layout_at(paths, int(time.monotonic()))
     # The caller depends on its own mounts anyway, so it waits for them however slow they are.
     late = [lookup for lookup in layout.late if lookup.needs_only_the_mounts_of(near)]
@@ -66,7 +66,7 @@ def _layout(config: Config, near: str) -> _Layout:
         return layout
     for lookup in late:
         lookup.run()
-    with _one_at_a_time:
+    with _layout_lock:
         _layout_at.cache_clear()
         return _layout_at(paths, int(time.monotonic()))
 
@@ -77,7 +77,8 @@ def _layout_at(paths: tuple[str, ...], second: int) -> _Layout:
     real, late = real_paths.resolve(paths, table)
     layout = _Layout({}, {}, {}, late)
     for number, path in enumerate(paths):
-        device, inside = layout.origins[path] = mounts.origin(real[path], table)
+        device, inside = mounts.origin(real[path], table)
+        layout.origins[path] = device, inside
         layout.rooted.setdefault((device, inside), []).append(number)
         parent, _, name = inside.rpartition("/")
         layout.roots_in.setdefault((device, parent or "/"), []).append(name)
@@ -88,7 +89,9 @@ class Overlaps:
     """The other watches, as one watch meets them."""
 
     def __init__(self, watch: Watch, config: Config, root: Directory) -> None:
-        self._watch, self._watches, self._root = watch, config.watches, root
+        self._watch = watch
+        self._watches = config.watches
+        self._root = root
         self._layout = _layout(config, root.real) if len(config.watches) > 1 else None
 
     def rules_in(self, directory: Directory, rules: Rules) -> Rules:
@@ -98,7 +101,8 @@ class Overlaps:
         for other in map(self._watches.__getitem__, self._layout.rooted.get(directory.origin, ())):
             if other.path != self._watch.path:
                 above = directory.depth - 1
-                taken += [Rule(r.match + r.exclude, depth=r.depth + above, is_anothers=True) for r in other.rules]
+                for rule in other.rules:
+                    taken.append(Rule(rule.match + rule.exclude, depth=rule.depth + above, is_anothers=True))
             elif directory is self._root:
                 break  # the rest are its equals, and come later
         # A watched directory is never a lock, whatever its name.
@@ -109,45 +113,77 @@ class Overlaps:
 
 
 class Located(NamedTuple):
-    """How to sweep one lock."""
+    """A lock's watch and rule. One that no rule covers gets a watch of its own, on its directory."""
 
     config: Config
     watch: Watch
-    relative: str
-    uncovered: str = ""  # why no rule applies, if none does
+    rule: Rule
+    parents: tuple[str, ...]  # the directories between the watch and the lock
+    name: str
+    why_unwatched: str = ""
+
+    @property
+    def relative(self) -> str:
+        return "/".join([*self.parents, self.name])
+
+    @property
+    def path(self) -> str:
+        return os.path.join(self.watch.path, self.relative)
 
 
 def locate(config: Config, directory: str, name: str, default: Rule) -> Located:
-    uncovered, excluded = "", default.excludes(name)
-    real = os.path.realpath(directory) if config.watches else directory
-    roots = origins(config, near=real) if config.watches else {}
-    device, inside = mounts.origin(real, mounts.table().values()) if roots else (0, "")
+    why_unwatched = ""
+    is_excluded = default.excludes(name)
+    for watch, root, parents in _watches_above(config, directory):
+        rule = _rule_in(watch, root, parents, name)
+        if isinstance(rule, Rule):
+            return Located(config, watch, rule, parents, name)
+        parts = (*parents, name)
+        is_excluded = any(other.excludes(part) for other in watch.rules for part in parts[: other.depth])
+        if is_excluded or not why_unwatched:
+            why_unwatched = rule
+        if is_excluded:
+            break
+    if not why_unwatched:
+        why_unwatched = "no watch covers its directory" if config.file or config.watches else "there is no config"
+    rule = default._replace(match=(pattern_for(name),), exclude=(), is_excluded=is_excluded)
+    return Located(config._replace(watches=()), Watch(directory, (rule,)), rule, (), name, why_unwatched)
+
+
+def _watches_above(config: Config, directory: str) -> Iterator[tuple[Watch, str, tuple[str, ...]]]:
+    """Yield each, the innermost first, with its path within its file system and the directories on the way down."""
+    if not config.watches:
+        return
+    real = os.path.realpath(directory)
+    roots = origins(config, near=real)
+    device, inside = mounts.origin(real, mounts.table().values())
     for watch in sorted(config.watches, key=lambda watch: -len(roots[watch.path][1])):
-        if roots[watch.path][0] == device and mounts.is_within(inside, root := roots[watch.path][1]):
-            parts = [*filter(None, inside.removeprefix(root).split("/")), name]
-            why = _why_uncovered(watch, root, parts[:-1], name)
-            if not why:
-                return Located(config, watch, "/".join(parts))
-            excluded = any(rule.excludes(part) for rule in watch.rules for part in parts[: rule.depth])
-            uncovered = why if excluded else uncovered or why
-            if excluded:
-                break
-    uncovered = uncovered or ("no watch covers its directory" if config.file or roots else "there is no config")
-    rule = default._replace(match=(pattern_for(name),), exclude=(), is_excluded=excluded)
-    return Located(config._replace(watches=()), Watch(directory, (rule,)), name, uncovered)
+        root_device, root = roots[watch.path]
+        if root_device == device and mounts.is_within(inside, root):
+            yield watch, root, _parts_below(root, inside)
+
+
+def _parts_below(root: str, path: str) -> tuple[str, ...]:
+    return tuple(filter(None, path.removeprefix(root).split("/")))
+
+
+def is_a_watch(config: Config, path: str) -> bool:
+    return mounts.origin(os.path.realpath(path), mounts.table().values()) in origins(config).values()
 
 
 def reaching(config: Config, directories: Sequence[str]) -> tuple[dict[str, list[str]], list[str]]:
-    """The parts of each watch that lie in these directories, and those directories that no watch covers."""
+    """Return the parts of each watch that lie in these directories, and those directories that no watch covers."""
     parts: dict[str, list[str]] = {}
-    unwatched, table, roots = [], mounts.table().values(), origins(config)
+    unwatched = []
+    table = mounts.table().values()
+    roots = origins(config)
     real, _ = real_paths.resolve(directories, table)
     for directory in directories:
         device, inside = mounts.origin(real[directory], table)
         is_covered = False
         for watch in config.watches:
             root_device, root = roots[watch.path]
-            below = [*filter(None, inside.removeprefix(root).split("/"))]
+            below = _parts_below(root, inside)
             if root_device == device and mounts.is_within(inside, root):
                 if any(rule.depth > len(below) for rule in watch.rules) or rule_for(watch.rules, below[0]):
                     parts.setdefault(watch.path, []).append(os.path.join(watch.path, *below))
@@ -159,14 +195,15 @@ def reaching(config: Config, directories: Sequence[str]) -> tuple[dict[str, list
     return parts, unwatched
 
 
-def _why_uncovered(watch: Watch, root: str, parents: list[str], name: str) -> str:
+def _rule_in(watch: Watch, root: str, parents: Sequence[str], name: str) -> Rule | str:
+    """Return the watch's rule for that lock, or why it has none."""
     rules = watch.rules
     for depth, parent in enumerate(parents, 1):
         if rule_for(rules, parent) or formats.protection(os.path.join(root, *parents[: depth - 1]), parent):
             return f"it lies inside {parent}, which is itself a lock or protected"
         rules = rules_below(rules, depth, parent)
-    if rule_for(rules, name):
-        return ""
+    if rule := rule_for(rules, name):
+        return rule
     if not rules:
         return f"the watch on {watch.path} does not reach it: it needs `depth: {len(parents) + 1}`, and no exclude"
     if any(rule.excludes(name) for rule in rules):

@@ -1,4 +1,4 @@
-"""What the daemon remembers from one visit to the next, and tells the gate with its grounds. Times are monotonic."""
+"""All that the daemon knows of a lock over time, in one record. The gate gets it with the grounds. Times are monotonic."""
 
 from __future__ import annotations
 
@@ -16,91 +16,116 @@ if TYPE_CHECKING:
 OUTAGE = 2.0  # a stall or a clock step longer than this may have kept owners from showing life
 
 
-class Awaited(NamedTuple):
-    """A lock whose live owner the daemon has a pidfd for. A sweep need not open it again until something differs."""
+class Unchanged(NamedTuple):
+    """While a lock with a live owner is still like this, a sweep need not open it again."""
 
     rule: Rule
     inode: int
     ctime_ns: int
-    life: float  # its last sign of life
-    patience: float  # at this age a ttl or a warning draws near
+    last_sign_of_life: float
+    up_to_age: float  # then a ttl or a warning draws near
 
 
-class History:
-    """Of one lock."""
-
+class TrackedLock:
     __slots__ = (
-        "awaited", "family", "flock_file", "job", "life_at_exit", "outlives_its_owner", "owner", "owner_since",
-        "polled_since", "seen_alive", "since", "state", "ticks",
+        "awaited_pid", "due", "family", "fingerprint", "is_flock_file", "is_in_this_sweep", "job", "life_at_exit",
+        "outlives_its_owner", "owner", "owner_since", "owner_ticks", "path", "polled_process", "rechecked_since",
+        "unchanged", "unchanged_since", "was_seen_alive",
     )  # fmt: skip
 
-    def __init__(self, flock_file: bool = False) -> None:
-        self.state: int | None = None
-        self.since = 0.0
-        self.ticks: int | None = None  # of the owner that was seen alive while the lock was in this state
-        self.awaited: Awaited | None = None
-        self.owner: tuple[int, int | None] | None = None
+    def __init__(self, path: str, is_flock_file: bool = False) -> None:
+        self.path = path
+        self.is_in_this_sweep = True
+        self.is_flock_file = is_flock_file  # only where no record of that could be written
+        # The file
+        self.fingerprint: int | None = None
+        self.unchanged_since = 0.0
+        self.unchanged: Unchanged | None = None
+        # Its owner
+        self.owner: tuple[int, int | None] | None = None  # the lock's inode, and the PID in it
         self.owner_since = 0.0
+        self.owner_ticks: int | None = None  # if it was seen alive since the lock last changed
         self.job: Job | None = None
         self.family: Family | None = None
-        self.polled_since: float | None = None
-        self.seen_alive = False
+        self.was_seen_alive = False
         self.life_at_exit: float | None = None
         self.outlives_its_owner = False  # it was kept although the process that it names has gone
-        self.flock_file = flock_file  # only where no record of that could be written
+        # When to look again
+        self.awaited_pid: int | None = None  # the daemon has a pidfd for it
+        self.polled_process: tuple[int, int | None] | None = None  # or else its PID and start ticks
+        self.due: float | None = None
+        self.rechecked_since: float | None = None  # for a change that no event will tell of
 
-    def note_lock(self, snapshot: Snapshot, pid: int | None) -> bool:
-        """Returns whether it is new or has changed."""
-        self.awaited, state = None, hash((snapshot, pid))
-        if state == self.state:
+    def note_file(self, snapshot: Snapshot, pid: int | None) -> bool:
+        """Return whether it is new or has changed."""
+        self.unchanged = None
+        fingerprint = hash((snapshot, pid))
+        if fingerprint == self.fingerprint:
             return False
-        self.state, self.since = state, time.monotonic()
-        self.ticks = self.polled_since = None
+        self.fingerprint = fingerprint
+        self.unchanged_since = time.monotonic()
+        self.owner_ticks = None
+        self.rechecked_since = None
         if (snapshot.inode, pid) != self.owner:
-            self.owner, self.owner_since = (snapshot.inode, pid), self.since
-            self.seen_alive = self.outlives_its_owner = False
-            self.life_at_exit = self.job = self.family = None
+            self._note_a_new_owner(snapshot.inode, pid)
         return True
+
+    def _note_a_new_owner(self, inode: int, pid: int | None) -> None:
+        self.owner = inode, pid
+        self.owner_since = self.unchanged_since
+        self.was_seen_alive = False
+        self.outlives_its_owner = False
+        self.life_at_exit = None
+        self.job = None
+        self.family = None
 
     def grounds(self, now: float, since_outage: float) -> tuple[Grounds, ...]:
         return (
-            JobIsDead(job=self.job, start_ticks=self.ticks, life_at_exit=self.life_at_exit, family=self.family),
+            JobIsDead(job=self.job, start_ticks=self.owner_ticks, life_at_exit=self.life_at_exit, family=self.family),
             PredatesBoot(),
-            TtlIsOver(unchanged_for=max(now - self.since, 0.0), since_outage=since_outage),
+            TtlIsOver(unchanged_for=max(now - self.unchanged_since, 0.0), since_outage=since_outage),
         )
 
-    def note_kept(self, judgement: Judgement, is_sole: Callable[[Contents], bool]) -> None:
-        """`is_sole` tells whether no other process that we can imagine has the owner's PID."""
+    def note_kept(self, judgement: Judgement, is_unique: Callable[[Contents], bool]) -> None:
+        """`is_unique` tells whether no process in a container has the owner's PID too."""
         owner = judgement.evidence.owner
         if owner.state is State.GONE or owner.reason is Reason.IN_USE:
-            if self.seen_alive and self.life_at_exit is None:
+            if self.was_seen_alive and self.life_at_exit is None:
                 self.life_at_exit = judgement.evidence.life
         elif owner.state is State.ALIVE:
-            self.seen_alive, self.life_at_exit = True, None
+            self.was_seen_alive = True
+            self.life_at_exit = None
         if owner.job:
             self.job = self.job or owner.job
-            if self.ticks is None and owner.job.pid == judgement.contents.pid and is_sole(judgement.contents):
-                self.ticks = owner.job.start_ticks
+            if self.owner_ticks is None and owner.job.pid == judgement.contents.pid and is_unique(judgement.contents):
+                self.owner_ticks = owner.job.start_ticks
 
 
-class WatchHistory:
+class TrackedWatch:
     def __init__(self, new_family: Callable[[], Family] | None = None) -> None:
         self.new_family = new_family  # where the daemon has the kernel's process events
-        self.locks: dict[str, History] = {}
+        self.locks: dict[str, TrackedLock] = {}
         self.beacon_names: Sequence[str] | None = None  # spares a recheck the listing
         self._outage_ended = -inf
-        self._offset: float | None = None
-        self._in_outage = False
+        self._clock_offset: float | None = None
+        self._is_in_an_outage = False
+
+    def track(self, path: str) -> TrackedLock:
+        if path not in self.locks:
+            self.locks[path] = TrackedLock(path)
+        return self.locks[path]
 
     def note_outage(self) -> None:
-        self._in_outage = True
+        self._is_in_an_outage = True
 
     def since_outage(self, now: float | None, began: float) -> float:
         """For a visit that began when the watch's clock said `now`."""
         # Against the monotonic clock, both a step and a suspend show as a jump.
         offset = None if now is None else now - began
-        jumped = offset is not None and self._offset is not None and abs(offset - self._offset) > OUTAGE
-        if self._in_outage or jumped:
+        earlier = self._clock_offset
+        has_jumped = offset is not None and earlier is not None and abs(offset - earlier) > OUTAGE
+        if self._is_in_an_outage or has_jumped:
             self._outage_ended = time.monotonic()
-        self._offset, self._in_outage = offset, offset is None
+        self._clock_offset = offset
+        self._is_in_an_outage = offset is None
         return max(began - self._outage_ended, 0.0)

@@ -1,4 +1,4 @@
-"""One visit to a watch: it reads the clock and the other hosts' beacons, and notes what is worth a warning."""
+"""One visit to a watch: it reads the clock and the other hosts' beacons, and notes the pauses that it meets."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from reaper.model import PAUSE, Config, Watch
 from reaper.state import own_files
 from reaper.state.own_files import EVERY_LOCK
 from reaper.text import shell_word
-from reaper.watches.tracked_locks import OUTAGE, WatchHistory
+from reaper.watches.tracked_locks import OUTAGE, TrackedWatch
 
 _TIME_PER_ENTRY = 50e-6  # listing a large directory is no outage
 _SHARE_OF_TIME_WHILE_PAUSED = 0.02  # that sweeps may take
@@ -29,38 +29,52 @@ class Visit:
         root: Directory,
         watch: Watch,
         config: Config,
-        server_time: Callable[[Visit], float | None],
-        history: WatchHistory | None,
-        hurried: bool,
+        ask_the_server: Callable[[Visit], float | None] | None = None,
+        tracked: TrackedWatch | None = None,
+        lock_table: kernel_locks.Table | None = None,
+        skips_kernel_locks: bool = False,
     ) -> None:
-        """A `hurried` visit skips the kernel's slow table of locks. A removal tests for a kernel lock anyway."""
-        self.root, self.watch, self.history, self.hurried = root, watch, history, hurried
-        self.problems: list[str] = []
-        self.paused = False
-        self.is_paused_from_above = False
+        """`ask_the_server` returns the file server's time. That takes a write, so without it an estimate must do.
+
+        The kernel's table of locks is slow to read. A visit may skip it, since a removal tests for a kernel lock anyway.
+        """
+        self.tracked = tracked
+        self.skips_kernel_locks = skips_kernel_locks
+        self._lock_table = lock_table
+        self.root = root
+        self.watch = watch
+        self.warnings: list[str] = []
+        self.is_paused = False
+        self._is_paused_from_above = False
         self.next_resume = inf  # in seconds, when the first of the pauses that we have met ends
-        history, entered = history or WatchHistory(), root.opened_at
-        if history.beacon_names is None:
-            history.beacon_names = beacon_names(root)
+        tracked = tracked or TrackedWatch()
+        entered = root.opened_at
+        if tracked.beacon_names is None:
+            tracked.beacon_names = beacon_names(root)
             entered += len(root.listing) * _TIME_PER_ENTRY
-        self.hosts = Hosts(root, watch.rules, config.host_aliases, history.beacon_names)
+        self.hosts = Hosts(root, watch.rules, config.host_aliases, tracked.beacon_names)
         trusted = {beacon.name for beacon in self.hosts.beacons}
-        if ignored := [name for name in history.beacon_names if name not in trusted and root.lstat(name)]:
-            self.problems.append(f"{min(ignored)} is not a trusted beacon, so it counts only for its owner's locks")
+        if ignored := [name for name in tracked.beacon_names if name not in trusted and root.lstat(name)]:
+            self.warnings.append(f"{min(ignored)} is not a trusted beacon, so it counts only for its owner's locks")
         self.began = time.monotonic()
-        self.now = server_time(self) if self.hosts.shared or root.network else time.time()
+        self.now = self._read_the_clock(ask_the_server)
         self.site = Site(self.hosts, self.now, config.file)
         self.clock = self.site.clock
         if time.monotonic() - entered > OUTAGE:
-            history.note_outage()
-        self.since_outage = history.since_outage(self.now, self.began)
+            tracked.note_outage()
+        self.since_outage = tracked.since_outage(self.now, self.began)
 
     @cached_property
     def kernel_locks(self) -> kernel_locks.Table:
-        return kernel_locks.Table()
+        return self._lock_table or kernel_locks.Table()
+
+    def _read_the_clock(self, ask_the_server: Callable[[Visit], float | None] | None) -> float | None:
+        if not (self.hosts.shared or self.root.network):
+            return time.time()
+        return ask_the_server(self) if ask_the_server else self.hosts.last_known_time()
 
     def note_pause(self, directory: Directory, name: str) -> bool:
-        """Returns whether that file is there and in force, at least for its own user's locks."""
+        """Return whether that file is there and in force, at least for its own user's locks."""
         left = self.site.pause_left(directory, name, None)
         if left:
             self.next_resume = min(self.next_resume, left)
@@ -70,25 +84,25 @@ class Visit:
         """A pause counts as a problem even where there are no locks."""
         is_in_force = self.note_pause(directory, PAUSE)
         if self.site.is_paused_by_config() or (is_in_force and own_files.find(directory, PAUSE, EVERY_LOCK)):
-            self.paused = True
+            self.is_paused = True
         elif is_in_force or (directory.lstat(PAUSE) and not own_files.find(directory, PAUSE, None)):
-            self.problems.append(f"{directory.prefix}{PAUSE} {_NOT_FOR_ALL}")
+            self.warnings.append(f"{directory.prefix}{PAUSE} {_NOT_FOR_ALL}")
         if directory is self.root:
             self._note_pauses_above()
 
     def _note_pauses_above(self) -> None:
         for path, left in self.site.pauses_above(self.root, None).items():
-            self.is_paused_from_above = True
+            self._is_paused_from_above = True
             self.next_resume = min(self.next_resume, left)
             if path in self.site.pauses_above(self.root, EVERY_LOCK):
-                self.paused = True
+                self.is_paused = True
                 resume = f"reaper resume {shell_word(path)}"
-                self.problems.append(f"{path} is paused, with all below it; `{resume}` ends that")
+                self.warnings.append(f"{path} is paused, with all below it; `{resume}` ends that")
             else:
-                self.problems.append(f"{os.path.join(path, PAUSE)} {_NOT_FOR_ALL}")
+                self.warnings.append(f"{os.path.join(path, PAUSE)} {_NOT_FOR_ALL}")
 
     def end(self) -> None:
         """No file event tells of the end of a pause above the watch, so the next sweep comes early."""
-        if self.is_paused_from_above:
+        if self._is_paused_from_above:
             took = time.monotonic() - self.began
             self.next_resume = min(self.next_resume, max(took / _SHARE_OF_TIME_WHILE_PAUSED, 1.0))

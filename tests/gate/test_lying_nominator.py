@@ -16,7 +16,7 @@ from reaper.hosts import Hosts, Sharing
 from reaper.linux import kernel_locks, machine, snapshots
 from reaper.linux.directory import Directory
 from reaper.model import Rule
-from reaper.sweep.reap_log import Reaping
+from reaper.sweep.reap_log import ReapLog
 
 pytestmark = pytest.mark.host
 EAGER = Rule(match=("*",), ttl=0.001, if_alive="keep")
@@ -28,7 +28,7 @@ def through_the_gate(locks, nominations):
     with Directory.open(str(locks)) as directory, pytest.MonkeyPatch.context() as patch:
         patch.setattr(Sharing, "before_boot", lambda *arguments: True)
         site = Site(Hosts(directory, [EAGER], (), []), time.time() + 86400)
-        return removing.remove(site, Reaping(directory, (), time.time), nominations, wait=0)
+        return removing.remove(site, ReapLog(directory, (), time.time), nominations, wait=0)
 
 
 def every_ground(lock):
@@ -79,7 +79,7 @@ def test_nor_does_that_of_a_dead_owner_whose_child_works_on(locks, spawn):
     nominations = [Nomination("a.lock", Rule(), every_ground(locks / "a.lock")[-1])]
     with Directory.open(str(locks)) as directory:
         site = Site(Hosts(directory, [Rule()], (), []), time.time())
-        (result,) = removing.remove(site, Reaping(directory, (), time.time), nominations, wait=0)
+        (result,) = removing.remove(site, ReapLog(directory, (), time.time), nominations, wait=0)
     assert (result.verdict.reason, names(locks)) == ("children-running", ["a.lock"])
 
 

@@ -29,7 +29,7 @@ from support.processes import children_of
 from reaper.linux import process_table, processes
 from reaper.model import Config, Rule, Watch
 from reaper.sweep.walk import Access, Sweep
-from reaper.watches.tracked_locks import WatchHistory
+from reaper.watches.tracked_locks import TrackedWatch
 
 pytestmark = pytest.mark.host
 WORK = "sh -c 'echo $$; exec sleep 600'"
@@ -209,10 +209,10 @@ def test_an_owner_that_dies_during_a_batch_keeps_its_children(start, locks, monk
 
 def test_owners_that_die_together_cost_the_daemon_one_search(spawn, locks, monkeypatch):
     def visit():
-        with Sweep(Watch(str(locks), (Rule(),)), Config(), Access.WATCH, history=history) as sweep:
+        with Sweep(Watch(str(locks), (Rule(),)), Config(), Access.WATCH, tracked=history) as sweep:
             return [f"{outcome.action} {outcome.reason}" for batch in sweep.run() for outcome in batch]
 
-    history, searches, orphans = WatchHistory(), [], process_table.TABLE.orphans
+    history, searches, orphans = TrackedWatch(), [], process_table.TABLE.orphans
     # Job control puts the work in a group of its own, so only the table can find it.
     scripts = ["echo in; exec sleep 600", f"set -m; {WORK} & wait"] * 4
     jobs = [spawn("bash", "-c", script, ready=True) for script in sorted(scripts, reverse=True)]

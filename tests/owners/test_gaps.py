@@ -17,7 +17,7 @@ from reaper.linux.family_tree import Tree
 from reaper.model import Config, Rule, Watch
 from reaper.owners.family import Family
 from reaper.sweep.walk import Access, Sweep
-from reaper.watches.tracked_locks import WatchHistory
+from reaper.watches.tracked_locks import TrackedWatch
 
 pytestmark = [pytest.mark.root, pytest.mark.host, pytest.mark.machine]
 KEPT = "kept children-running"
@@ -32,11 +32,11 @@ def tree():
 
 @pytest.fixture
 def visit(tree, locks):
-    history = WatchHistory(partial(Family, tree))
+    history = TrackedWatch(partial(Family, tree))
 
     def visit():
         """It reads no sighting of its own, so only the tree and the fallback count."""
-        with Sweep(Watch(str(locks), (Rule(),)), Config(), Access.READ, history=history) as sweep:
+        with Sweep(Watch(str(locks), (Rule(),)), Config(), Access.READ, tracked=history) as sweep:
             (outcome,) = [outcome for batch in sweep.run() for outcome in batch]
         return f"{outcome.action} {outcome.reason} {outcome.judgement.evidence.owner.doubt}".strip()
 

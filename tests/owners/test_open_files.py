@@ -126,8 +126,8 @@ def test_nor_are_the_tests_of_two_other_reapers(locks, monkeypatch):
 
     fcntl.flock(pin, fcntl.LOCK_EX)
     before(monkeypatch, table, "_opener", the_first_ends)
-    with Sweep(Watch(str(locks), (Rule(),)), Config(), Access.WATCH) as unhurried:
-        assert [outcome.reason for batch in unhurried.run() for outcome in batch] == [Reason.HELD]
+    with Sweep(Watch(str(locks), (Rule(),)), Config(), Access.WATCH) as thorough:
+        assert [outcome.reason for batch in thorough.run() for outcome in batch] == [Reason.HELD]
     os.close(pin)
     assert sweep_here(locks) == {"a.lock": "reaped owner-exited"}
 
@@ -193,8 +193,8 @@ def test_an_open_during_the_lease_neither_kills_the_reaper_nor_fails(locks, monk
     assert sweep_here(locks) == {"a.lock": "kept changed"}
 
 
-def test_the_daemon_learns_of_a_flock_at_its_first_hurried_recheck(spawn, locks, daemon):
-    slow = "import reaper.cli, reaper.daemon.worker as w; w._AFTER_A_HURRY = 3600; reaper.cli.main()"
+def test_the_daemon_learns_of_a_flock_at_its_first_quick_recheck(spawn, locks, daemon):
+    slow = "import reaper.cli, reaper.daemon.rechecks as r; r._FULL_RECHECK_AFTER = 3600; reaper.cli.main()"
     running = daemon("-w", locks, command=[sys.executable, "-c", slow])
     spawn("sh", "-c", 'exec 9>>"$0"; flock 9; echo $$ > "$0"; read go', locks / "a.lock")
     until(lambda: "it will never be reaped" in running.log())

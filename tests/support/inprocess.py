@@ -7,8 +7,9 @@ _unfired = []
 
 
 def sweep_here(directory, only=None, wait=0, **keys):
-    with Sweep(Watch(str(directory), (Rule(**keys),)), Config(), Access.WATCH, hurried=True) as sweep:
-        sweep.wait = wait
+    with Sweep(
+        Watch(str(directory), (Rule(**keys),)), Config(), Access.WATCH, skips_kernel_locks=True, claim_wait=wait
+    ) as sweep:
         outcomes = [outcome for batch in sweep.run(only) for outcome in batch]
     return {o.path.removeprefix(f"{directory}/"): f"{o.action} {o.reason}" for o in outcomes}
 

@@ -1,0 +1,209 @@
+"""Take a path, and return its lock's whole status. Nothing in a watch is written.
+
+The lock's watch, rule, pauses and hosts are found here, so no caller can judge it in another context. A sweep, which
+has walked to its locks already, joins in at `outcome_of` and `statuses_of`.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from typing import NamedTuple
+
+from reaper import formats
+from reaper.expected_runs import job_records, watched_jobs
+from reaper.gate import reading, verdict
+from reaper.gate.nomination import Nomination
+from reaper.gate.verdict import Failure, Result
+from reaper.linux import kernel_locks, processes, snapshots
+from reaper.linux.directory import Directory
+from reaper.model import Action, Config, Judgement, Kind, Outcome, Reason, Rule, Snapshot, Watch
+from reaper.state import own_files
+from reaper.status import appearance, empty_files, time_limits, wording
+from reaper.status.lock_status import JobStatus, LockStatus
+from reaper.status.next_steps import Context
+from reaper.watches import rules
+from reaper.watches.rules import Located
+from reaper.watches.visit import Visit
+
+_BATCH = 128  # locks that are open at once
+_ON_ANOTHER_MOUNT = "it is on another mount than its watch; give it a watch of its own"
+_DEFAULT_RULE = Rule()
+
+
+class Hints(NamedTuple):
+    """What the caller knows of a lock."""
+
+    rule: Rule = _DEFAULT_RULE  # for a lock that no watch covers
+    is_found_by_content: bool = False  # its name is not that of a lock
+    is_surely_a_lock: bool = False  # as a job's script can show
+    is_no_flock_file: bool = False
+
+
+_NO_HINTS = Hints()
+
+
+class Inspection(NamedTuple):
+    lock: LockStatus
+    job: JobStatus | None  # if its job is expected to run regularly
+    located: Located
+    visit: Visit | None  # None if its directory is missing
+
+
+def inspect(path: str, config: Config, hints: Hints = _NO_HINTS) -> Inspection:
+    """Raises OSError if its directory is there, but cannot be read."""
+    return Inspector(config).inspect(path, hints)
+
+
+class Inspector:
+    """For many locks, which share one look at the kernel's table of locks."""
+
+    def __init__(self, config: Config, on_judged: Callable[[Directory, Judgement], None] | None = None) -> None:
+        self._config = config
+        self._on_judged = on_judged
+        self.kernel_locks = kernel_locks.Table()
+
+    def inspect(self, path: str, hints: Hints = _NO_HINTS) -> Inspection:
+        directory, name = os.path.split(path)
+        (inspection,) = self.inspect_all(directory, {name: hints})
+        return inspection
+
+    def inspect_all(self, directory: str, names: Mapping[str, Hints]) -> Iterator[Inspection]:
+        by_watch: dict[Watch | None, dict[str, Located]] = {}
+        for name in sorted(names):
+            located = locate(self._config, directory, name, names[name].rule)
+            by_watch.setdefault(None if located.why_unwatched else located.watch, {})[name] = located
+        for located_by_name in by_watch.values():
+            try:
+                yield from self._inspect_in_one_watch(located_by_name, names)
+            except FileNotFoundError:
+                for located in located_by_name.values():
+                    yield Inspection(self._absent(located), _expected_job(located), located, None)
+
+    def _inspect_in_one_watch(self, locks: dict[str, Located], hints: Mapping[str, Hints]) -> Iterator[Inspection]:
+        first = next(iter(locks.values()))
+        with ExitStack() as stack:
+            directory = stack.enter_context(Directory.open(first.watch.path))
+            visit = Visit(directory, first.watch, first.config, lock_table=self.kernel_locks)
+            for parent in first.parents:
+                child = directory.child(parent)
+                if child is None:
+                    raise OSError(_ON_ANOTHER_MOUNT)
+                directory = stack.enter_context(child)
+            names = list(locks)
+            for start in range(0, len(names), _BATCH):
+                batch = names[start : start + _BATCH]
+                find = self.kernel_locks.find
+                nominations = [Nomination(name, locks[name].rule, find_kernel_lock=find) for name in batch]
+                for result in verdict.judge(visit.site, directory, nominations):
+                    located = locks[result.name]
+                    lock = self._status_of(result, directory, visit, located, hints[result.name])
+                    yield Inspection(lock, _job_of(directory, visit, located), located, visit)
+
+    def _status_of(
+        self, result: Result, directory: Directory, visit: Visit, located: Located, hints: Hints
+    ) -> LockStatus:
+        context = self._context(located)
+        if isinstance(result, Failure):
+            if result.error.errno in snapshots.VANISHED:
+                return self._absent(located)
+            context = context._replace(program=formats.named(directory.real, result.name))
+            return LockStatus(wording.unreadable(directory, result.name, result.error), context)
+        if hints.is_no_flock_file:
+            result = empty_files.as_coming_and_going(result)
+        outcome = outcome_of(directory, result, visit.clock())
+        if outcome is None:
+            return self._absent(located)
+        if self._on_judged:
+            self._on_judged(directory, result)
+        program = formats.named(directory.real, result.contents.guard or result.name)
+        context = context._replace(program=program, is_found_by_content=hints.is_found_by_content)
+        if hints.is_surely_a_lock:
+            context = context._replace(is_meant_as_a_lock=True)
+        elif located.why_unwatched:
+            context = context._replace(directory_is=appearance.what_its_directory_is(directory, result, program))
+        (status,) = statuses_of(directory, [outcome], context, wants_start=True)
+        return status
+
+    def _context(self, located: Located) -> Context:
+        is_watched = not located.why_unwatched
+        return Context(self._config.file, is_watched, is_meant_as_a_lock=is_watched)
+
+    def _absent(self, located: Located) -> LockStatus:
+        return LockStatus(Outcome(located.path, Action.ABSENT, Reason.CHANGED), self._context(located))
+
+
+def locate(config: Config, directory: str, name: str, default: Rule) -> Located:
+    """Find a lock's watch and rule. One that no rule covers is judged as its program's, if that is known."""
+    if default.format == "auto":
+        default = default._replace(format=reading.usual_format(os.path.realpath(directory), name))
+    return rules.locate(config, directory, name, default)
+
+
+def _job_of(directory: Directory, visit: Visit, located: Located) -> JobStatus | None:
+    record = job_records.read(directory, located.name, visit.clock(), None)
+    if record and record.expect_every:
+        return JobStatus(record)
+    return _expected_job(located) or (JobStatus(record) if record else None)
+
+
+def _expected_job(located: Located) -> JobStatus | None:
+    if not located.rule.expect_every:
+        return None
+    return next((JobStatus(record) for record in watched_jobs.of(located.watch) if record.path == located.path), None)
+
+
+def outcome_of(directory: Directory, judgement: Judgement, now: float) -> Outcome | None:
+    """Return what to say of a lock that has been judged and not removed, or None if it has gone meanwhile."""
+    path = directory.prefix + judgement.name
+    reason = judgement.verdict.reason
+    if reason is Reason.OWNER_ALIVE or not (judgement.verdict.is_stale or time_limits.is_outlived(judgement)):
+        return Outcome(path, Action.KEPT, reason, judgement)
+    # A short job may end between our reading of its lock and our look at its PID, which is no cause for alarm.
+    directory.refresh()
+    there = directory.lstat(judgement.name)
+    if there is None:
+        return None
+    if (there.st_ino, there.st_ctime_ns) != (judgement.snapshot.inode, judgement.snapshot.ctime_ns):
+        return Outcome(path, Action.KEPT, Reason.CHANGED, judgement)
+    if not judgement.verdict.reap:
+        return Outcome(path, Action.KEPT, reason, judgement)
+    if judgement.rule.before_reap and _is_before_reap_running(directory, judgement, now):
+        return Outcome(path, Action.KEPT, Reason.PREPARING, judgement)
+    return Outcome(path, Action.WOULD_REAP, reason, judgement)
+
+
+def before_reap_file(directory: Directory, judgement: Judgement) -> Snapshot | None:
+    """Return the file that a reaper flocks while it runs this lock's `before_reap`."""
+    file = own_files.find(directory, own_files.HOOK.name_for(judgement.name), judgement.snapshot.uid)
+    return file if file and file.kind is Kind.FILE and file.links == 1 else None
+
+
+def _is_before_reap_running(directory: Directory, judgement: Judgement, now: float) -> bool:
+    file = before_reap_file(directory, judgement)
+    return file is not None and now - file.mtime < judgement.rule.on_reap_timeout + 1
+
+
+def statuses_of(
+    directory: Directory, outcomes: Sequence[Outcome], context: Context, wants_start: bool, may_store: bool = False
+) -> list[LockStatus]:
+    outcomes = empty_files.with_their_history(directory, outcomes, may_store)
+    if wants_start:
+        return [LockStatus(outcome, context, _held_since(directory, outcome.judgement)) for outcome in outcomes]
+    return [LockStatus(outcome, context) for outcome in outcomes]
+
+
+def _held_since(directory: Directory, judgement: Judgement | None) -> float | None:
+    """A heartbeat moves a lock's other times. Its birth stays, but may be that of an earlier owner's lock."""
+    held_for = time_limits.blocked_for(judgement) if judgement else None
+    if judgement is None or held_for is None:
+        return None
+    evidence = judgement.evidence
+    now = (evidence.life or 0) + (evidence.age or 0)
+    pid = evidence.owner.live_pid
+    if pid and pid == judgement.contents.pid:
+        born = snapshots.birth_of(directory.fd, judgement.name)
+        if born:
+            held_for = max(held_for, min(now - born, processes.age_of(pid) or 0))
+    return now - held_for
