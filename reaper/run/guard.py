@@ -87,7 +87,9 @@ os.register_at_fork(after_in_child=_close_pipes)  # or a forked worker would hid
 
 def stand_in(path: str, ttl: str, content: str, *owner: str) -> None:
     """It only touches the lock. Removing it is left to a reaper, which journals that."""
-    job, lease, (parent, name) = Job(*map(int, owner)), Lease(path, float(ttl)), os.path.split(path)
+    job = Job(*map(int, owner))
+    lease = Lease(path, float(ttl))
+    parent = os.path.dirname(path)
     lease.content = content.encode()
     while True:
         with suppress(OSError), Directory.open(parent) as directory:  # an outage may pass
@@ -95,7 +97,7 @@ def stand_in(path: str, ttl: str, content: str, *owner: str) -> None:
                 return
             # Its pipe closes a moment before it is gone.
             exiting = processes.presence_of(job.pid, job.start_ticks) is Presence.RUNNING
-            if not exiting and not children.left_by(job, name):
+            if not exiting and not children.left_by(job, path):
                 return
             if not exiting:
                 lease.beat(directory, touch=True)
