@@ -7,8 +7,9 @@ LIB := $(PREFIX)/lib/reaper
 SHARE := $(PREFIX)/share
 UNITS := reaper.service reaper@.service reaper-once.service reaper-once.timer
 NEED := packaging/need-packages
-COMMITS := 6786e26 b874ff9
-RELEASES := $(patsubst %,build/releases/%/ready,$(COMMITS))
+# Release 0.3.0, which the tests and the benchmark run beside this code.
+RELEASE_COMMIT := f261b2d
+RELEASE := build/releases/$(RELEASE_COMMIT)
 ZOO_PACKAGES := php-cli perl sudo cron openssh-client daemonize screen
 PROGRAMS_ROOT ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/lock-reaper/programs-$(firstword $(shell cksum tests/programs/build-root))
 OLDEST_PYTHON := 3.9
@@ -30,7 +31,7 @@ install, uninstall, deb, rpm, clean
 demo            real jobs, a kill -9 and the reap, without installing
 lint            ruff, strict mypy, and import-linter for the layers
 generated       the man pages, the completion, the JSON Schema and the list of files to audit
-test            the quick tests; needs the git history for the earlier releases; those that need root skip without it
+test            the quick tests; needs the git history for the last release; those that need root skip without it
 test-long       interleavings, most crashes of a removal, a short soak and zoo, the advice, the packages
 test-oldest     `test` under Python $(OLDEST_PYTHON) with the oldest dependencies; needs micromamba
 test-newest     `test` under Python $(NEWEST_PYTHON); needs micromamba
@@ -76,12 +77,10 @@ build/producers/ready: $(VENV)/ready Makefile
 	npm install --silent --no-audit --no-fund --prefix build/producers proper-lockfile
 	touch $@
 
-# The tests run each release beside this code. The first needs a newer watchdog than the guest has.
-build/releases/%/ready: | $(VENV)/ready
+$(RELEASE)/ready: | $(VENV)/ready
 	$(NEED) git
 	rm -rf $(@D) && mkdir -p $(@D)
-	git archive $* reaper | tar -x -C $(@D)
-	$(VENV)/bin/python $(PIP) --no-deps --target $(@D) watchdog==7.1.1
+	git archive $(RELEASE_COMMIT) reaper | tar -x -C $(@D)
 	$(VENV)/bin/python -m compileall -q $(@D)/reaper
 	touch $@
 
@@ -89,7 +88,7 @@ demo: $(VENV)/ready
 	@$(NEED) php-cli
 	@PATH="$(CURDIR)/$(VENV)/bin:$$PATH" docs/examples/demo.sh
 
-test-tools: $(VENV)/ready build/vendor/ready $(RELEASES) build/promtool/usr/bin/promtool build/sshd/usr/sbin/sshd
+test-tools: $(VENV)/ready build/vendor/ready $(RELEASE)/ready build/promtool/usr/bin/promtool build/sshd/usr/sbin/sshd
 	$(NEED) php-cli php-symfony-console systemd git procps python3-psutil python3-yaml python3-systemd groff-base btrfs-progs gpg-agent gpgconf dirmngr dbus-daemon tini libwrap0 curl moreutils $(ZOO_PACKAGES)
 	$(TEST_PYTHON) -m compileall -q reaper # or under PYTHONDONTWRITEBYTECODE, each run of the reaper would compile it
 
@@ -119,7 +118,6 @@ build/python-%/ready: pyproject.toml $(VENV)/ready
 	$(@D)/bin/python $(PIP) $(EDITABLE) $(if $(filter $(OLDEST_PYTHON),$*),'.[test]' $(OLDEST),'.[test,journal]')
 	touch $@
 
-# The first release needs Python 3.11 and a pidfd, so the releases always run under the system's.
 test-oldest: build/python-$(OLDEST_PYTHON)/ready
 test-newest: build/python-$(NEWEST_PYTHON)/ready
 test-oldest test-newest:
@@ -149,11 +147,11 @@ guest: root-tools
 	tests/vm/run --build-only
 
 # The guest upgrades from the package of the last release.
-build/releases/last.deb:
-	rm -rf build/last && mkdir -p build/last $(@D) && git archive $(lastword $(COMMITS)) | tar -x -C build/last
+$(RELEASE).deb:
+	rm -rf build/last && mkdir -p build/last $(@D) && git archive $(RELEASE_COMMIT) | tar -x -C build/last
 	$(MAKE) -C build/last deb && mv build/last/dist/*.deb $@ && rm -rf build/last
 
-test-vm: deb $(RELEASES) build/releases/last.deb guest
+test-vm: deb $(RELEASE)/ready $(RELEASE).deb guest
 	tests/vm/run $(TESTS)
 
 zoo: $(VENV)/ready
@@ -164,11 +162,13 @@ soak: $(VENV)/ready
 	$(VENV)/bin/python tests/soak.py $(or $(RECOVERIES),100000)
 
 # In an environment of its own, with no start-up hooks that would flatter the ratios to a bare Python.
-bench: $(VENV)/ready $(RELEASES)
+# The release starts through a copy of the same script, which imports the package that lies beside it.
+bench: $(VENV)/ready $(RELEASE)/ready
 	$(NEED) systemd
 	test -d build/bench || $(PYTHON) -m venv build/bench
 	build/bench/bin/python $(PIP) --use-pep517 '.[journal]'
 	rm -rf build/lib build/bench/lib/*/site-packages/*.pth
+	cp build/bench/bin/reaper $(RELEASE)/launcher
 	build/bench/bin/python tests/bench $(BENCH)
 
 install: build/vendor/ready

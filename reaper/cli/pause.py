@@ -17,7 +17,6 @@ from reaper.model import PAUSE, Config, Rule
 from reaper.state import writing
 from reaper.state.own_files import JOB, PAUSED
 from reaper.status import wording
-from reaper.sweep.walk import Access, Sweep
 from reaper.text import duration, printable
 from reaper.watches import rules
 
@@ -69,9 +68,7 @@ def main(arguments: list[str]) -> int:
         Event.PROBLEM, f"{args.path} is paused {lasts} ({one_lock.who()})", {"LOCK": args.path, "USER": one_lock.who()}
     )
     print(printable(f"paused  {args.path}  {lasts}"))
-    if record != PAUSE:
-        _warn_of_old_hosts(config, place, os.path.basename(args.path))
-    else:
+    if record == PAUSE:
         _warn_of_mounts_below(config, place)
     return 0
 
@@ -96,11 +93,3 @@ def _warn_of_mounts_below(config: Config, directory: str) -> None:
     for watch, (device, _) in rules.origins(config).items():
         if watch in watches_below and device in remote_devices:
             journal.complain(f"{watch} is on another mount, where other hosts do not see this pause; pause it too")
-
-
-def _warn_of_old_hosts(config: Config, directory: str, name: str) -> None:
-    located = rules.locate(config, directory, name, Rule())
-    with Sweep(located.watch, located.config, Access.READ) as sweep:
-        for beacon in sweep.visit.hosts.beacons:
-            if beacon.version == "0.1.0" and beacon.is_live(sweep.visit.now):
-                journal.complain(f"{beacon.host} runs release 0.1.0, which heeds only the pause of a whole directory")

@@ -106,12 +106,10 @@ class Keeper:
 
     def _owner(self, wrapper: Helper) -> dict[str, object]:
         numbered_alike = machine.proc_is_ours()
-        # Release 0.1.0 knows a job's children only by their group. The caller's other processes only delay its reap.
-        group = {"process_group": os.getpgrp() or None, "process_group_of": "caller"}
         return {
             "pid": self._job,
             "start_ticks": processes.start_ticks(self._job) if numbered_alike else None,
-            **(group if self._plan.children == "wait" else {"children": "ignore"}),
+            **({"children": "ignore"} if self._plan.children == "ignore" else {}),
             "keeper_pid": os.getpid(),
             "keeper_start_ticks": processes.start_ticks("self"),
             "wrapper_pid": wrapper.pid,

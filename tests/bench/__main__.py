@@ -1,6 +1,6 @@
 """usage: python tests/bench [SECTION...]
 
-Runs the reaper beside its peers, on the same locks. Sections: sweeps startup scale scan cron recovery
+Runs the reaper beside its peers and release 0.3.0, on the same locks. Sections: sweeps startup scale scan cron recovery
 recovery-on-disk storm idle forks churn. CHURN=SECONDS shortens the last.
 As root, journal entries go to a real, private journald.
 """

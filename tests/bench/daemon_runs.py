@@ -11,15 +11,13 @@ import time
 from pathlib import Path
 from statistics import median, quantiles
 
-from harness import FIRST_RELEASE, LAST_RELEASE, REAPER, dead_pids, fill, journald, owners, row, start_owner, status_of
-
-BOTH = ("reaper", [REAPER]), ("release 0.2.0", LAST_RELEASE)
+from harness import BOTH, REAPER, dead_pids, fill, journald, owners, row, start_owner, status_of
 
 
 @contextlib.contextmanager
-def daemon(locks, reaper=(REAPER,)):
+def daemon(locks, reaper=REAPER):
     with journald():
-        process = subprocess.Popen([*reaper, "--watch", locks], stderr=subprocess.DEVNULL)
+        process = subprocess.Popen([reaper, "--watch", locks], stderr=subprocess.DEVNULL)
         try:
             time.sleep(5)
             yield process.pid
@@ -67,7 +65,7 @@ def recovery(scratch):
     report("the kernel hands over an flock", [flock_handover(scratch / "flock") for _ in range(200)])
     with owners(10_000) as pids:
         fill(locks, 10_000, pids)
-        for name, reaper in BOTH:
+        for name, reaper in BOTH.items():
             with daemon(locks, reaper):
                 first, second = recoveries(locks, chance)
             report("the kernel ends the owner", [ended for ended, _ in first + second])
@@ -113,7 +111,7 @@ def storm(scratch):
     print("1000 owners die at once, beside 10000 live locks of 10000 processes")
     with owners(10_000) as pids:
         fill(locks, 10_000, pids)
-        for name, reaper in (("reaper", [REAPER]), ("release 0.1.0", FIRST_RELEASE)):
+        for name, reaper in BOTH.items():
             with daemon(locks, reaper):
                 freed, ratio = median(one_storm(locks) for _ in range(7))
             row(name, f"all freed in {freed:.2f} s, {ratio:.1f} x the time to kill and collect them")
@@ -131,7 +129,7 @@ def idle(scratch):
     print("the idle daemon with 10000 live locks of 10000 processes, over two sweeps")
     with owners(10_000) as pids:
         fill(scratch / "locks", 10_000, pids)
-        for name, reaper in BOTH:
+        for name, reaper in BOTH.items():
             with daemon(scratch / "locks", reaper) as pid:
                 cpu, woken = cpu_seconds(pid), wakeups(pid)
                 time.sleep(20)

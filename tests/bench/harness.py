@@ -12,11 +12,8 @@ import time
 from pathlib import Path
 
 REAPER = str(Path(sys.executable).with_name("reaper"))
-_RELEASES = Path(__file__).parents[2] / "build/releases"
-FIRST_RELEASE, LAST_RELEASE = (
-    [sys.executable, "-c", f"import sys; sys.path.insert(0, '{_RELEASES / commit}'); import reaper.__main__"]
-    for commit in ("6786e26", "b874ff9")
-)
+_RELEASE = str(Path(__file__).parents[2] / "build/releases/f261b2d/launcher")  # `make bench` puts it there
+BOTH = {"reaper": REAPER, "release 0.3.0": _RELEASE}
 IS_ROOT = os.geteuid() == 0
 _LIFELINE = os.pipe()
 
@@ -105,4 +102,4 @@ def status_of(pid, field):
 
 
 def row(label, text):
-    print(f"  {label:<44}{text}", flush=True)
+    print(f"  {label:<48}{text}", flush=True)

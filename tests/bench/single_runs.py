@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 from statistics import median
 
-from harness import FIRST_RELEASE, IS_ROOT, REAPER, dead_pids, fill, journald, owners, row, status_of, timed
+from harness import BOTH, IS_ROOT, REAPER, dead_pids, fill, journald, owners, row, status_of, timed
 
 BASH_LOOP = 'for f in "$1"/*.lock; do read -r pid < "$f"; kill -0 "$pid" 2>/dev/null || rm "$f"; done'
 BARE_LOOP = """
@@ -38,8 +38,19 @@ os.rmdir("slot")
 """
 
 
-def once(locks, reaper=(REAPER,)):
-    return [*reaper, "--once", "--quiet", "--watch", locks]
+def once(locks, reaper=REAPER):
+    return [reaper, "--once", "--quiet", "--watch", locks]
+
+
+def side_by_side(label, arguments):
+    """Return the same command for this code and for the release, by the names of their rows."""
+    return {f"{name} {label}": [reaper, *arguments] for name, reaper in BOTH.items()}
+
+
+def median_times(commands, rounds):
+    """Run them in turn, so that a slow minute of the machine hits all alike."""
+    times = [[timed(command) for command in commands.values()] for _ in range(rounds)]
+    return dict(zip(commands, map(median, zip(*times))))
 
 
 def contestants(scratch, locks):
@@ -50,8 +61,7 @@ def contestants(scratch, locks):
         "bash loop": ["bash", "-c", BASH_LOOP, "bash", locks],
         "bare Python loop": [sys.executable, "-c", BARE_LOOP, locks],
         "bare Python loop of the safe calls": [sys.executable, "-c", SAFE_LOOP, locks],
-        "reaper --once": once(locks),
-        "release 0.1.0": once(locks, FIRST_RELEASE),
+        **{f"{name} --once": once(locks, reaper) for name, reaper in BOTH.items()},
     }
 
 
@@ -76,13 +86,13 @@ def sweeps(scratch):
     commands = contestants(scratch, locks)
     print(f"{count} stale locks, each with a PID of its own; entries go to standard error")
     compare(commands, locks, count, None, "find -mmin -delete", slow=["bash loop"])
-    pair = {name: commands[name] for name in ("find -mmin -delete", "reaper --once", "release 0.1.0")}
+    few = {name: command for name, command in commands.items() if name.startswith(("find", *BOTH))}
     for flushed in (False, True) if IS_ROOT else ():
         print(f"the same{', flushed to the disk' * flushed}, with a real journald")
         with journald():
-            compare(pair, locks, count, None, "find -mmin -delete", flushed=flushed)
+            compare(few, locks, count, None, "find -mmin -delete", flushed=flushed)
     print("the same, flushed to the disk; entries go to standard error")
-    compare(pair, locks, count, None, "find -mmin -delete", flushed=True)
+    compare(few, locks, count, None, "find -mmin -delete", flushed=True)
     for distinct in (1, 1000, 10_000):
         print(f"{count} live locks of {distinct} processes")
         with owners(distinct) as pids:
@@ -93,29 +103,32 @@ def sweeps(scratch):
 def startup(scratch):
     locks, config = scratch / "locks", scratch / "reaper.yaml"
     config.write_text(f"watch: [{locks}]\n")
-    commands = {
-        "python -c pass": [sys.executable, "-c", "pass"],
-        "reaper --once -w, 10 live locks": once(locks),
-        "reaper --once -c, 10 live locks": [REAPER, "--once", "-c", config],
-        "reaper run -- true": [REAPER, "run", "--lock", scratch / "job.lock", "--", "true"],
+    job_lock = scratch / "job.lock"
+    uses = {
+        "--once -w, 10 live locks": ["--once", "--quiet", "--watch", locks],
+        "--once -c, 10 live locks": ["--once", "-c", config],
+        "run -- true": ["run", "--lock", job_lock, "--", "true"],
     }
+    commands = {"python -c pass": [sys.executable, "-c", "pass"]}
+    for use, arguments in uses.items():
+        commands |= side_by_side(use, arguments)
     print("what cron pays each minute")
     with owners(10) as pids, journald():
         fill(locks, 10, pids)
-        rounds = [[timed(command) for command in commands.values()] for _ in range(60)]
-        medians = [median(column) for column in zip(*rounds)]
-        for name, seconds in zip(commands, medians):
-            row(name, f"{seconds * 1000:7.1f} ms {seconds / medians[0]:6.2f} x python -c pass")
-        wrapper = subprocess.Popen([*commands["reaper run -- true"][:-1], "sleep", "2"])
+        medians = median_times(commands, rounds=60)
+        for name, seconds in medians.items():
+            row(name, f"{seconds * 1000:7.1f} ms {seconds / medians['python -c pass']:6.2f} x python -c pass")
+        for name, reaper in BOTH.items():
+            row(f"{name} run: wrapper and keeper", memory_of_a_run(reaper, job_lock))
+
+
+def memory_of_a_run(reaper, lock):
+    with subprocess.Popen([reaper, "run", "--lock", lock, "--", "sleep", "2"]) as wrapper:
         time.sleep(1)
-        both = wrapper.pid, json.loads((scratch / "job.lock").read_text())["keeper_pid"]
-        shares = (Path(f"/proc/{pid}/smaps_rollup").read_text().partition("\nPss:")[2].split()[0] for pid in both)
-        resident = " and ".join(f"{status_of(pid, 'VmRSS') / 1024:.0f}" for pid in both)
-        row(
-            "reaper run: wrapper and keeper",
-            f"{resident} MB resident, {sum(map(int, shares)) / 1024:.0f} MB together (PSS)",
-        )
-        wrapper.wait()
+        pids = wrapper.pid, json.loads(lock.read_text())["keeper_pid"]
+        shares = (Path(f"/proc/{pid}/smaps_rollup").read_text().partition("\nPss:")[2].split()[0] for pid in pids)
+        resident = " and ".join(f"{status_of(pid, 'VmRSS') / 1024:.0f}" for pid in pids)
+        return f"{resident} MB resident, {sum(map(int, shares)) / 1024:.0f} MB together (PSS)"
 
 
 def scale(scratch):
@@ -146,11 +159,11 @@ def scan(scratch):
                 os.makedirs(directory)
             name = "job.lock" if number % 10_000 == 1 else f"{'block' if number % 1000 == 2 else 'file'}-{number}"
             os.mknod(f"{directory}/{name}{endings[number % 10] * (name != 'job.lock')}")
-        commands = {"find -xdev -name": ["find", top, "-xdev", "-name", "*.lock"], "reaper scan": [REAPER, "scan", top]}
-        rounds = [[timed(command) for command in commands.values()] for _ in range(5)]
-        medians = [median(column) for column in zip(*rounds)]
-        for name, seconds in zip(commands, medians):
-            row(name, f"{seconds:7.2f} s  {seconds / medians[0]:6.2f} x find")
+        commands = {"find -xdev -name": ["find", top, "-xdev", "-name", "*.lock"]}
+        commands |= side_by_side("scan", ["scan", top])
+        medians = median_times(commands, rounds=5)
+        for name, seconds in medians.items():
+            row(name, f"{seconds:7.2f} s  {seconds / medians['find -xdev -name']:6.2f} x find")
         subprocess.run(["rm", "-r", top], check=True)
 
 
@@ -167,6 +180,7 @@ def cron(scratch):
         days = ("* * *", "* * 1-5", f"{number % 28 + 1} * *")[number % 7 % 3]
         lines.append(f"{number % 60} {number % 24} {days} root nice sh {script} > /dev/null\n")
     (scratch / "table").write_text("".join(lines))
-    for flags in ([], ["--suggest"]):
-        seconds = median(timed([REAPER, "cron", *flags, scratch / "table"]) for _ in range(5))
-        row(" ".join(["reaper cron", *flags]), f"{seconds:7.2f} s")
+    for words in (["cron"], ["cron", "--suggest"]):
+        commands = side_by_side(" ".join(words), [*words, scratch / "table"])
+        for name, seconds in median_times(commands, rounds=5).items():
+            row(name, f"{seconds:7.2f} s")

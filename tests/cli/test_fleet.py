@@ -5,13 +5,26 @@ import os
 import sys
 
 import pytest
-from support import HOST, REAPER, RELEASES, dead_pid, gone, later, names, put, reaper, run, sweep, until
+from support import (
+    HOST,
+    REAPER,
+    RELEASE_VERSION,
+    RELEASED_REAPER,
+    dead_pid,
+    gone,
+    later,
+    names,
+    put,
+    reaper,
+    run,
+    sweep,
+    until,
+)
 
 from reaper import __version__
 
 pytestmark = pytest.mark.host
 DEAD, PAUSED = "reaped owner-exited", "kept paused"
-OLD = {version: [*python, "-m", "reaper"] for version, python in RELEASES.items()}
 
 
 def on_host(name, command=REAPER):
@@ -26,7 +39,7 @@ def health(locks, *flags, **options):
 @pytest.mark.root
 def test_hosts_and_retiring_one(locks, scratch):
     sweep(locks, "--shared", "true", command=on_host("web1"))
-    sweep(locks, command=on_host("web2", OLD["0.1.0"]))
+    sweep(locks, command=on_host("web2", RELEASED_REAPER))
     for name, content in (("a", "WEB2:7"), ("b", "web2:8"), ("c", "web1:7"), ("d", "web2.other:7")):
         put(locks / f"{name}.lock", content)
     assert health(locks)[0] == 0
@@ -37,7 +50,7 @@ def test_hosts_and_retiring_one(locks, scratch):
     found = map(json.loads, reaper("status", "--hosts", "--json", "-w", locks).stdout.splitlines())
     assert [(each["host"], each["version"], each["state"], each["locks"]) for each in found] == [
         ("web1", __version__, "up", 1),
-        ("web2", "0.1.0", "silent", 2),
+        ("web2", RELEASE_VERSION, "silent", 2),
         ("web2.other", None, "no reaper", 1),
     ]
     assert "silent" in reaper("status", "--hosts", "-w", locks).stdout
@@ -62,7 +75,7 @@ def test_a_heartbeat_or_a_new_lock_is_not_retired(locks, spawn):
 
 
 @pytest.mark.root
-@pytest.mark.parametrize("web2", [REAPER, *OLD.values()], ids=["new", *OLD])
+@pytest.mark.parametrize("web2", [REAPER, RELEASED_REAPER], ids=["new", "release"])
 def test_a_host_that_only_observes_keeps_its_locks(locks, scratch, web2):
     rule = f"watch: [{{path: {locks}, shared: true, ttl: 1ms, if_alive: keep, dry_run: DRY}}]"
     dry, live = (put(scratch / f"{word}.yaml", rule.replace("DRY", word)) for word in ("true", "false"))
@@ -92,11 +105,10 @@ def test_pausing_one_lock(locks):
     assert (sweep(locks), names(locks)) == ({"dir.lock": DEAD}, [])
 
 
-@pytest.mark.parametrize("version", OLD)
-def test_pausing_a_directory_holds_for_each_release_too(locks, version):
+def test_pausing_a_directory_holds_for_the_last_release_too(locks):
     put(locks / "a.lock", dead_pid())
     reaper("pause", locks, "--for", "2h", check=True)
-    assert sweep(locks) == sweep(locks, command=OLD[version]) == {"a.lock": PAUSED}
+    assert sweep(locks) == sweep(locks, command=RELEASED_REAPER) == {"a.lock": PAUSED}
     assert (sweep(locks, command=later(7300)), names(locks)) == ({"a.lock": DEAD}, [])
     for content in ("", "until Monday", '{"version": 1, "for": "soon"}'):
         put(locks / "a.lock", dead_pid())

@@ -1,4 +1,4 @@
-"""Each release and this code on one directory, as while hosts are upgraded one by one."""
+"""The last release and this code on one directory, as while hosts are upgraded one by one."""
 
 import json
 import os
@@ -11,8 +11,10 @@ from importlib import import_module
 import pytest
 from support import (
     REAPER,
-    RELEASES,
-    ROOT,
+    RELEASE_DIRECTORY,
+    RELEASE_PYTHON,
+    RELEASE_VERSION,
+    RELEASED_REAPER,
     SINGLETON,
     dead_pid,
     gone,
@@ -32,16 +34,9 @@ from support.processes import kill, stat_of
 
 NEW = [sys.executable]
 pytestmark = pytest.mark.host
-
-
-def both_ways_with(*versions):
-    pairs = {f"{version} first": (RELEASES[version], NEW) for version in versions}
-    pairs |= {f"{version} second": (NEW, RELEASES[version]) for version in versions}
-    return pytest.mark.parametrize(("one", "other"), pairs.values(), ids=list(pairs))
-
-
-both_ways, both_ways_since_0_2 = both_ways_with(*RELEASES), both_ways_with("0.2.0")
-each_release = pytest.mark.parametrize("old", RELEASES.values(), ids=list(RELEASES))
+both_ways = pytest.mark.parametrize(
+    ("one", "other"), [(RELEASE_PYTHON, NEW), (NEW, RELEASE_PYTHON)], ids=["release first", "release second"]
+)
 
 
 def command(python):
@@ -61,10 +56,9 @@ Slot.{step} = faulty; reaper.cli.main()"""
     return [*python, "-c", script]
 
 
-@pytest.mark.parametrize("version", RELEASES)
-def test_the_old_one_is_not_this_code(version):
-    said = run(*RELEASES[version], "-c", "import reaper; print(reaper.__version__, reaper.__file__)", check=True).stdout
-    assert said.startswith(f"{version} {ROOT}/build/releases/")
+def test_the_old_one_is_not_this_code():
+    said = run(*RELEASE_PYTHON, "-c", "import reaper; print(reaper.__version__, reaper.__file__)", check=True).stdout
+    assert said.startswith(f"{RELEASE_VERSION} {RELEASE_DIRECTORY}/")
 
 
 @both_ways
@@ -149,14 +143,13 @@ def test_creator_records(one, other, locks, spawn, daemon):
     assert names(locks) == []
 
 
-@each_release
-def test_the_old_one_leaves_a_flock_record_alone(old, locks, spawn):
+def test_the_old_one_leaves_a_flock_record_alone(locks, spawn):
     spawn("flock", locks / "a.lock", "sh", "-c", f"echo $$ > {locks}/a.lock; echo in; sleep 600", ready=True)
-    assert sweep(locks) == sweep(locks, "--match", "*", command=command(old)) == {"a.lock": "kept held"}
+    assert sweep(locks) == sweep(locks, "--match", "*", command=RELEASED_REAPER) == {"a.lock": "kept held"}
     assert names(locks) == [".reaper.flock.a.lock", "a.lock"]
 
 
-@both_ways_since_0_2
+@both_ways
 def test_flock_records(one, other, locks, spawn):
     job = spawn(
         "flock", "-F", locks / "a.lock", "sh", "-c", f"echo $$ > {locks}/a.lock; echo in; read line", ready=True
@@ -168,7 +161,7 @@ def test_flock_records(one, other, locks, spawn):
     assert names(locks) == []
 
 
-@both_ways_since_0_2
+@both_ways
 def test_job_records(one, other, locks):
     job = ["run", "--lock", locks / "a.lock", "--min-interval", "1h", "--expect-every", "1ms", "--", "echo", "ran"]
     assert [reaper(*job, command=command(python), check=True).stdout for python in (one, other)] == ["ran\n", ""]
@@ -176,7 +169,7 @@ def test_job_records(one, other, locks):
     assert (said["reason"], said["exit_status"], said["last_success"] <= time.time()) == ("overdue", 0, True)
 
 
-@both_ways_since_0_2
+@both_ways
 def test_counts_of_reaps(one, other, locks):
     def crash_and_sweep(python):
         put(locks / "a.lock", dead_pid())
@@ -185,7 +178,7 @@ def test_counts_of_reaps(one, other, locks):
     assert list(map(crash_and_sweep, (one, other, one))) == ["reaped owner-exited"] * 2 + ["kept crash-loop"]
 
 
-@both_ways_since_0_2
+@both_ways
 @pytest.mark.parametrize("target", ["", "a.lock"])
 def test_pauses(one, other, locks, target):
     put(locks / "a.lock", dead_pid())
@@ -195,7 +188,7 @@ def test_pauses(one, other, locks, target):
     assert (sweep(locks, command=afterwards), names(locks)) == ({"a.lock": "reaped owner-exited"}, [])
 
 
-@both_ways_since_0_2
+@both_ways
 def test_one_of_them_runs_before_reap(one, other, locks, scratch, spawn):
     put(locks / "a.lock", dead_pid())
     began = put(scratch / "began")
@@ -208,7 +201,7 @@ def test_one_of_them_runs_before_reap(one, other, locks, scratch, spawn):
 
 
 def test_three_daemons_reap_each_lock_once(locks, daemon):
-    daemons = [daemon("-w", locks, command=command(python)) for python in (*RELEASES.values(), NEW)]
+    daemons = [daemon("-w", locks, command=command(python)) for python in (RELEASE_PYTHON, RELEASE_PYTHON, NEW)]
     for lock in [put(locks / f"{number}.lock", dead_pid()) for number in range(200)]:
         gone(lock)
     until(lambda: names(locks) == [])  # a claim goes after its last entry is logged
@@ -235,11 +228,10 @@ def what_programs_rely_on(python, directory, commands):
     return found | set(re.findall(r"(?m)^reaper_\S+", (directory / "m.prom").read_text().replace(str(directory), "")))
 
 
-@each_release
-def test_flags_fields_metrics_and_names_are_all_still_there(old, scratch):
-    commands = set(re.findall(r"(?m)^ +reaper ([a-z|]+) ", reaper("--help", command=command(old)).stdout))
+def test_flags_fields_metrics_and_names_are_all_still_there(scratch):
+    commands = set(re.findall(r"(?m)^ +reaper ([a-z|]+) ", reaper("--help", command=RELEASED_REAPER).stdout))
     commands = sorted(each for listed in commands for each in listed.split("|"))
-    released = what_programs_rely_on(old, scratch / "old", commands)
+    released = what_programs_rely_on(RELEASE_PYTHON, scratch / "old", commands)
     assert (len(commands) >= 5, len(released) > 150) == (True, True)
     parsers = {name: import_module(f"reaper.cli.{name}").parser() for name in commands}
     accepted = {(name, flag) for name in commands for flag in parsers[name]._option_string_actions}  # not all in --help
@@ -247,10 +239,9 @@ def test_flags_fields_metrics_and_names_are_all_still_there(old, scratch):
 
 
 @pytest.mark.host
-@pytest.mark.parametrize("version", RELEASES)
-def test_the_old_one_waits_for_the_last_child_of_a_run_that_was_killed(version, locks, spawn, scratch):
+def test_the_old_one_waits_for_the_last_child_of_a_run_that_was_killed(locks, spawn, scratch):
     command = [*REAPER, "run", "--lock", locks / "a.lock", "--", "sh", "-c", "sleep 600 & echo $!; wait"]
     wrapper = spawn(*command, ready=True, env=os.environ | {"TMPDIR": str(scratch)})
     said = json.loads((locks / "a.lock").read_text())
     end(wrapper.pid, said["keeper_pid"], said["pid"])
-    assert sweep(locks, command=[*RELEASES[version], "-m", "reaper"])["a.lock"].startswith("kept")
+    assert sweep(locks, command=RELEASED_REAPER)["a.lock"].startswith("kept")

@@ -7,7 +7,7 @@ import signal
 import sys
 
 import pytest
-from support import RELEASES, gone, later, names, put, reaper, sweep, until, wait_until_older
+from support import RELEASED_REAPER, gone, later, names, put, reaper, sweep, until, wait_until_older
 from support.jobs import Job, end
 from support.processes import kill, parent_of
 
@@ -80,8 +80,8 @@ def test_a_restarted_daemon_follows_on_but_one_that_missed_the_end_keeps_the_loc
     running.stop()
     end(missed.work)
     missed.process.wait()
-    for python in RELEASES.values():  # they cannot tell a crash from an end, so they must see no owner
-        assert set(sweep(locks, *MARKERS, command=[*python, "-m", "reaper"]).values()) == {"kept owner-unknown"}
+    kept = {"seen.lock": "kept owner-alive", "missed.lock": "kept owner-unknown"}
+    assert sweep(locks, *MARKERS, command=RELEASED_REAPER) == kept
     assert sweep(locks, *MARKERS, "--ownerless-ttl", "1ms", "-n")["seen.lock"] == "kept overdue"
     running = daemon("-w", locks, *MARKERS)
     wait_until_older(put(locks / "clock"), 0.2)

@@ -5,7 +5,7 @@ import os
 import time
 
 import pytest
-from support import BOOT_ID, HOST, dead_pid, later, names, put, reaper, start_ticks, sweep
+from support import BOOT_ID, HOST, dead_pid, later, logged_reaps, names, put, reaper, start_ticks, sweep
 
 from reaper.hosts import read_beacons
 from reaper.linux.directory import Directory
@@ -16,6 +16,33 @@ from reaper.state.records import creator_record
 
 OTHER_BOOT = "0123456789abcdef0123456789abcdef"
 TOKEN = "0123456789abcdefeffffffc-7-0123456789ab"
+# Locks as the releases wrote them. Each has this ending, and the words in capitals stand for this host's values.
+LOCK_ENDING = (
+    '"host": "HOST", "boot_id": "BOOT", "pid_namespace": 4026531836, "ttl": 300.0, "if_alive": "keep", '
+    '"started": 1798633004.081, "token": "7ac571d719e10417"}\n'
+)
+HOLD = '{"version": 1, "pid": OWNER, "start_ticks": TICKS, "command": "-c", '
+RUN_UP_TO_0_2_0 = (
+    '{"version": 1, "pid": OWNER, "start_ticks": TICKS, "process_group": GROUP, "keeper_pid": DEAD, '
+    '"keeper_start_ticks": TICKS, "command": "cat", '
+)
+RUN_0_2_0_IGNORING_CHILDREN = (
+    '{"version": 1, "pid": OWNER, "start_ticks": TICKS, "children": "ignore", "keeper_pid": DEAD, '
+    '"keeper_start_ticks": TICKS, "command": "cat", '
+)
+RUN_0_3_0 = (
+    '{"version": 1, "pid": OWNER, "start_ticks": TICKS, "process_group": GROUP, "process_group_of": "caller", '
+    '"keeper_pid": DEAD, "keeper_start_ticks": TICKS, "wrapper_pid": DEAD, "wrapper_start_ticks": TICKS, '
+    '"command": "cat", '
+)
+
+
+def put_lock(path, sample, owner, ticks, group):
+    text = sample + LOCK_ENDING
+    values = {"OWNER": owner, "TICKS": ticks, "GROUP": group, "DEAD": dead_pid(), "BOOT": BOOT_ID.replace("-", "")}
+    for word, value in (values | {"HOST": HOST}).items():
+        text = text.replace(word, str(value))
+    put(path, text)
 
 
 def test_a_lock(locks):
@@ -167,10 +194,85 @@ def test_a_creator_record_of_a_script(locks, state, outcome):
 
 
 @pytest.mark.host
-def test_a_lock_whose_group_is_the_callers(locks):
-    group = f'"process_group": {os.getpgrp()}, "process_group_of": "caller"'
-    put(locks / "a.lock", f'{{"version": 1, "pid": {dead_pid()}, {group}}}')
+@pytest.mark.parametrize(
+    "sample",
+    [HOLD, RUN_UP_TO_0_2_0, RUN_0_2_0_IGNORING_CHILDREN, RUN_0_3_0],
+    ids=["hold", "run up to 0.2.0", "run 0.2.0 ignoring children", "run 0.3.0"],
+)
+def test_a_lock_of_this_host_goes_with_its_owner(locks, spawn, sample):
+    owner = spawn()
+    put_lock(locks / "a.lock", sample, owner.pid, start_ticks(owner.pid), group=owner.pid)
+    assert sweep(locks) == {"a.lock": "kept owner-alive"}
+    owner.kill()
+    owner.wait()
     assert sweep(locks) == {"a.lock": "reaped owner-exited"}
+
+
+@pytest.mark.host
+@pytest.mark.parametrize(
+    ("sample", "outcome"),
+    [(RUN_UP_TO_0_2_0, "kept owner-alive"), (RUN_0_3_0, "reaped owner-exited")],
+    ids=["the job's", "the caller's"],
+)
+def test_a_lock_whose_group_lives_on(locks, sample, outcome):
+    put_lock(locks / "a.lock", sample, dead_pid(), start_ticks(os.getpid()), group=os.getpgrp())
+    assert sweep(locks) == {"a.lock": outcome}
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("other_key", ["command", "token", "wrapper_pid"])
+def test_a_group_in_a_lock_that_a_job_wrote_itself(locks, other_key):
+    put(locks / "a.lock", json.dumps({"pid": dead_pid(), "process_group": os.getpgrp(), other_key: dead_pid()}))
+    assert sweep(locks) == {"a.lock": "kept owner-alive"}
+
+
+@pytest.mark.parametrize(
+    ("ending", "version"), [("", "0.1.0"), (', "reaper": "0.2.0", "dry_run": false', "0.2.0")], ids=["0.1.0", "0.2.0"]
+)
+def test_a_beacon_keeps_its_hosts_locks_and_tells_its_rules(locks, ending, version):
+    rule = ["--ttl", "1ms", "--if-alive", "keep"]
+    beacon = f'{{"version": 1, "boot_id": "{OTHER_BOOT}", "rules": "da4969b2", "skew": -0.0{ending}}}\n'
+    put(locks / ".reaper.host.web2", beacon)
+    host = json.loads(reaper("status", "--hosts", "--json", "-w", locks).stdout)
+    assert (host["host"], host["version"], host["state"]) == ("web2", version, "up")
+    put(locks / "live.lock", "web2:7")
+    put(locks / "down.lock", "web3:7")
+    assert sweep(locks, *rule) == {"live.lock": "kept overdue", "down.lock": "reaped expired"}
+    assert "other rules" not in reaper("--once", "-w", locks, *rule).stderr
+    assert "web2 has other rules" in reaper("--once", "-w", locks).stderr
+
+
+def test_a_claim_that_holds_a_directory(locks):
+    pid_file = put(locks / "a.lock/pid", dead_pid())
+    inner = pid_file.stat()
+    outer = pid_file.parent.stat()
+    entry = Snapshot(Kind.FILE, 0, inner.st_ino, 0, 1, inner.st_size, inner.st_mtime, 0, pid_file.read_bytes())
+    lock = Snapshot(Kind.DIRECTORY, 0, outer.st_ino, 0, 2, 0, outer.st_mtime, 0, entries=(("pid", entry),))
+    slot = locks / ".reaper.claim" / TOKEN
+    slot.mkdir(parents=True)
+    pid_file.parent.rename(slot / f"owner-exited.{digest('a.lock', lock)}.a.lock")
+    os.utime(slot, (1, 1))
+    (reap,) = logged_reaps(reaper("--once", "-w", locks, check=True).stderr)
+    assert (reap["LOCK"], reap["RECOVERED"], names(locks)) == (f"{locks}/a.lock", "1", [])
+
+
+@pytest.mark.host
+def test_a_creator_record_of_this_boot(locks, spawn):
+    creator = spawn()
+    with put(locks / "a.lock").open() as lock:
+        handle = handle_of(lock.fileno())
+        inode = os.fstat(lock.fileno()).st_ino
+    record = (
+        f'{{"version": 1, "lock": "a.lock", "handle": "{handle}", "inode": {inode}, "host": "{HOST}", '
+        f'"boot_id": "{BOOT_ID.replace("-", "")}", "pid": {creator.pid}, "start_ticks": {start_ticks(creator.pid)}, '
+        '"pid_namespace": 4026531836}\n'
+    )
+    put(locks / creator_record("a.lock", handle), record)
+    flags = ["--format", "marker", "--owner", "creator"]
+    assert sweep(locks, *flags) == {"a.lock": "kept owner-alive"}
+    creator.kill()
+    creator.wait()
+    assert (sweep(locks, *flags), names(locks)) == ({"a.lock": "reaped owner-exited"}, [])
 
 
 def test_a_second_users_job_record(locks):

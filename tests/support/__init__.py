@@ -18,12 +18,12 @@ ROOT = Path(__file__).parents[2]
 IN_GUEST = "reaper.test-guest" in Path("/proc/cmdline").read_text().split()
 IN_CONTAINER = os.stat("/proc/self/ns/pid").st_ino != 0xEFFFFFFC
 REAPER = [shutil.which("reaper")] if IN_GUEST else [sys.executable, "-m", "reaper"]
-_SYSTEM_PYTHON = sys.executable if IN_GUEST else ROOT / ".venv/bin/python"
-# The Python of each release, by its version.
-RELEASES = {
-    version: ["env", "--chdir=/", f"PYTHONPATH={ROOT}/build/releases/{commit}", _SYSTEM_PYTHON]
-    for version, commit in (("0.1.0", "6786e26"), ("0.2.0", "b874ff9"))
-}
+RELEASE_VERSION = "0.3.0"
+RELEASE_DIRECTORY = ROOT / "build/releases/f261b2d"
+# The guest's Python has no watchdog or cronsim of its own.
+_RELEASE_PATH = f"{RELEASE_DIRECTORY}:{ROOT}/build/vendor" if IN_GUEST else RELEASE_DIRECTORY
+RELEASE_PYTHON = ["env", "--chdir=/", f"PYTHONPATH={_RELEASE_PATH}", sys.executable]
+RELEASED_REAPER = [*RELEASE_PYTHON, "-m", "reaper"]
 HOST = os.uname().nodename
 BOOT_ID = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
 HAS_PIDFD = hasattr(os, "pidfd_open")

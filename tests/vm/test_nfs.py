@@ -12,7 +12,7 @@ import pytest
 from support import (
     ALICE,
     REAPER,
-    RELEASES,
+    RELEASED_REAPER,
     ROOT,
     SINGLETON,
     as_user,
@@ -343,8 +343,8 @@ def test_the_creator_owns_a_lock_on_nfs(clients, share, spawn, daemon):
     assert share.has("foreign.lock") and share.has("helper.lock")
 
 
-def release(version, client):
-    return [*client.enter, *RELEASES[version], "-m", "reaper"]
+def release(client):
+    return [*client.enter, *RELEASED_REAPER]
 
 
 def test_a_job_that_left_its_group_keeps_the_lock_from_an_old_host(clients, share, spawn):
@@ -354,8 +354,7 @@ def test_a_job_that_left_its_group_keeps_the_lock_from_an_old_host(clients, shar
     kill(json.loads((share.on_server / "a.lock").read_text())["pid"])
     assert wrapper.wait(60) == 137
     waiters = [
-        spawn(*release(version, client), "run", "--lock", lock, "--wait", "5m", "--", "echo", "ran")
-        for version, client in zip(RELEASES, clients[1:])
+        spawn(*release(client), "run", "--lock", lock, "--wait", "5m", "--", "echo", "ran") for client in clients[1:]
     ]
     stays(lambda: all(each.poll() is None for each in waiters), refused(share.on_server, waiters=2), TTL + 5)
     kill(wrapper.said)
@@ -376,8 +375,9 @@ def test_one_run_per_tick_and_an_overdue_job_whatever_the_clocks(clients, share)
     flags = ["--min-interval", "30m", "--expect-every", "30m"]
     assert [ran(command, *flags) for command in (behind, ahead, behind)] == [True, False, False]
     stored = record.read_text()
-    assert ran(release("0.1.0", clients[2])) and sweep(share.path, command=release("0.1.0", clients[2])) == {}
-    assert not ran(release("0.2.0", clients[2]), *flags)
+    assert ran(release(clients[2]))  # without the flags, a run neither reads nor writes the record
+    assert sweep(share.path, command=release(clients[2])) == {}
+    assert not ran(release(clients[2]), *flags)
     assert (record.read_text(), health(ahead)) == (stored, 0)
     assert ran(behind, "--min-interval", "1ms", "--expect-every", "3s")
     wait_until_older(record, 6)

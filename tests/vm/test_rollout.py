@@ -1,21 +1,21 @@
-"""The roll-out in docs/hosts.md, followed on NFS with the guest's journal, and with one host on the first release."""
+"""The roll-out in docs/hosts.md, followed on NFS with the guest's journal, and with one host on the last release."""
 
 import json
 import shlex
 import time
 
 import pytest
-from support import REAPER, RELEASES, dead_pid, names, put, reaper, stays, sweep, until
+from support import REAPER, RELEASE_VERSION, RELEASED_REAPER, dead_pid, names, put, reaper, stays, sweep, until
 
 from vm.cluster import Share
 
 RULE = "watch: [{{path: {}, ttl: {}, if_alive: {}, dry_run: {}}}]"
-OLD = [*RELEASES["0.1.0"], "-m", "reaper"]
 
 
 def test_observe_report_switch_on_and_roll_back(clients, scratch, spawn, daemon, journal):
     one, two, three = clients
     share = Share("4.2")
+    version = reaper("--version", check=True).stdout.split()[-1]
 
     def config(client, if_alive, dry_run):
         return put(scratch / f"{client.name}.yaml", RULE.format(share.path, "3s", if_alive, dry_run))
@@ -28,7 +28,7 @@ def test_observe_report_switch_on_and_roll_back(clients, scratch, spawn, daemon,
         found = map(
             json.loads, reaper("status", "--hosts", "--json", share.path, command=one.reaper).stdout.splitlines()
         )
-        return {each["host"]: (each["version"] == "0.1.0", each["state"]) for each in found}
+        return {each["host"]: (each["version"], each["state"]) for each in found}
 
     def has_judged(name):
         """The condition that both reapers that remove locks have swept since now, and so have judged that lock."""
@@ -52,10 +52,14 @@ def test_observe_report_switch_on_and_roll_back(clients, scratch, spawn, daemon,
     config(one, "keep", True)
     first.reload()
     job(one, "live.lock")
-    daemon("-c", config(three, "keep", False), "--interval", "2s", command=[*three.enter, *OLD])
+    daemon("-c", config(three, "keep", False), "--interval", "2s", command=[*three.enter, *RELEASED_REAPER])
     second = daemon("-c", config(two, "keep", False), "--interval", "2s", command=two.reaper)
     job(three, "old.lock")
-    assert states() == {"client1": (False, "observing"), "client2": (False, "up"), "client3": (True, "up")}
+    assert states() == {
+        "client1": (version, "observing"),
+        "client2": (version, "up"),
+        "client3": (RELEASE_VERSION, "up"),
+    }
     job(two, "crash.lock").kill()
     share.wait_until_gone("crash.lock")
     stays(lambda: share.has("live.lock") and share.has("old.lock"), has_judged("old.lock"), 6)
@@ -68,7 +72,7 @@ def test_observe_report_switch_on_and_roll_back(clients, scratch, spawn, daemon,
     second.reload()
     reaper("resume", share.path, command=one.reaper, check=True)
     share.wait_until_gone("paused.lock")
-    until(lambda: states()["client2"] == (False, "observing"))
+    until(lambda: states()["client2"] == (version, "observing"))
     assert share.has("live.lock") and share.has("old.lock")
 
 

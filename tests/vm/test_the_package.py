@@ -4,7 +4,7 @@ import re
 import shutil
 from pathlib import Path
 
-from support import ROOT, dead_pid, gone, put, run, until
+from support import RELEASE_DIRECTORY, ROOT, dead_pid, gone, put, run, until
 
 from vm.units import CONFIG, show, systemctl
 
@@ -63,7 +63,7 @@ def test_getting_started_as_it_is_written(journal):
 def test_an_upgrade_from_the_last_release_while_it_runs(locks, spawn, journal):
     run("dpkg", "--purge", "lock-reaper")
     shutil.rmtree("/etc/reaper", ignore_errors=True)
-    run("dpkg", "--install", ROOT / "build/releases/last.deb", check=True)
+    run("dpkg", "--install", RELEASE_DIRECTORY.with_suffix(".deb"), check=True)
     edited = put(CONFIG, f"{CONFIG.read_text()}  - {locks}\n").read_text()
     systemctl("enable", "--now", "reaper")
     owner = spawn()

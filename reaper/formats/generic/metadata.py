@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 from reaper.formats.fields import Entry, as_boot_id, as_count, as_host, as_pid, as_start, as_time
@@ -31,7 +31,6 @@ _FIELDS: dict[str, Callable[[str], Any]] = {
     "pid_namespace": _as_namespace,
     "audit_session": as_count,
     "process_group": as_pid,
-    "process_group_of": str.lower,
     "keeper_pid": as_pid,
     "keeper_start_ticks": as_count,
     "wrapper_pid": as_pid,
@@ -55,10 +54,12 @@ def parse(entry: Entry) -> Contents | None:
     if "pid" not in texts and "heartbeat" not in texts:
         return None
     values = {key: _FIELDS[key](text) for key, text in texts.items()}
-    group, is_the_callers = values.pop("process_group", None), values.pop("process_group_of", None) == "caller"
+    group = values.pop("process_group", None)
+    if group and _is_from_a_wrapper(pairs):
+        group = None  # release 0.3.0 wrote its caller's group, which is not the job's alone
     return Contents(
         "metadata",
-        group=None if is_the_callers else group,
+        group=group,
         keeper=_pop_helper(values, "keeper"),
         wrapper=_pop_helper(values, "wrapper"),
         outlives_ttl=values.pop("if_alive", None) == "keep",
@@ -67,12 +68,17 @@ def parse(entry: Entry) -> Contents | None:
     )
 
 
+def _is_from_a_wrapper(pairs: list[tuple[str, str]]) -> bool:
+    """Return whether `reaper run` of release 0.3.0 or later wrote the lock. Earlier ones name no wrapper."""
+    return {"wrapper_pid", "token"} <= {key for key, _ in pairs}
+
+
 def _pop_helper(values: dict[str, Any], role: str) -> Helper | None:
     pid, ticks = values.pop(f"{role}_pid", None), values.pop(f"{role}_start_ticks", None)
     return Helper(pid, ticks) if pid else None
 
 
-def _line_pairs(text: str) -> Iterable[tuple[str, str]]:
+def _line_pairs(text: str) -> list[tuple[str, str]]:
     lines = [line for line in text.split("\n") if not line.startswith("#")]
     found = [re.fullmatch(r"([\w.-]+) *[=:](.*)", line) or re.fullmatch("(?i)(pid) +([0-9]+)", line) for line in lines]
     prose = [line for line, pair in zip(lines, found) if not pair]
@@ -86,7 +92,7 @@ def _is_a_short_note(text: str, prose: list[str]) -> bool:
     return len(prose) == 1 and " " in prose[0] and text.count("\n") < _NOTE_LINES and not text.startswith("#!")
 
 
-def _json_pairs(text: str) -> Iterable[tuple[str, str]]:
+def _json_pairs(text: str) -> list[tuple[str, str]]:
     import json
 
     try:
