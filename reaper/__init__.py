@@ -10,7 +10,7 @@ from reaper.version import VERSION as _VERSION
 TYPE_CHECKING = False  # the command imports nothing until it has put PYTHONPATH last
 if TYPE_CHECKING:
     from reaper.run.errors import LockBusy, LockError, LockLost
-    from reaper.run.holding import Lock, hold
+    from reaper.run.hold import Lock, hold
 
 __version__ = _VERSION
 __all__ = ["Lock", "LockBusy", "LockError", "LockLost", "hold"]
@@ -20,6 +20,7 @@ def __getattr__(name: str) -> object:
     # Loaded on first use, so that a sweep from cron does not pay for it.
     if name not in __all__:
         raise AttributeError(f"module 'reaper' has no attribute {name!r}")
-    from reaper.run import errors, holding
+    from reaper.run import errors, hold
 
-    return getattr(holding if name in ("Lock", "hold") else errors, name)
+    module = hold if name in ("Lock", "hold") else errors
+    return getattr(module, name)

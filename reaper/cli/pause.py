@@ -1,4 +1,4 @@
-"""`reaper pause`."""
+"""`reaper pause`: stop the reaping of one lock or of a directory, on every host."""
 
 from __future__ import annotations
 
@@ -30,51 +30,53 @@ def parser() -> Parser:
     parser = Parser("pause", usage, "Stops the reaping of one lock or of a directory, on every host.", _EXAMPLES)
     lasts = "end by itself after this long (default never)"
     parser.add_argument("--for", dest="seconds", metavar="DURATION", type=explained(positive_duration), help=lasts)
-    add_to(parser)
+    add_arguments(parser)
     return parser
 
 
-def add_to(parser: Parser) -> None:
+def add_arguments(parser: Parser) -> None:
     parser.add_argument("path", metavar="PATH", type=explained(options.path_of), help="a lock, or a directory of locks")
     options.add_to(parser, timeout=False)
 
 
-def target_of(command: Parser, args: Namespace) -> tuple[Config, str, str]:
-    """The config, and the directory and the name of the file that pauses that path."""
+def find_pause_file(command: Parser, args: Namespace) -> tuple[Config, str, str]:
+    """Return the config, and the directory and the name of the file that pauses `args.path`."""
     config = options.load_or_exit(command, args, needs_watches=False) if options.names_a_config(args) else Config()
     parent, name = os.path.split(args.path)
     is_a_lock = not os.path.isdir(args.path)
     if not is_a_lock and not one_lock.is_a_watch(config, args.path):
         uncovered = rules.locate(config, parent, name, Rule()).uncovered
         is_a_lock = not uncovered or (name != "lock" and Rule().fits(name))
-    return (config, parent, PAUSED.name_for(name)) if is_a_lock else (config, args.path, PAUSE)
+    if is_a_lock:
+        return config, parent, PAUSED.name_for(name)
+    return config, args.path, PAUSE
 
 
 def main(arguments: list[str]) -> int:
     command = parser()
     args = command.parse_args(arguments)
-    config, place, record = target_of(command, args)
-    if record != PAUSE and not _may_be_a_lock(config, args.path):
+    config, parent, pause_file = find_pause_file(command, args)
+    if pause_file != PAUSE and not _may_be_a_lock(config, args.path):
         why = "there is no such directory or lock, and no watch would take that name for a lock"
         command.exit(1, f"reaper: {printable(f'{args.path}: cannot pause: {why}')}\n")
     try:
-        with Directory.open(place) as directory:
-            writing.write(directory, record, {"for": args.seconds, "user": one_lock.who()})
+        with Directory.open(parent) as directory:
+            writing.write(directory, pause_file, {"for": args.seconds, "user": one_lock.who()})
     except OSError as error:
-        journal.complain(f"{place}: cannot pause: {wording.cause(error)}")
+        journal.complain(f"{parent}: cannot pause: {wording.cause(error)}")
         return 1
     lasts = f"for {duration(args.seconds)}" if args.seconds else "until `reaper resume`"
     journal.log(
         Event.PROBLEM, f"{args.path} is paused {lasts} ({one_lock.who()})", {"LOCK": args.path, "USER": one_lock.who()}
     )
     print(printable(f"paused  {args.path}  {lasts}"))
-    if record == PAUSE:
-        _warn_of_mounts_below(config, place)
+    if pause_file == PAUSE:
+        _warn_of_mounts_below(config, parent)
     return 0
 
 
 def _may_be_a_lock(config: Config, path: str) -> bool:
-    """One that is free just now can be paused too, but a misspelt directory must not pass for one."""
+    """A lock that is free just now can be paused too, but a misspelt directory must not pass for one."""
     parent, name = os.path.split(path)
     if os.path.lexists(path) or os.path.lexists(f"{parent}/{JOB.name_for(name)}"):
         return True

@@ -1,4 +1,4 @@
-"""`reaper resume`."""
+"""`reaper resume`: end the pause of one lock or of a directory."""
 
 from __future__ import annotations
 
@@ -16,22 +16,23 @@ from reaper.text import printable
 
 
 def parser() -> Parser:
-    usage, examples = "reaper resume PATH [-c FILE | -w DIR ...]", "example:\n  reaper resume /mnt/locks/import.lock"
+    usage = "reaper resume PATH [-c FILE | -w DIR ...]"
+    examples = "example:\n  reaper resume /mnt/locks/import.lock"
     parser = Parser("resume", usage, "Ends a pause, also that of a plain PAUSE file.", examples)
-    pause.add_to(parser)
+    pause.add_arguments(parser)
     return parser
 
 
 def main(arguments: list[str]) -> int:
     command = parser()
     args = command.parse_args(arguments)
-    config, place, record = pause.target_of(command, args)
+    config, parent, pause_file = pause.find_pause_file(command, args)
     try:
-        with Directory.open(place) as directory:
-            was_paused = writing.delete(directory, record)
-            above = [place, *directory.ancestors]
+        with Directory.open(parent) as directory:
+            was_paused = writing.delete(directory, pause_file)
+            above = [parent, *directory.ancestors]
     except OSError as error:
-        journal.complain(f"{place}: cannot resume: {wording.cause(error)}")
+        journal.complain(f"{parent}: cannot resume: {wording.cause(error)}")
         return 1
     if was_paused:
         journal.log(
@@ -40,7 +41,7 @@ def main(arguments: list[str]) -> int:
     print(printable(f"resumed  {args.path}" if was_paused else f"{args.path} has no pause of its own"))
     if config.file:
         above.append(os.path.dirname(config.file))
-    others = [os.path.join(each, PAUSE) for each in dict.fromkeys(above)]
-    for file in filter(os.path.lexists, others):
+    other_pauses = [os.path.join(path, PAUSE) for path in dict.fromkeys(above)]
+    for file in filter(os.path.lexists, other_pauses):
         journal.complain(f"{file} is still there, and may pause it too")
     return 0

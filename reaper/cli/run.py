@@ -1,4 +1,4 @@
-"""`reaper run`."""
+"""`reaper run`: run a command while holding a lock."""
 
 from __future__ import annotations
 
@@ -8,9 +8,9 @@ from math import inf
 
 from reaper.cli.parsing import Parser, explained
 from reaper.run import wrapper
-from reaper.run.keeper import Plan
+from reaper.run.keeper import RunOptions
 from reaper.run.lease import MIN_TTL
-from reaper.run.turn import MAX_SLOTS, Terms
+from reaper.run.turn import MAX_SLOTS, LockOptions
 from reaper.text import duration, parse_duration
 
 _DESCRIPTION = "Runs COMMAND while holding a lock that carries its owner and a heartbeat: one at a time, across hosts."
@@ -24,19 +24,19 @@ exit status: the command's; 0 if busy, too soon or stopped; 2 bad usage; 124 tim
   125 the lock was lost, or could not be taken or released; 126 cannot be run; 127 not found"""
 
 
-def _status(text: str) -> int:
+def _parse_exit_status(text: str) -> int:
     if not (text.isdecimal() and int(text) <= 255):
         raise ValueError(f"{text!r} is not an exit status from 0 to 255")
     return int(text)
 
 
-def _slots(text: str) -> int:
+def _parse_slots(text: str) -> int:
     if not (text.isdecimal() and len(text) < 9 and 1 <= int(text) <= MAX_SLOTS):
         raise ValueError(f"{text[:60]!r} is not a whole number from 1 to {MAX_SLOTS}")
     return int(text)
 
 
-def _wait(text: str) -> float:
+def _parse_wait(text: str) -> float:
     return inf if text.strip().lower() == "forever" else parse_duration(text)
 
 
@@ -53,12 +53,18 @@ def parser() -> Parser:
         ("--timeout", "0", "end the job and its children after this long (default never)"),
         ("--kill-after", "5s", "time between TERM and KILL (default 5s)"),
     ):
-        parse = _wait if flag == "--wait" else parse_duration
+        parse = _parse_wait if flag == "--wait" else parse_duration
         add(flag, metavar="DURATION", type=explained(parse), default=default, help=meaning)
-    add("--slots", metavar="N", type=explained(_slots), default=1, help="let this many run at once (default 1)")
+    add("--slots", metavar="N", type=explained(_parse_slots), default=1, help="let this many run at once (default 1)")
     children = "ignore: the lock ends with the main process, as with flock -o (default wait)"
     add("--children", metavar="wait|ignore", type=str.lower, choices=("wait", "ignore"), default="wait", help=children)
-    add("--busy-exit", metavar="N", type=explained(_status), default=0, help="exit status when busy or too soon")
+    add(
+        "--busy-exit",
+        metavar="N",
+        type=explained(_parse_exit_status),
+        default=0,
+        help="exit status when busy or too soon",
+    )
     add("--stop-file", metavar="PATH", help="no job starts while it exists (default: STOP by the lock)")
     add("--log", metavar="FILE", help="also append the log entries here, as JSON lines")
     add("-c", "--config", metavar="FILE", help="the config by which to judge a lock that is in the way")
@@ -86,10 +92,24 @@ def main(arguments: list[str]) -> int:
         except ConfigError as error:
             command_line.refuse(str(error))
     lock = os.path.abspath(args.lock[0])
-    terms = Terms(
-        lock, args.ttl, args.slots, args.min_interval or None, args.expect_every or None, args.mkdir, args.config
+    lock_options = LockOptions(
+        lock,
+        args.ttl,
+        slots=args.slots,
+        min_interval=args.min_interval or None,
+        expect_every=args.expect_every or None,
+        mkdir=args.mkdir,
+        config=args.config,
     )
-    stop_file, timeout = args.stop_file or os.path.join(os.path.dirname(lock), "STOP"), args.timeout or None
-    return wrapper.run(
-        Plan(terms, command, args.wait, timeout, args.kill_after, args.busy_exit, stop_file, args.log, args.children)
+    options = RunOptions(
+        lock_options,
+        command,
+        wait=args.wait,
+        timeout=args.timeout or None,
+        kill_after=args.kill_after,
+        busy_exit=args.busy_exit,
+        stop_file=args.stop_file or os.path.join(os.path.dirname(lock), "STOP"),
+        log=args.log,
+        children=args.children,
     )
+    return wrapper.run(options)

@@ -1,1 +1,1 @@
-"""Locks that carry an owner and a heartbeat: `reaper run` in wrapper.py, and `reaper.hold` in holding.py."""
+"""Locks that carry an owner and a heartbeat: `reaper run` in wrapper.py, and `reaper.hold` in hold.py."""

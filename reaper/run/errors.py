@@ -1,4 +1,4 @@
-"""What `hold` raises."""
+"""The errors of taking, holding and releasing a lock."""
 
 from __future__ import annotations
 

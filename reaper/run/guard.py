@@ -20,32 +20,33 @@ from reaper.linux.processes import Presence
 from reaper.model import Job
 from reaper.owners import children
 from reaper.owners.agents import GUARD_CODE
-from reaper.run import tree
+from reaper.run import process_tree
 from reaper.run.lease import BEAT, Lease
 
 _AS_A_CHILD = 'read dismissed || exec "$@" </dev/null'
 _AS_AN_ORPHAN = 'exec 3<&0; { read dismissed <&3 || exec "$@"; } &'  # a program may wait for all of its children
-_PYTHON = f"import sys; sys.path.insert(0, sys.argv[1]); from reaper.run{GUARD_CODE}; stand_in(*sys.argv[2:])"
-_pipes: set[int] = set()
+_PYTHON_CODE = f"import sys; sys.path.insert(0, sys.argv[1]); from reaper.run{GUARD_CODE}; stand_in(*sys.argv[2:])"
+_open_pipes: set[int] = set()
 # A child that another thread forks meanwhile would keep our pipes open, and Popen would wait for it.
 _no_forks = threading.RLock()
 
 
-class Guard:
+class HeartbeatGuard:
     def __init__(self, lease: Lease) -> None:
         self._pipe: int | None = None
         self._shell: subprocess.Popen[bytes] | None = None
         self.session: int | None = None  # by which a program that adopts orphans can tell it from its children
-        ticks, library = processes.start_ticks("self"), os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
+        ticks = processes.start_ticks("self")
+        library = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
         job = None if ticks is None else processes.job_of(os.getpid(), ticks)
         if os.getpid() == 1 or job is None or not sys.executable or getattr(sys, "frozen", False):
             return  # init's children die with it, and a frozen program's executable is no Python
-        owner = lease.path, lease.ttl, lease.content.decode(), *job
+        arguments = map(str, (lease.path, lease.ttl, lease.content.decode(), *job))
         script = _AS_AN_ORPHAN if _would_an_orphan_be_collected() else _AS_A_CHILD
-        command = ["/bin/sh", "-c", script, "sh", sys.executable, "-I", "-c", _PYTHON, library, *map(str, owner)]
+        command = ["/bin/sh", "-c", script, "sh", sys.executable, "-I", "-c", _PYTHON_CODE, library, *arguments]
         with suppress(OSError), _no_forks:  # the job matters more than its guard
             reader, self._pipe = os.pipe()
-            _pipes.add(self._pipe)
+            _open_pipes.add(self._pipe)
             with open(reader, "rb") as stdin:
                 quiet = subprocess.DEVNULL
                 self._shell = subprocess.Popen(
@@ -56,8 +57,8 @@ class Guard:
                 self._shell.wait()
 
     def dismiss(self) -> None:
-        if self._pipe is not None and self._pipe in _pipes:
-            _pipes.discard(self._pipe)
+        if self._pipe is not None and self._pipe in _open_pipes:
+            _open_pipes.discard(self._pipe)
             with suppress(OSError), open(self._pipe, "wb", buffering=0) as pipe:
                 pipe.write(b"\n")
         if self._shell:
@@ -68,7 +69,7 @@ class Guard:
 
 def _would_an_orphan_be_collected() -> bool:
     """A container's first process is often a plain program, under which each would stay as a zombie."""
-    if tree.adopts_orphans():
+    if process_tree.adopts_orphans():
         return False
     if not machine.in_container():
         return True
@@ -77,8 +78,8 @@ def _would_an_orphan_be_collected() -> bool:
 
 
 def _close_pipes() -> None:
-    while _pipes:
-        os.close(_pipes.pop())
+    while _open_pipes:
+        os.close(_open_pipes.pop())
 
 
 os.register_at_fork(before=_no_forks.acquire, after_in_parent=_no_forks.release, after_in_child=_no_forks.release)
@@ -86,18 +87,19 @@ os.register_at_fork(after_in_child=_close_pipes)  # or a forked worker would hid
 
 
 def stand_in(path: str, ttl: str, content: str, *owner: str) -> None:
-    """It only touches the lock. Removing it is left to a reaper, which journals that."""
-    job, lease, (parent, name) = Job(*map(int, owner)), Lease(path, float(ttl)), os.path.split(path)
-    lease.content = content.encode()
+    """Touch the lock while the dead program's children work. Removing it is left to a reaper, which journals that."""
+    job = Job(*map(int, owner))
+    lease = Lease(path, float(ttl), content=content.encode())
+    parent, name = os.path.split(path)
     while True:
         with suppress(OSError), Directory.open(parent) as directory:  # an outage may pass
             if not lease.beat(directory, touch=False):
                 return
-            # Its pipe closes a moment before it is gone.
-            exiting = processes.presence_of(job.pid, job.start_ticks) is Presence.RUNNING
-            if not exiting and not children.left_by(job, name):
-                return
-            if not exiting:
+            # The program's pipe closes a moment before the program is gone.
+            is_still_exiting = processes.presence_of(job.pid, job.start_ticks) is Presence.RUNNING
+            if not is_still_exiting:
+                if not children.left_by(job, name):
+                    return
                 lease.beat(directory, touch=True)
         if not os.path.lexists(parent):
             return

@@ -1,4 +1,4 @@
-"""One run's turn: a free slot of its lock, no sooner than its minimum interval allows, and a note of how it went."""
+"""Take a free slot of a job's lock, no sooner than its minimum interval allows, and record how the run went."""
 
 from __future__ import annotations
 
@@ -24,11 +24,11 @@ from reaper.text import duration
 
 MAX_SLOTS = 100
 _RECORD_TTL = 10.0  # of the lock that keeps several slots from writing the job's record at once
-_SPEAK_UP_AFTER = 2.0
+_WARN_AFTER = 2.0
 _CLOCK_SLACK = 2.0
 
 
-class Terms(NamedTuple):
+class LockOptions(NamedTuple):
     lock: str
     ttl: float
     slots: int = 1
@@ -38,18 +38,30 @@ class Terms(NamedTuple):
     config: str | None = None
 
     def slot(self, number: int) -> str:
-        """The first is the lock itself. The others keep its ending, so that the same patterns match them."""
+        """Return a slot's path. The first is the lock, and the others keep its ending, so the same patterns match."""
         stem, ending = os.path.splitext(self.lock)
         return self.lock if number == 1 else f"{stem}.slot{number}{ending}"
 
 
+class RunResult(NamedTuple):
+    outcome: str  # exited, timeout or lock-lost
+    status: int
+    seconds: float
+
+
 class Turn:
-    def __init__(self, terms: Terms, owner: Mapping[str, object]) -> None:
-        self._terms, self._owner = terms, owner
-        self._directory, self._name = os.path.split(terms.lock)
-        self._has_record = bool(terms.min_interval or terms.expect_every)
-        self._noting: Call[None] | None = None
-        self.lease = Lease(terms.lock, terms.ttl)
+    """One run's turn with its lock, from the first try to the release."""
+
+    def __init__(
+        self, options: LockOptions, owner: Mapping[str, object], new_lease: Callable[[str, float], Lease] = Lease
+    ) -> None:
+        self._options = options
+        self._owner = owner
+        self._new_lease = new_lease
+        self._directory, self._name = os.path.split(options.lock)
+        self._has_record = bool(options.min_interval or options.expect_every)
+        self._recording: Call[None] | None = None
+        self.lease = new_lease(options.lock, options.ttl)
 
     def take(self, wait: float, pause: Callable[[float], None]) -> None:
         """`pause` passes the time between two tries, and may raise to give up."""
@@ -57,106 +69,119 @@ class Turn:
             pause(seconds)
 
     def tries(self, wait: float, check: Callable[[], None] = lambda: None) -> Iterator[float]:
-        """Yields how long to sleep before the next try, until it has the lock. `check` may raise to give up."""
-        terms, began, delay, spoken = self._terms, time.monotonic(), 0.01, False
-        if terms.mkdir:
+        """Yield how long to sleep before the next try, until it has the lock. `check` may raise to give up."""
+        options = self._options
+        began = time.monotonic()
+        delay = 0.01
+        has_warned = False
+        if options.mkdir:
             try:
                 os.makedirs(self._directory, exist_ok=True)
             except OSError as error:
                 raise LockError(f"cannot create {self._directory}: {wording.cause(error)}") from error
-        self._check_in()
+        self._check_record()
         check()
         while busy := self._try_slots():
             waited = time.monotonic() - began
             if waited >= wait:
                 raise busy
-            if isinstance(busy, Blocked) and wait == inf and waited > _SPEAK_UP_AFTER and not spoken:
-                spoken = True
-                journal.log(Event.PROBLEM, f"still waiting: {busy}", {"LOCK": terms.lock}, echo=True)
+            if isinstance(busy, Blocked) and wait == inf and waited > _WARN_AFTER and not has_warned:
+                has_warned = True
+                journal.log(Event.PROBLEM, f"still waiting: {busy}", {"LOCK": options.lock}, echo=True)
             yield min(delay, wait - waited)
             delay = min(delay * 2, 0.25)
         try:
             check()
-            self._update(self._started)
+            self._update_record(self._with_start)
         except BaseException:
             self.lease.release()
             raise
 
-    def note_result(self, outcome: str, status: int, took: float, within: float) -> None:
-        """Ahead of the release, for a job whose main process has ended while other work runs on."""
-        with suppress(OSError):  # short of threads; `end` notes it
-            self._noting = Call(partial(self._finish, outcome, status, took))
-            self._noting.has_ended(within)
+    def note_result(self, result: RunResult, within: float) -> None:
+        """Record the result ahead of the release, for a job whose main process has ended while other work runs on."""
+        with suppress(OSError):  # short of threads; `end` records it
+            self._recording = Call(partial(self._record_result, result))
+            self._recording.has_ended(within)
 
-    def end(self, outcome: str, status: int, took: float) -> None:
-        self.lease.release(self._noting.result if self._noting else partial(self._finish, outcome, status, took))
+    def end(self, result: RunResult) -> None:
+        if self._recording:
+            self.lease.release(before_release=self._recording.result)
+        else:
+            self.lease.release(before_release=partial(self._record_result, result))
 
-    def _finish(self, outcome: str, status: int, took: float) -> None:
-        def finished(record: JobRecord) -> JobRecord:
-            success = record.now if (outcome, status) == ("exited", 0) else record.last_success
-            return record._replace(outcome=outcome, exit_status=status, duration=round(took, 3), last_success=success)
+    def _record_result(self, result: RunResult) -> None:
+        def with_result(record: JobRecord) -> JobRecord:
+            is_a_success = result.outcome == "exited" and result.status == 0
+            return record._replace(
+                outcome=result.outcome,
+                exit_status=result.status,
+                duration=round(result.seconds, 3),
+                last_success=record.now if is_a_success else record.last_success,
+            )
 
-        self._update(finished)
+        self._update_record(with_result)
 
     def _try_slots(self) -> LockBusy | None:
         refusals = []
-        for number in range(1, self._terms.slots + 1):
-            self.lease = Lease(self._terms.slot(number), self._terms.ttl)
-            if (busy := self.lease.try_to_take(self._owner, self._terms.config)) is None:
+        for number in range(1, self._options.slots + 1):
+            self.lease = self._new_lease(self._options.slot(number), self._options.ttl)
+            busy = self.lease.try_to_take(self._owner, self._options.config)
+            if busy is None:
                 return None
             refusals.append(busy)
         return max(refusals, key=lambda busy: isinstance(busy, Blocked))
 
-    def _check_in(self) -> None:
+    def _check_record(self) -> None:
         """A job that never gets its turn must become overdue too, and one that is too soon need not wait."""
         if not self._has_record:
             return
         with suppress(OSError), Directory.open(self._directory) as directory:  # taking the lock tells of a fault here
-            record = self._read(directory)
-            if self._terms.expect_every:
-                job_records.create(directory, record._replace(expect_every=self._terms.expect_every))
+            record = self._read_record(directory)
+            if self._options.expect_every:
+                job_records.create(directory, record._replace(expect_every=self._options.expect_every))
             self._check_interval(record)
 
-    def _read(self, directory: Directory) -> JobRecord:
+    def _read_record(self, directory: Directory) -> JobRecord:
         now = writing.server_time(directory.fd)
         directory.refresh()
         record = job_records.read(directory, self._name, now, os.geteuid())
-        return record if record and not record.damage else JobRecord(self._terms.lock, now, since=now)
+        return record if record and not record.damage else JobRecord(self._options.lock, now, since=now)
 
     def _check_interval(self, record: JobRecord) -> None:
-        ago, interval = record.now - (record.started or -inf), self._terms.min_interval
+        ago = record.now - (record.started or -inf)
+        interval = self._options.min_interval
         if interval and -_CLOCK_SLACK < ago < interval:  # a start in the future must not stop the job
             message = f"{record.path}: a run began on {record.host} {duration(ago)} ago"
             raise TooSoon(f"{message}, within its minimum interval of {duration(interval)}", host=record.host)
 
-    def _started(self, record: JobRecord) -> JobRecord:
+    def _with_start(self, record: JobRecord) -> JobRecord:
         self._check_interval(record)
-        expect_every = self._terms.expect_every or record.expect_every  # a run by hand must not end the alarm
+        expect_every = self._options.expect_every or record.expect_every  # a run by hand must not end the alarm
         fresh = JobRecord(record.path, record.now, record.since, expect_every, record.now, machine.host_name())
         return fresh._replace(last_success=record.last_success)
 
-    def _update(self, change: Callable[[JobRecord], JobRecord]) -> None:
+    def _update_record(self, change: Callable[[JobRecord], JobRecord]) -> None:
         if not self._has_record:
             return
         try:
-            with self._alone(), Directory.open(self._directory) as directory:
-                job_records.write(directory, change(self._read(directory)))
+            with self._record_lock(), Directory.open(self._directory) as directory:
+                job_records.write(directory, change(self._read_record(directory)))
         except TooSoon:
             raise
         except (OSError, LockError) as error:  # the job matters more than its record
             why = wording.cause(error) if isinstance(error, OSError) else error
-            message = f"{self._terms.lock}: cannot write the job's record, so this run does not count: {why}"
-            journal.log(Event.PROBLEM, message, {"LOCK": self._terms.lock}, echo=True)
+            message = f"{self._options.lock}: cannot write the job's record, so this run does not count: {why}"
+            journal.log(Event.PROBLEM, message, {"LOCK": self._options.lock}, echo=True)
 
     @contextmanager
-    def _alone(self) -> Iterator[None]:
-        if self._terms.slots == 1:  # the lock itself sees to that
+    def _record_lock(self) -> Iterator[None]:
+        if self._options.slots == 1:  # the lock itself sees to that
             yield
             return
         owner = {"pid": os.getpid(), "children": "ignore"}
-        guard = Turn(Terms(self._terms.slot(0), _RECORD_TTL, config=self._terms.config), owner)
-        guard.take(_RECORD_TTL + 1, time.sleep)
+        turn = Turn(LockOptions(self._options.slot(0), _RECORD_TTL, config=self._options.config), owner)
+        turn.take(_RECORD_TTL + 1, time.sleep)
         try:
             yield
         finally:
-            guard.lease.release()
+            turn.lease.release()

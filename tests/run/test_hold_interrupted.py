@@ -48,10 +48,11 @@ def test_the_command_of_a_shell_that_subprocess_has_killed_keeps_it(lock, spawn,
 
 def test_also_if_that_shell_dies_between_two_looks_for_work(lock, spawn):
     """At a KeyboardInterrupt, subprocess.run does not wait for the shell that it has killed."""
-    script = f"""{PRELUDE}from reaper.run.held import Held
+    script = f"""{PRELUDE}from reaper.run.acquisition import Acquisition
 def and_then_the_shell_dies(look):
     return lambda held: (look(held), shell.kill(), shell.wait())[0]
-Held._has_orphans, Held._has_children = map(and_then_the_shell_dies, (Held._has_orphans, Held._has_children))
+Acquisition._has_orphans = and_then_the_shell_dies(Acquisition._has_orphans)
+Acquisition._has_children = and_then_the_shell_dies(Acquisition._has_children)
 try:
     with reaper.hold(L, ttl=5):
         shell = subprocess.Popen("sh -c 'echo $$; exec sleep 600'; true", shell=True, stdout=subprocess.PIPE)
@@ -76,7 +77,7 @@ def test_an_exception_at_any_line_leaves_nothing_held(lock):
     def interrupted_at(step):
         def trace(frame, event, argument):
             nonlocal step
-            if not frame.f_code.co_filename.endswith(("holding.py", "held.py")):
+            if not frame.f_code.co_filename.endswith(("run/hold.py", "run/acquisition.py")):
                 return None
             step -= 1
             if step == 0:

@@ -1,4 +1,4 @@
-"""A JSON object, or `key=value` or `key: value` lines. `reaper run` writes the former."""
+"""Parse a lock that holds a JSON object, as `reaper run` writes, or `key=value` or `key: value` lines."""
 
 from __future__ import annotations
 
@@ -49,8 +49,11 @@ def parse(entry: Entry) -> Contents | None:
     texts: dict[str, str] = {}
     for spelled, value in pairs:
         key = spelled.lower().replace("hostname", "host")
-        if key in _FIELDS and value and texts.setdefault(key, value) != value:
+        if key not in _FIELDS or not value:
+            continue
+        if key in texts and texts[key] != value:
             raise ValueError(f"it gives two values for {key}")
+        texts[key] = value
     if "pid" not in texts and "heartbeat" not in texts:
         return None
     values = {key: _FIELDS[key](text) for key, text in texts.items()}
@@ -74,7 +77,8 @@ def _is_from_a_wrapper(pairs: list[tuple[str, str]]) -> bool:
 
 
 def _pop_helper(values: dict[str, Any], role: str) -> Helper | None:
-    pid, ticks = values.pop(f"{role}_pid", None), values.pop(f"{role}_start_ticks", None)
+    pid = values.pop(f"{role}_pid", None)
+    ticks = values.pop(f"{role}_start_ticks", None)
     return Helper(pid, ticks) if pid else None
 
 

@@ -1,4 +1,4 @@
-"""All the processes below this one. As their subreaper it adopts every orphan, so none can leave."""
+"""List and signal the processes below this one. As their subreaper it adopts each orphan, so none can leave."""
 
 from __future__ import annotations
 
@@ -10,7 +10,8 @@ from contextlib import suppress
 from reaper import compat
 from reaper.linux import processes
 
-_PR_SET_CHILD_SUBREAPER, _PR_GET_CHILD_SUBREAPER = 36, 37
+_PR_SET_CHILD_SUBREAPER = 36
+_PR_GET_CHILD_SUBREAPER = 37
 
 
 def adopt_orphans() -> None:
@@ -23,31 +24,32 @@ def adopt_orphans() -> None:
 def adopts_orphans() -> bool:
     import ctypes
 
-    does = ctypes.c_int()
-    ctypes.CDLL(None).prctl(_PR_GET_CHILD_SUBREAPER, ctypes.byref(does), 0, 0, 0)
-    return bool(does.value)
+    is_subreaper = ctypes.c_int()
+    ctypes.CDLL(None).prctl(_PR_GET_CHILD_SUBREAPER, ctypes.byref(is_subreaper), 0, 0, 0)
+    return bool(is_subreaper.value)
 
 
 def members() -> set[int]:
-    """As /proc numbers them, which may not be as we do."""
+    """Return the PIDs of our descendants as /proc numbers them, which may not be as we do."""
     try:
         os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
     except ChildProcessError:
         return set()
-    ours = {int(os.readlink("/proc/self"))}
+    ours = {_own_pid()}
     return set(processes.descendants(ours)) - ours
 
 
 def our_number(pid: int, field: bytes) -> int | None:
-    """Its `NSpid`, `NSpgid` or `NSsid`, in our own PID namespace."""
-    depth = len(processes.status_numbers(int(os.readlink("/proc/self")), b"NSpid"))
+    """Return the `NSpid`, `NSpgid` or `NSsid` of a process, in our own PID namespace."""
+    depth = len(processes.status_numbers(_own_pid(), b"NSpid"))
     return next(iter(processes.status_numbers(pid, field)[depth - 1 :]), None)
 
 
-def send(number: int, chosen: Set[int]) -> bool:
-    """To those that are still members. Returns whether any live process got the signal."""
-    parents, reached = {*members(), int(os.readlink("/proc/self"))}, False
-    for pid in chosen:
+def send_signal(number: int, pids: Set[int]) -> bool:
+    """Send a signal to those of `pids` that are still our descendants. Return whether any live process got it."""
+    parents = {*members(), _own_pid()}
+    reached = False
+    for pid in pids:
         with suppress(OSError):
             fd = os.open(f"/proc/{pid}", os.O_RDONLY | os.O_DIRECTORY)  # unlike its number, this stays that process
             try:
@@ -59,6 +61,11 @@ def send(number: int, chosen: Set[int]) -> bool:
             finally:
                 os.close(fd)
     return reached
+
+
+def _own_pid() -> int:
+    """Return our PID as /proc numbers it."""
+    return int(os.readlink("/proc/self"))
 
 
 def _signal(pid: int, fd: int, number: int) -> None:

@@ -1,4 +1,4 @@
-"""`reaper.hold`."""
+"""`reaper.hold`, which holds a lock for a `with` block or a decorated function."""
 
 from __future__ import annotations
 
@@ -14,10 +14,10 @@ from math import inf
 from typing import TYPE_CHECKING, Any, TypeVar, Union, cast
 
 from reaper.background import Call
+from reaper.run.acquisition import Acquisition
 from reaper.run.errors import LockError, LockLost
-from reaper.run.held import Held
 from reaper.run.lease import Lease
-from reaper.run.turn import Terms
+from reaper.run.turn import LockOptions
 from reaper.text import parse_duration
 
 if TYPE_CHECKING:
@@ -86,90 +86,99 @@ class _Exit:
 
 class _Hold:
     def __init__(self, path: str | os.PathLike[str], *durations: Duration | None) -> None:
-        self._path, self._durations = path, durations
-        self._held: list[Held] = []
-        self.exits: dict[int, Callable[[], object]] = {}  # by thread
+        self._path = path
+        self._durations = durations
+        self._acquisitions: list[Acquisition] = []
+        self.exits: dict[int, Callable[[], object]] = {}  # by thread, a weak reference to its `__exit__`
 
-    def _prepare(self, task: object) -> Held:
-        ttl, wait, min_interval, expect_every = (None if each is None else _seconds(each) for each in self._durations)
-        terms = Terms(os.path.abspath(self._path), ttl or 0, min_interval=min_interval, expect_every=expect_every)
-        return Held(terms, inf if wait is None else wait, task)
+    def _new_acquisition(self, task: object) -> Acquisition:
+        ttl, wait, min_interval, expect_every = map(_seconds, self._durations)
+        options = LockOptions(
+            os.path.abspath(self._path), ttl or 0, min_interval=min_interval, expect_every=expect_every
+        )
+        return Acquisition(options, inf if wait is None else wait, task)
 
     def __enter__(self) -> Lock:
-        held = self._prepare(None)
-        if leave := self.exits.pop(threading.get_ident(), lambda: None)():
-            held.backstop.run_when_dropped(leave)
+        acquisition = self._new_acquisition(None)
+        reference = self.exits.pop(threading.get_ident(), None)
+        leave = reference() if reference else None
+        if leave:
+            acquisition.cleanup.run_when_dropped(leave)
         del leave  # or a traceback would keep it
         try:
-            while (seconds := _begin(held.try_once).result()) is not None:
+            seconds = _start_thread(acquisition.try_once).result()
+            while seconds is not None:
                 time.sleep(seconds)
-            self._held.append(held)
-            return Lock(held.lease)
+                seconds = _start_thread(acquisition.try_once).result()
+            self._acquisitions.append(acquisition)
+            return Lock(acquisition.lease)
         except BaseException:
             try:  # not `suppress`, which is Python code in which a signal could strike
-                held.backstop.run()
+                acquisition.cleanup.run()
             except RuntimeError:  # there is no thread to spare
                 pass
             raise
 
     def leave(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        held = self._held.pop()
+        acquisition = self._acquisitions.pop()
         try:
-            if held.needs_ending:
-                _begin(functools.partial(held.end, _failure(error))).result()
+            if acquisition.needs_ending:
+                _start_thread(functools.partial(acquisition.end, _failure(error))).result()
         except LockError:
             raise
         except BaseException:
-            held.backstop.run()
+            acquisition.cleanup.run()
             raise
-        held.backstop.cancel()
+        acquisition.cleanup.cancel()
 
     __exit__ = _Exit()
 
     async def __aenter__(self) -> Lock:
         import asyncio
 
-        held = self._prepare(asyncio.current_task())
-        held.backstop.run_at_exit()  # a signal can end the event loop without a word to this task
+        acquisition = self._new_acquisition(asyncio.current_task())
+        acquisition.cleanup.run_at_exit()  # a signal can end the event loop without a word to this task
         try:
-            while (seconds := await _in_a_thread(held.try_once)) is not None:
+            seconds = await _in_a_thread(acquisition.try_once)
+            while seconds is not None:
                 await asyncio.sleep(seconds)
+                seconds = await _in_a_thread(acquisition.try_once)
         except GeneratorExit:  # we may not await anything now
-            if held.needs_ending:
-                held.backstop.run()
+            if acquisition.needs_ending:
+                acquisition.cleanup.run()
             raise
         except BaseException as error:
-            await _in_a_thread(functools.partial(held.end, error))
+            await _in_a_thread(functools.partial(acquisition.end, error))
             raise
-        self._held.append(held)
-        lock = Lock(held.lease)
-        held.backstop.cancel()  # a program that ends inside the block may have left work running
+        self._acquisitions.append(acquisition)
+        lock = Lock(acquisition.lease)
+        acquisition.cleanup.cancel()  # a program that ends inside the block may have left work running
         return lock
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        held = self._held.pop()
-        if held.needs_ending:
-            held.backstop.run_at_exit()
-            await _in_a_thread(functools.partial(held.end, _failure(error)))
+        acquisition = self._acquisitions.pop()
+        if acquisition.needs_ending:
+            acquisition.cleanup.run_at_exit()
+            await _in_a_thread(functools.partial(acquisition.end, _failure(error)))
 
     def __call__(self, function: _F) -> _F:
         """A generator's or a coroutine's body runs only after the call has returned, so each needs its own wrapper."""
-        anew = functools.partial(_Hold, self._path, *self._durations)
+        new_hold = functools.partial(_Hold, self._path, *self._durations)
 
         def plain(*arguments: Any, **options: Any) -> Any:
-            with anew():
+            with new_hold():
                 return function(*arguments, **options)
 
         def generator(*arguments: Any, **options: Any) -> Any:
-            with anew():
+            with new_hold():
                 return (yield from function(*arguments, **options))
 
         async def coroutine(*arguments: Any, **options: Any) -> Any:
-            async with anew():
+            async with new_hold():
                 return await function(*arguments, **options)
 
         async def async_generator(*arguments: Any, **options: Any) -> Any:
-            async with anew():
+            async with new_hold():
                 inner = function(*arguments, **options)
                 step = inner.asend(None)
                 with suppress(StopAsyncIteration):
@@ -193,7 +202,7 @@ class _Hold:
         return cast(_F, functools.wraps(function)(wrapper))
 
 
-def _begin(step: Callable[[], _T]) -> Call[_T]:
+def _start_thread(step: Callable[[], _T]) -> Call[_T]:
     try:
         return Call(step)
     except OSError as error:
@@ -208,15 +217,19 @@ async def _in_a_thread(step: Callable[[], _T]) -> _T:
     """The step runs to its end however often we are cancelled, and `asyncio.run` waits for that."""
     import asyncio
 
-    def outcome() -> Call[_T]:
-        call = _begin(step)  # it keeps any error, which nobody may be left to hear
+    def run_to_the_end() -> Call[_T]:
+        call = _start_thread(step)  # it keeps any error, which nobody may be left to hear
         call.has_ended(within=None)
         return call
 
-    return (await asyncio.shield(asyncio.get_running_loop().run_in_executor(None, outcome))).result()
+    future = asyncio.get_running_loop().run_in_executor(None, run_to_the_end)
+    call = await asyncio.shield(future)
+    return call.result()
 
 
-def _seconds(value: Duration) -> float:
+def _seconds(value: Duration | None) -> float | None:
+    if value is None:
+        return None
     if isinstance(value, str):
         return parse_duration(value)
     seconds = float(value) if isinstance(value, (int, float)) else value.total_seconds()

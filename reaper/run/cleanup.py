@@ -19,21 +19,21 @@ from functools import partial
 from itertools import starmap
 from typing import Any
 
-_PATIENCE = 2.0  # on a slow mount, the thread then goes on without the caller
+_LONGEST_WAIT = 2.0  # on a slow mount, the thread then goes on without the caller
 _SignalSet = ctypes.c_char * 128
 _libc = ctypes.CDLL(None)
 _ALL_SIGNALS = _SignalSet()
 _libc.sigfillset(_ALL_SIGNALS)
 
 # A weak reference calls back only while it exists itself.
-_references: dict[Backstop, weakref.ref[Any]] = {}
+_references: dict[SignalSafeCleanup, weakref.ref[Any]] = {}
 atexit.register(_references.clear)  # while Python shuts down, no thread runs
 # Exit handlers run in reverse order, so these are dropped while the references still exist.
-_kept_until_exit: dict[Backstop, object] = {}
+_kept_until_exit: dict[SignalSafeCleanup, object] = {}
 atexit.register(_kept_until_exit.clear)
 
 
-class Backstop:
+class SignalSafeCleanup:
     """`run()` does the clean-up, at most once. It raises RuntimeError if there is no thread to spare."""
 
     def __init__(self, clean_up: Callable[[], None]) -> None:
@@ -42,10 +42,10 @@ class Backstop:
         callers_mask = _SignalSet()
         # Each `starmap` makes its one call when it is advanced, and `zip` advances them in turn.
         steps = zip(
-            starmap(_thread.start_new_thread, [(_clean_up_and_tell, (clean_up, running))]),
+            starmap(_thread.start_new_thread, [(_clean_up_and_release, (clean_up, running))]),
             # Not signal.pthread_sigmask, which runs the handlers.
             starmap(_libc.pthread_sigmask, [(signal.SIG_BLOCK, _ALL_SIGNALS, callers_mask)]),
-            starmap(running.acquire, [(True, _PATIENCE)]),
+            starmap(running.acquire, [(True, _LONGEST_WAIT)]),
             starmap(_libc.pthread_sigmask, [(signal.SIG_SETMASK, callers_mask, None)]),
         )
         self.run = partial(next, steps, None)
@@ -65,7 +65,7 @@ class Backstop:
         _kept_until_exit.pop(self, None)
 
 
-def _clean_up_and_tell(clean_up: Callable[[], None], running: threading.Lock) -> None:
+def _clean_up_and_release(clean_up: Callable[[], None], running: threading.Lock) -> None:
     with suppress(Exception):  # the caller's own error matters more
         clean_up()
     running.release()

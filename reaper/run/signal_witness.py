@@ -1,4 +1,4 @@
-"""Tell a signal to the wrapper alone, which it must pass on, from one that the job has had too.
+"""Tell a signal to `reaper run` alone, which it must pass on, from one to its process group, which the job has had too.
 
 The kernel does not say whether a signal was sent to a whole process group. So an idle `cat` stays in the group with the
 signals blocked, and /proc shows which have come for it.
@@ -20,11 +20,11 @@ _STOPPING = (signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU)  # we wait for its 
 _ONE_AFTER_THE_OTHER = 0.05  # timeout(1) signals its child and then the group, and systemd each process in turn
 
 
-class Witness:
+class SignalWitness:
     def __init__(self, signals: Collection[int]) -> None:
         self._blocked = {*signals, *_STOPPING}
         self._lifeline, _ = os.pipe()  # the other end closes when we die, and that ends `cat`
-        self._had: set[int] = set()
+        self._received: set[int] = set()
         self.pid = self._start()
 
     def _start(self) -> int | None:
@@ -35,19 +35,19 @@ class Witness:
                 return os.posix_spawn("/bin/cat", ["cat"], {}, file_actions=streams, setsigmask=self._blocked)
         return None
 
-    def has_had(self, received: signal.struct_siginfo) -> bool:
+    def also_received(self, received: signal.struct_siginfo) -> bool:
         """Without a witness, a job may get a signal twice, and never misses one."""
         deadline = time.monotonic() + _ONE_AFTER_THE_OTHER
-        while received.si_signo not in self._had and self.pid and time.monotonic() < deadline:
+        while received.si_signo not in self._received and self.pid and time.monotonic() < deadline:
             if pending := processes.signals(self.pid, b"ShdPnd"):
-                self._had |= pending
+                self._received |= pending
                 self.dismiss()  # a signal stays pending for good
                 self.pid = self._start()
             else:
                 time.sleep(0.002)
-        has_had_it = received.si_signo in self._had
-        self._had.discard(received.si_signo)
-        return has_had_it or (received.si_code == _SI_KERNEL and received.si_signo in _FROM_THE_TERMINAL)
+        was_received = received.si_signo in self._received
+        self._received.discard(received.si_signo)
+        return was_received or (received.si_code == _SI_KERNEL and received.si_signo in _FROM_THE_TERMINAL)
 
     def dismiss(self) -> None:
         if self.pid:

@@ -1,4 +1,4 @@
-"""Become the job, in the state in which the caller would have started it."""
+"""Execute the command of `reaper run`, with the signals and the environment that its caller would have variables it."""
 
 from __future__ import annotations
 
@@ -28,9 +28,9 @@ def ignored_by_the_caller() -> set[int]:
 
 
 def become_the_job(
-    command: Sequence[str], gate: int, counts_file: str, blocked: Iterable[int], ignored: set[int]
+    command: Sequence[str], start_pipe: int, counts_file: str, blocked: Iterable[int], ignored: set[int]
 ) -> NoReturn:
-    """The lock's path comes through `gate` once the lock is taken."""
+    """The lock's path comes through `start_pipe` once the lock is taken. If it closes first, no job starts."""
     if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
     for number in {signal.SIGPIPE, signal.SIGXFSZ} - ignored:
@@ -38,22 +38,24 @@ def become_the_job(
     environment = _callers_environment()
     environment[b"REAPER_COUNTS"] = os.fsencode(counts_file)
     signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
-    environment[b"REAPER_LOCK"] = os.read(gate, 4096)
+    environment[b"REAPER_LOCK"] = os.read(start_pipe, 4096)
     if not environment[b"REAPER_LOCK"]:
         os._exit(0)
     try:
         _execute(list(command), environment)
     except (OSError, ValueError) as error:
-        missing = isinstance(error, (FileNotFoundError, ValueError))
-        journal.complain(f"{command[0]}: {'command not found' if missing else getattr(error, 'strerror', '')}")
-        os._exit(127 if missing else 126)
+        if isinstance(error, (FileNotFoundError, ValueError)):
+            journal.complain(f"{command[0]}: command not found")
+            os._exit(127)
+        journal.complain(f"{command[0]}: {error.strerror}")
+        os._exit(126)
 
 
 def _callers_environment() -> dict[bytes, bytes]:
-    """Python may have set LC_CTYPE since."""
+    """Return the environment as it was at our start, since Python may have set LC_CTYPE."""
     with suppress(OSError):
-        given = (item.partition(b"=") for item in machine.read("/proc/self/environ").split(b"\0"))
-        return {name: value for name, _, value in given if name}
+        variables = (item.partition(b"=") for item in machine.read("/proc/self/environ").split(b"\0"))
+        return {name: value for name, _, value in variables if name}
     return dict(os.environb)
 
 
