@@ -18,11 +18,11 @@ from reaper.linux import processes
 from reaper.model import DEFAULT_FILE, Config, Rule, Watch
 from reaper.watches import rules
 
-_DEEPEST = 3  # shells that start shells
+_MAX_DEPTH = 3  # shells that start shells
 
 
-class Runner(NamedTuple):
-    """Something that runs sweeps which remove locks."""
+class RunningReaper(NamedTuple):
+    """A daemon, timer or cron job that runs sweeps which remove locks."""
 
     name: str
     file: str | None  # its config, unless it has `-w`
@@ -39,7 +39,7 @@ def find(config: Config) -> list[str]:
         parts = [Config((Watch(path, ()),)) for path in _directories_of(config)]
     names = []
     for part in parts:
-        runner = next((runner for runner in runners if _looks_after(runner, part)), None)
+        runner = next((runner for runner in runners if _covers(runner, part)), None)
         if runner is None:
             return []
         names.append(runner.name)
@@ -47,14 +47,14 @@ def find(config: Config) -> list[str]:
 
 
 def daemons_of(config: Config) -> list[int]:
-    return [daemon.pid for daemon in _daemons() if daemon.pid and _looks_after(daemon, config)]
+    return [daemon.pid for daemon in _daemons() if daemon.pid and _covers(daemon, config)]
 
 
 def _directories_of(config: Config) -> list[str]:
     return [*(watch.path for watch in config.watches), *config.unmatched]
 
 
-def _looks_after(runner: Runner, config: Config) -> bool:
+def _covers(runner: RunningReaper, config: Config) -> bool:
     if config.file:
         return _reads(runner, config.file)
     if runner.file and not os.path.isfile(runner.file):  # reading a pipe could take for ever
@@ -63,14 +63,14 @@ def _looks_after(runner: Runner, config: Config) -> bool:
         written = files.load(runner.file) if runner.file else Config(runner.watches)
     except ConfigError:
         return False
-    theirs = paths.expanded(written, paths.PLAIN_PATIENCE)
-    wanted = [path for path in _directories_of(config) if path not in theirs.unmatched]
-    _, unwatched = rules.reaching(theirs, wanted)
+    its_config = paths.expanded(written, paths.PLAIN_PATIENCE)
+    wanted = [path for path in _directories_of(config) if path not in its_config.unmatched]
+    _, unwatched = rules.reaching(its_config, wanted)
     return not unwatched
 
 
-def _reads(runner: Runner, file: str) -> bool:
-    """As its config, or as a drop-in beside that."""
+def _reads(runner: RunningReaper, file: str) -> bool:
+    """Return whether it reads `file` as its config, or as a drop-in beside that."""
     if runner.file is None:
         return False
     drop_ins = os.path.join(os.path.dirname(runner.file), files.DROP_INS)
@@ -87,8 +87,8 @@ def _reads(runner: Runner, file: str) -> bool:
         return False
 
 
-def _runner(name: str, arguments: Sequence[str], directory: str | None) -> Runner | None:
-    """None for another command, for a dry run, and for relative paths if `directory` is not known."""
+def _parse_command(name: str, arguments: Sequence[str], directory: str | None) -> RunningReaper | None:
+    """Return None for another command, for a dry run, and for relative paths if `directory` is not known."""
     command, arguments = split_command(list(arguments))
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
     parser.add_argument("-c", "--config", default=DEFAULT_FILE)
@@ -105,11 +105,11 @@ def _runner(name: str, arguments: Sequence[str], directory: str | None) -> Runne
     if command != "watch" or args.dry_run or not all(map(os.path.isabs, places)):
         return None
     if args.watch:
-        return Runner(name, None, tuple(Watch(path, (Rule(depth=args.depth),)) for path in places), args.once)
-    return Runner(name, places[0], (), args.once)
+        return RunningReaper(name, None, tuple(Watch(path, (Rule(depth=args.depth),)) for path in places), args.once)
+    return RunningReaper(name, places[0], (), args.once)
 
 
-def _daemons() -> Iterator[Runner]:
+def _daemons() -> Iterator[RunningReaper]:
     for pid in processes.all_pids():
         arguments = processes.reaper_arguments(pid)
         if arguments is None:
@@ -117,12 +117,12 @@ def _daemons() -> Iterator[Runner]:
         directory = None
         with suppress(OSError):
             directory = os.readlink(f"/proc/{pid}/cwd")
-        runner = _runner(f"a daemon (process {pid})", arguments, directory)
+        runner = _parse_command(f"a daemon (process {pid})", arguments, directory)
         if runner and not runner.is_once:
             yield runner._replace(pid=pid)
 
 
-def _timers() -> Iterator[Runner]:
+def _timers() -> Iterator[RunningReaper]:
     if _systemctl("is-active", "reaper-once.timer") is None:
         return
     shown = _systemctl("show", "--property=ExecStart", "reaper-once.service") or ""
@@ -139,32 +139,32 @@ def _systemctl(*arguments: str) -> str | None:
     return os.fsdecode(done.stdout)
 
 
-def _cron_jobs() -> Iterator[Runner]:
-    found = tables.Tables()
-    found.read([])
-    for entry in found.entries:
+def _cron_jobs() -> Iterator[RunningReaper]:
+    crontabs = tables.Tables()
+    crontabs.read([])
+    for entry in crontabs.entries:
         home = cron_files.user(entry.user).home
-        scene = shell.Scene((("HOME", home), *entry.settings), home if entry.line else "/")
+        environment = shell.Environment((("HOME", home), *entry.settings), home if entry.line else "/")
         with suppress(cron_files.Unreadable):
             code = entry.for_the_shell if entry.line else cron_files.read(entry.file)
-            yield from _sweeps_in(f"a cron job in {entry.file}", code, scene, 0)
+            yield from _sweeps_in(f"a cron job in {entry.file}", code, environment, 0)
 
 
-def _sweeps_in(name: str, code: str, scene: shell.Scene, depth: int) -> Iterator[Runner]:
-    if "--once" not in code or depth > _DEEPEST:
+def _sweeps_in(name: str, code: str, environment: shell.Environment, depth: int) -> Iterator[RunningReaper]:
+    if "--once" not in code or depth > _MAX_DEPTH:
         return
-    for launch in shell.Reading(code, scene, cron_files.read).launches:
+    for launch in shell.ShellScript(code, environment, cron_files.read).launches:
         words = [word.value or "" for word in launch.words]
         if all(words):  # or we cannot tell what it is given
-            yield from _single_sweep(name, words, launch.scene.directory)
+            yield from _single_sweep(name, words, launch.environment.directory)
         for flag, inner in zip(words, words[1:]):
             if inner == launch.code or re.fullmatch("-[a-z]*c", flag):  # as after `sh -c`
-                yield from _sweeps_in(name, inner, launch.scene, depth + 1)
+                yield from _sweeps_in(name, inner, launch.environment, depth + 1)
 
 
-def _single_sweep(name: str, words: list[str], directory: str | None) -> Iterator[Runner]:
+def _single_sweep(name: str, words: list[str], directory: str | None) -> Iterator[RunningReaper]:
     programs = [os.path.basename(word) for word in words]
     if "reaper" in programs:  # perhaps after `python3 -m`, or after a program that starts it
-        runner = _runner(name, words[programs.index("reaper") + 1 :], directory)
+        runner = _parse_command(name, words[programs.index("reaper") + 1 :], directory)
         if runner and runner.is_once:
             yield runner

@@ -13,11 +13,11 @@ from reaper.linux import mounts
 
 MAX_BYTES = 1024 * 1024
 MISSING = "does not exist"
-_PATIENCE = 10.0
+_TIMEOUT = 10.0
 
 
 class Unreadable(Exception):
-    """The message says why."""
+    """A file cannot be read. The message says why, in words that follow the file's name."""
 
 
 class User(NamedTuple):
@@ -27,7 +27,7 @@ class User(NamedTuple):
     home: str | None = None
 
     def may(self, right: int, path: str) -> bool:
-        """By the modes alone. `right` is os.R_OK or os.W_OK."""
+        """Return whether the file modes give this user `right`, which is os.R_OK or os.W_OK, and the way to `path`."""
         if self.uid in (0, None):  # None for a table from another host, which no user here can run
             return True
         path = os.path.realpath(path)
@@ -36,30 +36,37 @@ class User(NamedTuple):
                 info = os.stat(path)
             except OSError:
                 return False
-            shift = 6 if info.st_uid == self.uid else 3 if info.st_gid in self.groups else 0
-            if not info.st_mode >> shift & right:
+            if not self._rights_to(info) & right:
                 return False
             if path == "/":
                 return True
-            path, right = os.path.dirname(path), os.X_OK
+            path = os.path.dirname(path)
+            right = os.X_OK
+
+    def _rights_to(self, info: os.stat_result) -> int:
+        if info.st_uid == self.uid:
+            return (info.st_mode & stat.S_IRWXU) >> 6
+        if info.st_gid in self.groups:
+            return (info.st_mode & stat.S_IRWXG) >> 3
+        return info.st_mode & stat.S_IRWXO
 
 
 @cache
 def user(name: str) -> User:
     try:
-        known = pwd.getpwnam(name)
+        account = pwd.getpwnam(name)
     except (KeyError, ValueError):
         return User(name)
-    return User(name, known.pw_uid, frozenset(os.getgrouplist(name, known.pw_gid)), known.pw_dir)
+    return User(name, account.pw_uid, frozenset(os.getgrouplist(name, account.pw_gid)), account.pw_dir)
 
 
 @cache
 def read(path: str, as_user: User | None = None) -> str:
-    """Of a compiled program, only its first bytes."""
-    if not any(mounts.is_within(path, point) for point in _may_hang()):
+    """Return the file's text, or only the first bytes of a compiled program. Raises Unreadable."""
+    if not any(mounts.is_within(path, point) for point in _mounts_that_may_hang()):
         return _read(path, as_user)
     call = Call(lambda: _read(path, as_user))
-    if not call.has_ended(within=_PATIENCE):
+    if not call.has_ended(within=_TIMEOUT):
         raise Unreadable("does not answer; is its mount hung?")
     return call.result()
 
@@ -69,7 +76,7 @@ def is_compiled(text: str) -> bool:
 
 
 @cache
-def _may_hang() -> set[str]:
+def _mounts_that_may_hang() -> set[str]:
     return mounts.may_hang(mounts.table().values())
 
 
@@ -79,7 +86,8 @@ def _read(path: str, as_user: User | None) -> str:
     except (OSError, ValueError) as error:
         raise Unreadable(_why(error)) from None
     try:
-        info, pinned = os.fstat(handle), f"/proc/self/fd/{handle}"
+        info = os.fstat(handle)
+        pinned = f"/proc/self/fd/{handle}"
         if not stat.S_ISREG(info.st_mode):
             raise Unreadable("is not a plain file")
         if as_user and not as_user.may(os.R_OK, pinned):

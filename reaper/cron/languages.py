@@ -7,8 +7,8 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from reaper.cron import signs
-from reaper.cron.signs import Act, Deed, Guard, Kind, Path
+from reaper.cron.file_operations import FileAction, FileOperation, ScriptPath, lock_file_guards, path_from
+from reaper.cron.signs import Guard, Kind, mentions_a_lock
 
 _STRING = r"""'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*\""""
 _COMMENTS = {
@@ -17,15 +17,18 @@ _COMMENTS = {
     "perl": r"(?m:^=[a-z](?s:.*?)(?:^=cut|\Z))|(?<![$\\])#.*",
 }
 _NAME = r"[$]?[A-Za-z_]\w*"
-_CALL = re.compile(rf"{_STRING}|(?:(?<![\w$])({_NAME})(?:\.|->|::))?(?<![\w$])([A-Za-z_]\w*|-[efd])\b")
-_PART = re.compile(rf"{_STRING}|[()\[\]{{}},;\n]|\|\||&&|\b(?:or|and|if|unless)\b|[.+/]")
-_LONGEST = 1000  # of one expression
-_ACTS = {
+# Strings are matched too, so that a call inside one is skipped.
+_CALL = re.compile(
+    rf"{_STRING}|(?:(?<![\w$])(?P<receiver>{_NAME})(?:\.|->|::))?(?<![\w$])(?P<name>[A-Za-z_]\w*|-[efd])\b"
+)
+_TOKEN = re.compile(rf"{_STRING}|[()\[\]{{}},;\n]|\|\||&&|\b(?:or|and|if|unless)\b|[.+/]")
+_MAX_LENGTH = 1000  # of one expression
+_ACTION_OF_FUNCTION = {
     **dict.fromkeys(
-        ["file_exists", "is_file", "is_dir", "exists", "isfile", "isdir", "lexists", "-e", "-f", "-d"], Act.TEST
+        ["file_exists", "is_file", "is_dir", "exists", "isfile", "isdir", "lexists", "-e", "-f", "-d"], FileAction.TEST
     ),
-    **dict.fromkeys(["touch", "file_put_contents", "write_text"], Act.MAKE),
-    **dict.fromkeys(["unlink", "remove", "rmdir"], Act.REMOVE),
+    **dict.fromkeys(["touch", "file_put_contents", "write_text"], FileAction.CREATE),
+    **dict.fromkeys(["unlink", "remove", "rmdir"], FileAction.REMOVE),
 }
 _LIBRARIES = {
     **dict.fromkeys(["FileLock", "InterProcessLock"], Kind.FLOCK),
@@ -41,115 +44,143 @@ _OWN_PID = re.compile(r"getmypid|getpid|\$\$")
 _GIVES_UP = re.compile(r"\b(?:exit|die|return|raise|quit|sleep)\b")
 
 
-class _Opening(NamedTuple):
-    at: int
+class _OpenCall(NamedTuple):
+    offset: int  # in the code
     handle: str
-    path: Path
+    path: ScriptPath
 
 
-class Reading:
+class InterpretedScript:
+    """The guards in the `text` of the file `script`, which runs in `directory`."""
+
     def __init__(self, language: str, text: str, script: str, directory: str | None) -> None:
-        self._language, self._script = language, script
-        self._code = re.sub(f"{_COMMENTS[language]}|({_STRING})", lambda found: found[1] or "", text)
+        self._language = language
+        self._script = script
+        self._code = _without_comments(language, text)
         self._directory = None if "chdir" in self._code else directory
-        self.mentions_a_lock = signs.mentions_a_lock(self._code)
-        self.is_only_a_front = len(self._code) < 3000 and bool(_LOADS_ITS_WORK[language].search(self._code))
+        self.mentions_a_lock = mentions_a_lock(self._code)
+        self.only_loads_other_code = len(self._code) < 3000 and bool(_LOADS_ITS_WORK[language].search(self._code))
         self.guards: list[Guard] = []
-        self._deeds: list[Deed] = []
-        self._openings: list[_Opening] = []
-        self._known: dict[str, str | None] = {}
-        flocks = []
+        self._operations: list[FileOperation] = []
+        self._open_calls: list[_OpenCall] = []
+        self._variables: dict[str, str | None] = {}
+        self._find_guards()
+
+    def _find_guards(self) -> None:
+        flocks = []  # read last, since a function may flock a handle that is opened further down
         for call in _CALL.finditer(self._code):
-            if call[2] in ("flock", "lockf"):
+            if call["name"] in ("flock", "lockf"):
                 flocks.append(call)
-            elif call[2]:
+            elif call["name"]:
                 self._read_call(call)
-        self.guards += filter(None, map(self._guard_of_flock, flocks[:20]))
-        taken = {guard.lock for guard in self.guards}
-        self.guards += [guard for guard in signs.lock_files(self._deeds) if guard.lock not in taken]
+        for call in flocks[:20]:
+            if guard := self._guard_of_flock(call):
+                self.guards.append(guard)
+        self.guards += lock_file_guards(self._operations, self.guards)
 
     def _read_call(self, call: re.Match[str]) -> None:
-        owner, name = call[1] or "", call[2]
-        if name not in _ACTS and name not in _LIBRARIES and name not in _OTHER_CALLS:
+        receiver = call["receiver"] or ""
+        name = call["name"]
+        if name not in _ACTION_OF_FUNCTION and name not in _LIBRARIES and name not in _OTHER_CALLS:
             return
         arguments = self._arguments_of(call)
-        if self._language == "python" and owner not in ("", "os", "path") and name in (*_ACTS, "mkdir", "open"):
-            arguments = [owner, *arguments]  # a method of a Path
+        if (
+            self._language == "python"
+            and receiver not in ("", "os", "path")
+            and name in (*_ACTION_OF_FUNCTION, "mkdir", "open")
+        ):
+            arguments = [receiver, *arguments]  # a method of a Path
         if not arguments:
             return
         if name in _LIBRARIES or (name == "hold" and "reaper" in self._code):
-            self.guards.append(Guard(_LIBRARIES.get(name, Kind.REAPER), self._path(arguments[0]).value, True))
+            kind = _LIBRARIES.get(name, Kind.REAPER)
+            self.guards.append(Guard(kind, self._path(arguments[0]).value, names_its_owner=True))
         elif name in ("open", "fopen", "sysopen"):
-            self._read_opening(call, arguments)
+            self._read_open(call, arguments)
         elif name in ("link", "symlink"):
-            self._note(Act.TAKE, arguments[-1])
+            self._note(FileAction.CREATE_EXCLUSIVE, arguments[-1])
         elif name == "mkdir":
-            self._note(Act.MAKE if "exist_ok" in arguments[-1] or arguments[2:] else Act.TAKE, arguments[0])
-        elif _ACTS.get(name) is Act.TEST:
+            may_exist = "exist_ok" in arguments[-1] or len(arguments) > 2
+            self._note(FileAction.CREATE if may_exist else FileAction.CREATE_EXCLUSIVE, arguments[0])
+        elif _ACTION_OF_FUNCTION.get(name) is FileAction.TEST:
             if _GIVES_UP.search(self._code, max(call.start() - 40, 0), call.end() + 400):
-                self._note(Act.TEST, arguments[0])
-        elif name in _ACTS:
-            self._note(Act.SIGN if _OWN_PID.search("".join(arguments[1:])) else _ACTS[name], arguments[0])
+                self._note(FileAction.TEST, arguments[0])
+        elif name in _ACTION_OF_FUNCTION:
+            writes_its_pid = _OWN_PID.search("".join(arguments[1:]))
+            self._note(FileAction.WRITE_PID if writes_its_pid else _ACTION_OF_FUNCTION[name], arguments[0])
 
-    def _read_opening(self, call: re.Match[str], arguments: list[str]) -> None:
+    def _read_open(self, call: re.Match[str], arguments: list[str]) -> None:
         if self._language == "perl":
-            handle, target, mode = _perls_opening(call[2], arguments)
+            handle, target, mode = _parse_perl_open(call["name"], arguments)
         else:
-            handle, target, mode = self._handle_of(call), arguments[0], "".join(arguments[1:2])
-        self._openings.append(_Opening(call.start(), handle, self._path(target)))
+            handle = self._handle_of(call)
+            target = arguments[0]
+            mode = "".join(arguments[1:2])
+        self._open_calls.append(_OpenCall(call.start(), handle, self._path(target)))
         is_exclusive = re.search(r"""O_EXCL|['"]x""", mode)
         if is_exclusive:
-            self._note(Act.TAKE, target)
+            self._note(FileAction.CREATE_EXCLUSIVE, target)
         if is_exclusive or re.search(r"""O_CREAT|['"][wc]|^['"]?\+?>(?!>)""", mode):
             if _OWN_PID.search(self._code, call.end(), call.end() + 150):
-                self._note(Act.SIGN, target)
+                self._note(FileAction.WRITE_PID, target)
             elif self._path(target).is_named_as_a_lock:  # any other is more likely its output
-                self._note(Act.MAKE, target)
+                self._note(FileAction.CREATE, target)
 
     def _handle_of(self, call: re.Match[str]) -> str:
+        """Return the variable that gets the opened file, as in `f = open(...)` or `open(...) as f`."""
         before = re.search(rf"({_NAME}) *= *@?\Z", self._code[max(call.start() - 80, 0) : call.start()])
-        after = re.match(r".*?\) as (\w+)", self._code[call.end() : call.end() + _LONGEST])
+        after = re.match(r".*?\) as (\w+)", self._code[call.end() : call.end() + _MAX_LENGTH])
         found = before or after
         return found[1] if found else ""
 
     def _guard_of_flock(self, call: re.Match[str]) -> Guard | None:
-        """A script also flocks a log or its data, and then it waits."""
-        handle, *mode = self._arguments_of(call) or [""]
-        if re.search("LOCK_UN|LOCK_SH", "".join(mode)):
+        handle, *rest = self._arguments_of(call) or [""]
+        mode = "".join(rest)
+        if "LOCK_UN" in mode or "LOCK_SH" in mode:
             return None
-        name = re.match(rf"(?:self\.|\$this->)?({_NAME})", handle)
-        paths = {each.path for each in self._openings if name and each.handle == name[1]}
-        earlier = [each.path for each in self._openings if name and each.handle == name[1] and each.at < call.end()]
-        path = paths.pop() if len(paths) == 1 else earlier[-1] if earlier else Path(handle, None)
-        if self._language == "perl" and handle in ("DATA", "*DATA"):
-            path = Path(handle, self._script)
-        is_a_guard = "LOCK_NB" in "".join(mode) or path.is_named_as_a_lock
+        path = self._path_opened_as(handle, call.end())
+        # A script also flocks a log or its data, but then it waits.
+        is_a_guard = "LOCK_NB" in mode or path.is_named_as_a_lock
         return Guard(Kind.FLOCK, path.value) if is_a_guard else None
 
-    def _note(self, act: Act, written: str) -> None:
-        self._deeds.append(Deed(act, self._path(written)))
+    def _path_opened_as(self, handle: str, offset: int) -> ScriptPath:
+        """Return the only file that `handle` is ever opened on, or else the last one before `offset`."""
+        if self._language == "perl" and handle in ("DATA", "*DATA"):
+            return ScriptPath(handle, self._script)
+        name = re.match(rf"(?:self\.|\$this->)?({_NAME})", handle)
+        calls = [call for call in self._open_calls if name and call.handle == name[1]]
+        if len({call.path for call in calls}) == 1:
+            return calls[0].path
+        earlier = [call for call in calls if call.offset < offset]
+        return earlier[-1].path if earlier else ScriptPath(handle, None)
 
-    def _path(self, written: str) -> Path:
-        return signs.path_from(written, self._value_of(written), self._directory)
+    def _note(self, action: FileAction, written: str) -> None:
+        self._operations.append(FileOperation(action, self._path(written)))
+
+    def _path(self, written: str) -> ScriptPath:
+        return path_from(written, self._value_of(written), self._directory)
 
     def _arguments_of(self, call: re.Match[str]) -> list[str]:
-        rest = self._code[call.end() : call.end() + _LONGEST].lstrip(" ")
+        rest = self._code[call.end() : call.end() + _MAX_LENGTH].lstrip(" ")
         if rest.startswith("("):
-            return list(_parts(rest[1:].replace("\n", " "), ","))
-        return list(_parts(rest, ",")) if self._language == "perl" else []
+            return list(_split_expression(rest[1:].replace("\n", " "), ","))
+        return list(_split_expression(rest, ",")) if self._language == "perl" else []
 
     def _value_of(self, written: str, depth: int = 0) -> str | None:
-        """Of a string, a variable that is set once, or several that are joined."""
+        """Evaluate a string, a variable that is set once, or several that are joined. Return None if not certain."""
         written = written.strip()
         if depth > 12:
             return None
-        for operator, glue in (("+", ""), ("/", "/")) if self._language == "python" else ((".", ""),):
-            if len(parts := list(_parts(written, operator))) > 1:
+        joiners = {"+": "", "/": "/"} if self._language == "python" else {".": ""}
+        for operator, glue in joiners.items():
+            parts = list(_split_expression(written, operator))
+            if len(parts) > 1:
                 return self._joined(parts, glue, depth)
         if re.fullmatch(f"f?(?:{_STRING})", written):
-            return self._filled_in(written, depth)
+            return self._interpolated(written, depth)
         if call := re.fullmatch(r"([\w.]+)\((.*)\)", written):
-            return self._result_of(call[1].rpartition(".")[2], list(_parts(call[2], ",")), depth)
+            function = call[1].rpartition(".")[2]
+            return self._result_of(function, list(_split_expression(call[2], ",")), depth)
         return self._variable(written, depth)
 
     def _joined(self, parts: list[str], glue: str, depth: int) -> str | None:
@@ -159,81 +190,107 @@ class Reading:
             if value is None or (glue and values and value.startswith("/")):
                 return None
             values.append(value)
-        return joined if len(joined := glue.join(values)) < _LONGEST else None
+        joined = glue.join(values)
+        return joined if len(joined) < _MAX_LENGTH else None
 
     def _result_of(self, function: str, arguments: list[str], depth: int) -> str | None:
         value = self._joined(arguments, "/", depth) if arguments else None
         if value is None or function in ("join", "Path", "str"):
             return value
-        if len(arguments) == 1 and function in ("dirname", "basename"):
-            return os.path.dirname(value) if function == "dirname" else os.path.basename(value)
-        return value if len(arguments) == 1 and function == "abspath" and value.startswith("/") else None
-
-    def _filled_in(self, literal: str, depth: int) -> str | None:
-        text = literal.removeprefix("f")[1:-1]
-        if self._language == "python":
-            places = r"\{(\w+)\}" if literal.startswith("f") else ""
-        else:
-            places = r"\{?\$\{?(\w+)\}?" if literal.startswith('"') else ""
-        pieces = re.split(places, text) if places else [text]
-        if "\\" in text or (places and any(re.search(r"[${}@]|^\[|^->", piece) for piece in pieces[::2])):
+        if len(arguments) != 1:
             return None
-        sigil = "" if self._language == "python" else "$"
+        if function == "dirname":
+            return os.path.dirname(value)
+        if function == "basename":
+            return os.path.basename(value)
+        if function == "abspath" and value.startswith("/"):
+            return value
+        return None
+
+    def _interpolated(self, literal: str, depth: int) -> str | None:
+        """Return the text of a string literal, with the values of the variables in it."""
+        text = literal.removeprefix("f")[1:-1]
+        if "\\" in text:
+            return None
+        if self._language == "python" and literal.startswith("f"):
+            pieces = re.split(r"\{(\w+)\}", text)
+            sigil = ""
+        elif self._language != "python" and literal.startswith('"'):
+            pieces = re.split(r"\{?\$\{?(\w+)\}?", text)
+            sigil = "$"
+        else:
+            return text[:_MAX_LENGTH]
+        # Plain text and names alternate. These characters in the former belong to more than a simple variable.
+        if any(re.search(r"[${}@]|^\[|^->", plain) for plain in pieces[::2]):
+            return None
         values = [self._variable(sigil + piece, depth + 1) if at % 2 else piece for at, piece in enumerate(pieces)]
-        return None if None in values else "".join(filter(None, values))[:_LONGEST]
+        if None in values:
+            return None
+        return "".join(filter(None, values))[:_MAX_LENGTH]
 
     def _variable(self, name: str, depth: int) -> str | None:
         if name in ("__FILE__", "__file__", "$0"):
             return self._script
         if name == "__DIR__":
             return os.path.dirname(os.path.realpath(self._script))
-        if not re.fullmatch(_NAME, name) or len(self._known) > 200:
-            return self._known.get(name)
-        if name not in self._known:
-            self._known[name] = None  # for one that is made of itself
-            if written := self._only_setting_of(name):
-                self._known[name] = self._value_of(written, depth + 1)
-        return self._known[name]
+        if not re.fullmatch(_NAME, name) or len(self._variables) > 200:
+            return self._variables.get(name)
+        if name not in self._variables:
+            self._variables[name] = None  # for one that is made of itself
+            if written := self._only_assignment_to(name):
+                self._variables[name] = self._value_of(written, depth + 1)
+        return self._variables[name]
 
-    def _only_setting_of(self, name: str) -> str:
-        own = rf"(?<![\w$.>]){re.escape(name)}\b"
-        settings = list(re.finditer(rf"""{own} *(=>?(?![=~]))|define\( *['"]{re.escape(name)}['"] *,""", self._code))
+    def _only_assignment_to(self, name: str) -> str:
+        """Return the expression that is assigned to `name`, or "" unless that is the only way it gets a value."""
+        variable = rf"(?<![\w$.>]){re.escape(name)}\b"
+        assignment = rf"""{variable} *(=>?(?![=~]))|define\( *['"]{re.escape(name)}['"] *,"""
+        assignments = list(re.finditer(assignment, self._code))
         # As a parameter, a loop's variable, an option's target, or by an operator such as .=
         is_set_otherwise = re.search(
-            rf"(?:\b(?:def|function|lambda)\b[^\n:{{]{{0,200}}?|\b(?:for|foreach|as|my(?= \S+ \()) +|\\|(?<!&)&){own}"
-            rf"|{own} *(?:[.+|?/]+=|=~ *(?:s|tr)\b)|\bmy *\([^)]{{0,200}}{own}",
+            rf"(?:\b(?:def|function|lambda)\b[^\n:{{]{{0,200}}?"
+            rf"|\b(?:for|foreach|as|my(?= \S+ \()) +|\\|(?<!&)&){variable}"
+            rf"|{variable} *(?:[.+|?/]+=|=~ *(?:s|tr)\b)|\bmy *\([^)]{{0,200}}{variable}",
             self._code,
         )
-        if len(settings) != 1 or is_set_otherwise:
+        if len(assignments) != 1 or is_set_otherwise:
             return ""
-        rest = self._code[settings[0].end() : settings[0].end() + _LONGEST]
-        written = next(_parts(rest, ","), "")
+        rest = self._code[assignments[0].end() : assignments[0].end() + _MAX_LENGTH]
+        written = next(_split_expression(rest, ","), "")
         is_whole = re.match(r" *(?:[;)\n]|\Z)", rest.lstrip()[len(written) :])
         return written if is_whole else ""
 
 
-def _perls_opening(function: str, arguments: list[str]) -> tuple[str, str, str]:
-    """Its handle, its path and its mode."""
+def _without_comments(language: str, text: str) -> str:
+    return re.sub(f"{_COMMENTS[language]}|({_STRING})", lambda found: found[1] or "", text)
+
+
+def _parse_perl_open(function: str, arguments: list[str]) -> tuple[str, str, str]:
+    """Return the handle, the path and the mode of Perl's `open` or `sysopen`."""
     handle, second, third = (*arguments, "", "")[:3]
     handle = handle.removeprefix("my ").removeprefix("our ").strip()
     if function == "sysopen":
         return handle, second, third
     if third:
         return handle, third, second
-    mode = re.match(r"""(['"]?)([+<>]*) *""", second)
-    assert mode
-    return handle, mode[1] + second[mode.end() :], mode[2]
+    prefix = re.match(r"""(['"]?)([+<>]*) *""", second)  # as in open(F, ">$path")
+    assert prefix
+    quote, mode = prefix.groups()
+    return handle, quote + second[prefix.end() :], mode
 
 
-def _parts(text: str, separator: str) -> Iterator[str]:
-    """Up to the end of the expression that begins there."""
-    start, depth, end = 0, 0, len(text)
-    for mark in _PART.finditer(text):
+def _split_expression(text: str, separator: str) -> Iterator[str]:
+    """Split the expression at the start of `text` at each `separator` outside brackets and strings."""
+    start = 0
+    end = len(text)
+    depth = 0
+    for mark in _TOKEN.finditer(text):
         token = mark[0]
         if token in ("(", "[") or (token == "{" and (depth or text[mark.start() - 1] != " ")):
             depth += 1
         elif depth:
-            depth -= token in (")", "]", "}")
+            if token in (")", "]", "}"):
+                depth -= 1
         elif token == separator:
             yield text[start : mark.start()].strip()
             start = mark.end()

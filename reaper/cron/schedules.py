@@ -1,4 +1,4 @@
-"""Which schedules cron takes, and how long one can go without a run."""
+"""Check a schedule as cron does, and work out how long it can go without a run."""
 
 from __future__ import annotations
 
@@ -28,11 +28,12 @@ _FIELDS = (
     ("day of the week", 0, 7, "sun mon tue wed thu fri sat"),
 )
 _START = datetime(2023, 12, 31, 23, 59)
-_HOUR, _DAY = 3600, 86400
+_HOUR = 3600
+_DAY = 86400
 
 
 def fault_in(schedule: str, is_cronie: bool) -> str:
-    """Why cron would refuse it, or "". cronsim takes more than cron does."""
+    """Return why cron would refuse the schedule, or "". cronsim cannot tell, since it takes more than cron does."""
     if schedule.startswith("@"):
         return "" if schedule in NICKNAMES else f"{schedule[:20]} is no schedule"
     for field, (name, lowest, highest, words) in zip(schedule.split(), _FIELDS):
@@ -44,11 +45,14 @@ def fault_in(schedule: str, is_cronie: bool) -> str:
 
 
 def _ends_of(part: str, is_cronie: bool) -> list[str] | None:
+    """Return the values that bound one item of a field, such as 1 and 5 for `1-5/2`, or None if it is malformed."""
     layouts = [r"(?:\*|(\w+)-(\w+))(?:/0*[1-9][0-9]{0,3})?", r"(\w+)"]
     if is_cronie:
         layouts.append(r"(\w*)~(\w*)")  # a moment that it picks at random
-    found = next(filter(None, (re.fullmatch(layout, part, re.ASCII) for layout in layouts)), None)
-    return list(filter(None, found.groups())) if found else None
+    for layout in layouts:
+        if found := re.fullmatch(layout, part, re.ASCII):
+            return [end for end in found.groups() if end]
+    return None
 
 
 def _is_within(end: str, lowest: int, highest: int, words: str) -> bool:
@@ -58,7 +62,7 @@ def _is_within(end: str, lowest: int, highest: int, words: str) -> bool:
 
 
 def expect_every(schedule: str) -> float | None:
-    """Its longest gap, and room for a slow run, a late start and a change of the clocks."""
+    """Return the schedule's longest gap, plus room for a slow run, a late start and a change of the clocks."""
     gap = longest_gap(schedule)
     if gap is None or gap > MAX_DURATION / 2:
         return None
@@ -67,39 +71,43 @@ def expect_every(schedule: str) -> float | None:
 
 @cache
 def longest_gap(schedule: str) -> float | None:
-    """None if it has no rhythm, as with @reboot, or never comes."""
+    """Return the most seconds between two runs, or None if the schedule has no rhythm, as @reboot, or never comes."""
     from cronsim import CronSimError
 
-    fields = re.sub(r"(\w*)~\w*", lambda found: found[1] or "1", NICKNAMES.get(schedule, schedule)).split()
+    spelled_out = NICKNAMES.get(schedule, schedule)
+    fields = re.sub(
+        r"(\w*)~\w*", lambda found: found[1] or "1", spelled_out
+    ).split()  # any one moment of a random range
     if not fields:
         return None
     try:
-        minutes = [moment.minute for moment in _moments(f"{fields[0]} * * * *", _HOUR)]
-        hours = [moment.hour for moment in _moments(f"0 {fields[1]} * * *", _DAY)]
+        minutes = [moment.minute for moment in _run_times(f"{fields[0]} * * * *", _HOUR)]
+        hours = [moment.hour for moment in _run_times(f"0 {fields[1]} * * *", _DAY)]
         days = _most_days_between(*fields[2:])
     except CronSimError:
         return None
     if not (minutes and hours and days):
         return None
     times = [hour * _HOUR + minute * 60 for hour in hours for minute in minutes]
-    return max([days * _DAY - times[-1] + times[0], *(late - early for early, late in zip(times, times[1:]))])
+    gaps_within_a_day = [late - early for early, late in zip(times, times[1:])]
+    gap_between_days = days * _DAY - times[-1] + times[0]
+    return max([gap_between_days, *gaps_within_a_day])
 
 
 @cache
 def _most_days_between(day: str, month: str, weekday: str) -> int:
-    """Weekdays and leap years fall alike every 28 years."""
     if day == month == "*":
         span = 15
     elif weekday == "*":
         span = 5 * 366
     else:
-        span = 28 * 366
-    moments = _moments(f"0 0 {day} {month} {weekday}", span * _DAY)
+        span = 28 * 366  # weekdays and leap years fall alike every 28 years
+    moments = _run_times(f"0 0 {day} {month} {weekday}", span * _DAY)
     return max(((late - early).days for early, late in zip(moments, moments[1:])), default=0)
 
 
 @cache
-def _moments(schedule: str, seconds: int) -> list[datetime]:
+def _run_times(schedule: str, seconds: int) -> list[datetime]:
     from cronsim import CronSim
 
     runs: Iterator[datetime] = CronSim(schedule, _START)

@@ -9,71 +9,88 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from reaper.compat import cached_property
-from reaper.cron import signs, tools
+from reaper.cron import tools
+from reaper.cron.file_operations import FileAction, FileOperation, ScriptPath, lock_file_guards, path_from
 from reaper.cron.files import MISSING, Unreadable
 from reaper.cron.shell_syntax import Command, commands_in, function_named_by, without_unused_functions
 from reaper.cron.shell_words import Scope, Value
-from reaper.cron.signs import Act, Deed, Guard, Path
+from reaper.cron.signs import Guard, mentions_a_lock
 from reaper.cron.tools import Word
 
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(\+?)=(.*)", re.DOTALL)
 _DECLARES = ("export", "readonly", "local", "declare", "typeset")
-_SETS_AT_RUN_TIME = ("read", "for", "select", "getopts", "unset", "mapfile")
+_SETS_AT_RUN_TIME = ("read", "select", "getopts", "unset", "mapfile")
 _GIVES_UP = ("exit", "return", "sleep", "die", "error", "fail", "fatal", "abort")
-_WRITES_A_NOTE = (None, "echo", "printf", "date", "hostname", ":", "true")
-_MOST_SOURCED = 10
+_WRITES_A_NOTE = ("echo", "printf", "date", "hostname", ":", "true")
+_MAX_SOURCED = 10
 
 
-class Scene(NamedTuple):
-    """What a program starts with."""
+class Environment(NamedTuple):
+    """The variables and the working directory that a program starts with."""
 
     variables: tuple[tuple[str, Value], ...]
     directory: str | None
-    knows_all: bool = True
+    knows_all: bool = True  # so a variable that is missing is unset
+
+    def with_variables(self, variables: dict[str, Value]) -> Environment:
+        return self._replace(variables=(*self.variables, *variables.items()))
 
 
 class Launch(NamedTuple):
+    """A program that the code starts, without the wrappers around it, such as `nice` or `flock`."""
+
     words: Sequence[Word]
-    scene: Scene
+    environment: Environment
     code: str | None = None  # for a shell, in place of a script
 
 
-class Reading:
-    def __init__(self, code: str, scene: Scene, read: Callable[[str], str]) -> None:
+class ShellScript:
+    """The guards in some shell code, and the programs that it starts. `read` gives the text of a sourced file.
+
+    It goes over the commands three times: to put in the sourced files, to find the variables' values, and to see what
+    each command does. `at` is the index of a command.
+    """
+
+    def __init__(self, code: str, environment: Environment, read: Callable[[str], str]) -> None:
         self.guards: list[Guard] = []
         self.launches: list[Launch] = []
         self.doubt = ""
-        self._read, self._directory, self._sourced = read, scene.directory, 0
-        self._scope = Scope(dict(scene.variables), scene.knows_all)
-        self._commands = without_unused_functions(list(self._with_sourced_files(commands_in(code))))
-        self.mentions_a_lock = signs.mentions_a_lock(" ".join(word for each in self._commands for word in each.words))
-        self._settle_the_variables(scene)
-        self._deeds: list[Deed] = []
+        self._read = read
+        self._directory = environment.directory
+        self._scope = Scope(dict(environment.variables), environment.knows_all)
+        self._files_sourced = 0
+        self._operations: list[FileOperation] = []
         self._words: dict[str, Word] = {}
-        self._clobbers = True
-        self._moves = sum(command.words[:1] in (["cd"], ["pushd"]) for command in self._commands)
+        self._noclobber = False
         self._open_cases = 0
+        self._commands = without_unused_functions(list(self._with_sourced_files(commands_in(code))))
+        self._directory_changes = sum(command.first_word in ("cd", "pushd") for command in self._commands)
+        self.mentions_a_lock = mentions_a_lock(" ".join(word for command in self._commands for word in command.words))
+        self._resolve_variables(environment)
+        self._read_commands()
+
+    def _read_commands(self) -> None:
         for at, command in enumerate(self._commands):
             self._open_cases -= command.keywords.count("esac")
-            if command.words[:1] == ["case"]:
+            if command.first_word == "case":
                 self._open_cases += 1
             if command.words or command.redirects:
                 self._read_command(at, command)
-        taken = {guard.lock for guard in self.guards}
-        self.guards += [guard for guard in signs.lock_files(self._deeds) if guard.lock not in taken]
+        self.guards += lock_file_guards(self._operations, self.guards)
 
     def _with_sourced_files(self, commands: list[Command]) -> Iterator[Command]:
         for command in commands:
             yield command
             for name, written in _assignments(command):
                 self._scope.variables[name] = self._scope.value_of(written)
-            if command.words[:1] in (["."], ["source"]) and command.words[1:]:
+            if command.first_word in (".", "source") and command.words[1:]:
                 yield from self._with_sourced_files(self._sourced_by(command.words[1]))
 
     def _sourced_by(self, word: str) -> list[Command]:
-        path, self._sourced = self._scope.value_of(word), self._sourced + 1
+        path = self._scope.value_of(word)
+        self._files_sourced += 1
         try:
-            if not path or not path.startswith("/") or self._sourced > _MOST_SOURCED:
+            if not path or not path.startswith("/") or self._files_sourced > _MAX_SOURCED:
                 raise Unreadable("cannot be followed")
             return commands_in(self._read(path))
         except Unreadable as why:
@@ -82,19 +99,13 @@ class Reading:
             self.doubt = f"it sources {(path or word)[:200]}, which {why}"
             return [Command([], ["eval"], [], ";")]  # it may set any variable
 
-    def _settle_the_variables(self, scene: Scene) -> None:
-        """Which branch runs is not known, so a variable counts only if it can have just one value."""
-        variables = self._scope.variables = dict(scene.variables)
-        spellings = Counter(name for name, _ in {pair for each in self._commands for pair in _assignments(each)})
-        unsure = {name for name, count in spellings.items() if count > 1}
+    def _resolve_variables(self, environment: Environment) -> None:
+        """Give a variable a value only if it can have just one, since which branch runs is not known."""
+        unsure = _variables_that_vary(self._commands)
+        self._scope.variables = dict(environment.variables) | dict.fromkeys(unsure)
+        variables = self._scope.variables
         for command in self._commands:
-            if command.words[:1] and command.words[0] in _SETS_AT_RUN_TIME:
-                unsure.update(command.words[1:2] if command.words[0] == "for" else command.words[1:])
-            if _changes_the_arguments(command):
-                unsure.update("123456789")
-        variables |= dict.fromkeys(unsure)
-        for command in self._commands:
-            if command.words[:1] == ["eval"]:
+            if command.first_word == "eval":
                 self._scope.knows_all = False
                 variables |= {name: None for name in variables if name not in ("0", "BASH_SOURCE")}
             for name, written in _assignments(command):
@@ -108,79 +119,96 @@ class Reading:
             self._words[written] = Word(written, self._scope.value_of(written))
         return self._words[written]
 
-    def _path(self, word: Word) -> Path:
+    def _path(self, word: Word) -> ScriptPath:
         return self._path_in(self._directory, word)
 
-    def _path_in(self, directory: str | None, word: Word) -> Path:
-        """A branch of a `case` is usually for other arguments, and so for another job."""
-        return signs.path_from(word.written, None if self._open_cases else word.value, directory)
+    def _path_in(self, directory: str | None, word: Word) -> ScriptPath:
+        """Return the path that `word` names. Within a `case` it is not known: a branch is usually for another job."""
+        return path_from(word.written, None if self._open_cases else word.value, directory)
 
-    def _note(self, act: Act, words: Sequence[Word]) -> None:
-        self._deeds += [Deed(act, self._path(word)) for word in words if not word.written.startswith("-")]
+    def _note(self, action: FileAction, words: Sequence[Word]) -> None:
+        self._operations += [
+            FileOperation(action, self._path(word)) for word in words if not word.written.startswith("-")
+        ]
 
     def _read_command(self, at: int, command: Command) -> None:
         written = list(command.words)
         settings = {}
-        while written and (found := _ASSIGNMENT.fullmatch(written[0])):
+        while written:
+            found = _ASSIGNMENT.fullmatch(written[0])
+            if not found:
+                break
             settings[found[1]] = self._scope.value_of(found[3])
             self._read_substitution(at, written.pop(0))
         words = list(map(self._word, written))
-        name = tools.name_of(words)[0] if words else None
+        if not words:
+            self._read_output_redirects(command)
+            return
+        name, _ = tools.name_of(words)
         if name in _WRITES_A_NOTE:
-            self._read_writing(command)
+            self._read_output_redirects(command)
         if name == "cd":
-            is_the_only_one = self._moves == 1 and words[1:] and not self._is_in_a_subshell(at)
+            is_the_only_one = self._directory_changes == 1 and words[1:] and not self._is_in_a_subshell(at)
             self._directory = self._path(words[-1]).value if is_the_only_one else None
         elif name == "pushd":
             self._directory = None
         elif name == "set":
-            self._clobbers &= not any(re.fullmatch("noclobber|-[a-z]*C[a-z]*", word) for word in written)
+            if any(re.fullmatch("noclobber|-[a-z]*C[a-z]*", word) for word in written):
+                self._noclobber = True
         elif name == "trap" and words[1:]:
             self._read_trap(at, words[1])
-        elif name is not None and not self._read_file_command(at, name, words[1:]):
-            self._read_launch(words, self._scene(settings))
+        elif not self._read_file_command(at, name, words[1:]):
+            variables = (*self._inherited_variables, *settings.items())
+            self._read_launch(words, Environment(variables, self._directory, self._scope.knows_all))
 
     def _is_in_a_subshell(self, at: int) -> bool:
         operators = [command.then for command in self._commands[:at]]
         return operators.count("(") > operators.count(")")
 
-    def _read_substitution(self, at: int, assignment: str) -> None:
-        if found := re.search(r"(?:\$\(|`)(?:cat +|< *)([^\s)`]+)", assignment):
-            self._note(Act.TEST, [self._word(found[1])] if self._may_give_up(at) else [])
+    def _read_substitution(self, at: int, text: str) -> None:
+        """Take `$(cat FILE)` for a test of that file, if the script may then give up."""
+        found = re.search(r"(?:\$\(|`)(?:cat +|< *)([^\s)`]+)", text)
+        if found and self._may_give_up(at):
+            self._note(FileAction.TEST, [self._word(found[1])])
 
-    def _read_writing(self, command: Command) -> None:
-        is_signed = any(re.search(r"\$\{?(?:[$!]|BASHPID)", word) for word in command.words[1:])
+    def _read_output_redirects(self, command: Command) -> None:
+        writes_a_pid = any(re.search(r"\$\{?(?:[$!]|BASHPID)", word) for word in command.words[1:])
         targets = [
-            self._word(each.target)
-            for each in command.redirects
-            if each.operator in (">", ">|") and each.fd in ("", "1")
+            self._word(redirect.target)
+            for redirect in command.redirects
+            if redirect.operator in (">", ">|") and redirect.fd in ("", "1")
         ]
-        self._note(Act.SIGN if is_signed else Act.MAKE, targets)
-        self._note(Act.TAKE, [] if self._clobbers else targets)
+        self._note(FileAction.WRITE_PID if writes_a_pid else FileAction.CREATE, targets)
+        if self._noclobber:
+            self._note(FileAction.CREATE_EXCLUSIVE, targets)
 
-    def _read_trap(self, at: int, action: Word) -> None:
-        for command in commands_in(action.written[1:-1] if action.written[0] in "'\"" else ""):
+    def _read_trap(self, at: int, handler: Word) -> None:
+        if handler.written[0] not in "'\"":
+            return
+        for command in commands_in(handler.written[1:-1]):
             if command.words:
-                self._read_file_command(
-                    at, os.path.basename(command.words[0]), list(map(self._word, command.words[1:]))
-                )
+                arguments = [self._word(word) for word in command.words[1:]]
+                self._read_file_command(at, os.path.basename(command.first_word), arguments)
 
     def _read_file_command(self, at: int, name: str, arguments: list[Word]) -> bool:
-        """Returns whether it is one."""
+        """Note what a command such as `test`, `mkdir` or `rm` does to files. Return False for any other command."""
         flags = "".join(word.written for word in arguments if word.written.startswith("-"))
         if name in ("[", "[[", "test"):
             pairs = zip(arguments, arguments[1:])
-            asked = [path for flag, path in pairs if re.fullmatch("-[efdsrLh]", flag.written)]
-            self._note(Act.TEST, asked if self._may_give_up(at) else [])
+            tested = [path for flag, path in pairs if re.fullmatch("-[efdsrLh]", flag.written)]
+            if self._may_give_up(at):
+                self._note(FileAction.TEST, tested)
         elif name == "touch":
-            self._note(Act.MAKE, arguments)
+            self._note(FileAction.CREATE, arguments)
         elif name == "mkdir":
-            self._note(Act.TAKE if "p" not in flags and self._is_checked(at) else Act.MAKE, arguments)
+            is_exclusive = "p" not in flags and self._is_checked(at)
+            self._note(FileAction.CREATE_EXCLUSIVE if is_exclusive else FileAction.CREATE, arguments)
         elif name == "ln" and "f" not in flags and self._is_checked(at):
-            self._note(Act.TAKE, arguments[-1:])
-            self._note(Act.SIGN, arguments[-1:] if any("$$" in word.written for word in arguments[:-1]) else [])
+            self._note(FileAction.CREATE_EXCLUSIVE, arguments[-1:])
+            if any("$$" in word.written for word in arguments[:-1]):
+                self._note(FileAction.WRITE_PID, arguments[-1:])
         elif name in ("rm", "rmdir", "unlink"):
-            self._note(Act.PURGE if "r" in flags.lower() else Act.REMOVE, arguments)
+            self._note(FileAction.REMOVE_TREE if "r" in flags.lower() else FileAction.REMOVE, arguments)
         elif name in ("kill", "ps"):
             self._read_substitution(at, " ".join(word.written for word in arguments))
         else:
@@ -188,81 +216,106 @@ class Reading:
         return True
 
     def _is_checked(self, at: int) -> bool:
+        """Return whether the script acts on the command's exit status."""
         command = self._commands[at]
         return command.then in ("&&", "||") or bool({"if", "while", "until", "!"}.intersection(command.keywords))
 
     def _may_give_up(self, at: int) -> bool:
-        """Soon after, or by doing all the rest only on that condition."""
-        command, soon = self._commands[at], self._commands[at + 1 : at + 8]
-        return "!" in (*command.keywords, *command.words) or any(
-            each.words[0] in _GIVES_UP for each in soon if each.words
-        )
-
-    def _scene(self, settings: dict[str, Value]) -> Scene:
-        return Scene(self._passed_on + tuple(settings.items()), self._directory, self._scope.knows_all)
+        """Return whether the script may stop soon after this test, or does the rest only if it fails."""
+        command = self._commands[at]
+        if "!" in command.keywords or "!" in command.words:
+            return True
+        return any(later.first_word in _GIVES_UP for later in self._commands[at + 1 : at + 8])
 
     @cached_property
-    def _passed_on(self) -> tuple[tuple[str, Value], ...]:
-        """Whether a variable was exported is not followed, so any that this code has set is uncertain below it."""
-        variables = self._scope.variables | {name: None for each in self._commands for name, _ in _assignments(each)}
+    def _inherited_variables(self) -> tuple[tuple[str, Value], ...]:
+        """What a started program gets. `export` is not followed, so any variable that this code sets is uncertain."""
+        assigned = {name: None for command in self._commands for name, _ in _assignments(command)}
+        variables = self._scope.variables | assigned
         return tuple(
             (name, value) for name, value in variables.items() if not (name.isdigit() or name == "BASH_SOURCE")
         )
 
-    def _read_launch(self, words: Sequence[Word], scene: Scene) -> None:
+    def _read_launch(self, words: Sequence[Word], environment: Environment) -> None:
+        """Take off one wrapper after another, noting those that lock, down to the program that they start."""
         while words:
             name, arguments = tools.name_of(words)
-            tool = tools.TOOLS.get(name) or tools.CHANGES_THE_SCENE.get(name)
+            tool = tools.TOOLS.get(name) or tools.CHANGES_THE_ENVIRONMENT.get(name)
             if tool is None:
-                self.launches.append(Launch(words, scene))
+                self.launches.append(Launch(words, environment))
                 return
-            call = tools.call_of(tool._replace(operands=1) if name == "su" else tool, arguments)
+            parsed = tools.parse_arguments(tool, arguments)
             if tool.guard:
-                self._note_guard(name, tool, call, scene)
-            words = call.command
-            if name in tools.CHANGES_THE_SCENE:
-                scene = Scene((), None, knows_all=False)
+                self._note_guard(name, tool, parsed, environment)
+            words = parsed.command
+            if name in tools.CHANGES_THE_ENVIRONMENT:
+                environment = Environment((), None, knows_all=False)
                 words = [word for word in words if not _ASSIGNMENT.fullmatch(word.written)]
-            if call.code:
-                self.launches.append(Launch([Word("sh", "sh"), call.code], scene, call.code.value or ""))
+            if parsed.code:
+                self.launches.append(Launch([Word("sh", "sh"), parsed.code], environment, parsed.code.value or ""))
 
-    def _note_guard(self, name: str, tool: tools.Tool, call: tools.Call, scene: Scene) -> None:
+    def _note_guard(self, name: str, tool: tools.Tool, parsed: tools.ToolArguments, environment: Environment) -> None:
         assert tool.guard
-        options = call.options.keys()
+        options = parsed.options.keys()
         if name in ("flock", "dotlockfile") and options & {"-u", "--unlock", "-s", "--shared", "-t"}:
             return
-        lock = call.options.get(tool.lock_option) or next(iter(call.operands), None)
+        lock = parsed.options.get(tool.lock_option) or next(iter(parsed.operands), None)
         if tool.operands and not lock:
             return
-        if name == "flock" and lock and not (call.command or call.code):
+        if name == "flock" and lock and not (parsed.command or parsed.code):
             lock = self._opened_as(lock)
-        path = self._path_in(scene.directory, lock).value if lock else None
+        path = self._path_in(environment.directory, lock).value if lock else None
         if path and name == "lockfile-create" and not options & {"-l", "--lock-name"}:
             path += ".lock"
         self.guards.append(Guard(tool.guard, path, names_its_owner=bool(options & {"-p", "--use-pid"})))
 
     def _opened_as(self, fd: Word) -> Word | None:
+        """Return the one file that the code opens as this descriptor, as in `exec 9>FILE` or `exec {fd}>FILE`."""
         names = {fd.value, "{" + fd.written.strip('"${}') + "}"}
         targets = {
-            each.target
+            redirect.target
             for command in self._commands
-            for each in command.redirects
-            if each.fd in names and "&" not in each.operator
+            for redirect in command.redirects
+            if redirect.fd in names and "&" not in redirect.operator
         }
         return self._word(targets.pop()) if len(targets) == 1 else None
 
 
 def _assignments(command: Command) -> Iterator[tuple[str, str]]:
-    if not command.words or ("=" not in command.words[0] and command.words[0] not in (*_DECLARES, ":")):
+    """Yield each variable that the command sets for the rest of the script, with its value as it is written."""
+    first = command.first_word
+    if first == ":":  # as in `: ${NAME:=default}`
+        for default in re.finditer(r"\$\{(\w+):?=[^{}]*\}", " ".join(command.words)):
+            yield default[1], default[0]
         return
-    is_declared = command.words[0] in _DECLARES
-    found = [_ASSIGNMENT.fullmatch(word) for word in command.words[is_declared:]]
-    if is_declared or all(found):
-        yield from ((each[1], "$$" if each[2] else each[3]) for each in found if each)  # $$ is never known
-    elif command.words[0] == ":":
-        yield from ((each[1], each[0]) for each in re.finditer(r"\$\{(\w+):?=[^{}]*\}", " ".join(command.words)))
+    if first in _DECLARES:
+        matches = [_ASSIGNMENT.fullmatch(word) for word in command.words[1:]]
+    elif "=" in first:
+        matches = [_ASSIGNMENT.fullmatch(word) for word in command.words]
+        if not all(matches):  # they are only for the program that follows
+            return
+    else:
+        return
+    for assignment in filter(None, matches):
+        name, appends, value = assignment.groups()
+        yield name, "$$" if appends else value  # $$ is never known
+
+
+def _variables_that_vary(commands: list[Command]) -> set[str]:
+    """Return those that are assigned in two ways, or that get their value only when the script runs."""
+    assignments = {assignment for command in commands for assignment in _assignments(command)}
+    counts = Counter(name for name, _ in assignments)
+    names = {name for name, count in counts.items() if count > 1}
+    for command in commands:
+        if command.first_word == "for":
+            names.update(command.words[1:2])
+        elif command.first_word in _SETS_AT_RUN_TIME:
+            names.update(command.words[1:])
+        if _changes_the_arguments(command):
+            names.update("123456789")
+    return names
 
 
 def _changes_the_arguments(command: Command) -> bool:
-    """A function has arguments of its own."""
-    return bool(function_named_by(command)) or command.words[:1] == ["shift"] or command.words[:2] == ["set", "--"]
+    """Return whether $1 and its like may mean something else from here on, as they do in a function."""
+    return bool(function_named_by(command)) or command.first_word == "shift" or command.words[:2] == ["set", "--"]

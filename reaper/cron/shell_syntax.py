@@ -17,7 +17,7 @@ _TOKEN = re.compile(
 _PLAIN = re.compile(r"""[^\s;&|()<>'"`$\\]+""")
 _CLOSERS = {"'": "'", '"': '"', "`": "`", "$(": ")", "${": "}", "(": ")"}
 _MARK = re.compile(r"""\\.|\$[({]|['"`()}]""", re.DOTALL)
-KEYWORDS = {"if", "then", "elif", "else", "fi", "while", "until", "do", "done", "!", "{", "}", "esac"}
+_KEYWORDS = {"if", "then", "elif", "else", "fi", "while", "until", "do", "done", "!", "{", "}", "esac"}
 
 
 class Redirect(NamedTuple):
@@ -32,38 +32,61 @@ class Command(NamedTuple):
     redirects: list[Redirect]
     then: str  # the operator that follows
 
+    @property
+    def first_word(self) -> str:
+        return self.words[0] if self.words else ""
+
 
 def commands_in(code: str) -> list[Command]:
-    found, at, here_documents = [], 0, list[str]()
-    keywords, words, redirects, pending = list[str](), list[str](), list[Redirect](), ""
+    commands = []
+    keywords: list[str] = []
+    words: list[str] = []
+    redirects: list[Redirect] = []
+    open_redirect = ""  # such as `2>`, until its target comes
+    here_documents: list[str] = []  # the delimiters of those that begin on the next line
     code += "\n"
+    at = 0
     while at < len(code):
-        token = _TOKEN.match(code, at)
-        kind, end = (token.lastgroup, token.end()) if token and token[0] else ("word", _end_of_word(code, at))
-        text, at = code[at:end].lstrip(" \t"), end
-        if kind == "word" and pending:
-            operator = re.sub("^[^<>]*", "", pending)
-            redirects.append(Redirect(pending.removesuffix(operator), operator, text))
+        kind, end = _next_token(code, at)
+        text = code[at:end].lstrip(" \t")
+        at = end
+        if kind == "word" and open_redirect:
+            operator = re.sub("^[^<>]*", "", open_redirect)
+            redirects.append(Redirect(open_redirect.removesuffix(operator), operator, text))
             if operator in ("<<", "<<-"):
                 here_documents.append(text)
-            pending = ""
+            open_redirect = ""
+        elif kind == "word" and text in _KEYWORDS and not words:
+            keywords.append(text)
         elif kind == "word":
-            (keywords if text in KEYWORDS and not words else words).append(text)
+            words.append(text)
         elif kind == "redirect":
-            pending = text
+            open_redirect = text
         elif kind == "operator":
             if keywords or words or redirects or text != "\n":
-                found.append(Command(keywords, words, redirects, text))
-                keywords, words, redirects = [], [], []
-            pending = ""
+                commands.append(Command(keywords, words, redirects, text))
+                keywords = []
+                words = []
+                redirects = []
+            open_redirect = ""
             while text == "\n" and here_documents:
-                at = _past_the_here_document(code, at, here_documents.pop(0))
-    return [*found, Command(keywords, words, redirects, "")] if words else found  # a quote was left open
+                at = _end_of_here_document(code, at, here_documents.pop(0))
+    if words:  # a quote was left open
+        commands.append(Command(keywords, words, redirects, ""))
+    return commands
+
+
+def _next_token(code: str, at: int) -> tuple[str | None, int]:
+    """Return the kind of the token that begins at `at`, which is a group of _TOKEN, and where it ends."""
+    token = _TOKEN.match(code, at)
+    if token and token[0]:
+        return token.lastgroup, token.end()
+    return "word", _end_of_word(code, at)
 
 
 def function_named_by(command: Command) -> str:
-    """If it begins the definition of one."""
-    if command.words[:1] == ["function"]:
+    """Return the name of the function whose definition this command begins, or ""."""
+    if command.first_word == "function":
         return "".join(command.words[1:2])
     if len(command.words) != 1 or command.then != "(":
         return ""
@@ -72,11 +95,12 @@ def function_named_by(command: Command) -> str:
 
 
 def without_unused_functions(commands: list[Command]) -> list[Command]:
-    """A library may have one that takes a lock."""
+    """Drop the functions that nothing calls, since a sourced library may have one that takes a lock."""
     if not any(map(function_named_by, commands)):
         return commands
     mentions = Counter(re.findall(r"[\w.:-]+", " ".join(word for command in commands for word in command.words)))
-    kept, depth = [], None  # of the braces in an unused one
+    kept = []
+    depth = None  # of the braces in an unused function; None outside one
     for command in commands:
         if depth is None and mentions[function_named_by(command)] == 1:
             depth = 0
@@ -89,7 +113,7 @@ def without_unused_functions(commands: list[Command]) -> list[Command]:
     return kept if depth is None else commands  # its body was not in braces
 
 
-def _past_the_here_document(code: str, at: int, word: str) -> int:
+def _end_of_here_document(code: str, at: int, word: str) -> int:
     last_line = re.escape(re.sub("['\"\\\\]", "", word))
     found = re.compile(f"(?m)^\t*{last_line}\r?$").search(code, at)
     return found.end() if found else len(code)
@@ -112,14 +136,17 @@ def _end_of_word(code: str, at: int) -> int:
 
 
 def end_of_group(code: str, at: int) -> int:
-    """Just past the quotes or the substitution that begin there."""
+    """Return the offset just past the quoted text or the substitution that begins at `at`."""
     opened: list[str] = []
     while mark := _MARK.search(code, at):
-        text, at, inside = mark[0], mark.end(), opened[-1] if opened else ""
+        text = mark[0]
+        at = mark.end()
+        inside = opened[-1] if opened else ""
         if inside and text == _CLOSERS[inside]:
             opened.pop()
         elif text == "'" and inside not in ('"', "${"):
-            at = code.find("'", at) + 1 or len(code)
+            closing = code.find("'", at)
+            at = len(code) if closing < 0 else closing + 1
         elif text in _CLOSERS and text != "'" and (text != "(" or inside in ("$(", "(")):
             opened.append(text)
         if not opened:

@@ -1,4 +1,4 @@
-"""What a shell word comes to, if that is certain without running anything. Otherwise it is None."""
+"""Expand a shell word, if its value is certain without running anything. Otherwise the value is None."""
 
 from __future__ import annotations
 
@@ -10,60 +10,70 @@ from typing import Optional
 from reaper.cron import shell_syntax
 
 Value = Optional[str]
-_LONGEST = 4096
-_DEEPEST = 8
+_MAX_LENGTH = 4096
+_MAX_DEPTH = 8
 _PLAIN = re.compile(r"[\w/.,:=+@%\[\]-]+")
 _NAME = re.compile(r"[0-9]|\w+")
 _PARAMETER = re.compile(r"(\w+)(?:(:?[-=]|##?|%%?)(.*))?", re.DOTALL)
 
 
 class Scope:
+    """The shell's variables, with which words are expanded."""
+
     def __init__(self, variables: dict[str, Value], knows_all: bool) -> None:
         self.variables = variables
         self.knows_all = knows_all  # so a variable that is missing is unset
         self.may_be_unset: set[str] = set()  # since the line that sets it may not have run
 
     def value_of(self, word: str, depth: int = 0) -> Value:
-        if len(word) > _LONGEST or depth > _DEEPEST:
+        if len(word) > _MAX_LENGTH or depth > _MAX_DEPTH:
             return None
         if _PLAIN.fullmatch(word):
             return word
         if word == "~" or word.startswith("~/"):
             word = "${HOME}" + word[1:]
-        value, at, is_quoted = "", 0, False
+        value = ""
+        at = 0
+        is_quoted = False
         while at < len(word):
-            part: Value
+            part: Value = ""
             if word[at] == '"':
-                part, at, is_quoted = "", at + 1, not is_quoted
+                is_quoted = not is_quoted
+                at += 1
             else:
                 part, at = self._part(word, at, is_quoted, depth)
-            if part is None or len(value) > _LONGEST:
+            if part is None or len(value) > _MAX_LENGTH:
                 return None
             value += part
         return value
 
     def _part(self, word: str, at: int, is_quoted: bool, depth: int) -> tuple[Value, int]:
+        """Expand the escape, quoted text, substitution or plain text at `at`. Return its value and its end."""
         char = word[at]
         if char == "\\":
             escaped = word[at + 1 : at + 2]
-            is_kept = is_quoted and escaped not in '$`"\\\n'
-            return (char + escaped if is_kept else escaped.strip("\n")), at + 2
+            if is_quoted and escaped not in '$`"\\\n':
+                return char + escaped, at + 2
+            return escaped.strip("\n"), at + 2
         if char == "'" and not is_quoted:
             end = shell_syntax.end_of_group(word, at)
             return word[at + 1 : end - 1], end
         if char == "`" or word[at : at + 2] in ("$(", "${"):
             end = shell_syntax.end_of_group(word, at)
             inner = word[at + (1 if char == "`" else 2) : end - 1]
-            return (self._parameter if word[at : at + 2] == "${" else self._output_of)(inner, depth + 1), end
+            if word.startswith("${", at):
+                return self._parameter(inner, depth + 1), end
+            return self._output_of(inner, depth + 1), end
         if char == "$":
             name = _NAME.match(word, at + 1)
             return (self.variables.get(name[0]), name.end()) if name else (None, at + 1)
         if plain := _PLAIN.match(word, at):
             return plain[0], plain.end()
-        is_special = not is_quoted and (char in "*?{" or (char, at) == ("~", 0))
+        is_special = not is_quoted and (char in "*?{" or (char == "~" and at == 0))
         return (None if is_special else char), at + 1
 
     def _parameter(self, text: str, depth: int) -> Value:
+        """Expand what stands between `${` and `}`."""
         found = _PARAMETER.fullmatch(text.replace("BASH_SOURCE[0]", "BASH_SOURCE"))
         if not found:
             return None
@@ -71,32 +81,41 @@ class Scope:
         value = self.variables.get(name)
         if not operator:
             return value
-        if operator[-1] in "-=":
+        if operator[-1] in "-=":  # a default
             if name in self.may_be_unset:
                 return None
             is_unset = self.knows_all and name not in self.variables
-            return self.value_of(operand, depth) if is_unset or (value == "" and operator[0] == ":") else value
-        return (
-            None
-            if value is None or not re.fullmatch(r"\*?[\w./-]*\*?", operand)
-            else _trimmed(value, operator, operand)
-        )
+            if is_unset or (value == "" and operator[0] == ":"):
+                return self.value_of(operand, depth)
+            return value
+        if value is None or not re.fullmatch(r"\*?[\w./-]*\*?", operand):
+            return None
+        return _trimmed(value, operator, operand)
 
     def _output_of(self, code: str, depth: int) -> Value:
-        commands = [[self.value_of(word, depth) for word in each.words] for each in shell_syntax.commands_in(code)]
-        if not commands or any(None in words for words in commands):
+        """Expand `$(code)`, for the few commands with which scripts build a path."""
+        commands = []
+        for command in shell_syntax.commands_in(code):
+            values = [self.value_of(word, depth) for word in command.words]
+            if None in values:
+                return None
+            words = [value for value in values if value and value != "--"]
+            commands.append(words or [""])
+        if not commands:
             return None
-        (program, *arguments), *rest = ([word for word in words if word and word != "--"] or [""] for words in commands)
-        program = os.path.basename(program)
+        program = os.path.basename(commands[0][0])
+        arguments = commands[0][1:]
+        rest = commands[1:]
         if program == "cd" and rest == [["pwd"]] and len(arguments) == 1 and arguments[0].startswith("/"):
             return os.path.normpath(arguments[0])
-        return None if rest else self._answer_of(program, arguments)
+        return None if rest else self._output_of_program(program, arguments)
 
-    def _answer_of(self, program: str, arguments: list[str]) -> Value:
+    def _output_of_program(self, program: str, arguments: list[str]) -> Value:
         if program == "whoami" or (program, arguments) in (("id", ["-un"]), ("id", ["-nu"])):
             return self.variables.get("LOGNAME")
-        if (program, arguments[:1]) == ("readlink", ["-f"]):
-            program, arguments = "realpath", arguments[1:]
+        if program == "readlink" and arguments[:1] == ["-f"]:
+            program = "realpath"
+            arguments = arguments[1:]
         if not arguments or arguments[0].startswith("-"):
             return None
         path, *more = arguments
@@ -108,6 +127,7 @@ class Scope:
 
 
 def _trimmed(value: str, operator: str, pattern: str) -> str:
+    """Cut `pattern` off the start (# and ##) or the end (% and %%). The doubled operator cuts the longest match."""
     cuts = range(len(value), -1, -1) if operator in ("##", "%") else range(len(value) + 1)
     if operator[0] == "#":
         return next((value[cut:] for cut in cuts if fnmatchcase(value[:cut], pattern)), value)

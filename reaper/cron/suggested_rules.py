@@ -1,4 +1,4 @@
-"""The rule that the lock of each scheduled job should have."""
+"""Suggest a config rule for the lock of each cron job, for `reaper cron --suggest`."""
 
 from __future__ import annotations
 
@@ -21,28 +21,32 @@ _MARKER = Setting("format", "marker", "its existence is the lock")
 
 
 def of(jobs: Iterable[tuple[Entry, Inspection]], is_watched: Callable[[str], bool]) -> tuple[list[Wish], list[str]]:
-    """And why each other job is left out."""
-    found: dict[str, tuple[float, Wish]] = {}
+    """Return a rule for each lock, and why each other job or lock is left out."""
+    rules: dict[str, Wish] = {}
+    intervals: dict[str, float] = {}
     left_out = []
     for entry, inspection in jobs:
         where = f"{entry.file}:{entry.line}" if entry.line else entry.file
         if not inspection.locks:
-            left_out.append(f"{where}: {'it has no lock' if inspection.kind is Kind.NONE else 'its lock is not known'}")
+            why = "it has no lock" if inspection.kind is Kind.NONE else "its lock is not known"
+            left_out.append(f"{where}: {why}")
         for lock, guard in inspection.locks.items():
-            if why := "it is watched already" if is_watched(lock) else _why_unsafe(lock, guard, inspection.user):
+            why = "it is watched already" if is_watched(lock) else _why_unsafe(lock, guard, inspection.user)
+            if why:
                 left_out.append(f"{lock}: {why}")
                 continue
             every = schedules.expect_every(entry.schedule) or inf
+            if lock in rules and every >= intervals[lock]:  # of jobs that share a lock, the most frequent counts
+                continue
             directory, name = os.path.split(lock)
             what = where if os.path.isdir(directory) else f"{where}; the directory is reported until it exists"
-            wish = Wish(directory, pattern_for(name), what, _settings(guard, every, inspection.is_conditional))
-            if every < found.setdefault(lock, (every, wish))[0]:  # jobs that share a lock
-                found[lock] = every, wish
-    return [wish for _, wish in found.values()], left_out
+            rules[lock] = Wish(directory, pattern_for(name), what, _settings(guard, every, inspection.is_conditional))
+            intervals[lock] = every
+    return list(rules.values()), left_out
 
 
 def _why_unsafe(lock: str, guard: Guard, user: User) -> str:
-    """Or a user's crontab could have root remove any file."""
+    """Return why the lock may not be the user's own, or "". A user's crontab must not have root remove any file."""
     if guard.kind is Kind.FLOCK or user.uid in (0, None):
         return ""
     directory = os.path.dirname(lock)

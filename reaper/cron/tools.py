@@ -1,4 +1,4 @@
-"""Programs that take a lock for a command, or that only start one."""
+"""The wrapper programs, such as flock and nice, that take a lock for a command or only start it, and their options."""
 
 from __future__ import annotations
 
@@ -11,21 +11,22 @@ from reaper.cron.signs import Kind
 
 
 class Word(NamedTuple):
+    """A word of a shell command."""
+
     written: str
-    value: str | None
+    value: str | None  # None unless it is certain
 
 
 class Tool(NamedTuple):
-    takes_a_value: str = ""  # these options do
+    options_with_a_value: str = ""
     operands: int = 0  # before the command; the first is the lock, if it takes one
     guard: Kind | None = None
     lock_option: str = ""
 
 
-_KERNEL_LOCK = Tool(operands=1, guard=Kind.FLOCK)
 TOOLS = {
     "flock": Tool("-w -E --timeout --wait --conflict-exit-code", 1, Kind.FLOCK),
-    "setlock": _KERNEL_LOCK,
+    "setlock": Tool(operands=1, guard=Kind.FLOCK),
     "withlock": Tool("-w --wait", 1, Kind.FLOCK),
     "with-lock-ex": Tool("-t", 1, Kind.FLOCK),
     "lckdo": Tool("-W -E", 1, Kind.FLOCK),
@@ -51,11 +52,11 @@ TOOLS = {
     "stdbuf": Tool("-i -o -e"),
 }
 # What runs below these has another user's home, directory or variables.
-CHANGES_THE_SCENE = {
+CHANGES_THE_ENVIRONMENT = {
     "env": Tool("-u -C"),
     "sudo": Tool("-u -g -C -D"),
     "runuser": Tool("-u -g -s"),
-    "su": Tool("-s -g"),
+    "su": Tool("-s -g", 1),
 }
 SHELL = re.compile(r"(?:ba|da|k|z|a)?sh")
 INTERPRETER = re.compile(r"(php|python|perl)[0-9.]*")
@@ -68,7 +69,7 @@ _PLAIN_PROGRAMS = (
 TAKE_NO_LOCK = frozenset(_PLAIN_PROGRAMS.split())
 
 
-class Call(NamedTuple):
+class ToolArguments(NamedTuple):
     options: dict[str, Word]
     operands: Sequence[Word]
     command: Sequence[Word]
@@ -76,20 +77,25 @@ class Call(NamedTuple):
 
 
 def name_of(words: Sequence[Word]) -> tuple[str, Sequence[Word]]:
-    """The program, and its arguments."""
-    name, values = os.path.basename(words[0].value or ""), [word.value for word in words[1:4]]
+    """Return the program's name and its arguments. `reaper run` counts as one name."""
+    name = os.path.basename(words[0].value or "")
+    values = [word.value for word in words[1:4]]
     if name.startswith("python") and values == ["-m", "reaper", "run"]:
         return "reaper run", words[4:]
-    return ("reaper run", words[2:]) if (name, values[:1]) == ("reaper", ["run"]) else (name, words[1:])
+    if name == "reaper" and values[:1] == ["run"]:
+        return "reaper run", words[2:]
+    return name, words[1:]
 
 
-def call_of(tool: Tool, arguments: Sequence[Word]) -> Call:
-    options, operands, rest = dict[str, Word](), list[Word](), list(arguments)
-    with_a_value = tool.takes_a_value.split()
+def parse_arguments(tool: Tool, arguments: Sequence[Word]) -> ToolArguments:
+    options: dict[str, Word] = {}
+    operands: list[Word] = []
+    rest = list(arguments)
+    with_a_value = tool.options_with_a_value.split()
     while rest:
         text = rest[0].value if rest[0].value is not None else rest[0].written
         if text in ("-c", "--command") and text not in with_a_value and rest[1:]:
-            return Call(options, operands, (), rest[1])
+            return ToolArguments(options, operands, (), rest[1])
         if not text.startswith("-"):
             if len(operands) == tool.operands:
                 break
@@ -99,9 +105,11 @@ def call_of(tool: Tool, arguments: Sequence[Word]) -> Call:
         flag, equals, value = text.partition("=")
         last = flag if flag.startswith("--") else f"-{flag[-1]}"  # as in -xw 5
         if equals:
-            options[flag] = Word(word.written.partition("=")[2], word.value and value)
+            options[flag] = Word(word.written.partition("=")[2], value if word.value else None)
         elif last in with_a_value and rest and (flag == last or flag[1:].isalpha()):
             options[last] = rest.pop(0)
+        elif flag.startswith("--"):
+            options[flag] = word
         else:
-            options |= dict.fromkeys([flag] if flag.startswith("--") else [f"-{char}" for char in flag[1:]], word)
-    return Call(options, operands, rest, None)
+            options |= {f"-{letter}": word for letter in flag[1:]}
+    return ToolArguments(options, operands, rest, None)

@@ -1,4 +1,4 @@
-"""A job's line, with `reaper run` around its command."""
+"""Write a cron job's line anew, with `reaper run` around its command."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ _LOCKS = "/run/lock"
 
 
 def wrapped(entry: Entry, inspection: Inspection) -> str:
+    """Return the new line, or what to do instead if the job has no line or the new one would be too long."""
     wrapper = _wrapper(entry, inspection)
     if entry.line is None:
         if not inspection.is_a_shell_script:
@@ -36,18 +37,19 @@ def _wrapper(entry: Entry, inspection: Inspection) -> str:
     every = schedules.expect_every(entry.schedule)
     if every and not inspection.is_conditional:
         words += ["--expect-every", duration(every)]
-    return shlex.join([*words, "--"]).replace("%", "\\%" if entry.line else "%")
+    wrapper = shlex.join([*words, "--"])
+    return wrapper.replace("%", "\\%") if entry.line else wrapper
 
 
 def _our_command() -> list[str]:
-    """cron's PATH may lack it."""
+    """Return the command that starts the reaper, with its full path, since cron's PATH may lack it."""
     if os.path.basename(sys.argv[0]) == "reaper":
         return [os.path.abspath(sys.argv[0])]
     return [sys.executable, "-m", "reaper"]
 
 
 def _lock_for(entry: Entry, inspection: Inspection) -> str:
-    """Lines with the same user and command share one."""
+    """Choose a path for the job's lock. Lines with the same user and command share one."""
     program = os.path.basename(inspection.programs[-1][0]) if inspection.programs else "job"
     digest = crc32(os.fsencode(f"{entry.user} {entry.command}"))
     name = f"cron-{re.sub('[^A-Za-z0-9_-]', '_', program)[:40]}-{digest:08x}.lock"

@@ -13,7 +13,8 @@ from zoo.ways import CRON
 from reaper.config.files import load
 from reaper.cron import schedules
 
-HOUR, DAY = 3600, 86400
+HOUR = 3600
+DAY = 86400
 # Our own /etc and /var/spool, in which the script $0 puts what cron is to find.
 ON_A_HOST = """for d in /etc /var/spool; do
     mkdir -p {0}/up$d {0}/work$d; mount -t overlay -o lowerdir=$d,upperdir={0}/up$d,workdir={0}/work$d x $d; done
@@ -74,7 +75,7 @@ def test_a_line_is_refused_just_if_cron_refuses_it(scratch):
     file = put(scratch / "crontabs/nobody", "".join(f"{schedule} true\n" for schedule in SCHEDULES))
     done = reaper("cron", "--json", file, check=True)
     refused = [int(number) for number in re.findall(r":([0-9]+): cron refuses", done.stderr)]
-    checked = [run("crontab", "-n", put(scratch / "one", f"{each} true\n")).returncode for each in SCHEDULES]
+    checked = [run("crontab", "-n", put(scratch / "one", f"{line} true\n")).returncode for line in SCHEDULES]
     assert refused == [number for number, status in enumerate(checked, 1) if status]
     assert len(listed(done)) + len(refused) == len(SCHEDULES)
 
@@ -120,8 +121,9 @@ def test_problems_come_first_and_it_changes_nothing(scratch, locks):
     lock = put(locks / "a.lock", dead_pid())
     file = table(scratch, f"flock {locks}/f.lock true", "rsync -a /a \x1b[2J/b", job)
     before = tree(scratch)
-    jobs, shown = jobs_in(file), reaper("cron", file, check=True).stdout
-    assert [(each["line"], each["guard"]) for each in jobs] == [(3, "lock-file"), (2, "none"), (1, "flock")]
+    jobs = jobs_in(file)
+    shown = reaper("cron", file, check=True).stdout
+    assert [(row["line"], row["guard"]) for row in jobs] == [(3, "lock-file"), (2, "none"), (1, "flock")]
     assert jobs[0].keys() >= {"file", "line", "user", "schedule", "command", "guard", "locks", "running", "next_step"}
     assert ("STALE: owner-exited" in shown, "\x1b" in shown, tree(scratch) == before) == (True, False, True)
     follow(jobs[0]["next_step"], "no such job")
@@ -147,7 +149,7 @@ def test_it_counts_the_copies_that_run(scratch, spawn):
     ):
         spawn(*command, ready=True)
     spawn("tail", "-f", job, "/dev/null")
-    assert [each["running"] for each in jobs_in(table(scratch, line, "/bin/true"))] == [3, 0]
+    assert [row["running"] for row in jobs_in(table(scratch, line, "/bin/true"))] == [3, 0]
 
 
 @pytest.mark.parametrize(

@@ -13,9 +13,15 @@ from zoo.ways import CONTENDERS, WAYS, Way
 from reaper.cron import languages, shell
 from reaper.cron.files import Unreadable
 
-FLOCK, FILE, NONE, UNKNOWN = ("flock", ["/l/a"]), ("lock-file", ["/l/a"]), ("none", []), ("unknown", [])
-SOME_FLOCK, SOME_FILE = ("flock", []), ("lock-file", [])
-PHP, PYTHON, PERL = "#!/usr/bin/env php\n<?php\n", "#!/usr/bin/python3\n", "#!/usr/bin/perl -w\n"
+FLOCK = ("flock", ["/l/a"])
+FILE = ("lock-file", ["/l/a"])
+NONE = ("none", [])
+UNKNOWN = ("unknown", [])
+SOME_FLOCK = ("flock", [])
+SOME_FILE = ("lock-file", [])
+PHP = "#!/usr/bin/env php\n<?php\n"
+PYTHON = "#!/usr/bin/python3\n"
+PERL = "#!/usr/bin/perl -w\n"
 
 ON_THE_LINE = {
     "flock -n /l/a job": FLOCK,
@@ -117,7 +123,8 @@ def test_in_a_script(scratch, line_end):
 
 
 def test_through_arguments_sourced_files_and_other_scripts(scratch):
-    settings, inner = put(scratch / "settings", "D=/l"), script(scratch, "flock /l/$1 job")
+    settings = put(scratch / "settings", "D=/l")
+    inner = script(scratch, "flock /l/$1 job")
     put(scratch / "a.php", "<?php $f = fopen(__DIR__ . '/a', 'c'); flock($f, LOCK_EX | LOCK_NB);")
     lines = [
         script(scratch, f". {settings}; flock $D/a job"),
@@ -185,6 +192,6 @@ def test_any_text_can_be_read(code):
     def unreadable(path):
         raise Unreadable("is not there")
 
-    readings = [languages.Reading(each, code, "/a", "/") for each in ("php", "python", "perl")]
-    readings.append(shell.Reading(code, shell.Scene((), "/"), unreadable))
-    assert all(guard.lock is None or guard.lock.startswith("/") for each in readings for guard in each.guards)
+    scripts = [languages.InterpretedScript(language, code, "/a", "/") for language in ("php", "python", "perl")]
+    scripts.append(shell.ShellScript(code, shell.Environment((), "/"), unreadable))
+    assert all(guard.lock is None or guard.lock.startswith("/") for read in scripts for guard in read.guards)
