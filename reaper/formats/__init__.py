@@ -7,12 +7,13 @@ ambiguous until the admin declares its format.
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from functools import lru_cache
 
 from reaper.formats import generic, programs
-from reaper.formats.fields import Entry, Format, Leftover
+from reaper.formats.fields import Entry, Format, Leftover, looks_like_a_lock
 from reaper.formats.generic import directory, pids, regex
 from reaper.formats.programs import catalogue
 from reaper.model import STOP, Contents, Kind, Reason, Snapshot, Unrecognised
@@ -23,12 +24,21 @@ TABLE = {row.name: row for row in (*generic.ROWS, *programs.ROWS, *catalogue.ROW
 # What `format:` can name. Any other parser is only for its program's usual names.
 PARSERS = {name: row.parse for name, row in TABLE.items() if row.parse and (row.runs_as or row not in catalogue.ROWS)}
 
-_PLACED = [(*name.lower().rpartition("/")[::2], row) for row in TABLE.values() for name in row.names]
-_LITERAL = {name for _, name, _ in _PLACED if not set("*?[") & set(name)}
+
+def _usual_names() -> Iterator[tuple[str, str, Format]]:
+    """Yield the directory pattern, which may be empty, the name pattern and the row of each program's file."""
+    for row in TABLE.values():
+        for pattern in row.names:
+            place, _, name = pattern.lower().rpartition("/")
+            yield place, name, row
+
+
+_USUAL_NAMES = list(_usual_names())
+_LITERAL_NAMES = {name for _, name, _ in _USUAL_NAMES if not set("*?[") & set(name)}
 
 
 def _ends_with(directory: str, place: str) -> bool:
-    """The test for a plain part of the pattern comes first, since it is much faster."""
+    """Return whether `directory` ends with the pattern `place`. Its plain part is tried first, which is much faster."""
     plain_part = place.lstrip("*").partition("*")[0].partition("[")[0]
     return plain_part in directory and fnmatchcase(directory, f"*/{place}")
 
@@ -36,21 +46,28 @@ def _ends_with(directory: str, place: str) -> bool:
 @lru_cache(maxsize=256)
 def _usual_in(directory: str) -> tuple[list[tuple[str, Format]], tuple[str, ...]]:
     """The names that programs use in this directory, and those of them that are patterns."""
-    folded = directory.lower()
-    here = [(name, row) for place, name, row in _PLACED if not place or _ends_with(folded, place)]
-    return here, tuple(name for name, _ in here if name not in _LITERAL)
+    lowered = directory.lower()
+    here = [(name, row) for place, name, row in _USUAL_NAMES if not place or _ends_with(lowered, place)]
+    return here, tuple(name for name, _ in here if name not in _LITERAL_NAMES)
 
 
 def named(directory: str, name: str) -> Format | None:
-    """The program that uses this name in such a directory."""
+    """Return the program that uses this name in such a directory, if any."""
     if name == STOP:
         return catalogue.STOP_FILE
-    (here, patterns), folded = _usual_in(directory), name.lower()
-    if folded not in _LITERAL and not matcher(patterns)(folded):
+    usual_names, patterns = _usual_in(directory)
+    lowered = name.lower()
+    if lowered not in _LITERAL_NAMES and not matcher(patterns)(lowered):
         return None
-    return next(
-        (row for usual, row in here if usual == folded or (usual not in _LITERAL and fnmatchcase(folded, usual))), None
-    )
+    for usual, row in usual_names:
+        if usual == lowered or (usual not in _LITERAL_NAMES and fnmatchcase(lowered, usual)):
+            return row
+    return None
+
+
+def may_name_one_lock(directory: str, name: str) -> bool:
+    """Return whether a path reads like a single lock, such as `job.pid`, and not like a directory of locks."""
+    return ("." in name and looks_like_a_lock(name)) or named(directory, name) is not None
 
 
 def protection(real_directory: str, name: str) -> str:
@@ -60,24 +77,29 @@ def protection(real_directory: str, name: str) -> str:
 
 
 def may_block(program: Format, snapshot: Snapshot) -> bool:
-    """Of a protected file."""
+    """Return whether this protected file, if a crash has left it, can keep its program from running."""
     if program.blocks_when_empty and not snapshot.size:
         return True
     return program.leftover is Leftover.BLOCKS and not program.query
 
 
 def blocks_by_existing(contents: Contents) -> bool:
-    """Even if someone flocks it. That goes for the locks of `reaper run` and `hold` too."""
+    """Return whether the lock blocks by being there, even if it is also flocked, as those of `run` and `hold` are."""
     return TABLE[contents.format].blocks_by_existing or (contents.format == "metadata" and contents.outlives_ttl)
 
 
 def recognise(name: str, snapshot: Snapshot, declared: str, program: Format | None = None) -> Contents | Unrecognised:
+    """Return what a lock says, or why it is not understood. `declared` is its rule's `format`."""
     entry = Entry.of(name, snapshot, declared != "auto")
     for inner, _ in snapshot.entries:
         if why := protection("", inner):
             return Unrecognised(Reason.UNRECOGNISED, f"the directory holds {inner!r}, which is {why}")
     try:
-        contents = (program and program.protects and program.protects(entry)) or _parse(entry, declared, program)
+        contents: Contents | Unrecognised | None = None
+        if program and program.protects:
+            contents = program.protects(entry)
+        if not contents:
+            contents = _parse(entry, declared, program)
     except ValueError as fault:
         return pids.only_a_time(entry) or Unrecognised(Reason.UNRECOGNISED, str(fault))
     if contents:
@@ -100,30 +122,34 @@ def _parse(entry: Entry, declared: str, program: Format | None) -> Contents | Un
     if declared == "marker":
         return _marker(entry)
     if declared != "auto":
-        return PARSERS[declared](entry) or (
-            Contents(declared) if entry.blank and TABLE[declared].may_be_blank else None
-        )
+        if contents := PARSERS[declared](entry):
+            return contents
+        if entry.blank and TABLE[declared].may_be_blank:
+            return Contents(declared)
+        return None
     for parse in PARSERS.values():
         if contents := parse(entry):
             return contents
     # A usual name is as good as the admin's word, except for a lock that names nobody.
-    usual = program and not program.runs_as and program.parse
-    return usual(entry._replace(declared=True)) if usual else None
+    if program and program.parse and not program.runs_as:
+        return program.parse(entry._replace(declared=True))
+    return None
 
 
 def _marker(entry: Entry) -> Contents | Unrecognised | None:
-    """If the admin says so, the death of a PID in it proves nothing. But a live one is never ignored."""
+    """Parse a lock that is declared a marker. The death of a PID in it proves nothing, but a live one still counts."""
     marker = PARSERS["marker"](entry)
     if not isinstance(marker, Contents):
         return marker
-    known = tuple(inner for inner in entry.snapshot.entries if directory.role_of(inner[0]))
-    other = None
-    if known:
-        other = directory.parse(entry._replace(snapshot=entry.snapshot._replace(entries=known)))
+    owner_files = tuple(inner for inner in entry.snapshot.entries if directory.role_of(inner[0]))
+    owner = None
+    if owner_files:
+        owner = directory.parse(entry._replace(snapshot=entry.snapshot._replace(entries=owner_files)))
     elif entry.text:
         with suppress(ValueError):  # such as a time, which is no PID
-            other = _parse(entry._replace(declared=False), "auto", None)
-    if isinstance(other, Unrecognised):
-        return other if other.reason is Reason.PROTECTED else marker
-    owned = other and (other.pid or other.host or other.heartbeat)
-    return marker._replace(or_else=other._replace(outlives_ttl=True)) if other and owned else marker
+            owner = _parse(entry._replace(declared=False), "auto", None)
+    if isinstance(owner, Unrecognised):
+        return owner if owner.reason is Reason.PROTECTED else marker
+    if owner and (owner.pid or owner.host or owner.heartbeat):
+        return marker._replace(or_else=owner._replace(outlives_ttl=True))
+    return marker

@@ -1,4 +1,4 @@
-"""A row of the table, what its parser is given, and the fields that several layouts share."""
+"""What the parsers of lock formats share: their input, their row in the table, and fields such as PIDs and times."""
 
 from __future__ import annotations
 
@@ -20,6 +20,8 @@ _YEAR_2001 = 1e9
 
 
 class Entry(NamedTuple):
+    """A lock as a parser gets it."""
+
     name: str
     snapshot: Snapshot
     text: str | None  # a file's lines, trimmed, without blank ones; None for anything but a text file
@@ -74,13 +76,13 @@ class Format(NamedTuple):
 
 
 def looks_like_a_lock(name: str) -> bool:
-    """Wider than any rule's default `match`."""
+    """Return whether a file is named as locks usually are. This is wider than any rule's default `match`."""
     words = "lock|lck|pid|lockfile|lockdir|pidfile"
     return bool(re.search(rf"(?i)(?:^|[._-])(?:{words})(?:\.d|[._-][0-9]+)?\Z|\.running\Z|^LCK\.\.", name))
 
 
 def is_named_as_a_sign_of_work(name: str) -> bool:
-    """Nobody gives such a name to a file that stays when the job is done."""
+    """Return whether it is named like `job.running`. Nobody names a file so that stays when the job is done."""
     return bool(re.search(r"(?i)(?:(?:^|[._-])in[_-]?progress|[._-](?:running|busy))\Z", name))
 
 
@@ -89,15 +91,16 @@ def may_be_a_locks_name(name: str) -> bool:
 
 
 def is_named_as_a_lock(name: str) -> bool:
-    """Of a directory. One that is called just `locks` is more likely a place for them."""
+    """Return whether a directory is named as a lock. One called just `locks` is more likely a place for them."""
     name = name.lower()
     return name not in ("lock", "locks") and ("lock" in name or "lck" in name)
 
 
 def as_pid(text: str) -> int:
-    # 0 and negative numbers address process groups.
-    if len(text) <= 10 and text.isascii() and text.isdigit() and 0 < (pid := int(text)) <= MAX_PID:
-        return pid
+    if len(text) <= 10 and text.isascii() and text.isdigit():
+        pid = int(text)
+        if 0 < pid <= MAX_PID:  # 0 and negative numbers address process groups
+            return pid
     raise ValueError(f"{text[:40]!r} is not a PID")
 
 
@@ -141,10 +144,10 @@ def as_time(text: str) -> float | None:
     from datetime import datetime
 
     with suppress(ValueError, OverflowError, OSError):
-        return datetime.fromisoformat(
-            extended_iso(re.sub(" ?(UTC|GMT)$", "Z", text.upper().replace("/", "-")))
-        ).timestamp()
-    spelled = re.sub(r"(?i)\b(UTC|GMT)\b(?![+-])", "+0000", re.sub(r"(?<= )([+-][0-9]{2})\b(?!:)", r"\g<1>00", text))
+        iso = re.sub(" ?(UTC|GMT)$", "Z", text.upper().replace("/", "-"))
+        return datetime.fromisoformat(extended_iso(iso)).timestamp()
+    spelled = re.sub(r"(?<= )([+-][0-9]{2})\b(?!:)", r"\g<1>00", text)  # strptime takes +0800, but not +08
+    spelled = re.sub(r"(?i)\b(UTC|GMT)\b(?![+-])", "+0000", spelled)
     for layout in ("%a, %d %b %Y %H:%M:%S %z", "%a %b %d %H:%M:%S %z %Y", "%a %b %d %H:%M:%S %Y"):
         with suppress(ValueError, OverflowError, OSError):
             return datetime.strptime(spelled, layout).timestamp()

@@ -1,4 +1,4 @@
-"""The layouts that many tools and scripts share."""
+"""The lock formats that many tools and scripts share, such as pid files, lock directories and symlinks."""
 
 from __future__ import annotations
 
@@ -13,11 +13,12 @@ _LINKS = (
     rf"[^/]+@{HOST}\.{PID}(?::[0-9]+)?",  # Emacs
 )
 _DECLARED_LINKS = (rf"{HOST}-{PID}", PID)  # any link to `release-2024` or `7` would fit these
-_MARKER_BYTES, _MARKER_LINES = 1024, 3
+_MARKER_BYTES = 1024
+_MARKER_LINES = 3
 
 
 def _marker(entry: Entry) -> Contents | Unrecognised | None:
-    """It names no owner: its existence is the lock."""
+    """Parse a lock that names no owner, and whose existence is the lock."""
     snapshot = entry.snapshot
     if snapshot.unread:
         return None
@@ -39,19 +40,20 @@ def _marker(entry: Entry) -> Contents | Unrecognised | None:
 
 
 def _flock(entry: Entry) -> Contents | None:
-    """It only carries a kernel lock, as Symfony's do. Unlinking one would let two holders in."""
+    """Parse a file that only carries a kernel lock, as Symfony's do. Unlinking one would let two holders in."""
     symfony = entry.blank and re.fullmatch(r"sf\..+\.([^.]{7}|[0-9a-f]{64})\.lock", entry.name)
     return Contents("flock") if entry.declared or symfony else None
 
 
 def symlink(entry: Entry) -> Contents | None:
-    """The target names the owner. It is read, never followed."""
+    """Parse a symlink whose target names the owner. The target is read, never followed."""
     if entry.snapshot.kind is not Kind.SYMLINK:
         return None
     # Firefox's family: the plus sign says that the real lock is a POSIX lock on the file beside it.
     if guarded := re.fullmatch(rb"[0-9]{1,3}(?:\.[0-9]{1,3}){3}:\+([0-9]{1,10})", entry.snapshot.content):
         return Contents("symlink", as_pid(guarded[1].decode()), guard=".parentlock")
-    for layout in _LINKS + (_DECLARED_LINKS if entry.declared else ()):
+    layouts = _LINKS + _DECLARED_LINKS if entry.declared else _LINKS
+    for layout in layouts:
         if found := re.fullmatch(layout, entry.snapshot.content.decode(errors="replace")):
             fields = found.groupdict()
             namespace = int(fields["namespace"], 16) if fields.get("namespace") else None

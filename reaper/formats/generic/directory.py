@@ -11,12 +11,15 @@ from reaper.model import METADATA_NAMES, OWN_PREFIX, PAUSE, STOP, Contents, Kind
 
 
 def role_of(name: str) -> str | None:
+    """Return what a file of this name is in a lock directory, such as "pid", or None if it belongs in none."""
     name = name.lower()
-    return "pid" if name.endswith(".pid") else name if name in METADATA_NAMES else None
+    if name.endswith(".pid"):
+        return "pid"
+    return name if name in METADATA_NAMES else None
 
 
 def is_named_as_one_lock(directory_name: str) -> bool:
-    """`job.lock` is, but `job-locks` and `clock` are not."""
+    """Return True for a name such as `job.lock`, but not for `job-locks` or `clock`."""
     return bool(re.search(r"(?i).[._-](lock|lck|lockdir)(\.d)?\Z", directory_name))
 
 
@@ -36,15 +39,14 @@ def parse(entry: Entry) -> Contents | Unrecognised | None:
     snapshot = entry.snapshot
     if snapshot.kind is not Kind.DIRECTORY or snapshot.unread or not (snapshot.entries or entry.declared):
         return None
-    contents = _contents(_files(snapshot))
-    if any(name.lower().endswith(".pid") for name, _ in snapshot.entries) and not (
-        entry.declared or is_named_as_a_lock(entry.name)
-    ):
+    contents = _contents(_files_by_role(snapshot))
+    has_a_pid_file = any(name.lower().endswith(".pid") for name, _ in snapshot.entries)
+    if has_a_pid_file and not (entry.declared or is_named_as_a_lock(entry.name)):
         return Unrecognised(Reason.AMBIGUOUS, "it may only be a place for pid files", "dir")
     return contents
 
 
-def _files(snapshot: Snapshot) -> dict[str, Entry]:
+def _files_by_role(snapshot: Snapshot) -> dict[str, Entry]:
     files: dict[str, Entry] = {}
     for name, inner in snapshot.entries:
         role = role_of(name)
@@ -57,8 +59,9 @@ def _files(snapshot: Snapshot) -> dict[str, Entry]:
 
 
 def _contents(files: dict[str, Entry]) -> Contents:
-    owner = files.get("pid")
-    contents = pids.pid(owner) or pids.host_pid(owner) or metadata.parse(owner) if owner else Contents("dir")
+    contents: Contents | None = Contents("dir")
+    if pid_file := files.get("pid"):
+        contents = pids.pid(pid_file) or pids.host_pid(pid_file) or metadata.parse(pid_file)
     if not contents:
         raise ValueError("the file 'pid' in the directory holds no PID")
     for name in ("host", "hostname"):

@@ -12,9 +12,14 @@ from reaper.background import shared_lock
 TOO_SLOW = "too slow"
 # It counts processor time, so a busy machine changes nothing. It leaves when idle, or `reaper run` would wait for it.
 _MATCHER = f"""import json, re, select, signal, sys
-def give_up(*_): raise TimeoutError
-signal.signal(signal.SIGVTALRM, give_up); signal.pthread_sigmask(signal.SIG_SETMASK, ())
-while select.select([0], [], [], 0.1)[0] and (line := sys.stdin.readline()):
+def give_up(*_):
+    raise TimeoutError
+signal.signal(signal.SIGVTALRM, give_up)
+signal.pthread_sigmask(signal.SIG_SETMASK, ())
+while select.select([0], [], [], 0.1)[0]:
+    line = sys.stdin.readline()
+    if not line:
+        break
     pattern, texts = json.loads(line)
     try:
         signal.setitimer(signal.ITIMER_VIRTUAL, 0.2)
@@ -23,7 +28,7 @@ while select.select([0], [], [], 0.1)[0] and (line := sys.stdin.readline()):
         print(json.dumps(found and found.groupdict()), flush=True)
     except TimeoutError:
         print('"{TOO_SLOW}"', flush=True)"""
-_guard = shared_lock()
+_matcher_lock = shared_lock()
 _matchers: dict[int, Any] = {}  # by the PID that started it, since a forked child needs its own
 
 
@@ -32,14 +37,15 @@ def fullmatch(pattern: str, texts: tuple[str, ...]) -> object:
     import json
     import subprocess
 
-    with _guard:
+    with _matcher_lock:
         for _ in range(3):  # it may just be leaving
             matcher: Any = _matchers.get(os.getpid())
             if matcher is None:
-                pipe, command = subprocess.PIPE, [sys.executable, "-I", "-S", "-c", _MATCHER]
-                matcher = _matchers[os.getpid()] = subprocess.Popen(
-                    command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL
+                command = [sys.executable, "-I", "-S", "-c", _MATCHER]
+                matcher = subprocess.Popen(
+                    command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
                 )
+                _matchers[os.getpid()] = matcher
             with suppress(BrokenPipeError):
                 matcher.stdin.write(json.dumps([pattern, texts]).encode() + b"\n")
                 matcher.stdin.flush()

@@ -1,4 +1,4 @@
-"""A PID, alone or with a time or a host."""
+"""Parse a lock file that holds a PID, alone or with a time or a host."""
 
 from __future__ import annotations
 
@@ -13,7 +13,8 @@ _HOST_AND_PID = (
     rf"{PID}(?:@|\s+){HOST}",
 )
 _EPOCH = r"(?:1[0-9]{9}|2[0-9]{9})(?:[0-9]{3}|\.[0-9]+)?"
-_WORD, _CLOCK = r"[^\W\d_]{2,4}\.?", r"\d\d:\d\d:\d\d(?: [AP]M)?"
+_WORD = r"[^\W\d_]{2,4}\.?"
+_CLOCK = r"\d\d:\d\d:\d\d(?: [AP]M)?"
 _DATES = (
     r"20\d\d[-/]\d\d[-/]\d\d(?:[ Tt_]\d\d:\d\d[\d:.,]*)?(?: ?(?:[+-][\d:]+|[A-Z]{1,5}))?",
     rf"{_WORD},? (?:{_WORD} +\d\d?| ?\d\d?\.? {_WORD}(?: \d{{4}})?) {_CLOCK}(?: [A-Z]{{2,5}}| [+-]\d+)?(?: \d{{4}})?",
@@ -26,10 +27,10 @@ _PID_AND_TIME = (
     rf"(?=.*\d:\d\d)(?P<time>{'|'.join(_DATES)})(?: *[|,;] *|\s+)(?P<pid>[0-9]{{1,7}})",
 )
 _PID_AND_MACHINE = rf"{PID}\s+(?P<machine>[0-9a-fA-F]{{32}})"
-_LONGEST = 100
+_MAX_LENGTH = 100
 _TICKS_PER_SECOND = 100
 _PORTS = (80, 443, 3000, 3306, 5000, 5432, 6379, 8000, 8080, 8443, 8888, 9000, 9090, 9200, 11211, 27017)
-_FLAG = Unrecognised(Reason.AMBIGUOUS, "it holds 1, which may be a flag and not a PID", "pid")
+_MAY_BE_A_FLAG = Unrecognised(Reason.AMBIGUOUS, "it holds 1, which may be a flag and not a PID", "pid")
 
 
 def pid(entry: Entry) -> Contents | None:
@@ -41,12 +42,12 @@ def pid(entry: Entry) -> Contents | None:
         if not text.isdigit():
             return _with_machine(text) or _with_time(text)
     if text == "1" and not (entry.declared or re.search("(?i)(?<![a-z])pid", entry.name)):
-        return Contents("pid", 1, or_else=_FLAG)
+        return Contents("pid", 1, or_else=_MAY_BE_A_FLAG)
     return Contents("pid", as_pid(text))
 
 
 def only_a_time(entry: Entry) -> Unrecognised | None:
-    """As `date > LOCK` leaves it."""
+    """Recognise a file that holds a time and nothing else, as `date > LOCK` leaves it."""
     if not (entry.text and re.fullmatch(_TIME, entry.text)):
         return None
     return Unrecognised(Reason.UNRECOGNISED, "it holds a time, and no PID", "marker", time=as_start(entry.text))
@@ -58,7 +59,7 @@ def _with_machine(text: str) -> Contents | None:
 
 
 def _with_time(text: str) -> Contents | None:
-    if len(text) > _LONGEST or text[0] == "{" or re.fullmatch(_TIME, text):  # a year is no PID
+    if len(text) > _MAX_LENGTH or text[0] == "{" or re.fullmatch(_TIME, text):  # a year is no PID
         return None
     for layout in _PID_AND_TIME:
         if found := re.fullmatch(layout, text):
@@ -77,8 +78,10 @@ def host_pid_or_address(entry: Entry) -> Contents | Unrecognised | None:
 
 
 def host_pid(entry: Entry) -> Contents | None:
-    for layout in _HOST_AND_PID if entry.text else ():
-        if found := re.fullmatch(layout, entry.text or ""):
+    if not entry.text:
+        return None
+    for layout in _HOST_AND_PID:
+        if found := re.fullmatch(layout, entry.text):
             uptime = found.groupdict().get("uptime")
             # Writers derive this from a boot time in whole seconds, so it may be off by one.
             started_by = round((float(uptime) + 2) * _TICKS_PER_SECOND) if uptime else None

@@ -21,7 +21,7 @@ _QT = rf"{PID}\n[^\n]+\n{HOST}(?:\n[0-9a-fA-F]{{32}})?\n(?P<boot>[0-9a-fA-F]{{8}
 
 
 def _singleton_command(entry: Entry) -> Contents | None:
-    """PHP's. Symfony's old flock files have the same shape of name, but start with `sf.`."""
+    """Recognise the lock of PHP's singleton-command. Symfony's old flock files look alike, but start with `sf.`."""
     fits = entry.blank and re.fullmatch(r"(?s)(?!sf\.).+\.[0-9a-fA-F]{64}\.lock", entry.name)
     return Contents("singleton-command") if fits else None
 
@@ -39,7 +39,8 @@ def _filelock(entry: Entry) -> Contents | Unrecognised | None:
     found = next(filter(None, (re.fullmatch(layout, entry.text) for layout in _FILELOCK)), None)
     if not found:
         return None
-    fields, companions = found.groupdict(), []
+    fields = found.groupdict()
+    companions = []
     if "hex" in fields:  # a strict lock's claim, which has two names
         host = re.fullmatch(_FILELOCK_HOST, bytes.fromhex(found["hex"]).decode(errors="replace"))
         if not host:
@@ -66,9 +67,9 @@ def _flufl(entry: Entry) -> Contents | None:
     if not found:
         return None
     # Scripts write `job|host|pid|epoch`. flufl starts with the lock's own path, and ends with a random number.
-    is_flufls = found[1].rpartition("/")[2] == entry.name and (
-        entry.snapshot.links > 1 or len(found[4]) not in (10, 13)
-    )
+    starts_with_own_path = found[1].rpartition("/")[2] == entry.name
+    may_end_with_a_time = len(found[4]) in (10, 13)
+    is_flufls = starts_with_own_path and (entry.snapshot.links > 1 or not may_end_with_a_time)
     if not (is_flufls or entry.declared):
         return None
     ttl = max(entry.snapshot.mtime - entry.snapshot.changed, 0) + _FLUFL_GRACE
@@ -82,7 +83,7 @@ def _qt(entry: Entry) -> Contents | None:
 
 
 def _git(entry: Entry) -> Contents | None:
-    """Pending data of any size, and no owner."""
+    """Recognise a lock of git, which holds pending data of any size and names no owner."""
     snapshot = entry.snapshot
     if not (entry.declared and snapshot.kind is Kind.FILE and snapshot.links == 1 and entry.name.endswith(".lock")):
         return None

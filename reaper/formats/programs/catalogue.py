@@ -40,10 +40,12 @@ def _protected(program: str, leftover: Leftover, names: str, advice: str, unlock
 
 
 def _empty(program: str, names: str) -> Format:
-    """An empty file, which is stale once no process of that program is left."""
-    return _row(
-        program, BLOCKS, names, parse=lambda e: Contents(program) if e.declared and e.blank else None, runs_as=program
-    )
+    """Make the row for an empty file, which is stale once no process of that program is left."""
+
+    def parse(entry: Entry) -> Contents | None:
+        return Contents(program) if entry.declared and entry.blank else None
+
+    return _row(program, BLOCKS, names, parse=parse, runs_as=program)
 
 
 def _restic(entry: Entry) -> Unrecognised | None:
@@ -52,7 +54,7 @@ def _restic(entry: Entry) -> Unrecognised | None:
 
 
 def _rclone(entry: Entry) -> Unrecognised | None:
-    """It holds JSON, or in old releases a PID, and is empty for a moment whenever rclone writes it."""
+    """Protect rclone's lock. It holds JSON, or in old releases a PID, and is empty for a moment at each write."""
     text = entry.text or ""
     if not (entry.blank or text.isdecimal() or '"Session"' in text or '"TimeExpires"' in text):
         return None
@@ -71,7 +73,7 @@ def _rclone(entry: Entry) -> Unrecognised | None:
 
 
 def _state_of_a_job(entry: Entry) -> Unrecognised | None:
-    """Someone's lock may well have such a name, so the content decides."""
+    """Protect the reaper's record of a job. Someone's lock may well have such a name, so the content decides."""
     is_ours = re.match(r'\{"version": [0-9]+, "job": \{', entry.text or "")
     return Unrecognised(Reason.PROTECTED, "one of the reaper's own files", blocks=False) if is_ours else None
 
