@@ -1,4 +1,4 @@
-"""From YAML or flags to a Config."""
+"""Build the configuration from a YAML file or from flags, and check it."""
 
 MAX_BYTES = 256 * 1024  # of one file
 MAX_RULES = 1000

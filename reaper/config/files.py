@@ -34,12 +34,13 @@ def load(file: str) -> Config:
     """Read FILE and the drop-ins beside it. A drop-in may also be given alone."""
     directory = os.path.dirname(file)
     if os.path.basename(os.path.abspath(directory)) == DROP_INS:
-        settings, rules = _File(file).read(drop_in=True)
+        settings, rules = _ConfigFile(file).read(drop_in=True)
     else:
-        main = _File(file)
+        main = _ConfigFile(file)
         settings, rules = main.read(drop_in=False)
         for drop_in in _drop_ins(os.path.join(directory, DROP_INS)):
-            rules += _File(drop_in, file, main.defaults).read(drop_in=True)[1]
+            _, added = _ConfigFile(drop_in, file, main.defaults).read(drop_in=True)
+            rules += added
     if len(rules) > MAX_RULES:
         raise ConfigError(f"{file}: watch: {len(rules)} rules are more than the limit of {MAX_RULES}")
     by_path: dict[str, list[Rule]] = {}
@@ -60,19 +61,25 @@ def _drop_ins(directory: str) -> list[str]:
     return [os.path.join(directory, name) for name in wanted]
 
 
-class _File:
-    def __init__(self, path: str, beside: str | None = None, defaults: Rule = _NO_DEFAULTS) -> None:
-        self._path, self._beside, self.defaults = path, beside, defaults
-        self._values = 0
+class _ConfigFile:
+    """One YAML file. A drop-in that is read along with the main file gets that file's path and its `defaults`."""
+
+    def __init__(self, path: str, main_file: str | None = None, defaults: Rule = _NO_DEFAULTS) -> None:
+        self._path = path
+        self._main_file = main_file
+        self.defaults = defaults
+        self._values_read = 0
 
     def read(self, drop_in: bool) -> tuple[dict[str, Any], list[tuple[str, Rule]]]:
+        """Return the global settings, and each rule with its path."""
         root = self._compose()
         if root is None or _is_blank(root):
             return {}, []
         nodes = self._mapping(root, [*GLOBAL_KEYS, "watch", "defaults"], "the file must hold keys such as `watch:`")
-        watch, defaults = nodes.pop("watch", None), nodes.pop("defaults", None)
+        watch = nodes.pop("watch", None)
+        defaults = nodes.pop("defaults", None)
         if defaults is not None and not _is_blank(defaults):
-            self.defaults = self._with_keys(self._mapping(defaults, RULE_KEYS, "`defaults` takes keys, such as `ttl:`"))
+            self.defaults = self._rule_with(self._mapping(defaults, RULE_KEYS, "`defaults` takes keys, such as `ttl:`"))
         for key, node in nodes.items():
             if drop_in:
                 raise self._error(node, key, "a drop-in only adds watches; set this in the main file")
@@ -85,10 +92,10 @@ class _File:
 
     def _compose(self) -> Node | None:
         try:
-            self._check_author(os.path.dirname(self._path), os.stat(os.path.dirname(self._path) or "."))
-            self._check_author(self._path, os.lstat(self._path))
+            self._check_ownership(os.path.dirname(self._path), os.stat(os.path.dirname(self._path) or "."))
+            self._check_ownership(self._path, os.lstat(self._path))
             with open(self._path, "rb") as stream:
-                self._check_author(self._path, os.fstat(stream.fileno()))
+                self._check_ownership(self._path, os.fstat(stream.fileno()))
                 data = stream.read(MAX_BYTES + 1)
             if len(data) > MAX_BYTES:
                 raise ConfigError(f"{self._path}: larger than the limit of {MAX_BYTES // 1024} KiB")
@@ -97,7 +104,7 @@ class _File:
             raise ConfigError(f"{self._path}: {error.strerror}") from None
         except yaml.MarkedYAMLError as error:
             what = ", ".join(filter(None, [error.context, error.problem]))
-            hints = "".join(f"; {hint}" for sign, hint in _SYNTAX_HINTS.items() if sign in what)
+            hints = "".join(f"; {hint}" for symptom, hint in _SYNTAX_HINTS.items() if symptom in what)
             line = error.problem_mark.line + 1 if error.problem_mark else 1
             raise ConfigError(f"{self._path}:{line}: not valid YAML: {what}{hints}") from None
         except (yaml.YAMLError, ValueError, OverflowError) as error:
@@ -106,11 +113,14 @@ class _File:
             raise ConfigError(f"{self._path}: nested too deeply") from None
         return root
 
-    def _check_author(self, path: str, info: os.stat_result) -> None:
-        """The admin named only the main file. A drop-in can run commands and remove files as root too."""
-        if not self._beside or os.geteuid() != 0:
+    def _check_ownership(self, path: str, info: os.stat_result) -> None:
+        """Refuse a drop-in that others could write.
+
+        The admin named only the main file, but a drop-in can run commands and remove files as root too.
+        """
+        if not self._main_file or os.geteuid() != 0:
             return
-        if info.st_uid not in (0, os.stat(self._beside).st_uid):
+        if info.st_uid not in (0, os.stat(self._main_file).st_uid):
             raise ConfigError(
                 f"{path}: it belongs to uid {info.st_uid}, who could then act as root; use `chown -h root`"
             )
@@ -133,9 +143,9 @@ class _File:
         if "path" not in nodes:
             raise self._error(node, "path", "missing; each watch needs one, like `- path: /run/lock/myapp`")
         path = self._scalar(nodes.pop("path"), "path", watch_path)
-        return path, self._with_keys(nodes)._replace(source=source)
+        return path, self._rule_with(nodes)._replace(source=source)
 
-    def _with_keys(self, nodes: dict[str, Node]) -> Rule:
+    def _rule_with(self, nodes: dict[str, Node]) -> Rule:
         values = {key: self._value(value, key, RULE_KEYS[key]) for key, value in nodes.items()}
         if values.get("match") == ():
             raise self._error(nodes["match"], "match", "an empty list matches nothing; leave it out for the default")
@@ -173,8 +183,8 @@ class _File:
         return self._scalar(node, key, kind.parse)
 
     def _scalar(self, node: Node, key: str, parse: Callable[[str], Any]) -> Any:
-        self._values += 1
-        if self._values > MAX_VALUES:
+        self._values_read += 1
+        if self._values_read > MAX_VALUES:
             raise self._error(node, key, f"more than the limit of {MAX_VALUES} values, with aliases expanded")
         if not isinstance(node, ScalarNode):
             raise self._error(node, key, "takes a single value, not a list or keys")

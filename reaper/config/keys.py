@@ -8,13 +8,13 @@ from math import inf
 from typing import Any, NamedTuple
 
 from reaper import formats
-from reaper.formats.fields import looks_like_a_lock
 from reaper.formats.generic.regex import check_regex
 from reaper.model import Rule
 from reaper.text import parse_duration
 
 MAX_DEPTH = 32
 MAX_REAPS = 100
+_BOOLEANS = ("true", "false", "yes", "no", "on", "off")
 
 
 class Key(NamedTuple):
@@ -58,12 +58,12 @@ def watch_path(text: str) -> str:
     return absolute_path(text)
 
 
-def _limit(text: str) -> float | None:
+def _duration_or_none(text: str) -> float | None:
     return None if text.strip().lower() in ("none", "never") else positive_duration(text)
 
 
-def _warning(text: str) -> float:
-    return _limit(text) or inf
+def _duration_or_infinity(text: str) -> float:
+    return _duration_or_none(text) or inf
 
 
 def _one_of(*choices: str) -> Callable[[str], str]:
@@ -77,11 +77,11 @@ def _one_of(*choices: str) -> Callable[[str], str]:
 
 
 def _boolean(text: str) -> bool:
-    return _one_of("true", "false", "yes", "no", "on", "off")(text) in ("true", "yes", "on")
+    return _one_of(*_BOOLEANS)(text) in ("true", "yes", "on")
 
 
 def _shared(text: str) -> bool | None:
-    word = _one_of("auto", "true", "false", "yes", "no", "on", "off")(text)
+    word = _one_of("auto", *_BOOLEANS)(text)
     return None if word == "auto" else _boolean(word)
 
 
@@ -116,8 +116,8 @@ def _format(text: str) -> str:
 
 
 def check_expectation(path: str, rule: Rule) -> None:
-    directory, name = os.path.split(path)
-    may_be_one_lock = ("." in name and looks_like_a_lock(name)) or formats.named(directory, name)
+    """Raise ValueError if the rule has `expect_every`, but may cover more than one lock."""
+    may_be_one_lock = formats.may_name_one_lock(*os.path.split(path))
     if rule.expect_every and (rule.depth > 1 or (len(rule.match) > 1 and not may_be_one_lock)):
         raise ValueError("is for one lock: name its own directory, and give `match` a single name")
 
@@ -131,18 +131,22 @@ GLOBAL_KEYS = {
 }
 
 RULE_KEYS = {
-    "match": Key(_pattern, "GLOB", "names that are locks (default *.lock *.pid *.lockdir *.lck LCK..* lock)", True),
+    "match": Key(
+        _pattern, "GLOB", "names that are locks (default *.lock *.pid *.lockdir *.lck LCK..* lock)", many=True
+    ),
     "exclude": Key(_pattern, "GLOB", "names to leave alone", many=True),
     "depth": Key(_depth, "N", "how deep to look; 1, the default, is the directory itself"),
     "format": Key(_format, "FORMAT", f"auto (default), {', '.join(formats.PARSERS)}, or regex:PATTERN"),
-    "ttl": Key(_limit, "DURATION", "reap a lock this long after its last sign of life (no default)"),
-    "ownerless_ttl": Key(_limit, "DURATION", "the same for a lock that names no owner (default: the ttl)"),
+    "ttl": Key(_duration_or_none, "DURATION", "reap a lock this long after its last sign of life (no default)"),
+    "ownerless_ttl": Key(_duration_or_none, "DURATION", "the same for a lock that names no owner (default: the ttl)"),
     "if_alive": Key(_one_of("reap", "keep"), "reap|keep", "past its ttl, with a live owner (default reap)"),
     "min_age": Key(parse_duration, "DURATION", "a lock must be untouched this long before any reap (default 0s)"),
     "warn_after": Key(
-        _warning, "DURATION", "warn of a lock that has blocked others this long (default: only if stuck)"
+        _duration_or_infinity, "DURATION", "warn of a lock that has blocked others this long (default: only if stuck)"
     ),
-    "expect_every": Key(_limit, "DURATION", "for one lock: its job is overdue if not seen to run for this long"),
+    "expect_every": Key(
+        _duration_or_none, "DURATION", "for one lock: its job is overdue if not seen to run for this long"
+    ),
     "shared": Key(_shared, "auto|true|false", "do other hosts write here? (default auto)"),
     "owner": Key(_one_of("content", "creator"), "content|creator", "creator: whoever made an ownerless lock owns it"),
     "children": Key(_one_of("wait", "ignore"), "wait|ignore", "for a dead owner's children to end (default wait)"),

@@ -49,7 +49,8 @@ def test_a_clean_file(tmp_path):
     ),
 )
 def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path_factory, encoding, newline, respellings):
-    text, directory = CLEAN, tmp_path_factory.getbasetemp()
+    text = CLEAN
+    directory = tmp_path_factory.getbasetemp()
     for old, new in respellings:
         text = text.replace(old, new)
     saved = load(str(put(directory / "saved.yaml", text.replace("\n", newline).encode(encoding))))

@@ -14,7 +14,7 @@ from reaper.config.files import load
 def reaped(config):
     done = reaper("--once", "--json", "-c", config, check=True)
     found = map(json.loads, done.stdout.splitlines())
-    return sorted(each["path"].removeprefix(f"{config.parent}/") for each in found if each["action"] == "reaped")
+    return sorted(row["path"].removeprefix(f"{config.parent}/") for row in found if row["action"] == "reaped")
 
 
 def test_a_wildcard_and_a_directorys_own_rule(scratch):
@@ -51,7 +51,8 @@ def test_the_daemon_follows_directories_as_they_come_and_go(scratch, daemon):
 
 @pytest.mark.root
 def test_a_users_symlink_does_not_steer_root_through_a_wildcard(scratch):
-    theirs, ours = put(scratch / "roots/x.lock", dead_pid()), put(scratch / "home/b/locks/x.lock", dead_pid())
+    theirs = put(scratch / "roots/x.lock", dead_pid())
+    ours = put(scratch / "home/b/locks/x.lock", dead_pid())
     link = put(scratch / "home/a/x").with_name("locks")
     link.symlink_to(theirs.parent)
     os.lchown(link, ALICE, ALICE)
@@ -76,7 +77,8 @@ def test_too_many_directories_are_reported(scratch):
 
 @pytest.mark.parametrize("name", ["job.pid", "RUNNING_PID", "busy"])
 def test_a_single_file(locks, daemon, name):
-    neighbour, lock = put(locks / "other.lock", dead_pid()), put(locks / name, dead_pid())
+    neighbour = put(locks / "other.lock", dead_pid())
+    lock = put(locks / name, dead_pid())
     running = daemon("-w", lock)
     gone(lock)
     # It looks at its paths again every two seconds, and must not take the missing file for a missing directory.
@@ -124,7 +126,7 @@ def test_status_of_a_directory(scratch, locks):
 
     def shown(*arguments):
         found = map(json.loads, reaper("status", *arguments, "--json", cwd=scratch, check=True).stdout.splitlines())
-        return {each["path"].rpartition("/")[2]: bool(each["expires_in"]) for each in found}
+        return {row["path"].rpartition("/")[2]: bool(row["expires_in"]) for row in found}
 
     assert shown(locks) == {"a.lock": False}
     assert shown(locks, "--ttl", "1h") == {"a.lock": True}
