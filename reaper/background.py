@@ -13,7 +13,7 @@ _T = TypeVar("_T")
 
 
 def shared_lock() -> threading.Lock:
-    """For a whole module. In a forked child, the thread that held it is no more."""
+    """Return a lock for a whole module. It is freed in a forked child, which lacks the thread that held it."""
     lock = threading.Lock()
 
     def free() -> None:
@@ -27,8 +27,10 @@ def shared_lock() -> threading.Lock:
 class Call(Generic[_T]):
     def __init__(self, work: Callable[[], _T], on_end: Callable[[], None] = lambda: None) -> None:
         """Begins at once. Raises OSError if there is no thread to spare."""
-        self._work, self._on_end = work, on_end
-        self._has_ended, self._running = False, threading.Lock()
+        self._work = work
+        self._on_end = on_end
+        self._has_ended = False
+        self._running = threading.Lock()
         self._error: BaseException | None = None
         self._running.acquire()
         try:
@@ -48,8 +50,11 @@ class Call(Generic[_T]):
         self._on_end()
 
     def has_ended(self, within: float | None = 0) -> bool:
-        """With None, it waits for as long as that takes."""
-        if not self._has_ended and self._running.acquire(timeout=-1 if within is None else max(within, 0)):
+        """Wait up to `within` seconds for the end, or with None for as long as that takes."""
+        if self._has_ended:
+            return True
+        timeout = -1 if within is None else max(within, 0)
+        if self._running.acquire(timeout=timeout):
             self._running.release()
         return self._has_ended
 

@@ -12,7 +12,10 @@ from enum import Enum
 from typing import TYPE_CHECKING, Any
 
 # A Python that was built for an old C library, as conda's is, lacks these names. Their values are fixed in the kernel.
-F_OFD_GETLK, F_SETSIG, F_SETLEASE, CLOCK_BOOTTIME = 36, 10, 1024, 7
+F_OFD_GETLK = 36
+F_SETSIG = 10
+F_SETLEASE = 1024
+CLOCK_BOOTTIME = 7
 
 
 def _missing(*arguments: object) -> int:
@@ -27,7 +30,7 @@ OWN_PROCESS_GROUP: dict[str, Any] = {"process_group": 0} if sys.version_info >= 
 
 
 def digest(data: bytes) -> str:
-    """Names in shared directories hold it, so every release must compute it alike."""
+    """Return a short hash. Names in shared directories hold it, so every release must compute it alike."""
     # Under FIPS, hashlib has OpenSSL's function, which knows no digest_size, and Python's own must be told its use.
     from _blake2 import blake2b
 
@@ -47,10 +50,12 @@ else:
         """Before 3.12, functools has one lock for all instances, with which a hung mount would hold up every watch."""
 
         def __init__(self, compute: Callable[[Any], Any]) -> None:
-            self._compute, self._name = compute, compute.__name__
+            self._compute = compute
+            self._name = compute.__name__
 
         def __get__(self, instance: object, owner: object = None) -> Any:
-            value = instance.__dict__[self._name] = self._compute(instance)
+            value = self._compute(instance)
+            instance.__dict__[self._name] = value
             return value
 
 

@@ -1,4 +1,4 @@
-"""Untrusted names as harmless text, patterns of names, and durations to and from words."""
+"""Text helpers: escape untrusted names, match name patterns, and parse and print durations."""
 
 from __future__ import annotations
 
@@ -7,14 +7,13 @@ from collections.abc import Callable
 from fnmatch import translate
 from functools import lru_cache
 
-_UNITS = {"ms": 0.001}
-for _names, _seconds in (
-    ("s sec secs second seconds", 1),
-    ("m min mins minute minutes", 60),
-    ("h hr hrs hour hours", 3600),
-    ("d day days", 86400),
-):
-    _UNITS.update(dict.fromkeys(_names.split(), _seconds))
+_UNITS = {
+    "ms": 0.001,
+    **dict.fromkeys(["s", "sec", "secs", "second", "seconds"], 1),
+    **dict.fromkeys(["m", "min", "mins", "minute", "minutes"], 60),
+    **dict.fromkeys(["h", "hr", "hrs", "hour", "hours"], 3600),
+    **dict.fromkeys(["d", "day", "days"], 86400),
+}
 _NUMBER = r"[0-9]{1,12}(?:\.[0-9]{1,24})?"  # room for a float as programs print it
 MAX_DURATION = 3650 * 86400
 
@@ -23,7 +22,8 @@ def printable(text: str) -> str:
     """Escape what a terminal or a log reader could take for anything but text."""
     if text.isprintable():
         return text
-    if (without_newlines := text.replace("\n", "\\n")).isprintable():  # as most locks are
+    without_newlines = text.replace("\n", "\\n")
+    if without_newlines.isprintable():  # as most locks are
         return without_newlines
     return "".join(char if char.isprintable() else _escape(char) for char in text)
 
@@ -47,7 +47,7 @@ def _as_bytes(char: str) -> str:
 
 
 def yaml_word(text: str) -> str:
-    """YAML reads Python's escapes alike."""
+    """Quote the text for YAML, which reads Python's escapes alike."""
     return '"{}"'.format(text.encode("unicode_escape").decode().replace('"', '\\"'))
 
 
@@ -62,7 +62,7 @@ def matcher(patterns: tuple[str, ...]) -> Callable[[str], object]:
 
 
 def pattern_for(name: str) -> str:
-    """One that fits this name alone."""
+    """Return a pattern that fits this name alone."""
     return re.sub(r"([*?[])", r"[\1]", name)
 
 
@@ -86,7 +86,7 @@ def parse_duration(text: str) -> float:
 
 
 def duration(seconds: float) -> str:
-    """The two largest units, such as 1h30m."""
+    """Write a duration in its two largest units, such as 1h30m."""
     if seconds < 0.9995:
         return f"{seconds * 1000:.0f}ms" if seconds > 0 else "0s"
     if seconds < 10:
@@ -100,4 +100,6 @@ def duration(seconds: float) -> str:
 
 
 def counted(count: int, singular: str, plural: str = "") -> str:
-    return f"{count} {singular if count == 1 else plural or singular + 's'}"
+    if count == 1:
+        return f"{count} {singular}"
+    return f"{count} {plural or singular + 's'}"

@@ -11,8 +11,8 @@ from typing import NoReturn
 from reaper.cli.parsing import COMMANDS
 from reaper.journal import complain
 
-_PLACES = ("-c", "--config", "-w", "--watch")
-_PLACES_WITH_A_VALUE = ("-c", "--config=", "-w", "--watch=")
+_CONFIG_FLAGS = ("-c", "--config", "-w", "--watch")
+_CONFIG_FLAGS_WITH_A_VALUE = ("-c", "--config=", "-w", "--watch=")
 
 
 def main() -> NoReturn:
@@ -35,7 +35,7 @@ def main() -> NoReturn:
 
 
 def _fill_closed_streams() -> None:
-    """Otherwise the next file that we open would get the number of a closed stream, and with it that stream's text.
+    """Open /dev/null in place of a closed standard stream, or our next file would get its number and its text.
 
     The stand-ins close at an exec, so the job of `reaper run` gets the streams as its caller left them.
     """
@@ -57,9 +57,9 @@ def split_command(arguments: list[str]) -> tuple[str, list[str]]:
         word = arguments[at]
         if word in COMMANDS:
             return word, arguments[:at] + arguments[at + 1 :]
-        if word in _PLACES:
+        if word in _CONFIG_FLAGS:
             at += 2
-        elif word.startswith(_PLACES_WITH_A_VALUE):
+        elif word.startswith(_CONFIG_FLAGS_WITH_A_VALUE):
             at += 1
         else:
             break
@@ -79,6 +79,6 @@ def _dispatch(words: list[str]) -> int:
             signal.signal(signal.SIGINT, signal.SIG_DFL)
     try:
         status: int = import_module(f"reaper.cli.{command}").main(arguments)
-    except SystemExit as leaving:  # from argparse; Python would exit with 120 if it could not flush the message
-        status = int(leaving.code or 0)
+    except SystemExit as exit_request:  # from argparse; Python would exit with 120 if it could not flush the message
+        status = int(exit_request.code or 0)
     return status

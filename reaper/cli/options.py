@@ -1,16 +1,24 @@
-"""From `-c FILE`, or from `-w DIR` and a flag per key, to a Config."""
+"""The flags that say what to watch (`-c FILE`, or `-w DIR` and a flag per config key), and the Config they give."""
 
 from __future__ import annotations
 
 import os
 import resource
 from argparse import SUPPRESS, Namespace
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from reaper.cli.parsing import Parser, explained
 from reaper.config import ConfigError, paths
-from reaper.config.keys import COMMAND_KEYS, GLOBAL_KEYS, RULE_KEYS, check_expectation, positive_duration, watch_path
+from reaper.config.keys import (
+    COMMAND_KEYS,
+    GLOBAL_KEYS,
+    RULE_KEYS,
+    Key,
+    check_expectation,
+    positive_duration,
+    watch_path,
+)
 from reaper.model import COMMAND_LINE, DEFAULT_FILE, Config, Rule, Watch
 from reaper.sweep.once import DEFAULT_TIMEOUT
 
@@ -33,6 +41,15 @@ def _command(text: str) -> list[str]:
     raise ValueError("the command is empty")
 
 
+def _parser_of(key: str, kind: Key) -> Callable[[str], Any]:
+    """Return what reads a flag's value. Unlike in the file, a command is one string, and a path may be relative."""
+    if key in COMMAND_KEYS:
+        return _command
+    if key == "metrics_file":
+        return path_of
+    return kind.parse
+
+
 def add_to(parser: Parser, timeout: bool = True, lists_the_keys: bool = False) -> None:
     where = parser.add_argument_group("where to look").add_mutually_exclusive_group()
     where.add_argument("-c", "--config", metavar="FILE", help=f"the config file (default {DEFAULT_FILE})")
@@ -43,12 +60,11 @@ def add_to(parser: Parser, timeout: bool = True, lists_the_keys: bool = False) -
     keys = parser.add_argument_group("with -w, the keys of the config file", elsewhere)
     for key, kind in (RULE_KEYS | GLOBAL_KEYS).items():
         if key != "dry_run":
-            parse = _command if key in COMMAND_KEYS else path_of if key == "metrics_file" else kind.parse
             keys.add_argument(
                 flag_of(key),
                 dest=key,
                 metavar=kind.metavar,
-                type=explained(parse),
+                type=explained(_parser_of(key, kind)),
                 action="append" if kind.many and key not in COMMAND_KEYS else "store",
                 default=SUPPRESS,
                 help=kind.help if lists_the_keys else SUPPRESS,
@@ -73,9 +89,10 @@ def rule_of(args: Namespace) -> Rule:
 
 
 def names_a_config(args: Namespace) -> bool:
-    return bool(
-        args.watch or args.config is not None or (os.path.lexists(DEFAULT_FILE) and not _given(args, RULE_KEYS))
-    )
+    """Return whether there is a config to load: by `-w`, by `-c`, or in the default file."""
+    if args.watch or args.config is not None:
+        return True
+    return os.path.lexists(DEFAULT_FILE) and not _given(args, RULE_KEYS)
 
 
 def load(args: Namespace) -> Config:
@@ -103,11 +120,12 @@ def load(args: Namespace) -> Config:
 
 
 def load_or_exit(parser: Parser, args: Namespace, needs_watches: bool = True) -> Config:
-    """With the directories that its paths lead to now."""
+    """Return the config with the directories that its paths lead to now."""
     return paths.expanded(written_or_exit(parser, args, needs_watches), getattr(args, "timeout", DEFAULT_TIMEOUT))
 
 
 def written_or_exit(parser: Parser, args: Namespace, needs_watches: bool = True) -> Config:
+    """Return the config with its paths as they are written, and raise the limit on open files."""
     try:
         config = load(args)
     except ConfigError as error:

@@ -1,4 +1,4 @@
-"""What all commands' parsers have in common."""
+"""The argument parser that all commands share, with its way of reporting bad usage."""
 
 from __future__ import annotations
 
@@ -28,11 +28,10 @@ class Parser(argparse.ArgumentParser):
         if message.startswith("unrecognized arguments: "):
             from difflib import get_close_matches
 
-            word = message.split()[2].partition("=")[0] if message.split()[2:] else ""
-            message += "".join(
-                f"; did you mean {near}?"
-                for near in get_close_matches(word, [*self._option_string_actions, *COMMANDS], 1)
-            )
+            unknown = message.split()[2:]
+            word = unknown[0].partition("=")[0] if unknown else ""
+            if near := get_close_matches(word, [*self._option_string_actions, *COMMANDS], 1):
+                message += f"; did you mean {near[0]}?"
         self.refuse(f"{message} (see `{self.prog} --help`)")
 
     def refuse(self, message: str) -> NoReturn:
@@ -41,7 +40,7 @@ class Parser(argparse.ArgumentParser):
 
 
 def explained(parse: Callable[[str], _T]) -> Callable[[str], _T]:
-    """argparse drops the message of a ValueError."""
+    """Wrap `parse` so that the message of its ValueError reaches the user. argparse would drop it."""
 
     def checked(text: str) -> _T:
         try:
