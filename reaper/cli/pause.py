@@ -1,24 +1,24 @@
-"""`reaper pause`."""
+"""`reaper pause`: stop the reaping of one lock or of a directory, on every host."""
 
 from __future__ import annotations
 
 import os
 from argparse import Namespace
 
-from reaper import formats
-from reaper.cli import options, single
+from reaper import formats, journal
+from reaper.cli import one_lock, options
 from reaper.cli.parsing import Parser, explained
 from reaper.config.keys import positive_duration
 from reaper.formats.fields import looks_like_a_lock
+from reaper.journal import Event
 from reaper.linux import mounts
 from reaper.linux.directory import Directory
 from reaper.model import PAUSE, Config, Rule
-from reaper.own_files import JOB, PAUSED, writing
-from reaper.report import journal, wording
-from reaper.report.journal import Event
-from reaper.sweep import rules
-from reaper.sweep.walk import Access, Sweep
+from reaper.state import writing
+from reaper.state.own_files import JOB, PAUSED
+from reaper.status import wording
 from reaper.text import duration, printable
+from reaper.watches import rules
 
 _EXAMPLES = """\
 example:
@@ -30,59 +30,59 @@ def parser() -> Parser:
     parser = Parser("pause", usage, "Stops the reaping of one lock or of a directory, on every host.", _EXAMPLES)
     lasts = "end by itself after this long (default never)"
     parser.add_argument("--for", dest="seconds", metavar="DURATION", type=explained(positive_duration), help=lasts)
-    add_to(parser)
+    add_arguments(parser)
     return parser
 
 
-def add_to(parser: Parser) -> None:
+def add_arguments(parser: Parser) -> None:
     parser.add_argument("path", metavar="PATH", type=explained(options.path_of), help="a lock, or a directory of locks")
     options.add_to(parser, timeout=False)
 
 
-def target_of(command: Parser, args: Namespace) -> tuple[Config, str, str]:
-    """The config, and the directory and the name of the file that pauses that path."""
+def find_pause_file(command: Parser, args: Namespace) -> tuple[Config, str, str]:
+    """Return the config, and the directory and the name of the file that pauses `args.path`."""
     config = options.load_or_exit(command, args, needs_watches=False) if options.names_a_config(args) else Config()
     parent, name = os.path.split(args.path)
     is_a_lock = not os.path.isdir(args.path)
-    if not is_a_lock and not single.is_a_watch(config, args.path):
-        uncovered = rules.locate(config, parent, name, Rule()).uncovered
+    if not is_a_lock and not one_lock.is_a_watch(config, args.path):
+        uncovered = rules.locate(config, parent, name, Rule()).why_unwatched
         is_a_lock = not uncovered or (name != "lock" and Rule().fits(name))
-    return (config, parent, PAUSED.name_for(name)) if is_a_lock else (config, args.path, PAUSE)
+    if is_a_lock:
+        return config, parent, PAUSED.name_for(name)
+    return config, args.path, PAUSE
 
 
 def main(arguments: list[str]) -> int:
     command = parser()
     args = command.parse_args(arguments)
-    config, place, record = target_of(command, args)
-    if record != PAUSE and not _may_be_a_lock(config, args.path):
+    config, parent, pause_file = find_pause_file(command, args)
+    if pause_file != PAUSE and not _may_be_a_lock(config, args.path):
         why = "there is no such directory or lock, and no watch would take that name for a lock"
         command.exit(1, f"reaper: {printable(f'{args.path}: cannot pause: {why}')}\n")
     try:
-        with Directory.open(place) as directory:
-            writing.write(directory, record, {"for": args.seconds, "user": single.who()})
+        with Directory.open(parent) as directory:
+            writing.write(directory, pause_file, {"for": args.seconds, "user": one_lock.who()})
     except OSError as error:
-        journal.complain(f"{place}: cannot pause: {wording.cause(error)}")
+        journal.complain(f"{parent}: cannot pause: {wording.cause(error)}")
         return 1
     lasts = f"for {duration(args.seconds)}" if args.seconds else "until `reaper resume`"
     journal.log(
-        Event.PROBLEM, f"{args.path} is paused {lasts} ({single.who()})", {"LOCK": args.path, "USER": single.who()}
+        Event.PROBLEM, f"{args.path} is paused {lasts} ({one_lock.who()})", {"LOCK": args.path, "USER": one_lock.who()}
     )
     print(printable(f"paused  {args.path}  {lasts}"))
-    if record != PAUSE:
-        _warn_of_old_hosts(config, place, os.path.basename(args.path))
-    else:
-        _warn_of_mounts_below(config, place)
+    if pause_file == PAUSE:
+        _warn_of_mounts_below(config, parent)
     return 0
 
 
 def _may_be_a_lock(config: Config, path: str) -> bool:
-    """One that is free just now can be paused too, but a misspelt directory must not pass for one."""
+    """A lock that is free just now can be paused too, but a misspelt directory must not pass for one."""
     parent, name = os.path.split(path)
     if os.path.lexists(path) or os.path.lexists(f"{parent}/{JOB.name_for(name)}"):
         return True
-    if single.is_a_watch(config, path):
+    if one_lock.is_a_watch(config, path):
         return False
-    if not rules.locate(config, parent, name, Rule()).uncovered:
+    if not rules.locate(config, parent, name, Rule()).why_unwatched:
         return True
     return ("." in name and looks_like_a_lock(name)) or formats.named(parent, name) is not None
 
@@ -95,11 +95,3 @@ def _warn_of_mounts_below(config: Config, directory: str) -> None:
     for watch, (device, _) in rules.origins(config).items():
         if watch in watches_below and device in remote_devices:
             journal.complain(f"{watch} is on another mount, where other hosts do not see this pause; pause it too")
-
-
-def _warn_of_old_hosts(config: Config, directory: str, name: str) -> None:
-    located = rules.locate(config, directory, name, Rule())
-    with Sweep(located.watch, located.config, Access.READ) as sweep:
-        for beacon in sweep.visit.hosts.beacons:
-            if beacon.version == "0.1.0" and beacon.is_live(sweep.visit.now):
-                journal.complain(f"{beacon.host} runs release 0.1.0, which heeds only the pause of a whole directory")

@@ -1,45 +1,47 @@
-"""`reaper resume`."""
+"""`reaper resume`: end the pause of one lock or of a directory."""
 
 from __future__ import annotations
 
 import os
 
-from reaper.cli import pause, single
+from reaper import journal
+from reaper.cli import one_lock, pause
 from reaper.cli.parsing import Parser
+from reaper.journal import Event
 from reaper.linux.directory import Directory
 from reaper.model import PAUSE
-from reaper.own_files import writing
-from reaper.report import journal, wording
-from reaper.report.journal import Event
+from reaper.state import writing
+from reaper.status import wording
 from reaper.text import printable
 
 
 def parser() -> Parser:
-    usage, examples = "reaper resume PATH [-c FILE | -w DIR ...]", "example:\n  reaper resume /mnt/locks/import.lock"
+    usage = "reaper resume PATH [-c FILE | -w DIR ...]"
+    examples = "example:\n  reaper resume /mnt/locks/import.lock"
     parser = Parser("resume", usage, "Ends a pause, also that of a plain PAUSE file.", examples)
-    pause.add_to(parser)
+    pause.add_arguments(parser)
     return parser
 
 
 def main(arguments: list[str]) -> int:
     command = parser()
     args = command.parse_args(arguments)
-    config, place, record = pause.target_of(command, args)
+    config, parent, pause_file = pause.find_pause_file(command, args)
     try:
-        with Directory.open(place) as directory:
-            was_paused = writing.delete(directory, record)
-            above = [place, *directory.ancestors]
+        with Directory.open(parent) as directory:
+            was_paused = writing.delete(directory, pause_file)
+            above = [parent, *directory.ancestors]
     except OSError as error:
-        journal.complain(f"{place}: cannot resume: {wording.cause(error)}")
+        journal.complain(f"{parent}: cannot resume: {wording.cause(error)}")
         return 1
     if was_paused:
         journal.log(
-            Event.RESOLVED, f"{args.path} is resumed ({single.who()})", {"LOCK": args.path, "USER": single.who()}
+            Event.RESOLVED, f"{args.path} is resumed ({one_lock.who()})", {"LOCK": args.path, "USER": one_lock.who()}
         )
     print(printable(f"resumed  {args.path}" if was_paused else f"{args.path} has no pause of its own"))
     if config.file:
         above.append(os.path.dirname(config.file))
-    others = [os.path.join(each, PAUSE) for each in dict.fromkeys(above)]
-    for file in filter(os.path.lexists, others):
+    other_pauses = [os.path.join(path, PAUSE) for path in dict.fromkeys(above)]
+    for file in filter(os.path.lexists, other_pauses):
         journal.complain(f"{file} is still there, and may pause it too")
     return 0

@@ -9,15 +9,14 @@ import pytest
 from support import BOOT_ID, HOST, dead_pid, names, put, run, start_ticks, tree
 from support.inprocess import before
 
-from reaper.gate import removing, verdict
+from reaper.gate import reading, removing, verdict
 from reaper.gate.nomination import JobIsDead, Nomination, PredatesBoot, Released, TtlIsOver
+from reaper.gate.site import Site
+from reaper.hosts import Hosts, Sharing
 from reaper.linux import kernel_locks, machine, snapshots
 from reaper.linux.directory import Directory
 from reaper.model import Rule
-from reaper.proofs import reading
-from reaper.proofs.sharing import Hosts, Sharing
-from reaper.proofs.site import Site
-from reaper.sweep.reaping import Reaping
+from reaper.sweep.reap_log import ReapLog
 
 pytestmark = pytest.mark.host
 EAGER = Rule(match=("*",), ttl=0.001, if_alive="keep")
@@ -29,7 +28,7 @@ def through_the_gate(locks, nominations):
     with Directory.open(str(locks)) as directory, pytest.MonkeyPatch.context() as patch:
         patch.setattr(Sharing, "before_boot", lambda *arguments: True)
         site = Site(Hosts(directory, [EAGER], (), []), time.time() + 86400)
-        return removing.remove(site, Reaping(directory, (), time.time), nominations, wait=0)
+        return removing.remove(site, ReapLog(directory, (), time.time), nominations, wait=0)
 
 
 def every_ground(lock):
@@ -80,7 +79,7 @@ def test_nor_does_that_of_a_dead_owner_whose_child_works_on(locks, spawn):
     nominations = [Nomination("a.lock", Rule(), every_ground(locks / "a.lock")[-1])]
     with Directory.open(str(locks)) as directory:
         site = Site(Hosts(directory, [Rule()], (), []), time.time())
-        (result,) = removing.remove(site, Reaping(directory, (), time.time), nominations, wait=0)
+        (result,) = removing.remove(site, ReapLog(directory, (), time.time), nominations, wait=0)
     assert (result.verdict.reason, names(locks)) == ("children-running", ["a.lock"])
 
 

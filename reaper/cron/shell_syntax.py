@@ -1,0 +1,154 @@
+"""Split shell code into simple commands. Words stay as they are written, and nothing is expanded here."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from typing import NamedTuple
+
+_SIMPLE_WORD = r"""(?:[^\s;&|()<>'"`$\\]|\$(?![({])|'[^']*'|"(?:[^"`$\\]|\$(?![({]))*")+(?=[\s;&|()<>])"""
+_TOKEN = re.compile(
+    r"[ \t]*(?:(?P<skip>\r|\\\n|#[^\n]*)"
+    r"|(?P<redirect>(?:[0-9]+|\{\w+\}|&)?(?:<<<|<<-?|>>|>\||<>|[<>]&|[<>]))"
+    r"|(?P<operator>&&|\|\||;;|[;&|()\n])"
+    rf"|(?P<word>{_SIMPLE_WORD})"
+    r"|(?P<blank>))"  # before a word with a substitution in it
+)
+_PLAIN = re.compile(r"""[^\s;&|()<>'"`$\\]+""")
+_CLOSERS = {"'": "'", '"': '"', "`": "`", "$(": ")", "${": "}", "(": ")"}
+_MARK = re.compile(r"""\\.|\$[({]|['"`()}]""", re.DOTALL)
+_KEYWORDS = {"if", "then", "elif", "else", "fi", "while", "until", "do", "done", "!", "{", "}", "esac"}
+
+
+class Redirect(NamedTuple):
+    fd: str
+    operator: str
+    target: str
+
+
+class Command(NamedTuple):
+    keywords: list[str]
+    words: list[str]
+    redirects: list[Redirect]
+    then: str  # the operator that follows
+
+    @property
+    def first_word(self) -> str:
+        return self.words[0] if self.words else ""
+
+
+def commands_in(code: str) -> list[Command]:
+    commands = []
+    keywords: list[str] = []
+    words: list[str] = []
+    redirects: list[Redirect] = []
+    open_redirect = ""  # such as `2>`, until its target comes
+    here_documents: list[str] = []  # the delimiters of those that begin on the next line
+    code += "\n"
+    at = 0
+    while at < len(code):
+        kind, end = _next_token(code, at)
+        text = code[at:end].lstrip(" \t")
+        at = end
+        if kind == "word" and open_redirect:
+            operator = re.sub("^[^<>]*", "", open_redirect)
+            redirects.append(Redirect(open_redirect.removesuffix(operator), operator, text))
+            if operator in ("<<", "<<-"):
+                here_documents.append(text)
+            open_redirect = ""
+        elif kind == "word" and text in _KEYWORDS and not words:
+            keywords.append(text)
+        elif kind == "word":
+            words.append(text)
+        elif kind == "redirect":
+            open_redirect = text
+        elif kind == "operator":
+            if keywords or words or redirects or text != "\n":
+                commands.append(Command(keywords, words, redirects, text))
+                keywords = []
+                words = []
+                redirects = []
+            open_redirect = ""
+            while text == "\n" and here_documents:
+                at = _end_of_here_document(code, at, here_documents.pop(0))
+    if words:  # a quote was left open
+        commands.append(Command(keywords, words, redirects, ""))
+    return commands
+
+
+def _next_token(code: str, at: int) -> tuple[str | None, int]:
+    """Return the kind of the token that begins at `at`, which is a group of _TOKEN, and where it ends."""
+    token = _TOKEN.match(code, at)
+    if token and token[0]:
+        return token.lastgroup, token.end()
+    return "word", _end_of_word(code, at)
+
+
+def function_named_by(command: Command) -> str:
+    """Return the name of the function whose definition this command begins, or ""."""
+    if command.first_word == "function":
+        return "".join(command.words[1:2])
+    if len(command.words) != 1 or command.then != "(":
+        return ""
+    is_an_array = "=" in command.words[0]  # as in `names=(a b)`
+    return "" if is_an_array else command.words[0]
+
+
+def without_unused_functions(commands: list[Command]) -> list[Command]:
+    """Drop the functions that nothing calls, since a sourced library may have one that takes a lock."""
+    if not any(map(function_named_by, commands)):
+        return commands
+    mentions = Counter(re.findall(r"[\w.:-]+", " ".join(word for command in commands for word in command.words)))
+    kept = []
+    depth = None  # of the braces in an unused function; None outside one
+    for command in commands:
+        if depth is None and mentions[function_named_by(command)] == 1:
+            depth = 0
+        if depth is None:
+            kept.append(command)
+            continue
+        depth += command.keywords.count("{") + command.words.count("{") - command.keywords.count("}")
+        if depth <= 0 and "}" in command.keywords:
+            depth = None
+    return kept if depth is None else commands  # its body was not in braces
+
+
+def _end_of_here_document(code: str, at: int, word: str) -> int:
+    last_line = re.escape(re.sub("['\"\\\\]", "", word))
+    found = re.compile(f"(?m)^\t*{last_line}\r?$").search(code, at)
+    return found.end() if found else len(code)
+
+
+def _end_of_word(code: str, at: int) -> int:
+    start = at
+    while at < len(code):
+        if plain := _PLAIN.match(code, at):
+            at = plain.end()
+        elif code[at] == "\\":
+            at += 2
+        elif code[at] in "'\"`" or code[at : at + 2] in ("$(", "${"):
+            at = end_of_group(code, at)
+        elif code[at] == "$":
+            at += 1
+        else:
+            break
+    return max(at, start + 1)
+
+
+def end_of_group(code: str, at: int) -> int:
+    """Return the offset just past the quoted text or the substitution that begins at `at`."""
+    opened: list[str] = []
+    while mark := _MARK.search(code, at):
+        text = mark[0]
+        at = mark.end()
+        inside = opened[-1] if opened else ""
+        if inside and text == _CLOSERS[inside]:
+            opened.pop()
+        elif text == "'" and inside not in ('"', "${"):
+            closing = code.find("'", at)
+            at = len(code) if closing < 0 else closing + 1
+        elif text in _CLOSERS and text != "'" and (text != "(" or inside in ("$(", "(")):
+            opened.append(text)
+        if not opened:
+            return at
+    return len(code)

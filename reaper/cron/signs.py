@@ -1,0 +1,34 @@
+"""The kinds of guard that keep a cron job from running twice at once, and the words in code that hint at one."""
+
+from __future__ import annotations
+
+import re
+from typing import NamedTuple
+
+from reaper.compat import StrEnum
+
+_LOCK_WORDS = re.compile(
+    r"(?i)(?<![bc])(?<!dead)lock|\blck|\.lck|(?<!--)pid_?file|\bpgrep\b|\bpidof\b|mutex|withoutOverlap"
+)
+
+
+class Kind(StrEnum):
+    FLOCK = "flock"
+    REAPER = "reaper"
+    LOCK_FILE = "lock-file"
+    NONE = "none"
+    UNKNOWN = "unknown"
+
+
+class Guard(NamedTuple):
+    kind: Kind
+    lock: str | None = None  # None if its path is not known before the job runs
+    names_its_owner: bool = False
+    is_released: bool = True  # or the next run takes it over
+
+
+def mentions_a_lock(code: str) -> bool:
+    lowered = code.lower()
+    if not any(part in lowered for part in ("ck", "pid", "pgrep", "mutex", "overlap")):  # faster than the regex
+        return False
+    return bool(_LOCK_WORDS.search(code))

@@ -1,1 +1,0 @@
-"""Locks that carry an owner and a heartbeat: `reaper run` in wrapper.py, and `reaper.hold` in holding.py."""
