@@ -19,6 +19,7 @@ from support import (
     IN_CONTAINER,
     IN_GUEST,
     REAPER,
+    RELEASED_REAPER,
     ROOT,
     Journal,
     put,
@@ -152,7 +153,7 @@ class Daemon:
         self._listener.start()
         env = os.environ | {"NOTIFY_SOCKET": str(directory / "notify")} | env
         self._outcomes = put(directory / "outcomes")
-        if command[-len(REAPER) :] == REAPER:
+        if command[-len(REAPER) :] == REAPER and command[-len(RELEASED_REAPER) :] != RELEASED_REAPER:
             command = [*command[: -len(REAPER)], *SPY]
             env["OUTCOMES"] = str(self._outcomes)
             env |= {"PYTHONPATH": "/usr/local/lib/reaper"} if IN_GUEST else {}

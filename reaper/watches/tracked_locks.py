@@ -1,4 +1,4 @@
-"""All that the daemon knows of a lock over time, in one record. The gate gets it with the grounds. Times are monotonic."""
+"""All that the daemon knows of a lock over time, in one record. Times are monotonic."""
 
 from __future__ import annotations
 

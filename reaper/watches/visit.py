@@ -36,7 +36,7 @@ class Visit:
     ) -> None:
         """`ask_the_server` returns the file server's time. That takes a write, so without it an estimate must do.
 
-        The kernel's table of locks is slow to read. A visit may skip it, since a removal tests for a kernel lock anyway.
+        The kernel's table of locks is slow to read. A visit may skip it, since a removal tests its own file anyway.
         """
         self.tracked = tracked
         self.skips_kernel_locks = skips_kernel_locks

@@ -277,8 +277,8 @@ def test_a_reload_cannot_change_what_the_metrics_writer_is_writing(daemon, scrat
     metrics, first, second = scratch / "m.prom", put(scratch / "a/x").parent, put(scratch / "b/x").parent
     config = put(scratch / "r.yaml", f"metrics_file: {metrics}\nwatch: [{first}]")
     script = f"""import os, time, reaper.cli
-from reaper.daemon import Daemon
-real, held = Daemon._write_metrics, []
+from reaper.daemon.reporter import Reporter
+real, held = Reporter._write_metrics, []
 def write(*arguments):
     if not held:
         held.append(print("held", flush=True))
@@ -287,7 +287,7 @@ def write(*arguments):
         os.link("{metrics}", "{scratch}/first.prom")
     else:
         real(*arguments)
-Daemon._write_metrics = write
+Reporter._write_metrics = write
 reaper.cli.main()"""
     running = daemon("-c", config, command=[sys.executable, "-c", script])
     assert running.process.stdout.readline() == "held\n"

@@ -120,6 +120,7 @@ def test_a_container_with_the_hosts_pids_goes_by_the_hosts_stamps(locks, spawn, 
     root = scratch / "root"
     root.mkdir()
     (scratch / "empty").mkdir()
+    run("mount", "-t", "tmpfs", "tmpfs", scratch / "empty", check=True)  # one layer may not lie within another
     layers = f"mount -t overlay -o lowerdir=/:{scratch}/empty overlay {root}; mount --bind {locks} {root}{locks}"
     kernels = f"mount -t proc proc {root}/proc; mount --rbind /dev {root}/dev"
     young_stamps = """import os, types; stat = os.stat

@@ -56,6 +56,7 @@ def test_events_fields_and_metrics():
     ]
     assert set(re.findall(r"(?m)^-- (\w+)", text("systemd/reaper.catalog"))) <= {event.message_id for event in Event}
     modules = [path for path in ROOT.glob("reaper/**/*.py") if path.parent.name not in ("cron", "programs")]
+    modules.remove(ROOT / "reaper/cli/status_tables.py")  # its capitals are headings
     source = "".join(path.read_text() for path in modules)
     fields = {f"REAPER_{name}" for name in re.findall(r'(?<!named\[)"(?!REAPER_)([A-Z_]{2,})"(?:: |\] = )', source)}
     documented = {word for word in first_column("docs/monitoring.md") if word.startswith("REAPER_")}
