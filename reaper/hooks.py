@@ -78,7 +78,8 @@ class Hooks:
 
     def _take_one(self) -> _Hook | None:
         with self._changed:
-            hook = next((each for each in self._waiting if each.key == "on_reap" or each.path not in self._busy), None)
+            free = (each for each in self._waiting if each.key == "on_reap" or each.path not in self._busy)
+            hook = next(free, None)
             if hook is None:
                 self._running -= 1
                 self._changed.notify_all()

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from reaper.linux import boot, machine, mounts
 from reaper.linux.directory import Directory
-from reaper.model import Kind, Rule, Snapshot
+from reaper.model import FileKind, Rule, Snapshot
 from reaper.state import own_files
 from reaper.state.own_files import BEACON, EVERY_LOCK, Stored
 from reaper.text import canonical_host
@@ -85,21 +85,21 @@ def read_beacons(directory: Directory, names: Iterable[str]) -> Iterator[Beacon]
         except OSError:  # it still tells that its host is there
             file = own_files.find(directory, name, None)
             stored = Stored(file, {}) if file else None
-        if stored and stored.file.kind is Kind.FILE and stored.file.links == 1:
+        if stored and stored.file.kind is FileKind.FILE and stored.file.links == 1:
             yield _beacon(name, stored)
 
 
 def _beacon(name: str, stored: Stored) -> Beacon:
-    said = stored.said
+    fields = stored.fields
     try:
         return Beacon(
             name,
             stored.file,
-            boot_id=said["boot_id"],
-            rules=said["rules"],
-            skew=float(said["skew"]),
-            version=str(said.get("reaper", "0.1.0"))[:20],  # the one release that did not say
-            only_observes=said.get("dry_run") is True,
+            boot_id=fields["boot_id"],
+            rules=fields["rules"],
+            skew=float(fields["skew"]),
+            version=str(fields.get("reaper", "0.1.0"))[:20],  # the one release that did not say
+            only_observes=fields.get("dry_run") is True,
         )
     except (ValueError, TypeError, KeyError, OverflowError):
         return Beacon(name, stored.file)
@@ -111,13 +111,13 @@ class Hosts:
     def __init__(self, root: Directory, rules: Sequence[Rule], aliases: Iterable[str], beacons: Sequence[str]) -> None:
         self._root = root
         self._names = frozenset(filter(None, map(canonical_host, (machine.host_name(), *aliases))))
-        self._exposed = root.network or mounts.is_exported(root.real)
-        expected = beacons or self._exposed or any(rule.shared for rule in rules)
+        self._is_reachable_by_others = root.network or mounts.is_exported(root.real)
+        expected = beacons or self._is_reachable_by_others or any(rule.shared for rule in rules)
         self._beacons = list(read_beacons(root, sorted({*beacons, *own_beacon_names()}))) if expected else []
         self.beacons = self._trusted_for(os.geteuid())
         self.shared = any(self._is_shared(rule, EVERY_LOCK) for rule in rules)
         self.is_alone = not (self.shared or self._beacons)
-        self.shared_without_beacons = self._exposed or all(rule.shared is not None for rule in rules)
+        self.shared_without_beacons = self._is_reachable_by_others or all(rule.shared is not None for rule in rules)
 
     def _trusted_for(self, lock_uid: int) -> list[Beacon]:
         return [beacon for beacon in self._beacons if own_files.counts(self._root.info, beacon.snapshot, lock_uid)]
@@ -133,7 +133,7 @@ class Hosts:
     def _is_shared(self, rule: Rule, lock_uid: int) -> bool:
         if rule.shared is not None:
             return rule.shared
-        return self._exposed or not all(map(self.is_ours, self._trusted_for(lock_uid)))
+        return self._is_reachable_by_others or not all(map(self.is_ours, self._trusted_for(lock_uid)))
 
     def sharing(self, rule: Rule, lock_uid: int, now: float | None) -> Sharing:
         live = [beacon for beacon in self._trusted_for(lock_uid) if beacon.is_live(now)]

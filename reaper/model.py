@@ -81,7 +81,7 @@ class Config(NamedTuple):
     is_empty_on_purpose: bool = False  # it says `watch: []`
 
 
-class Kind(StrEnum):
+class FileKind(StrEnum):
     FILE = "file"
     DIRECTORY = "directory"
     SYMLINK = "symlink"
@@ -91,7 +91,7 @@ class Kind(StrEnum):
 class Snapshot(NamedTuple):
     """A lock's bytes and inode at one moment. Two snapshots are equal only if nothing about the lock changed."""
 
-    kind: Kind
+    kind: FileKind
     device: int
     inode: int
     uid: int
@@ -154,7 +154,7 @@ class JobState(StrEnum):
     FINISHED = "finished"
 
 
-class Helper(NamedTuple):
+class ProcessIdentity(NamedTuple):
     """A process of `reaper run` that a lock names beside its owner."""
 
     pid: int
@@ -174,8 +174,8 @@ class Contents(NamedTuple):
     audit_session: int | None = None
     machine_id: str | None = None
     group: int | None = None  # a process group whose members all count as the owner
-    keeper: Helper | None = None  # it will release the lock
-    wrapper: Helper | None = None  # if the keeper dies, it adopts the job's processes and kills them
+    keeper: ProcessIdentity | None = None  # it will release the lock
+    wrapper: ProcessIdentity | None = None  # if the keeper dies, it adopts the job's processes and kills them
     ignores_children: bool = False
     outlives_ttl: bool = False  # the TTL is for other hosts; an owner that is seen alive keeps the lock
     heartbeat: float | None = None
@@ -189,7 +189,7 @@ class Contents(NamedTuple):
     or_else: Contents | Unrecognised | None = None  # another likely meaning, by which it must be stale too
 
     @property
-    def helpers(self) -> list[Helper]:
+    def helpers(self) -> list[ProcessIdentity]:
         return [each for each in (self.keeper, self.wrapper) if each]
 
 
@@ -207,7 +207,7 @@ class Unrecognised(NamedTuple):
     owner: Contents | None = None  # of a protected lock, by which a crash can be told from a long run
 
 
-class State(StrEnum):
+class OwnerState(StrEnum):
     ALIVE = "alive"
     GONE = "gone"
     UNKNOWN = "unknown"
@@ -229,7 +229,7 @@ POSSIBLY = "possibly"  # its owner was never seen
 
 
 class Owner(NamedTuple):
-    state: State
+    state: OwnerState
     reason: Reason
     detail: str = ""
     live_pid: int | None = None  # the process whose exit is worth a recheck, as we number it
@@ -244,7 +244,7 @@ class Owner(NamedTuple):
     is_a_worker: bool = False  # of a web server, which outlives the request that took the lock
 
 
-NOBODY = Owner(State.UNKNOWN, Reason.OWNER_UNKNOWN)
+NOBODY = Owner(OwnerState.UNKNOWN, Reason.OWNER_UNKNOWN)
 
 
 class KernelLock(Protocol):

@@ -11,7 +11,7 @@ from reaper.cli.check_host import ERROR, OK, WARNING, Remark
 from reaper.config.keys import COMMAND_KEYS
 from reaper.expected_runs import watched_jobs
 from reaper.linux.directory import Directory
-from reaper.model import Action, Judgement, Reason, Rule, State, Watch
+from reaper.model import Action, Judgement, OwnerState, Reason, Rule, Watch
 from reaper.status import appearance, wording
 from reaper.status.lock_status import LockStatus
 from reaper.status.watch_status import WatchStatus
@@ -132,4 +132,4 @@ def _on_a_rule(rule: Rule, locks: dict[LockStatus, Judgement]) -> Iterator[Remar
 
 def _lives_by_its_rule(judgement: Judgement) -> bool:
     """Whether its owner is alive, and the lock has no ttl of its own."""
-    return judgement.evidence.owner.state is State.ALIVE and judgement.contents.ttl is None
+    return judgement.evidence.owner.state is OwnerState.ALIVE and judgement.contents.ttl is None

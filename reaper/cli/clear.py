@@ -8,12 +8,12 @@ import sys
 from reaper import journal
 from reaper.cli import evidence, one_lock, options
 from reaper.cli.parsing import Parser
-from reaper.expected_runs import job_records
+from reaper.expected_runs import job_records_writer
 from reaper.gate.nomination import Forced, Ordered
 from reaper.hooks import Hooks
 from reaper.journal import Event
 from reaper.linux.directory import Directory
-from reaper.model import Action, Judgement, Reason, State
+from reaper.model import Action, Judgement, OwnerState, Reason
 from reaper.status import wording
 from reaper.status.inspection import Hints, inspect
 from reaper.status.lock_status import JobStatus, LockStatus
@@ -93,7 +93,7 @@ def _objection(located: Located, lock: LockStatus, judgement: Judgement, force: 
                 return f"{wording.why_kept(judgement)}; the reaper does not delete that"
             if answer.reason is Reason.EXCLUDED:
                 return "the config excludes it; if you are sure that it is a stale lock, use --force"
-            if judgement.evidence.owner.state is State.ALIVE:
+            if judgement.evidence.owner.state is OwnerState.ALIVE:
                 return f"{wording.who_lives(judgement)}, so the job could run twice; `reaper explain` has the next step"
             return f"nothing proves that it is stale. Next step: {lock.next_step.text}"
     return ""
@@ -124,7 +124,7 @@ def _forget(job: JobStatus, yes: bool) -> int:
         journal.complain(f"not forgotten: {objection}")
         return 1
     with Directory.open(os.path.dirname(job.path)) as directory:
-        job_records.forget(directory, os.path.basename(job.path))
+        job_records_writer.forget(directory, os.path.basename(job.path))
     user = one_lock.who()
     journal.log(Event.RESOLVED, f"{job.path}: its job is forgotten ({user})", {"LOCK": job.path, "USER": user})
     print(printable(f"forgot  {job.path}"))

@@ -10,9 +10,9 @@ from reaper import journal
 from reaper.cli import optional_config, options, table
 from reaper.cli.parsing import Parser, explained
 from reaper.cron import suggested_rules, tables
-from reaper.cron.guards import Inspection
+from reaper.cron.guard_kinds import GuardKind
+from reaper.cron.guards import JobInspection
 from reaper.cron.job_status import CronJobStatus, CronSurvey
-from reaper.cron.signs import Kind
 from reaper.model import DEFAULT_FILE
 from reaper.scan import config_text
 from reaper.text import counted, printable
@@ -42,9 +42,9 @@ def main(arguments: list[str]) -> int:
     args = command.parse_intermixed_args(arguments)
     gc.set_threshold(50_000)  # reading scripts makes many small lists and few cycles
     config = optional_config.config_of(command, args)
-    found = tables.Tables()
+    found = tables.Crontabs()
     found.read(args.paths)
-    inspected = [(entry, Inspection(entry)) for entry in found.entries]
+    inspected = [(entry, JobInspection(entry)) for entry in found.entries]
     survey = CronSurvey(config)
     if args.suggest:
         rules, left_out = suggested_rules.of(inspected, survey.is_watched)
@@ -92,4 +92,5 @@ def _described(job: CronJobStatus) -> str:
 
 def _total(jobs: list[CronJobStatus]) -> str:
     kinds = [job.inspection.kind for job in jobs]
-    return f"{counted(len(jobs), 'job')}: {kinds.count(Kind.NONE)} with no guard, {kinds.count(Kind.UNKNOWN)} unknown."
+    unguarded = kinds.count(GuardKind.NONE)
+    return f"{counted(len(jobs), 'job')}: {unguarded} with no guard, {kinds.count(GuardKind.UNKNOWN)} unknown."

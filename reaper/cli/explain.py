@@ -13,7 +13,7 @@ from reaper.cli.parsing import Parser
 from reaper.journal import reader
 from reaper.linux.directory import Directory
 from reaper.model import Action, Judgement
-from reaper.state.job_notes_writer import Shelf
+from reaper.state.job_notes_writer import JobNotesWriter
 from reaper.status import inspection, wording
 from reaper.status.inspection import Hints, Inspector
 from reaper.status.lock_status import LockStatus
@@ -49,7 +49,8 @@ def main(arguments: list[str]) -> int:
             raise FileNotFoundError
     except OSError as error:
         evidence.show(history)
-        if isinstance(error, FileNotFoundError) and (namesakes := _namesakes(command, args)):
+        namesakes = _namesakes(command, args) if isinstance(error, FileNotFoundError) else []
+        if namesakes:
             journal.complain(f"there is no {path}; did you mean {' or '.join(namesakes)}?")
             return 1
         return one_lock.complain(args.lock, error)
@@ -62,7 +63,7 @@ def main(arguments: list[str]) -> int:
 
 
 def _tell_the_other_commands(directory: Directory, judgement: Judgement) -> None:
-    with closing(Shelf(directory)) as notes:
+    with closing(JobNotesWriter(directory)) as notes:
         notes.note(judgement)
 
 

@@ -21,7 +21,7 @@ from reaper.sweep.nominating import Order
 from reaper.sweep.reap_log import OnReap
 from reaper.sweep.walk import Access, Sweep
 from reaper.text import printable
-from reaper.watches.rules import is_a_watch as is_a_watch
+from reaper.watches.rules import is_a_watch
 
 
 def add_to(parser: Parser, optional: bool = False) -> None:

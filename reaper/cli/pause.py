@@ -9,7 +9,6 @@ from reaper import formats, journal
 from reaper.cli import one_lock, options
 from reaper.cli.parsing import Parser, explained
 from reaper.config.keys import positive_duration
-from reaper.formats.fields import looks_like_a_lock
 from reaper.journal import Event
 from reaper.linux import mounts
 from reaper.linux.directory import Directory
@@ -44,7 +43,7 @@ def find_pause_file(command: Parser, args: Namespace) -> tuple[Config, str, str]
     config = options.load_or_exit(command, args, needs_watches=False) if options.names_a_config(args) else Config()
     parent, name = os.path.split(args.path)
     is_a_lock = not os.path.isdir(args.path)
-    if not is_a_lock and not one_lock.is_a_watch(config, args.path):
+    if not is_a_lock and not rules.is_a_watch(config, args.path):
         uncovered = rules.locate(config, parent, name, Rule()).why_unwatched
         is_a_lock = not uncovered or (name != "lock" and Rule().fits(name))
     if is_a_lock:
@@ -80,11 +79,11 @@ def _may_be_a_lock(config: Config, path: str) -> bool:
     parent, name = os.path.split(path)
     if os.path.lexists(path) or os.path.lexists(f"{parent}/{JOB.name_for(name)}"):
         return True
-    if one_lock.is_a_watch(config, path):
+    if rules.is_a_watch(config, path):
         return False
     if not rules.locate(config, parent, name, Rule()).why_unwatched:
         return True
-    return ("." in name and looks_like_a_lock(name)) or formats.named(parent, name) is not None
+    return formats.may_name_one_lock(parent, name)
 
 
 def _warn_of_mounts_below(config: Config, directory: str) -> None:

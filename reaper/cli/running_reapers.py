@@ -140,7 +140,7 @@ def _systemctl(*arguments: str) -> str | None:
 
 
 def _cron_jobs() -> Iterator[RunningReaper]:
-    crontabs = tables.Tables()
+    crontabs = tables.Crontabs()
     crontabs.read([])
     for entry in crontabs.entries:
         home = cron_files.user(entry.user).home

@@ -39,7 +39,7 @@ class Paths:
     def may_change(self) -> bool:
         return len(self._settled) < len(self._config.watches)
 
-    def look(self, patience: float) -> None:
+    def resolve(self, patience: float) -> None:
         """Resolve each path that may have changed, and wait up to `patience` seconds for the answers."""
         began = time.monotonic()
         slow_mounts = mounts.may_hang(mounts.table().values())
@@ -114,7 +114,7 @@ class Paths:
 
 def expanded(config: Config, patience: float) -> Config:
     paths = Paths(config)
-    paths.look(patience)
+    paths.resolve(patience)
     return paths.config()
 
 

@@ -6,12 +6,12 @@ import os
 from collections.abc import Sequence
 
 from reaper.cron import tools
-from reaper.cron.guards import Inspection
-from reaper.cron.tables import Entry
+from reaper.cron.guards import JobInspection
+from reaper.cron.tables import CronJob
 from reaper.linux import processes
 
 
-class Copies:
+class RunningCopies:
     """The command lines of all processes, read once."""
 
     def __init__(self) -> None:
@@ -20,7 +20,7 @@ class Copies:
             if words := processes.command_of(pid):
                 self._by_last_word.setdefault(os.path.basename(words[-1]), []).append((pid, words))
 
-    def of(self, entry: Entry, inspection: Inspection) -> int:
+    def of(self, entry: CronJob, inspection: JobInspection) -> int:
         """Count the job's processes that have no other of them as an ancestor."""
         # cron's shell has the line as its argument, unless it has become the job's program.
         pids = set(self._pids_running(["-c", entry.for_the_shell]))

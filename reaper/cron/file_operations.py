@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from enum import Enum
 from typing import NamedTuple
 
-from reaper.cron.signs import Guard, Kind
+from reaper.cron.guard_kinds import GuardKind, JobGuard
 
 _LOCK_VARIABLE = r"""(?i)["$@{]*\w*(?:(?<![bc])lock|lck|pid)\w*[}"]*"""
 _LOCK_NAME = re.compile(r"(?i)(?<![bc])lock|lck|pid|running|progress|busy|mutex")
@@ -24,7 +24,7 @@ class ScriptPath(NamedTuple):
         return self.value or re.sub("[\"'{}]", "", self.written)
 
     @property
-    def is_named_as_a_lock(self) -> bool:
+    def is_named_as_a_lock_directory(self) -> bool:
         directory, _, name = (self.value or self.written).rpartition("/")
         if _LOCK_NAME.search(name) or directory.endswith("/lock"):
             return True
@@ -54,12 +54,12 @@ class FileOperation(NamedTuple):
     path: ScriptPath
 
 
-def lock_file_guards(operations: Sequence[FileOperation], known: Sequence[Guard]) -> list[Guard]:
+def lock_file_guards(operations: Sequence[FileOperation], known: Sequence[JobGuard]) -> list[JobGuard]:
     """Return a guard for each file that is used as a lock, unless one of the `known` guards has that lock."""
     by_path: dict[str, list[FileOperation]] = {}
     for operation in operations:
         by_path.setdefault(operation.path.key, []).append(operation)
-    guards: dict[str, Guard] = {}
+    guards: dict[str, JobGuard] = {}
     for key, on_this_path in sorted(by_path.items()):
         if key == os.devnull or os.path.dirname(key) in guards:  # a file in a lock directory is part of that lock
             continue
@@ -67,9 +67,9 @@ def lock_file_guards(operations: Sequence[FileOperation], known: Sequence[Guard]
         has_pid = FileAction.WRITE_PID in actions
         if not has_pid and FileAction.CREATE_EXCLUSIVE in actions:
             has_pid = _writes_a_pid_inside(key, operations)
-        has_a_lock_name = any(operation.path.is_named_as_a_lock for operation in on_this_path)
+        has_a_lock_name = any(operation.path.is_named_as_a_lock_directory for operation in on_this_path)
         if _is_a_lock(actions, has_pid, has_a_lock_name):
-            guards[key] = Guard(Kind.LOCK_FILE, on_this_path[0].path.value, has_pid, _is_removed(actions))
+            guards[key] = JobGuard(GuardKind.LOCK_FILE, on_this_path[0].path.value, has_pid, _is_removed(actions))
     known_locks = {guard.lock for guard in known}
     return [guard for guard in guards.values() if guard.lock not in known_locks]
 

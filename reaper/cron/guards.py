@@ -13,9 +13,9 @@ from functools import cache, partial
 from reaper.cron import files, languages, shell, tools
 from reaper.cron.file_operations import path_from
 from reaper.cron.files import Unreadable
+from reaper.cron.guard_kinds import GuardKind, JobGuard
 from reaper.cron.shell import Environment, Launch
-from reaper.cron.signs import Guard, Kind
-from reaper.cron.tables import Entry
+from reaper.cron.tables import CronJob
 from reaper.cron.tools import Word
 
 _MAX_DEPTH = 3  # scripts that call scripts
@@ -47,12 +47,12 @@ def _processor_time_limit() -> Iterator[None]:
         signal.setitimer(signal.ITIMER_VIRTUAL, 0)
 
 
-class Inspection:
+class JobInspection:
     """The guards of one job, and the reasons why one may have been missed. `depth` is 0 on the job's own line."""
 
-    def __init__(self, entry: Entry) -> None:
+    def __init__(self, entry: CronJob) -> None:
         self.user = files.user(entry.user)
-        self.guards: list[Guard] = []
+        self.guards: list[JobGuard] = []
         self.doubts: list[str] = []
         self.programs: list[list[str]] = []  # the words of each that the line starts
         self.is_conditional = _SYSTEMD_TEST in entry.command
@@ -68,13 +68,13 @@ class Inspection:
             self.doubts.insert(0, f"its scripts take more than the limit of {_MAX_SECONDS}s to read")
 
     @property
-    def kind(self) -> Kind:
+    def kind(self) -> GuardKind:
         if self.guards:
             return self.guards[0].kind
-        return Kind.UNKNOWN if self.doubts else Kind.NONE
+        return GuardKind.UNKNOWN if self.doubts else GuardKind.NONE
 
     @property
-    def locks(self) -> dict[str, Guard]:
+    def locks(self) -> dict[str, JobGuard]:
         return {guard.lock: guard for guard in self.guards if guard.lock}
 
     def _read_shell(self, code: str, environment: Environment, name: str, depth: int) -> None:

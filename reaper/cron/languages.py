@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from reaper.cron.file_operations import FileAction, FileOperation, ScriptPath, lock_file_guards, path_from
-from reaper.cron.signs import Guard, Kind, mentions_a_lock
+from reaper.cron.guard_kinds import GuardKind, JobGuard, mentions_a_lock
 
 _STRING = r"""'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*\""""
 _COMMENTS = {
@@ -31,8 +31,8 @@ _ACTION_OF_FUNCTION = {
     **dict.fromkeys(["unlink", "remove", "rmdir"], FileAction.REMOVE),
 }
 _LIBRARIES = {
-    **dict.fromkeys(["FileLock", "InterProcessLock"], Kind.FLOCK),
-    "SoftFileLock": Kind.LOCK_FILE,
+    **dict.fromkeys(["FileLock", "InterProcessLock"], GuardKind.FLOCK),
+    "SoftFileLock": GuardKind.LOCK_FILE,
 }
 _OTHER_CALLS = ("open", "fopen", "sysopen", "link", "symlink", "mkdir", "hold")
 _LOADS_ITS_WORK = {
@@ -60,7 +60,7 @@ class InterpretedScript:
         self._directory = None if "chdir" in self._code else directory
         self.mentions_a_lock = mentions_a_lock(self._code)
         self.only_loads_other_code = len(self._code) < 3000 and bool(_LOADS_ITS_WORK[language].search(self._code))
-        self.guards: list[Guard] = []
+        self.guards: list[JobGuard] = []
         self._operations: list[FileOperation] = []
         self._open_calls: list[_OpenCall] = []
         self._variables: dict[str, str | None] = {}
@@ -93,8 +93,8 @@ class InterpretedScript:
         if not arguments:
             return
         if name in _LIBRARIES or (name == "hold" and "reaper" in self._code):
-            kind = _LIBRARIES.get(name, Kind.REAPER)
-            self.guards.append(Guard(kind, self._path(arguments[0]).value, names_its_owner=True))
+            kind = _LIBRARIES.get(name, GuardKind.REAPER)
+            self.guards.append(JobGuard(kind, self._path(arguments[0]).value, names_its_owner=True))
         elif name in ("open", "fopen", "sysopen"):
             self._read_open(call, arguments)
         elif name in ("link", "symlink"):
@@ -123,7 +123,7 @@ class InterpretedScript:
         if is_exclusive or re.search(r"""O_CREAT|['"][wc]|^['"]?\+?>(?!>)""", mode):
             if _OWN_PID.search(self._code, call.end(), call.end() + 150):
                 self._note(FileAction.WRITE_PID, target)
-            elif self._path(target).is_named_as_a_lock:  # any other is more likely its output
+            elif self._path(target).is_named_as_a_lock_directory:  # any other is more likely its output
                 self._note(FileAction.CREATE, target)
 
     def _handle_of(self, call: re.Match[str]) -> str:
@@ -133,15 +133,15 @@ class InterpretedScript:
         found = before or after
         return found[1] if found else ""
 
-    def _guard_of_flock(self, call: re.Match[str]) -> Guard | None:
+    def _guard_of_flock(self, call: re.Match[str]) -> JobGuard | None:
         handle, *rest = self._arguments_of(call) or [""]
         mode = "".join(rest)
         if "LOCK_UN" in mode or "LOCK_SH" in mode:
             return None
         path = self._path_opened_as(handle, call.end())
         # A script also flocks a log or its data, but then it waits.
-        is_a_guard = "LOCK_NB" in mode or path.is_named_as_a_lock
-        return Guard(Kind.FLOCK, path.value) if is_a_guard else None
+        is_a_guard = "LOCK_NB" in mode or path.is_named_as_a_lock_directory
+        return JobGuard(GuardKind.FLOCK, path.value) if is_a_guard else None
 
     def _path_opened_as(self, handle: str, offset: int) -> ScriptPath:
         """Return the only file that `handle` is ever opened on, or else the last one before `offset`."""

@@ -75,9 +75,8 @@ def longest_gap(schedule: str) -> float | None:
     from cronsim import CronSimError
 
     spelled_out = NICKNAMES.get(schedule, schedule)
-    fields = re.sub(
-        r"(\w*)~\w*", lambda found: found[1] or "1", spelled_out
-    ).split()  # any one moment of a random range
+    # Any one moment of a random range will do.
+    fields = re.sub(r"(\w*)~\w*", lambda found: found[1] or "1", spelled_out).split()
     if not fields:
         return None
     try:

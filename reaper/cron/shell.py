@@ -12,9 +12,9 @@ from reaper.compat import cached_property
 from reaper.cron import tools
 from reaper.cron.file_operations import FileAction, FileOperation, ScriptPath, lock_file_guards, path_from
 from reaper.cron.files import MISSING, Unreadable
+from reaper.cron.guard_kinds import JobGuard, mentions_a_lock
 from reaper.cron.shell_syntax import Command, commands_in, function_named_by, without_unused_functions
 from reaper.cron.shell_words import Scope, Value
-from reaper.cron.signs import Guard, mentions_a_lock
 from reaper.cron.tools import Word
 
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(\+?)=(.*)", re.DOTALL)
@@ -52,7 +52,7 @@ class ShellScript:
     """
 
     def __init__(self, code: str, environment: Environment, read: Callable[[str], str]) -> None:
-        self.guards: list[Guard] = []
+        self.guards: list[JobGuard] = []
         self.launches: list[Launch] = []
         self.doubt = ""
         self._read = read
@@ -267,7 +267,7 @@ class ShellScript:
         path = self._path_in(environment.directory, lock).value if lock else None
         if path and name == "lockfile-create" and not options & {"-l", "--lock-name"}:
             path += ".lock"
-        self.guards.append(Guard(tool.guard, path, names_its_owner=bool(options & {"-p", "--use-pid"})))
+        self.guards.append(JobGuard(tool.guard, path, names_its_owner=bool(options & {"-p", "--use-pid"})))
 
     def _opened_as(self, fd: Word) -> Word | None:
         """Return the one file that the code opens as this descriptor, as in `exec 9>FILE` or `exec {fd}>FILE`."""

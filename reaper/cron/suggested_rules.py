@@ -9,26 +9,28 @@ from math import inf
 
 from reaper.cron import schedules
 from reaper.cron.files import User
-from reaper.cron.guards import Inspection
-from reaper.cron.signs import Guard, Kind
-from reaper.cron.tables import Entry
+from reaper.cron.guard_kinds import GuardKind, JobGuard
+from reaper.cron.guards import JobInspection
+from reaper.cron.tables import CronJob
 from reaper.scan import suggested_rules
-from reaper.scan.config_text import Setting, Wish
+from reaper.scan.config_text import Setting, SuggestedRule
 from reaper.status.freeing_rules import BY_ITS_CREATOR
 from reaper.text import duration, pattern_for
 
 _MARKER = Setting("format", "marker", "its existence is the lock")
 
 
-def of(jobs: Iterable[tuple[Entry, Inspection]], is_watched: Callable[[str], bool]) -> tuple[list[Wish], list[str]]:
+def of(
+    jobs: Iterable[tuple[CronJob, JobInspection]], is_watched: Callable[[str], bool]
+) -> tuple[list[SuggestedRule], list[str]]:
     """Return a rule for each lock, and why each other job or lock is left out."""
-    rules: dict[str, Wish] = {}
+    rules: dict[str, SuggestedRule] = {}
     intervals: dict[str, float] = {}
     left_out = []
     for entry, inspection in jobs:
         where = f"{entry.file}:{entry.line}" if entry.line else entry.file
         if not inspection.locks:
-            why = "it has no lock" if inspection.kind is Kind.NONE else "its lock is not known"
+            why = "it has no lock" if inspection.kind is GuardKind.NONE else "its lock is not known"
             left_out.append(f"{where}: {why}")
         for lock, guard in inspection.locks.items():
             why = "it is watched already" if is_watched(lock) else _why_unsafe(lock, guard, inspection.user)
@@ -40,14 +42,16 @@ def of(jobs: Iterable[tuple[Entry, Inspection]], is_watched: Callable[[str], boo
                 continue
             directory, name = os.path.split(lock)
             what = where if os.path.isdir(directory) else f"{where}; the directory is reported until it exists"
-            rules[lock] = Wish(directory, pattern_for(name), what, _settings(guard, every, inspection.is_conditional))
+            rules[lock] = SuggestedRule(
+                directory, pattern_for(name), what, _settings(guard, every, inspection.is_conditional)
+            )
             intervals[lock] = every
     return list(rules.values()), left_out
 
 
-def _why_unsafe(lock: str, guard: Guard, user: User) -> str:
+def _why_unsafe(lock: str, guard: JobGuard, user: User) -> str:
     """Return why the lock may not be the user's own, or "". A user's crontab must not have root remove any file."""
-    if guard.kind is Kind.FLOCK or user.uid in (0, None):
+    if guard.kind is GuardKind.FLOCK or user.uid in (0, None):
         return ""
     directory = os.path.dirname(lock)
     while not os.path.exists(directory):  # its job may make it
@@ -59,11 +63,11 @@ def _why_unsafe(lock: str, guard: Guard, user: User) -> str:
     return ""
 
 
-def _settings(guard: Guard, every: float, is_conditional: bool) -> tuple[Setting, ...]:
-    settings: tuple[Setting, ...] = (suggested_rules.FLOCK if guard.kind is Kind.FLOCK else suggested_rules.KEEP,)
-    if guard.kind is Kind.LOCK_FILE and not guard.names_its_owner:
+def _settings(guard: JobGuard, every: float, is_conditional: bool) -> tuple[Setting, ...]:
+    settings: tuple[Setting, ...] = (suggested_rules.FLOCK if guard.kind is GuardKind.FLOCK else suggested_rules.KEEP,)
+    if guard.kind is GuardKind.LOCK_FILE and not guard.names_its_owner:
         settings = suggested_rules.offered(BY_ITS_CREATOR, [*settings, _MARKER])
-    if every == inf or guard.kind is Kind.REAPER or not guard.is_released:  # `reaper run` has a flag for it
+    if every == inf or guard.kind is GuardKind.REAPER or not guard.is_released:  # `reaper run` has a flag for it
         return settings
     comment = "unless a systemd timer does its work" if is_conditional else "the schedule's longest gap, and some room"
     return (*settings, Setting("expect_every", duration(every), comment, is_offered=is_conditional))

@@ -20,7 +20,7 @@ _BACKUP_SUFFIXES = ("~", ",", ",v", ".rpmsave", ".rpmorig", ".rpmnew", ".swp", "
 _INTERPRETERS = re.compile(r"php|python|perl|ruby|node|java|bash|docker")
 
 
-class Entry(NamedTuple):
+class CronJob(NamedTuple):
     """One job: a line of a crontab, or a script in a directory such as cron.daily."""
 
     file: str
@@ -45,11 +45,11 @@ class Entry(NamedTuple):
         return self.written_parts[0].replace("\\%", "%")
 
 
-class Tables:
+class Crontabs:
     """The jobs in some crontabs, or in all of this host's if `read` is given no paths."""
 
     def __init__(self) -> None:
-        self.entries: list[Entry] = []
+        self.entries: list[CronJob] = []
         self.remarks: list[str] = []  # what cron refuses or ignores, and what we may not read
         self.has_failed = False  # to read a path that was asked for
         self._is_cronie = not os.path.exists("/etc/debian_version")  # RHEL's cron, and others'
@@ -107,7 +107,7 @@ class Tables:
 
     def _add_script(self, path: str) -> None:
         os.stat(path)
-        self.entries.append(Entry(path, None, "root", "@" + _parent_name(path).removeprefix("cron."), path))
+        self.entries.append(CronJob(path, None, "root", "@" + _parent_name(path).removeprefix("cron."), path))
 
     def _read_table(self, path: str, text: str) -> None:
         if "\0" in text or files.is_compiled(text):
@@ -123,14 +123,14 @@ class Tables:
                 settings[_unquoted(setting[1])] = _unquoted(setting[2])
                 continue
             try:
-                entry = self._parse_line(Entry(path, number, user, "", line, tuple(settings.items())))
+                entry = self._parse_line(CronJob(path, number, user, "", line, tuple(settings.items())))
             except ValueError as fault:
                 whole = "" if self._is_cronie else ", and with it the whole file"
                 self.remarks.append(f"{path}:{number}: cron refuses this line{whole}: {fault}")
             else:
                 self.entries.append(entry)
 
-    def _parse_line(self, raw: Entry) -> Entry:
+    def _parse_line(self, raw: CronJob) -> CronJob:
         """Split a line, which `raw` has as its command, with no user if the line names one. Raises ValueError."""
         dash = "-" if self._is_cronie and raw.command.startswith("-") else ""  # for no entry in cron's log
         fields, rest = _split_off_schedule(raw.command.removeprefix(dash))

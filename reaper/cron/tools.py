@@ -7,7 +7,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from reaper.cron.signs import Kind
+from reaper.cron.guard_kinds import GuardKind
 
 
 class Word(NamedTuple):
@@ -20,28 +20,28 @@ class Word(NamedTuple):
 class Tool(NamedTuple):
     options_with_a_value: str = ""
     operands: int = 0  # before the command; the first is the lock, if it takes one
-    guard: Kind | None = None
+    guard: GuardKind | None = None
     lock_option: str = ""
 
 
 TOOLS = {
-    "flock": Tool("-w -E --timeout --wait --conflict-exit-code", 1, Kind.FLOCK),
-    "setlock": Tool(operands=1, guard=Kind.FLOCK),
-    "withlock": Tool("-w --wait", 1, Kind.FLOCK),
-    "with-lock-ex": Tool("-t", 1, Kind.FLOCK),
-    "lckdo": Tool("-W -E", 1, Kind.FLOCK),
-    "halockrun": Tool("-E", 1, Kind.FLOCK),
+    "flock": Tool("-w -E --timeout --wait --conflict-exit-code", 1, GuardKind.FLOCK),
+    "setlock": Tool(operands=1, guard=GuardKind.FLOCK),
+    "withlock": Tool("-w --wait", 1, GuardKind.FLOCK),
+    "with-lock-ex": Tool("-t", 1, GuardKind.FLOCK),
+    "lckdo": Tool("-W -E", 1, GuardKind.FLOCK),
+    "halockrun": Tool("-E", 1, GuardKind.FLOCK),
     # Their lock is named after a digest, in a place that depends on the moment.
-    **dict.fromkeys(["run-one", "run-this-one", "run-one-constantly", "keep-one-running"], Tool(guard=Kind.FLOCK)),
-    **dict.fromkeys(["run-one-until-success", "run-one-until-failure"], Tool(guard=Kind.FLOCK)),
-    "dotlockfile": Tool("-r -i", 1, Kind.LOCK_FILE),
-    "lockfile": Tool("-r -l -s", 1, Kind.LOCK_FILE),
-    "lockfile-create": Tool("-r --retry", 1, Kind.LOCK_FILE),
-    "shlock": Tool("-f -p", 0, Kind.LOCK_FILE, "-f"),
+    **dict.fromkeys(["run-one", "run-this-one", "run-one-constantly", "keep-one-running"], Tool(guard=GuardKind.FLOCK)),
+    **dict.fromkeys(["run-one-until-success", "run-one-until-failure"], Tool(guard=GuardKind.FLOCK)),
+    "dotlockfile": Tool("-r -i", 1, GuardKind.LOCK_FILE),
+    "lockfile": Tool("-r -l -s", 1, GuardKind.LOCK_FILE),
+    "lockfile-create": Tool("-r --retry", 1, GuardKind.LOCK_FILE),
+    "shlock": Tool("-f -p", 0, GuardKind.LOCK_FILE, "-f"),
     "reaper run": Tool(
         "--lock --ttl --wait --min-interval --expect-every --timeout --kill-after --slots --children --busy-exit "
         "--stop-file --log -c --config",
-        guard=Kind.REAPER,
+        guard=GuardKind.REAPER,
         lock_option="--lock",
     ),
     **dict.fromkeys(["exec", "nohup", "setsid", "chronic", "cronic", "time", "nocache", "eatmydata"], Tool()),

@@ -9,14 +9,14 @@ import sys
 from zlib import crc32
 
 from reaper.cron import schedules
-from reaper.cron.guards import Inspection
-from reaper.cron.tables import MAX_LINE, Entry
+from reaper.cron.guards import JobInspection
+from reaper.cron.tables import MAX_LINE, CronJob
 from reaper.text import duration
 
 _LOCKS = "/run/lock"
 
 
-def wrapped(entry: Entry, inspection: Inspection) -> str:
+def wrapped(entry: CronJob, inspection: JobInspection) -> str:
     """Return the new line, or what to do instead if the job has no line or the new one would be too long."""
     wrapper = _wrapper(entry, inspection)
     if entry.line is None:
@@ -32,7 +32,7 @@ def wrapped(entry: Entry, inspection: Inspection) -> str:
     return f"{entry.lead} {whole}"
 
 
-def _wrapper(entry: Entry, inspection: Inspection) -> str:
+def _wrapper(entry: CronJob, inspection: JobInspection) -> str:
     words = [*_our_command(), "run", "--lock", _lock_for(entry, inspection)]
     every = schedules.expect_every(entry.schedule)
     if every and not inspection.is_conditional:
@@ -48,7 +48,7 @@ def _our_command() -> list[str]:
     return [sys.executable, "-m", "reaper"]
 
 
-def _lock_for(entry: Entry, inspection: Inspection) -> str:
+def _lock_for(entry: CronJob, inspection: JobInspection) -> str:
     """Choose a path for the job's lock. Lines with the same user and command share one."""
     program = os.path.basename(inspection.programs[-1][0]) if inspection.programs else "job"
     digest = crc32(os.fsencode(f"{entry.user} {entry.command}"))

@@ -20,7 +20,7 @@ from reaper.daemon.reporter import HUNG_AFTER, Reporter
 from reaper.daemon.worker import Worker
 from reaper.hooks import Hooks
 from reaper.journal import Event
-from reaper.linux.family_tree import Tree
+from reaper.linux.family_tree import FamilyTree
 from reaper.linux.machine import readable
 from reaper.linux.wakeup import Wakeup
 from reaper.model import Config, Watch
@@ -47,7 +47,7 @@ class Daemon:
         self._unwatched: dict[str, str] = {}  # and why
         self._paths = Paths(config)
         self._next_look = 0.0
-        self._tree: Tree | None = None
+        self._tree: FamilyTree | None = None
 
     def run(self) -> int:
         signals = _catch_signals()
@@ -93,13 +93,13 @@ class Daemon:
 
     def _configure(self, written: Config, occasion: str) -> None:
         self._paths = Paths(written, self._changed.ring)
-        self._paths.look(_STARTING_TIME)
+        self._paths.resolve(_STARTING_TIME)
         self._apply(self._paths.config(), occasion)
 
     def _follow_paths(self) -> None:
         if self._paths.may_change and time.monotonic() >= self._next_look:
             self._next_look = time.monotonic() + _LOOK_AGAIN / 2
-            self._paths.look(0)
+            self._paths.resolve(0)
         config = self._paths.config()
         if config != self._config:
             self._apply(config, "directories came or went")

@@ -30,7 +30,7 @@ MAX_QUEUED = 10_000
 OnName = Callable[[str, bool], None]  # a lock's path, and whether it was created or else removed
 
 
-class Events:
+class FileEvents:
     def __init__(self, wake: Callable[[], None]) -> None:
         self.on_name: OnName | None = None
         self.jobs_on_time: set[str] = set()  # the sweep is due when the first of them is
@@ -108,7 +108,7 @@ def _counts_closes(rule: Rule | None) -> bool:
 
 
 class _Listener:
-    def __init__(self, events: Events, directory: Directory, rules: Rules) -> None:
+    def __init__(self, events: FileEvents, directory: Directory, rules: Rules) -> None:
         self._events = events
         self._prefix = directory.prefix
         self._rules = rules

@@ -5,18 +5,18 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterable, Sequence
 
-from reaper.daemon.file_events import Events
+from reaper.daemon.file_events import FileEvents
 from reaper.daemon.inotify import ARRIVES, MOVED_AWAY
 from reaper.history import dry_runs
 from reaper.history.dry_runs import SparedLocks
 from reaper.history.hold_times import Holds
-from reaper.model import Action, Config, Reason, State, Watch
+from reaper.model import Action, Config, OwnerState, Reason, Watch
 from reaper.status.lock_status import LockStatus
 from reaper.status.watch_status import HostStatus
 
 
 class HistoryRecorder:
-    def __init__(self, watch: str, events: Events, on_release: Callable[[str], None]) -> None:
+    def __init__(self, watch: str, events: FileEvents, on_release: Callable[[str], None]) -> None:
         self._watch = watch
         self._events = events
         self._on_release = on_release
@@ -54,9 +54,9 @@ class HistoryRecorder:
         if lock.reason is Reason.CHANGED:
             return
         evidence = lock.judgement.evidence if lock.judgement else None
-        if lock.action is Action.REAPED or (evidence and evidence.owner.state is State.GONE):
+        if lock.action is Action.REAPED or (evidence and evidence.owner.state is OwnerState.GONE):
             self.holds.begin(lock.path, None)
-        elif evidence and evidence.owner.state is State.ALIVE:  # it may be older than the daemon
+        elif evidence and evidence.owner.state is OwnerState.ALIVE:  # it may be older than the daemon
             self.holds.begin(lock.path, time.monotonic() - evidence.quiet)
         if lock.action is Action.WOULD_REAP or self._spared.open:
             self.take_events()

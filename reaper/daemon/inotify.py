@@ -19,8 +19,12 @@ from typing import Any, cast
 from watchdog.observers.inotify_c import InotifyConstants as In
 from watchdog.observers.inotify_c import inotify_add_watch, inotify_init, inotify_rm_watch
 
-CREATED, MOVED_AWAY, IS_DIRECTORY, LOST = In.IN_CREATE, In.IN_MOVED_FROM, In.IN_ISDIR, In.IN_Q_OVERFLOW
-ARRIVES, LEAVES = In.IN_CREATE | In.IN_MOVED_TO, In.IN_DELETE | In.IN_MOVED_FROM
+CREATED = In.IN_CREATE
+MOVED_AWAY = In.IN_MOVED_FROM
+IS_DIRECTORY = In.IN_ISDIR
+LOST = In.IN_Q_OVERFLOW
+ARRIVES = In.IN_CREATE | In.IN_MOVED_TO
+LEAVES = In.IN_DELETE | In.IN_MOVED_FROM
 ITSELF_GOES = In.IN_DELETE_SELF | In.IN_MOVE_SELF | In.IN_UNMOUNT
 CLOSED = In.IN_CLOSE_WRITE | In.IN_CLOSE_NOWRITE  # only for files that we never open, or we would wake ourselves
 _MASK = ARRIVES | LEAVES | In.IN_MODIFY | In.IN_ATTRIB | In.IN_DELETE_SELF | In.IN_MOVE_SELF
@@ -52,7 +56,8 @@ class _Inotify:
             if self._fd < 0:
                 self._start()
             self._adding += 1
-        watch, mask = -1, _MASK | In.IN_MASK_ADD | (CLOSED if wants_closes else 0)
+        watch = -1
+        mask = _MASK | In.IN_MASK_ADD | (CLOSED if wants_closes else 0)
         try:  # outside the guard, since it can hang with its mount
             watch = _checked(inotify_add_watch(self._fd, b"/proc/self/fd/%d" % dir_fd, mask))
         finally:
@@ -83,7 +88,8 @@ class _Inotify:
     def _read(self, fd: int) -> None:
         """With no queue of our own, the kernel's bounds the backlog and reports an overflow."""
         while True:
-            data, offset = os.read(fd, 65536), 0
+            data = os.read(fd, 65536)
+            offset = 0
             while offset < len(data):
                 watch, mask, _, length = _HEAD.unpack_from(data, offset)
                 offset += _HEAD.size + length

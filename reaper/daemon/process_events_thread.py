@@ -8,16 +8,16 @@ import time
 from contextlib import suppress
 
 from reaper.linux import capabilities
-from reaper.linux.family_tree import Tree
+from reaper.linux.family_tree import FamilyTree
 from reaper.linux.process_events import Subscription
 
 _GATHER = 0.1  # events cost less in a batch
 
 
-def begin() -> Tree | None:
+def begin() -> FamilyTree | None:
     """None where the kernel tells us nothing, and `reaper check` says why. Call it before any other thread starts."""
     try:
-        tree = Tree(Subscription())
+        tree = FamilyTree(Subscription())
     except OSError:
         tree = None
     capabilities.drop_net_admin()
@@ -26,7 +26,7 @@ def begin() -> Tree | None:
     return tree
 
 
-def _follow(tree: Tree) -> None:
+def _follow(tree: FamilyTree) -> None:
     poll = select.poll()
     poll.register(tree.events.fd, select.POLLIN)
     while True:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from math import inf
 
-from reaper.model import Judgement, Kind, Reason
+from reaper.model import FileKind, Judgement, Reason
 from reaper.status import time_limits
 from reaper.watches.tracked_locks import TrackedLock, Unchanged
 from reaper.watches.visit import Visit
@@ -18,7 +18,7 @@ def while_unchanged(judgement: Judgement, visit: Visit, interval: float) -> Unch
     """For a lock whose owner's exit is awaited. None if every sweep must judge it all the same."""
     snapshot = judgement.snapshot
     evidence = judgement.evidence
-    may_change_unseen = snapshot.kind is not Kind.FILE or visit.root.network or judgement.contents.by_creator
+    may_change_unseen = snapshot.kind is not FileKind.FILE or visit.root.network or judgement.contents.by_creator
     if evidence.owner.is_a_worker:  # it becomes long held with no setting
         return None
     if may_change_unseen or judgement.verdict.reason is not Reason.OWNER_ALIVE or evidence.life is None:
@@ -65,4 +65,4 @@ def _may_change_unnoticed(reason: Reason, judgement: Judgement) -> bool:
     if judgement.contents.pid is not None or judgement.evidence.quiet >= _BEING_WRITTEN:
         return False
     snapshot = judgement.snapshot
-    return snapshot.kind is Kind.DIRECTORY or snapshot.links > 1 or bool(judgement.evidence.owner.detail)
+    return snapshot.kind is FileKind.DIRECTORY or snapshot.links > 1 or bool(judgement.evidence.owner.detail)

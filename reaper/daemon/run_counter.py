@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from contextlib import suppress
 
-from reaper.daemon.file_events import Events
+from reaper.daemon.file_events import FileEvents
 from reaper.expected_runs import watched_jobs
 from reaper.model import Config, Reason, Rule, Watch
 from reaper.status.lock_status import LockStatus
@@ -14,7 +14,7 @@ from reaper.watches.visit import Visit
 
 
 class RunCounter:
-    def __init__(self, events: Events) -> None:
+    def __init__(self, events: FileEvents) -> None:
         self._events = events
         self._watch = Watch("", ())
         self._paths: dict[Rule, str] = {}

@@ -13,12 +13,12 @@ from reaper.background import Call
 from reaper.daemon import rechecks
 from reaper.daemon.agenda import Agenda, descriptors_for_sweeps
 from reaper.daemon.creation import Creations
-from reaper.daemon.file_events import Events
+from reaper.daemon.file_events import FileEvents
 from reaper.daemon.history_recorder import HistoryRecorder
 from reaper.daemon.run_counter import RunCounter
 from reaper.linux import kernel_locks, machine, mounts
 from reaper.linux.directory import Directory
-from reaper.linux.family_tree import Tree
+from reaper.linux.family_tree import FamilyTree
 from reaper.linux.process_table import TABLE
 from reaper.model import Action, Config, Judgement, Reason, Watch
 from reaper.owners.family import Family
@@ -40,7 +40,7 @@ _CLAIM_WAIT = 0.02  # for another reaper's claim; after that, the lock is rechec
 
 class Worker(threading.Thread):
     def __init__(
-        self, watch: Watch, config: Config, on_reap: OnReap, on_change: Callable[[], None], tree: Tree | None
+        self, watch: Watch, config: Config, on_reap: OnReap, on_change: Callable[[], None], tree: FamilyTree | None
     ) -> None:
         """`on_change` tells the main thread that there is something new to report."""
         super().__init__(name=watch.path, daemon=True)
@@ -55,7 +55,7 @@ class Worker(threading.Thread):
         self._on_reap = on_reap
         self._on_change = on_change
         self._agenda = Agenda(self.tracked.locks)
-        self._events = Events(self._agenda.wake)
+        self._events = FileEvents(self._agenda.wake)
         self._creations = Creations(watch.path, self._events, tree)
         self._runs = RunCounter(self._events)
         self._history = HistoryRecorder(watch.path, self._events, self._runs.note_release)
@@ -179,12 +179,12 @@ class Worker(threading.Thread):
         self._creations.followed.skew = sweep.visit.site.skew
         return sweep
 
-    def _serve_exits_while_reading_kernel_locks(self) -> kernel_locks.Table | None:
+    def _serve_exits_while_reading_kernel_locks(self) -> kernel_locks.KernelLockTable | None:
         """The kernel takes longer over its table than we take over a reap. With None, the visit reads it itself."""
         if not self._agenda.awaits_exits:
             return None
         try:
-            reading = Call(kernel_locks.Table, on_end=self._agenda.wake)
+            reading = Call(kernel_locks.KernelLockTable, on_end=self._agenda.wake)
         except OSError:
             return None
         while not reading.has_ended():

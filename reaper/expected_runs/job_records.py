@@ -1,4 +1,4 @@
-"""`.reaper.job.<name>`: when the job of that lock last ran, how it went, and how often it should succeed."""
+"""Read `.reaper.job.<name>`: when the job of that lock last ran, how it went, and how often it should succeed."""
 
 from __future__ import annotations
 
@@ -6,61 +6,69 @@ import os
 
 from reaper.expected_runs import JobRecord
 from reaper.linux.directory import Directory
-from reaper.state import own_files, writing
+from reaper.state import own_files
 from reaper.state.own_files import JOB, USERS_JOB
 from reaper.state.records import is_seconds
 
 _NUMBERS = ("since", "expect_every", "started", "exit_status", "duration", "last_success")
 _WORDS = ("host", "outcome")
+STORED_KEYS = _NUMBERS + _WORDS
 _A_TRIAL = 3600.0  # runs that all began within so long after the first
 _LONGEST_NAME = own_files.LONGEST_NAME - len(JOB.prefix)
 
 
-def _name_for(lock: str) -> str:
-    """Two jobs must not share a record."""
+def name_for(lock: str) -> str:
+    """Raises OSError for a name that would be cut short, since two jobs must not share a record."""
     if len(os.fsencode(lock)) > _LONGEST_NAME:
         raise OSError(f"the lock's name is longer than {_LONGEST_NAME} bytes")
     return JOB.name_for(lock)
 
 
-def _own_name_for(lock: str, uid: int) -> str:
+def users_name_for(lock: str, uid: int) -> str:
     return USERS_JOB.name_for(f"{uid}.{lock}")
 
 
-def _users_records(directory: Directory, lock: str) -> dict[str, int]:
-    """Their names, and whose they are."""
-    names = [name for name in directory.listing if name.startswith(USERS_JOB.prefix)] if directory.sticky else []
-    owners = {name: info.st_uid for name in names if (info := directory.lstat(name))}
-    return {name: uid for name, uid in owners.items() if name == _own_name_for(lock, uid)}
+def names_of_users_records(directory: Directory, lock: str) -> list[str]:
+    """In a sticky directory, each further user of a lock has a record of their own."""
+    if not directory.sticky:
+        return []
+    names = []
+    for name in directory.listing:
+        info = directory.lstat(name) if name.startswith(USERS_JOB.prefix) else None
+        if info and name == users_name_for(lock, info.st_uid):
+            names.append(name)
+    return names
 
 
 def read(directory: Directory, lock: str, now: float, uid: int | None) -> JobRecord | None:
     """In a sticky directory, another user's record has no say over the job of `uid`. With None, it is anyone's job."""
     if len(os.fsencode(lock)) > _LONGEST_NAME:
         return None
-    names = [_name_for(lock), *_users_records(directory, lock)]
-    found = {name: record for name in names if (record := _read(directory, name, lock, now, uid))}
-    if uid is None:  # root may have tried out a user's job, but no user may speak for a job that root runs regularly
-        roots = [each for name, each in found.items() if _is_regular(each) and _is_roots(directory, name)]
-        return _merged(roots or list(found.values()))
-    return _merged(list(found.values()))
+    records = []
+    roots_records = []
+    for name in (name_for(lock), *names_of_users_records(directory, lock)):
+        record = _read(directory, name, lock, now, uid)
+        if record is None:
+            continue
+        records.append(record)
+        # Root may have tried out a user's job, but no user may speak for a job that root runs regularly.
+        if uid is None and _is_regular(record) and own_files.find(directory, name, own_files.EVERY_LOCK):
+            roots_records.append(record)
+    return _merged(roots_records or records)
 
 
 def _is_regular(record: JobRecord) -> bool:
     return (record.started or 0) > record.since + _A_TRIAL
 
 
-def _is_roots(directory: Directory, name: str) -> bool:
-    return own_files.find(directory, name, own_files.EVERY_LOCK) is not None
-
-
 def _merged(records: list[JobRecord]) -> JobRecord | None:
     if not records:
         return None
     latest_first = sorted(records, key=lambda record: record.started or 0, reverse=True)
+    successes = [record.last_success for record in records if record.last_success]
+    expectations = [record.expect_every for record in latest_first if record.expect_every]
     return latest_first[0]._replace(
-        last_success=max(filter(None, (record.last_success for record in records)), default=None),
-        expect_every=next(filter(None, (record.expect_every for record in latest_first)), None),
+        last_success=max(successes, default=None), expect_every=expectations[0] if expectations else None
     )
 
 
@@ -72,35 +80,11 @@ def _read(directory: Directory, name: str, lock: str, now: float, uid: int | Non
         return JobRecord(path, now, damage=f"its record cannot be read: {error.strerror}")
     if stored is None:
         return None
-    values = {key: stored.said[key] for key in _NUMBERS + _WORDS if stored.said.get(key) is not None}
-    if "since" in values and all(map(_fits, values, values.values())):
+    values = {key: stored.fields[key] for key in STORED_KEYS if stored.fields.get(key) is not None}
+    if "since" in values and all(_fits(key, value) for key, value in values.items()):
         return JobRecord(path, now, **values)
     return JobRecord(path, now, damage="its record is damaged")
 
 
 def _fits(key: str, value: object) -> bool:
     return isinstance(value, str) if key in _WORDS else is_seconds(value)
-
-
-def _said(record: JobRecord) -> dict[str, object]:
-    return {key: getattr(record, key) for key in _NUMBERS + _WORDS}
-
-
-def write(directory: Directory, record: JobRecord) -> None:
-    """Only for the holder of the job's lock."""
-    lock = os.path.basename(record.path)
-    name, there = _name_for(lock), directory.lstat(_name_for(lock))
-    # A user cannot replace another's file in a sticky directory, and root must not take it from them.
-    if directory.sticky and there and there.st_uid != os.geteuid():
-        name = _own_name_for(lock, os.geteuid())
-    writing.write(directory, name, _said(record))
-
-
-def create(directory: Directory, record: JobRecord) -> None:
-    """Needs no lock, since it never replaces a record."""
-    writing.create(directory, _name_for(os.path.basename(record.path)), _said(record))
-
-
-def forget(directory: Directory, lock: str) -> None:
-    for name in (*_users_records(directory, lock), _name_for(lock)):
-        writing.delete(directory, name)

@@ -27,11 +27,11 @@ def of(watch: Watch) -> Iterator[JobRecord]:
     """Only those that a daemon watches now. Nothing else would see the job run."""
     for path, rule in rules_of(watch).items():
         for uid in {0, os.geteuid()}:
-            said = _read(path, uid)
-            if said and _is_running(said):
-                last = said.get("last_release")
+            fields = _read(path, uid)
+            if fields and _is_running(fields):
+                last = fields.get("last_release")
                 yield JobRecord(
-                    path, time.time(), said["since"], rule.expect_every, last_success=last, is_only_watched=True
+                    path, time.time(), fields["since"], rule.expect_every, last_success=last, is_only_watched=True
                 )
                 break
 
@@ -40,11 +40,11 @@ def note(path: str, released: float | None = None) -> None:
     """That this daemon watches it."""
     before = _read(path, os.geteuid())
     daemon = {"boot_id": machine.boot_id(), "pid_namespace": machine.pid_namespace(), "pid": os.getpid()}
-    said = {"since": time.time(), **before, **daemon, "start_ticks": processes.start_ticks("self")}
+    fields = {"since": time.time(), **before, **daemon, "start_ticks": processes.start_ticks("self")}
     if released:
-        said["last_release"] = released
-    if said != before:
-        store.write(_KIND, path, said)
+        fields["last_release"] = released
+    if fields != before:
+        store.write(_KIND, path, fields)
 
 
 def forget(path: str) -> None:
@@ -52,9 +52,9 @@ def forget(path: str) -> None:
 
 
 def _read(path: str, uid: int) -> dict[str, Any]:
-    said = store.read(_KIND, path, uid)
-    is_whole = is_seconds(said.get("since")) and is_seconds(said.get("last_release", 0))
-    return said if is_whole and isinstance(said.get("pid"), int) and 0 < said["pid"] < 2**31 else {}
+    fields = store.read(_KIND, path, uid)
+    is_whole = is_seconds(fields.get("since")) and is_seconds(fields.get("last_release", 0))
+    return fields if is_whole and isinstance(fields.get("pid"), int) and 0 < fields["pid"] < 2**31 else {}
 
 
 def _is_running(daemon: dict[str, Any]) -> bool:

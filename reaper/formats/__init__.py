@@ -13,10 +13,10 @@ from fnmatch import fnmatchcase
 from functools import lru_cache
 
 from reaper.formats import generic, programs
-from reaper.formats.fields import Entry, Format, Leftover, looks_like_a_lock
+from reaper.formats.fields import Format, Leftover, ParserInput, looks_like_a_lock
 from reaper.formats.generic import directory, pids, regex
 from reaper.formats.programs import catalogue
-from reaper.model import STOP, Contents, Kind, Reason, Snapshot, Unrecognised
+from reaper.model import STOP, Contents, FileKind, Reason, Snapshot, Unrecognised
 from reaper.text import matcher
 
 REGEX = "regex:"
@@ -90,7 +90,7 @@ def blocks_by_existing(contents: Contents) -> bool:
 
 def recognise(name: str, snapshot: Snapshot, declared: str, program: Format | None = None) -> Contents | Unrecognised:
     """Return what a lock says, or why it is not understood. `declared` is its rule's `format`."""
-    entry = Entry.of(name, snapshot, declared != "auto")
+    entry = ParserInput.of(name, snapshot, declared != "auto")
     for inner, _ in snapshot.entries:
         if why := protection("", inner):
             return Unrecognised(Reason.UNRECOGNISED, f"the directory holds {inner!r}, which is {why}")
@@ -110,13 +110,13 @@ def recognise(name: str, snapshot: Snapshot, declared: str, program: Format | No
         if program and program.blocks_when_empty:
             return Unrecognised(Reason.AMBIGUOUS, f"it is empty, and then {program.name} refuses to start", "pid")
         return Unrecognised(Reason.AMBIGUOUS, "empty file", "marker")
-    if snapshot.unread or (snapshot.kind is Kind.FILE and entry.text is None):
+    if snapshot.unread or (snapshot.kind is FileKind.FILE and entry.text is None):
         return Unrecognised(Reason.UNRECOGNISED, snapshot.unread or "its content is not UTF-8 text")
     wanted = "any lock format" if declared == "auto" else f"format {declared.partition(':')[0]}"
     return pids.only_a_time(entry) or Unrecognised(Reason.UNRECOGNISED, f"this {snapshot.kind} does not fit {wanted}")
 
 
-def _parse(entry: Entry, declared: str, program: Format | None) -> Contents | Unrecognised | None:
+def _parse(entry: ParserInput, declared: str, program: Format | None) -> Contents | Unrecognised | None:
     if declared.startswith(REGEX):
         return regex.parse(entry, declared.removeprefix(REGEX))
     if declared == "marker":
@@ -136,7 +136,7 @@ def _parse(entry: Entry, declared: str, program: Format | None) -> Contents | Un
     return None
 
 
-def _marker(entry: Entry) -> Contents | Unrecognised | None:
+def _marker(entry: ParserInput) -> Contents | Unrecognised | None:
     """Parse a lock that is declared a marker. The death of a PID in it proves nothing, but a live one still counts."""
     marker = PARSERS["marker"](entry)
     if not isinstance(marker, Contents):

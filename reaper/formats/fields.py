@@ -9,17 +9,17 @@ from enum import Enum
 from typing import NamedTuple
 
 from reaper.compat import extended_iso
-from reaper.model import Contents, Kind, Snapshot, Unrecognised
+from reaper.model import Contents, FileKind, Snapshot, Unrecognised
 
 MAX_PID = 2**22  # the kernel's own limit; a larger number is a timestamp or a counter
 PID = r"(?P<pid>[0-9]{1,10})"
 # Has a letter, so that a half-overwritten PID is no host, and does not start like a date.
 HOST = r"(?P<host>(?![0-9]{4}-[0-9]{2}-)(?=[0-9_.-]*[A-Za-z])[A-Za-z0-9_][A-Za-z0-9_.-]{0,252})"
-_FILE = Kind.FILE
+_FILE = FileKind.FILE
 _YEAR_2001 = 1e9
 
 
-class Entry(NamedTuple):
+class ParserInput(NamedTuple):
     """A lock as a parser gets it."""
 
     name: str
@@ -28,7 +28,7 @@ class Entry(NamedTuple):
     declared: bool  # the admin named this format
 
     @classmethod
-    def of(cls, name: str, snapshot: Snapshot, declared: bool) -> Entry:
+    def of(cls, name: str, snapshot: Snapshot, declared: bool) -> ParserInput:
         if snapshot.kind is not _FILE or snapshot.unread:
             return cls(name, snapshot, None, declared)
         try:
@@ -59,13 +59,13 @@ class Format(NamedTuple):
     """A layout, or a program. A program with no parser of its own writes a generic layout."""
 
     name: str
-    parse: Callable[[Entry], Contents | Unrecognised | None] | None = None
+    parse: Callable[[ParserInput], Contents | Unrecognised | None] | None = None
     names: tuple[str, ...] = ()  # its usual ones, as patterns that may start with the last directories of the path
     leftover: Leftover = Leftover.BLOCKS
     unlock: str = ""  # the command that frees it, in which {path} is the lock
     advice: str = ""
     protected: bool = False  # never removed
-    protects: Callable[[Entry], Unrecognised | None] | None = None  # if that depends on the content
+    protects: Callable[[ParserInput], Unrecognised | None] | None = None  # if that depends on the content
     may_be_blank: bool = False  # a crash between creating and writing leaves it empty
     blocks_when_empty: bool = False  # although the program takes over one that names a dead process
     blocks_by_existing: bool = False  # although its owner also flocks it
@@ -90,7 +90,7 @@ def may_be_a_locks_name(name: str) -> bool:
     return looks_like_a_lock(name) or is_named_as_a_sign_of_work(name) or name.lower().endswith(".lk")
 
 
-def is_named_as_a_lock(name: str) -> bool:
+def is_named_as_a_lock_directory(name: str) -> bool:
     """Return whether a directory is named as a lock. One called just `locks` is more likely a place for them."""
     name = name.lower()
     return name not in ("lock", "locks") and ("lock" in name or "lck" in name)

@@ -15,20 +15,34 @@ from reaper.linux import machine
 from reaper.linux.directory import Directory
 from reaper.linux.open_files import OpenFiles
 from reaper.linux.snapshots import Pin
-from reaper.model import NOBODY, NOTHING, Contents, Evidence, KernelLock, Kind, Owner, Reason, Rule, State, Unrecognised
+from reaper.model import (
+    NOBODY,
+    NOTHING,
+    Contents,
+    Evidence,
+    FileKind,
+    KernelLock,
+    Owner,
+    OwnerState,
+    Reason,
+    Rule,
+    Unrecognised,
+)
 from reaper.owners import git
-from reaper.owners.liveness import Known, Owners
+from reaper.owners.liveness import Owners, SeenByTheDaemon
 from reaper.owners.openers import NO_USERS, Users, users_of
 from reaper.state import records
 
-_NEVER_SEEN, _NEVER_WATCHED = JobIsDead(), TtlIsOver()
+_NEVER_SEEN = JobIsDead()
+_NEVER_WATCHED = TtlIsOver()
 
 
 class Batch:
     """Locks of one directory. All are read before any process is looked at: an earlier look could miss an owner."""
 
     def __init__(self, site: Site, directory: Directory, nominations: Sequence[Nomination]) -> None:
-        self.site, self.directory = site, directory
+        self.site = site
+        self.directory = directory
         self.open_files = OpenFiles(directory)
         self.cases: list[Case] = []
         self.unreadable: dict[str, OSError] = {}
@@ -80,24 +94,30 @@ class Case:
     users: Users | None = None  # until someone has asked who has it open
     other_meaning: Case | None = None  # set if that is what keeps the lock
 
-    def __init__(self, batch: Batch, nomination: Nomination, pin: Pin, said: Contents | Unrecognised) -> None:
-        self.batch, self.site, self.directory = batch, batch.site, batch.directory
-        self.nomination, self.name, self.rule = nomination, nomination.name, nomination.rule
-        self.pin, self.snapshot = pin, pin.snapshot
+    def __init__(self, batch: Batch, nomination: Nomination, pin: Pin, parsed: Contents | Unrecognised) -> None:
+        self.batch = batch
+        self.site = batch.site
+        self.directory = batch.directory
+        self.nomination = nomination
+        self.name = nomination.name
+        self.rule = nomination.rule
+        self.pin = pin
+        self.snapshot = pin.snapshot
         self._may_be_gits = False
-        if isinstance(said, Unrecognised) and said.reason is not Reason.PROTECTED and self.name.endswith(".lock"):
-            self._may_be_gits = self.snapshot.kind is Kind.FILE and batch.is_gits
+        if isinstance(parsed, Unrecognised) and parsed.reason is not Reason.PROTECTED and self.name.endswith(".lock"):
+            self._may_be_gits = self.snapshot.kind is FileKind.FILE and batch.is_gits
             if self._may_be_gits:
-                said = Unrecognised(said.reason, "it is inside a git directory, so it is probably git's", "git")
-        self.said = said
-        self.contents = said if isinstance(said, Contents) else NOTHING
-        self.seen, self.watched = _NEVER_SEEN, _NEVER_WATCHED
+                parsed = Unrecognised(parsed.reason, "it is inside a git directory, so it is probably git's", "git")
+        self.parsed = parsed
+        self.contents = parsed if isinstance(parsed, Contents) else NOTHING
+        self.seen = _NEVER_SEEN
+        self.watched = _NEVER_WATCHED
         for grounds in nomination.grounds:
             if isinstance(grounds, JobIsDead):
                 self.seen = grounds
             elif isinstance(grounds, TtlIsOver):
                 self.watched = grounds
-        self.life = reading.last_sign_of_life(said, self.snapshot)
+        self.life = reading.last_sign_of_life(parsed, self.snapshot)
         self.age = None if self.site.now is None or self.life is None else self.site.now - self.life
         self.quiet = max(self.age or 0.0, self.watched.unchanged_for)
         self.ttl = self.rule.ttl_for(self.contents)
@@ -108,11 +128,11 @@ class Case:
 
     @cached_property
     def owner(self) -> Owner:
-        contents = self.said if isinstance(self.said, Contents) else self.said.owner
+        contents = self.parsed if isinstance(self.parsed, Contents) else self.parsed.owner
         if contents is None or contents is NOTHING:
             return NOBODY
         seen = self.seen
-        known = Known(self.name, seen.job, seen.start_ticks, seen.family)
+        known = SeenByTheDaemon(self.name, seen.job, seen.start_ticks, seen.family)
         return self.batch.owners.of(contents, self.pin, self.rule, self.sharing, known)
 
     @cached_property
@@ -138,7 +158,7 @@ class Case:
         """Whether something has touched it since its owner was seen to exit."""
         if self.seen.life_at_exit is None or self.life is None:
             return False
-        return self.owner.state is State.GONE and self.life > self.seen.life_at_exit
+        return self.owner.state is OwnerState.GONE and self.life > self.seen.life_at_exit
 
     @property
     def spares_a_live_owner(self) -> bool:
@@ -166,8 +186,12 @@ class Case:
 
     def part(self, name: str, rule: Rule, pin: Pin) -> Case:
         """Another name that is part of this lock. It has the lock's owner and age, and meets each veto for itself."""
-        part = Case(self.batch, self.nomination._replace(name=name, rule=rule, lock=None), pin, self.said)
-        part.owner, part.life, part.age, part.quiet, part.ttl = self.owner, self.life, self.age, self.quiet, self.ttl
+        part = Case(self.batch, self.nomination._replace(name=name, rule=rule, lock=None), pin, self.parsed)
+        part.owner = self.owner
+        part.life = self.life
+        part.age = self.age
+        part.quiet = self.quiet
+        part.ttl = self.ttl
         return part
 
     def other_meanings(self) -> Iterator[Case]:
@@ -177,7 +201,8 @@ class Case:
             yield Case(self.batch, self.nomination._replace(grounds=unseen), self.pin, meaning)
 
     def _other_meanings(self) -> Iterator[Contents | Unrecognised]:
-        contents, other = self.contents, self.contents.or_else
+        contents = self.contents
+        other = self.contents.or_else
         if isinstance(other, Contents):
             longer_ttl = max(other.ttl or 0, self.ttl or 0)
             yield other._replace(ttl=longer_ttl or None)
@@ -188,7 +213,7 @@ class Case:
                 yield Contents("git")
             return
         is_only_a_number = self.rule.format == "auto" and contents.format in ("pid", "host-pid")
-        if is_only_a_number and self.owner.state is State.GONE and contents.pid >= self.batch.pid_max:
+        if is_only_a_number and self.owner.state is OwnerState.GONE and contents.pid >= self.batch.pid_max:
             why = f"{contents.pid} is above this host's highest PID, so it may be a date or a counter"
             yield Unrecognised(Reason.UNRECOGNISED, why)
 
@@ -198,7 +223,7 @@ class Case:
             return self.other_meaning.evidence()
         users = self.users or NO_USERS
         return Evidence(
-            contents=self.said,
+            contents=self.parsed,
             owner=users.owner or self.owner,
             age=self.age,
             kernel_lock=users.kernel_lock or self.kernel_lock,
@@ -215,5 +240,5 @@ class Case:
         if self.life is None or self.sharing.shared:
             return False
         # A chown or a restore moves the ctime, but not a time that the file holds.
-        written = self.said.time if isinstance(self.said, Unrecognised) else None
+        written = self.parsed.time if isinstance(self.parsed, Unrecognised) else None
         return self.sharing.before_boot(max(written, self.snapshot.modified) if written else self.life)

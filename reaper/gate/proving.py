@@ -18,7 +18,7 @@ from reaper.gate.nomination import (
 )
 from reaper.hosts import BEACON_LIFETIME
 from reaper.linux import machine
-from reaper.model import Reason, State, Verdict, go, keep
+from reaper.model import OwnerState, Reason, Verdict, go, keep
 from reaper.text import canonical_host
 
 _MAY_OUTLAST_A_BOOT = ("git", "metadata", "regex")  # git's holds pending data, and the others may be another host's
@@ -42,12 +42,13 @@ def prove(grounds: Grounds, case: Case) -> Verdict:
 
 
 def _job_is_dead(case: Case) -> Verdict:
-    return Verdict(case.owner.state is State.GONE, case.owner.reason)
+    return Verdict(case.owner.state is OwnerState.GONE, case.owner.reason)
 
 
 def _predates_boot(case: Case) -> Verdict:
-    contents, unproven = case.contents, keep(case.owner.reason)
-    if contents.pid is not None or contents.host is not None or case.owner.state is State.ALIVE:
+    contents = case.contents
+    unproven = keep(case.owner.reason)
+    if contents.pid is not None or contents.host is not None or case.owner.state is OwnerState.ALIVE:
         return unproven
     if contents.format in _MAY_OUTLAST_A_BOOT or case.sharing.shared:
         return unproven
@@ -57,14 +58,15 @@ def _predates_boot(case: Case) -> Verdict:
 
 
 def _ttl_is_over(case: Case, grounds: TtlIsOver) -> Verdict:
-    owner, ttl = case.owner, case.ttl
+    owner = case.owner
+    ttl = case.ttl
     if ttl is None or case.age is None:
         return keep(owner.reason)
     if case.quiet <= ttl:
         return keep(owner.reason, due=ttl - case.quiet)
     if grounds.since_outage < ttl:
         return keep(Reason.SETTLING, due=ttl - grounds.since_outage)
-    if (owner.state is State.ALIVE or owner.live_pid) and case.spares_a_live_owner:
+    if (owner.state is OwnerState.ALIVE or owner.live_pid) and case.spares_a_live_owner:
         return keep(Reason.OVERDUE)
     if owner.host_up and case.rule.if_alive == "keep":  # that host's reaper can tell if the owner lives
         return keep(Reason.OVERDUE)
@@ -83,13 +85,13 @@ def _time_left_by_its_hosts_beacon(case: Case, ttl: float) -> float:
 
 
 def _is_stale(case: Case) -> Verdict:
-    if case.owner.state is not State.ALIVE and any(prove(grounds, case).reap for grounds in ANY_STALENESS):
+    if case.owner.state is not OwnerState.ALIVE and any(prove(grounds, case).reap for grounds in ANY_STALENESS):
         return go(Reason.CLEARED)
     return keep(case.owner.reason)
 
 
 def _host_shows_no_life(case: Case, host: str) -> Verdict:
-    if canonical_host(case.contents.host) != host or case.owner.state is State.ALIVE:
+    if canonical_host(case.contents.host) != host or case.owner.state is OwnerState.ALIVE:
         return keep(case.owner.reason)
     beats_within = case.ttl or (BEACON_LIFETIME if case.contents.heartbeat else None)
     if beats_within and case.quiet <= beats_within:
@@ -103,9 +105,9 @@ def _is_our_own(case: Case, content: bytes) -> Verdict:
     if case.snapshot.content != content:
         return keep(Reason.CHANGED)
     try:
-        said = json.loads(content)
-        is_here = (said["boot_id"], said["pid_namespace"]) == (machine.boot_id(), machine.pid_namespace())
-        is_ours = is_here and os.getpid() == said.get("keeper_pid", said["pid"])
+        fields = json.loads(content)
+        is_here = (fields["boot_id"], fields["pid_namespace"]) == (machine.boot_id(), machine.pid_namespace())
+        is_ours = is_here and os.getpid() == fields.get("keeper_pid", fields["pid"])
     except (ValueError, TypeError, KeyError, RecursionError):
         is_ours = False
     return go(Reason.RELEASED) if is_ours else keep(Reason.OWNER_UNKNOWN)

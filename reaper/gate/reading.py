@@ -11,10 +11,10 @@ from reaper.formats.generic import directory as lock_directory
 from reaper.linux import snapshots
 from reaper.linux.directory import Directory
 from reaper.linux.snapshots import Pin
-from reaper.model import NOTHING, Contents, Kind, Reason, Rule, Snapshot, Unrecognised
+from reaper.model import NOTHING, Contents, FileKind, Reason, Rule, Snapshot, Unrecognised
 from reaper.owners import creators, git
 
-_MOUNTED = Snapshot(Kind.SPECIAL, 0, 0, 0, 1, 0, 0.0, 0, unread="something is mounted on it or inside it")
+_MOUNTED = Snapshot(FileKind.SPECIAL, 0, 0, 0, 1, 0, 0.0, 0, unread="something is mounted on it or inside it")
 
 Lock = tuple[Pin, Union[Contents, Unrecognised]]
 
@@ -57,22 +57,22 @@ def _unopened(directory: Directory, name: str) -> Pin:
 
 
 def _in_its_place(
-    directory: Directory, name: str, rule: Rule, pin: Pin, said: Contents | Unrecognised
+    directory: Directory, name: str, rule: Rule, pin: Pin, parsed: Contents | Unrecognised
 ) -> Contents | Unrecognised:
-    if rule.only_files and pin.snapshot.kind is Kind.DIRECTORY:
+    if rule.only_files and pin.snapshot.kind is FileKind.DIRECTORY:
         return Unrecognised(Reason.UNRECOGNISED, "it is a directory, and the rule's path names a file")
-    if isinstance(said, Unrecognised):
-        return said
-    if is_part_of_its_directory(directory, name, rule) and not formats.blocks_by_existing(said):
+    if isinstance(parsed, Unrecognised):
+        return parsed
+    if is_part_of_its_directory(directory, name, rule) and not formats.blocks_by_existing(parsed):
         # As a second meaning, so that a live owner raises no alarm.
-        said = said._replace(or_else=_part_of(directory))
-    if said.pid is not None:
-        return said
-    if said.format == "git" and not git.repository_of(directory.real):
+        parsed = parsed._replace(or_else=_part_of(directory))
+    if parsed.pid is not None:
+        return parsed
+    if parsed.format == "git" and not git.repository_of(directory.real):
         return Unrecognised(Reason.UNRECOGNISED, "it is not inside a git directory")
-    if creators.wants_creator(said, rule):
-        return creators.with_creator(directory, name, pin, said, rule)
-    return said
+    if creators.wants_creator(parsed, rule):
+        return creators.with_creator(directory, name, pin, parsed, rule)
+    return parsed
 
 
 def is_part_of_its_directory(directory: Directory, name: str, rule: Rule) -> bool:
@@ -98,7 +98,7 @@ def _part_of(directory: Directory) -> Unrecognised:
 def is_unchanged(directory: Directory, name: str, pin: Pin) -> bool:
     """Whether the name still leads to that very lock, past all caches."""
     judged = pin.snapshot
-    is_file = judged.kind is Kind.FILE
+    is_file = judged.kind is FileKind.FILE
     if is_file and not directory.network and not judged.unread:
         # The pin keeps its inode number from any other file. Two writes can share a ctime, so the content counts too.
         info = os.lstat(name, dir_fd=directory.fd)
@@ -109,12 +109,12 @@ def is_unchanged(directory: Directory, name: str, pin: Pin) -> bool:
     return snapshots.take(directory.fd, name, links, is_file) == judged
 
 
-def last_sign_of_life(said: Contents | Unrecognised, snapshot: Snapshot) -> float | None:
+def last_sign_of_life(parsed: Contents | Unrecognised, snapshot: Snapshot) -> float | None:
     """A lock that was linked, moved or copied into place brings an old mtime along, but its ctime tells."""
     if snapshot is _MOUNTED:
         return None
-    if isinstance(said, Unrecognised) or said is NOTHING:
+    if isinstance(parsed, Unrecognised) or parsed is NOTHING:
         return max(snapshot.changed, snapshot.modified)
-    if formats.TABLE[said.format].mtime_is_expiry:
+    if formats.TABLE[parsed.format].mtime_is_expiry:
         return snapshot.changed
-    return max(snapshot.changed, snapshot.modified, said.heartbeat or 0.0)
+    return max(snapshot.changed, snapshot.modified, parsed.heartbeat or 0.0)

@@ -18,15 +18,16 @@ from reaper.linux import snapshots
 from reaper.model import OWN_PREFIX, Judgement, Reason, Rule, keep
 from reaper.removal import claim
 from reaper.removal.claim import ClaimBusy, tidy
-from reaper.removal.slot import Context, Slot, digest, set_aside
+from reaper.removal.slot import RemovalLog, Slot, digest, set_aside
 from reaper.state.own_files import FLOCK
 
 __all__ = ["ClaimBusy", "Log", "digest", "release", "remove", "set_aside", "tidy"]
 
-_RELEASE_TRIES, _RELEASE_WAIT = 5, 1.0
+_RELEASE_TRIES = 5
+_RELEASE_WAIT = 1.0
 
 
-class Log(Context, Protocol):
+class Log(RemovalLog, Protocol):
     rules: Sequence[Rule]  # of its directory
 
     def expect(self, judgement: Judgement) -> None:
@@ -60,7 +61,8 @@ def _judge_and_move(case: Case, slot: Slot, log: Log) -> Result:
 
 def _companions_of(case: Case) -> list[str]:
     """The names beside a lock that its program, or the reaper, made for it."""
-    contents, snapshot = case.contents, case.snapshot
+    contents = case.contents
+    snapshot = case.snapshot
     names = list(contents.companions)
     if case.is_flock_file:
         names.append(FLOCK.name_for(case.name))
@@ -98,7 +100,8 @@ def _may_go_along(lock: Case, name: str, rules: Sequence[Rule]) -> bool:
 
 def release(log: Log, name: str, content: bytes, still_leased: Callable[[], bool]) -> None:
     """Remove a lock that this process holds, unless it has gone or has a successor."""
-    site, nominations = Site(), [Nomination(name, Rule(match=("*",)), (Released(content),))]
+    site = Site()
+    nominations = [Nomination(name, Rule(match=("*",)), (Released(content),))]
     for _ in range(_RELEASE_TRIES):
         try:
             (result,) = remove(site, log, nominations, _RELEASE_WAIT)
@@ -106,7 +109,8 @@ def release(log: Log, name: str, content: bytes, still_leased: Callable[[], bool
             result = Failure(name, error)
         if isinstance(result, Failure):
             # A full disk or another user's claim must not keep the lock. No reaper takes a lock within its lease.
-            failure, (result,) = result, judge(site, log.directory, nominations)
+            failure = result
+            (result,) = judge(site, log.directory, nominations)
             if isinstance(result, Failure):
                 raise result.error
             if result.verdict.reap:

@@ -20,7 +20,9 @@ _LOOK_ABOVE_EVERY = 0.001  # seconds; a look for each lock would slow a run of r
 class Site:
     def __init__(self, hosts: Hosts | None = None, now: float | None = None, config_file: str | None = None) -> None:
         """`now` is by the clock that stamps the locks. It stays fixed, so that a stall later on ages no lock."""
-        self._hosts, self.now, self.knows_the_hosts = hosts, now, hosts is not None
+        self._hosts = hosts
+        self.now = now
+        self.knows_the_hosts = hosts is not None
         self.skew = 0.0 if now is None else now - time.time()
         self._config_directory = config_file and os.path.dirname(config_file)
         self._sharings: dict[tuple[bool | None, int], Sharing] = {}

@@ -24,7 +24,7 @@ from reaper.gate.proving import prove
 from reaper.gate.site import Site
 from reaper.linux import kernel_locks
 from reaper.linux.directory import Directory
-from reaper.model import Judgement, Kind, Reason, State, Unrecognised, Verdict, keep
+from reaper.model import FileKind, Judgement, OwnerState, Reason, Unrecognised, Verdict, keep
 
 REVIVAL_QUIET = 60.0  # how long a lock with no TTL must be quiet, after something other than its dead owner touched it
 
@@ -37,7 +37,7 @@ def replaced(case: Case, grounds: Grounds) -> Verdict | None:
 
 def protected(case: Case, grounds: Grounds) -> Verdict | None:
     """Removing it loses data, or hides a crash from its program."""
-    is_protected = isinstance(case.said, Unrecognised) and case.said.reason is Reason.PROTECTED
+    is_protected = isinstance(case.parsed, Unrecognised) and case.parsed.reason is Reason.PROTECTED
     return keep(Reason.PROTECTED) if is_protected else None
 
 
@@ -58,15 +58,16 @@ def flock_file(case: Case, grounds: Grounds) -> Verdict | None:
 
 def unrecognised(case: Case, grounds: Grounds) -> Verdict | None:
     """It may be no lock."""
-    return keep(case.said.reason) if isinstance(case.said, Unrecognised) else None
+    return keep(case.parsed.reason) if isinstance(case.parsed, Unrecognised) else None
 
 
 def unread(case: Case, grounds: Grounds) -> Verdict | None:
     """The journal could not bring it back. git does not need its pending data again."""
-    snapshot, known_as = case.snapshot, case.contents.format
+    snapshot = case.snapshot
+    known_as = case.contents.format
     if snapshot.unread and known_as != "git":
         return keep(Reason.UNRECOGNISED)
-    return keep(Reason.UNRECOGNISED) if snapshot.kind is Kind.DIRECTORY and not known_as else None
+    return keep(Reason.UNRECOGNISED) if snapshot.kind is FileKind.DIRECTORY and not known_as else None
 
 
 def too_young(case: Case, grounds: Grounds) -> Verdict | None:
@@ -94,7 +95,7 @@ def second_meaning(case: Case, grounds: Grounds) -> Verdict | None:
 
 def in_use(case: Case, grounds: Grounds) -> Verdict | None:
     """A process has it open, and counts as its live owner."""
-    if case.owner.state is State.ALIVE:  # the grounds have allowed for that
+    if case.owner.state is OwnerState.ALIVE:  # the grounds have allowed for that
         return None
     users = case.look_for_users()
     if users.kernel_lock:
@@ -181,20 +182,26 @@ WAIVED: dict[type, set[Veto]] = {
 
 
 def decide(case: Case, up_to: Asked) -> Verdict:
-    vetoed = None
+    last_veto = None
     for grounds in case.nomination.grounds:
         proof = prove(grounds, case)
-        if proof.reap:
-            vetoed = _first_veto(case, grounds, up_to)
-            if vetoed is None:
-                return proof
-    return vetoed or _first_veto(case, grounds, Asked.ALWAYS) or proof
+        if not proof.reap:
+            continue
+        last_veto = _first_veto(case, grounds, up_to)
+        if last_veto is None:
+            return proof
+    if last_veto:
+        return last_veto
+    # No grounds hold. A veto may still say better why the lock stays.
+    return _first_veto(case, grounds, Asked.ALWAYS) or proof
 
 
 def _first_veto(case: Case, grounds: Grounds, up_to: Asked) -> Verdict | None:
     waived = WAIVED[type(grounds)]
     for veto, asked in VETOES:
-        if asked <= up_to and veto not in waived and (verdict := veto(case, grounds)):
+        if asked > up_to or veto in waived:
+            continue
+        if verdict := veto(case, grounds):
             return verdict
     return None
 

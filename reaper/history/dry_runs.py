@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from reaper import journal
 from reaper.journal import Event, reader
-from reaper.model import Action, Judgement, Reason, State
+from reaper.model import Action, Judgement, OwnerState, Reason
 from reaper.status import journal_fields
 from reaper.status.lock_status import LockStatus
 from reaper.status.watch_status import HostStatus
@@ -105,7 +105,9 @@ class SparedLocks:
     def gone(self, real_path: str) -> None:
         path = printable(real_path)
         if known := self.open.get(path):
-            may_be_by_another = known.owner_state == State.GONE or known.was_moved_away or self._do_other_hosts_reap
+            may_be_by_another = (
+                known.owner_state == OwnerState.GONE or known.was_moved_away or self._do_other_hosts_reap
+            )
             self._close(path, UNCLEAR if may_be_by_another else RELEASED)
 
     def _close(self, path: str, how: str) -> None:

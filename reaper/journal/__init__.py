@@ -15,7 +15,11 @@ from reaper.linux import machine
 from reaper.text import printable
 
 _RATE_WINDOW = 30.0  # journald's default
-CRITICAL, ERROR, WARNING, NOTICE, INFO = 2, 3, 4, 5, 6
+CRITICAL = 2
+ERROR = 3
+WARNING = 4
+NOTICE = 5
+INFO = 6
 
 Fields = Mapping[str, object]  # named without the REAPER_ prefix; None is left out
 
@@ -49,15 +53,19 @@ class Event(Enum):
         self.label = self._name_.lower().replace("_", "-")
 
 
-_muted = _echo = _as_json = _said_unreached = False
-_burst_began, _burst, _stores_reaps = -_RATE_WINDOW, 0, True
+_muted = False
+_echo = False
+_as_json = False
+_has_said_unreached = False
 _one_writer = shared_lock()
 
 
 def configure(muted: bool = False, echo: bool = False, as_json: bool = False) -> None:
     """`muted` keeps all out of the system's logs, for a dry run. The others copy it to standard error or output."""
     global _muted, _echo, _as_json
-    _muted, _echo, _as_json = muted, echo and not as_json, as_json
+    _muted = muted
+    _echo = echo and not as_json
+    _as_json = as_json
 
 
 def is_reached() -> bool:
@@ -140,33 +148,43 @@ def log(event: Event, message: str, fields: Fields | None = None, echo: bool = F
 
 def log_reap(named: dict[str, str]) -> None:
     """Raises OSError if the entry reached nobody, so that the lock stays in its slot until one can."""
-    global _said_unreached
+    global _has_said_unreached
     why = send(named)
     if _as_json:
         _print_json(named)
-    elif why or _may_be_dropped():
-        if why and not _said_unreached:
-            _said_unreached = True
+    elif why or _rate_limit.may_drop_the_next_reap():
+        if why and not _has_said_unreached:
+            _has_said_unreached = True
             complain(f"the journal was not reached ({why}), so reaps are logged here")
         _write(_in_one_line(named))
     elif _echo:
         complain(named["MESSAGE"])
 
 
-def _may_be_dropped() -> bool:
+class _RateLimit:
     """journald drops in silence what it is set not to store, and all past a rate limit that other jobs use up too."""
-    global _burst_began, _burst, _stores_reaps
-    if time.monotonic() > _burst_began + _RATE_WINDOW:
-        _burst_began, _burst = time.monotonic(), 0
-        _stores_reaps = not transports.why_not_stored(Event.REAPED.priority)
-    if not _stores_reaps:
-        return True
-    _burst += 1
-    safe = transports.journal_burst() / 2
-    if _burst - 1 <= safe < _burst:  # a warning has a limit of its own
-        danger = f"more than {safe:.0f} reaps in a row: journald's rate limit may drop some"
-        log(Event.PROBLEM, f"{danger}, so the rest go to standard error too", echo=True)
-    return _burst > safe
+
+    def __init__(self) -> None:
+        self._window_began = -_RATE_WINDOW
+        self._reaps = 0  # in this window
+        self._stores_reaps = True
+
+    def may_drop_the_next_reap(self) -> bool:
+        if time.monotonic() > self._window_began + _RATE_WINDOW:
+            self._window_began = time.monotonic()
+            self._reaps = 0
+            self._stores_reaps = not transports.why_not_stored(Event.REAPED.priority)
+        if not self._stores_reaps:
+            return True
+        self._reaps += 1
+        safe = transports.journal_burst() / 2
+        if self._reaps - 1 <= safe < self._reaps:  # a warning has a limit of its own
+            danger = f"more than {safe:.0f} reaps in a row: journald's rate limit may drop some"
+            log(Event.PROBLEM, f"{danger}, so the rest go to standard error too", echo=True)
+        return self._reaps > safe
+
+
+_rate_limit = _RateLimit()
 
 
 def complain(message: str) -> None:

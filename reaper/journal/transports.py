@@ -12,7 +12,8 @@ from math import inf
 
 from reaper.linux import machine
 
-JOURNAL, SYSLOG = "/run/systemd/journal/socket", "/dev/log"
+JOURNAL = "/run/systemd/journal/socket"
+SYSLOG = "/dev/log"
 _DAEMON_FACILITY = 3
 _LONGEST_SYSLOG_LINE = 8000
 _DEFAULT_BURST = 10_000

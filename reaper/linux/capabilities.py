@@ -6,13 +6,15 @@ import ctypes
 
 _CAP_NET_ADMIN = 12
 _VERSION_3 = 0x20080522
-_PR_CAPBSET_DROP, _PR_SET_NO_NEW_PRIVS = 24, 38
+_PR_CAPBSET_DROP = 24
+_PR_SET_NO_NEW_PRIVS = 38
 
 
 def drop_net_admin() -> None:
     """For good, and for all that we start. Each thread has rights of its own, so call it while there is one."""
     libc = ctypes.CDLL(None, use_errno=True)
-    header, sets = (ctypes.c_uint32 * 2)(_VERSION_3, 0), (ctypes.c_uint32 * 6)()
+    header = (ctypes.c_uint32 * 2)(_VERSION_3, 0)
+    sets = (ctypes.c_uint32 * 6)()
     _check(libc.capget(header, sets))
     _, permitted, _ = sets[:3]
     if not permitted & 1 << _CAP_NET_ADMIN:

@@ -50,7 +50,8 @@ class Directory:
     @classmethod
     def open(cls, path: str) -> Directory:
         """Open the root of a watch, whose path alone may hold symlinks."""
-        began, fd = time.monotonic(), os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+        began = time.monotonic()
+        fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
         try:
             directory = cls(fd, path, os.readlink(f"/proc/self/fd/{fd}"), mounts.table())
             if directory.real != path and os.geteuid() == 0:
@@ -151,7 +152,9 @@ class Directory:
         return names
 
     def names_of(self, inode: int) -> list[str]:
-        return [name for name in self._names_by_inode.get(inode, ()) if (i := self.lstat(name)) and i.st_ino == inode]
+        """The listing may be out of date, so each is checked."""
+        found = {name: self.lstat(name) for name in self._names_by_inode.get(inode, ())}
+        return [name for name, info in found.items() if info and info.st_ino == inode]
 
     def count_links(self, inode: int) -> int:
         return len(self.names_of(inode))

@@ -35,7 +35,9 @@ class Node:
     has_forgotten_ancestors = False  # between it and `parent`
 
     def __init__(self, pid: int, parent: Node | None, born: float) -> None:
-        self.pid, self.parent, self.born = pid, parent, born
+        self.pid = pid
+        self.parent = parent
+        self.born = born
 
     @property
     def was_killed(self) -> bool:
@@ -46,7 +48,7 @@ class Interest(Protocol):
     def needs(self) -> Iterable[Node]: ...
 
 
-class Tree:
+class FamilyTree:
     """Hold `guard` for all else, and call `catch_up` before a question."""
 
     def __init__(self, events: Subscription) -> None:
@@ -80,7 +82,7 @@ class Tree:
 
     def find(self, pid: int) -> Node | None:
         """The latest process with that PID."""
-        return self._living(pid, self._listed_at) if pid in self._elders else self._latest.get(pid)
+        return self._living(pid, self._listed_at) if pid in self._older_pids else self._latest.get(pid)
 
     def catch_up(self) -> None:
         self._take_events()
@@ -104,16 +106,18 @@ class Tree:
             if len(self._ended) >= REMEMBERED:
                 self._forget_the_oldest()
         if self.events.has_lost_some:
-            self.events.has_lost_some, self._has_a_gap = False, True
+            self.events.has_lost_some = False
+            self._has_a_gap = True
 
     def _begin_anew(self) -> None:
         """What we know stays true, but no process that began until now has a family that is surely whole."""
-        began, forks = time.monotonic_ns(), machine.forks()
+        began = time.monotonic_ns()
+        forks = machine.forks()
         running = set(processes.all_pids())
         self._listed_at: int = time.monotonic_ns()
         self._has_a_gap = False
-        # The elders ran before now, and get a node when they need one.
-        self._elders: set[int] = running - {pid for pid, node in self._latest.items() if node.died == inf}
+        # These began while we were not listening, and get a node when they need one.
+        self._older_pids: set[int] = running - {pid for pid, node in self._latest.items() if node.died == inf}
         self._take_events()
         self._unheard_births = forks - self._births if machine.forks() == forks else None
         for node in [node for node in self._latest.values() if node.died == inf]:
@@ -124,12 +128,14 @@ class Tree:
         earlier = self._latest.get(pid)
         if earlier and earlier.died == inf:
             return earlier
-        if pid not in self._elders and when > self._listed_at:  # we missed its birth
+        if pid not in self._older_pids and when > self._listed_at:  # we missed its birth
             self._has_a_gap = True
-        self._elders.discard(pid)
-        elder = self._latest[pid] = Node(pid, None, self._listed_at)
-        elder.is_whole, elder.earlier = False, earlier
-        return elder
+        self._older_pids.discard(pid)
+        node = Node(pid, None, self._listed_at)
+        self._latest[pid] = node
+        node.is_whole = False
+        node.earlier = earlier
+        return node
 
     def _note_fork(self, parents_pid: int, thread: int, pid: int, when: int) -> None:
         earlier = self._latest.get(pid)
@@ -139,8 +145,9 @@ class Tree:
                 earlier.other_threads += 1
             return
         parent = self._living(parents_pid, when)
-        child = self._latest[pid] = Node(pid, parent, when)
-        self._elders.discard(pid)
+        child = Node(pid, parent, when)
+        self._latest[pid] = child
+        self._older_pids.discard(pid)
         if parent.children is None:
             parent.children = {child}
         else:
@@ -152,7 +159,7 @@ class Tree:
                 self._end(earlier, when, None)
 
     def _note_exit(self, thread: int, pid: int, status: int, when: int) -> None:
-        """A process ends with its last thread. An elder's threads were never counted, so it ends with its first."""
+        """A process ends with its last thread. If we missed its birth, we cannot count them, and take its first."""
         node = self._latest.get(pid)
         if node and node.is_whole and node.died == inf:
             if node.other_threads:
@@ -163,7 +170,8 @@ class Tree:
             self._end(self._living(pid, when), when, status)
 
     def _end(self, node: Node, when: float, status: int | None) -> None:
-        node.died, node.status = when, status
+        node.died = when
+        node.status = status
         self._ended.append(node)
         for tell in node.on_exit:
             tell()
@@ -173,7 +181,9 @@ class Tree:
 
     def _forget_the_oldest(self) -> None:
         needed = {node for interest in self.interests for node in interest.needs()}
-        oldest, self._ended_before, self._ended = self._ended_before, self._ended, []
+        oldest = self._ended_before
+        self._ended_before = self._ended
+        self._ended = []
         for node in oldest:
             if node in needed:
                 self._ended_before.append(node)
@@ -184,7 +194,9 @@ class Tree:
             if node.children:
                 _pass_on_the_children(node)
             node.is_whole = False
-            node.parent = node.earlier = node.children = None
+            node.parent = None
+            node.earlier = None
+            node.children = None
 
 
 def _pass_on_the_children(node: Node) -> None:

@@ -17,7 +17,7 @@ from reaper.linux.directory import Directory
 from reaper.linux.open_files import Opener
 from reaper.linux.processes import Presence
 from reaper.linux.snapshots import any_links, open_patiently, pin
-from reaper.model import Kind, Snapshot
+from reaper.model import FileKind, Snapshot
 
 _WHOLE_FILE_WRITE = struct.pack("hhqqi4x", fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0)
 _WHOLE_FILE_READ = struct.pack("hhqqi4x", fcntl.F_RDLCK, os.SEEK_SET, 0, 0, 0)
@@ -57,13 +57,15 @@ def _files_of(directory: Directory, snapshot: Snapshot) -> list[FileId]:
     return [(device, inode) for inode in inodes for device in (snapshot.device, directory.mount.device)]
 
 
-class Held:
+class HeldKernelLock:
     def __init__(self, exclusive: bool, listed_pid: int, find_opener: Callable[[], Opener | None]) -> None:
-        self.exclusive, self._listed, self._find_opener = exclusive, listed_pid, find_opener
+        self.exclusive = exclusive
+        self._listed = listed_pid
+        self._find_opener = find_opener
         self.may_be_another_files = False
 
     @classmethod
-    def among(cls, locks: Sequence[_Listed]) -> Held | None:
+    def among(cls, locks: Sequence[_Listed]) -> HeldKernelLock | None:
         if not locks:
             return None
         strongest = max(locks, key=lambda each: each.exclusive)
@@ -106,7 +108,7 @@ def _read_the_table() -> bytes:
         return machine.read(_TABLE)
 
 
-class Table:
+class KernelLockTable:
     """/proc/locks, read once: the kernel takes milliseconds to produce it.
 
     It misses holders on other hosts and outside our PID namespace, so `is_held` has the last word before a removal.
@@ -128,17 +130,17 @@ class Table:
                 found.append(os.readlink(f"/proc/{holder.pid}/fd/{holder.fd}"))
         return found
 
-    def find(self, directory: Directory, snapshot: Snapshot) -> Held | None:
+    def find(self, directory: Directory, snapshot: Snapshot) -> HeldKernelLock | None:
         if snapshot.inode not in self.inodes and not snapshot.entries:
             return None
         for file in filter(self._locks.__contains__, _files_of(directory, snapshot)):
             exclusive, pid = max(self._locks[file])
-            held = Held(exclusive, pid, partial(self._opener, file, pid))
+            held = HeldKernelLock(exclusive, pid, partial(self._opener, file, pid))
             if file[0] == snapshot.device:
                 return held
             # Only the holders' descriptors tell which file with that inode number they have.
             seen = [each for each in self._locked_by_anyone if each.file == file]
-            if confirmed := Held.among([each for each in seen if each.is_on(snapshot.device)]):
+            if confirmed := HeldKernelLock.among([each for each in seen if each.is_on(snapshot.device)]):
                 return confirmed
             if len(seen) < len(self._locks[file]):
                 held.may_be_another_files = True
@@ -157,11 +159,13 @@ class Table:
         return [each for pid in processes.all_pids() for each in _locked_by(pid)]
 
 
-def held_by(pids: Iterable[int], directory: Directory, snapshot: Snapshot) -> Held | None:
+def held_by(pids: Iterable[int], directory: Directory, snapshot: Snapshot) -> HeldKernelLock | None:
     """Far quicker than the table, where it is clear whom to ask."""
     files = _files_of(directory, snapshot)
     alike = [each for pid in pids for each in _locked_by(pid) if each.file in files and not each.opener.is_a_reaper]
-    return Held.among([each for each in alike if each.file[0] == snapshot.device or each.is_on(snapshot.device)])
+    return HeldKernelLock.among(
+        [each for each in alike if each.file[0] == snapshot.device or each.is_on(snapshot.device)]
+    )
 
 
 def _locked_by(pid: int) -> list[_Listed]:
@@ -183,7 +187,7 @@ def _locked_by(pid: int) -> list[_Listed]:
 def posix_holder(directory: Directory, name: str) -> int | None:
     """Of a file that we only ask about: a PID, 0 for one that is hidden from us, or None if it is free."""
     with pin(directory.fd, name, any_links, limit=0) as file:
-        if file.snapshot.kind is not Kind.FILE:
+        if file.snapshot.kind is not FileKind.FILE:
             raise FileNotFoundError
         kind, _, _, _, pid = struct.unpack("hhqqi4x", fcntl.fcntl(file.fd, F_OFD_GETLK, _WHOLE_FILE_WRITE))
     return None if kind == fcntl.F_UNLCK else max(int(pid), 0)
@@ -195,9 +199,9 @@ def is_held_exclusively(fd: int) -> bool:
 
 def is_held(directory: Directory, fd: int, snapshot: Snapshot) -> bool:
     """Find out by trying. That can make a `flock -n` job skip a run, so only ever ask of a lock that is about to go."""
-    if snapshot.kind is Kind.FILE:
+    if snapshot.kind is FileKind.FILE:
         return _is_held_remotely(fd) if directory.network else _is_taken(fd, fcntl.LOCK_EX)
-    if snapshot.kind is not Kind.DIRECTORY:
+    if snapshot.kind is not FileKind.DIRECTORY:
         return False
     for name, entry in snapshot.entries:
         entry_fd = open_patiently(fd, name)

@@ -17,9 +17,8 @@ def read(path: str) -> bytes:
     """A file of the kernel's, without the cost of a buffered stream."""
     fd = os.open(path, os.O_RDONLY)
     try:
-        data = chunk = os.read(fd, 65536)
-        while chunk:
-            chunk = os.read(fd, 65536)
+        data = b""
+        while chunk := os.read(fd, 65536):
             data += chunk
         return data
     finally:

@@ -14,7 +14,8 @@ _LOCAL_NAMES = """ext2 ext3 ext4 xfs btrfs f2fs zfs bcachefs jfs reiserfs nilfs2
     aufs ecryptfs vfat msdos exfat ntfs ntfs3 fuseblk hfs hfsplus ubifs jffs2 squashfs erofs iso9660 udf"""
 _KERNEL_NAMES = """proc sysfs devpts mqueue cgroup cgroup2 securityfs debugfs tracefs pstore bpf configfs fusectl
     hugetlbfs binfmt_misc efivarfs selinuxfs nsfs rpc_pipefs nfsd fuse.lxcfs"""
-_LOCAL_TYPES, KERNEL_TYPES = frozenset(_LOCAL_NAMES.split()), frozenset(_KERNEL_NAMES.split())
+_LOCAL_TYPES = frozenset(_LOCAL_NAMES.split())
+KERNEL_TYPES = frozenset(_KERNEL_NAMES.split())
 
 Origin = tuple[int, str]  # a device and a path within its file system: the same through every mount of it
 

@@ -14,7 +14,7 @@ from reaper.compat import F_SETLEASE, F_SETSIG, cached_property
 from reaper.linux import machine, mounts, processes, snapshots
 from reaper.linux.directory import Directory
 from reaper.linux.snapshots import Pin
-from reaper.model import Kind, Snapshot
+from reaper.model import FileKind, Snapshot
 
 _PIN_FLAGS = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
 _IN_MEMORY = ("tmpfs", "ramfs", "devtmpfs", "rootfs", "overlay")
@@ -46,11 +46,12 @@ def is_open_elsewhere(directory: Directory, fd: int, snapshot: Snapshot, for_wri
     for name, entry in snapshot.entries:
         entry_fd = snapshots.open_patiently(fd, name)
         try:
-            if (answer := is_open_elsewhere(directory, entry_fd, entry, for_writing)) is not False:
+            answer = is_open_elsewhere(directory, entry_fd, entry, for_writing)
+            if answer is not False:
                 return answer
         finally:
             os.close(entry_fd)
-    if snapshot.kind is not Kind.FILE:
+    if snapshot.kind is not FileKind.FILE:
         return False
     try:
         fcntl.fcntl(fd, F_SETSIG, signal.SIGURG)  # an open during the lease signals us, by default fatally
@@ -100,7 +101,8 @@ class OpenFiles:
 
     def openers(self, name: str, pin: Pin) -> list[Opener]:
         """Other than reapers."""
-        directory, snapshot = self._directory, pin.snapshot
+        directory = self._directory
+        snapshot = pin.snapshot
         refused = is_open_elsewhere(directory, pin.fd, snapshot)
         if refused is False:
             return []

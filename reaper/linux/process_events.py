@@ -14,10 +14,17 @@ import time
 
 from reaper.linux import machine
 
-FORK, EXEC, SETSID, EXIT = 0x1, 0x2, 0x80, 0x80000000
+FORK = 0x1
+EXEC = 0x2
+SETSID = 0x80
+EXIT = 0x80000000
 _ACKNOWLEDGED = 0x0
-_CONNECTOR, _PROCESSES, _LISTEN, _NLMSG_DONE = 11, 1, 1, 3
-_SO_RCVBUFFORCE, _BUFFER = 33, 16 * 2**20  # for some 40,000 events; it takes memory only while it fills
+_CONNECTOR = 11
+_PROCESSES = 1
+_LISTEN = 1
+_NLMSG_DONE = 3
+_SO_RCVBUFFORCE = 33
+_BUFFER = 16 * 2**20  # for some 40,000 events; it takes memory only while it fills
 _AT_ONCE = 512
 # Its number among that CPU's events, what it acknowledges, its kind, the CPU, the time, and four numbers.
 _MESSAGE = struct.Struct("=24xII4xIIQIIII8x")
@@ -67,14 +74,17 @@ class Subscription:
     def _prepare_buffers(self) -> None:
         """For recvmmsg(2), which Python lacks. A call for each event would double the cost."""
         self._data = ctypes.create_string_buffer(_AT_ONCE * _MESSAGE.size)
-        self._vectors, self._headers = (ctypes.c_size_t * 2 * _AT_ONCE)(), (_Header * _AT_ONCE)()
+        self._vectors = (ctypes.c_size_t * 2 * _AT_ONCE)()
+        self._headers = (_Header * _AT_ONCE)()
         for number, (vector, header) in enumerate(zip(self._vectors, self._headers)):
             vector[:] = ctypes.addressof(self._data) + number * _MESSAGE.size, _MESSAGE.size
-            header.vectors, header.vector_count = ctypes.addressof(vector), 1
+            header.vectors = ctypes.addressof(vector)
+            header.vector_count = 1
 
     def _listen(self) -> None:
         """From another namespace the request is ignored, and any events have PIDs or times that mean nothing here."""
-        token, asked_at = os.getpid(), time.monotonic_ns()
+        token = os.getpid()
+        asked_at = time.monotonic_ns()
         self._socket.send(_REQUEST.pack(_REQUEST.size, _NLMSG_DONE, 0, 0, 0, _PROCESSES, 1, 0, token, 4, 0, _LISTEN))
         answered_by = time.monotonic_ns()
         while messages := self._receive():
@@ -95,10 +105,12 @@ class Subscription:
 
     def take(self) -> tuple[list[Message], bool]:
         """The next events, and whether more may be waiting."""
-        messages, next_numbers = self._receive(), self._next_numbers
+        messages = self._receive()
+        next_numbers = self._next_numbers
         for message in messages:
             # Short of memory, the kernel drops an event in silence. Only the numbering shows that.
-            number, cpu = message[0], message[3]
+            number = message[0]
+            cpu = message[3]
             if next_numbers.get(cpu, number) != number:
                 self.has_lost_some = True
             next_numbers[cpu] = (number + 1) & 0xFFFFFFFF

@@ -19,7 +19,7 @@ _LISTING_LIFETIME = 25.0
 _ROUNDS = 5
 
 
-class Row:
+class ProcessRow:
     """One process."""
 
     def __init__(self, pids: tuple[int, ...], session: int, parent: int, inode: int) -> None:
@@ -39,7 +39,7 @@ class Row:
         return 1 in (self.pid, *self.pids_in_containers)
 
 
-def _read(pid: int, inode: int = 0) -> Row | None:
+def _read(pid: int, inode: int = 0) -> ProcessRow | None:
     """None for a thread, and for a process that has exited or is hidden."""
     fields = processes.status(pid, b"NSpid", b"NSsid", b"PPid", b"Tgid", b"Threads", b"State")
     if not fields:
@@ -48,7 +48,7 @@ def _read(pid: int, inode: int = 0) -> Row | None:
     is_a_zombie = state.lstrip()[:1] in b"ZX" and int(threads) <= 1
     if is_a_zombie or int(process) != pid:
         return None
-    return Row(tuple(map(int, pids.split())), int(sessions.split()[0]), int(parent), inode)
+    return ProcessRow(tuple(map(int, pids.split())), int(sessions.split()[0]), int(parent), inode)
 
 
 def _counters() -> tuple[int, int] | None:
@@ -59,18 +59,18 @@ def _counters() -> tuple[int, int] | None:
         return None
 
 
-class _Table:
+class _ProcessTable:
     def __init__(self) -> None:
         self.reset()
 
     def reset(self) -> None:
         self._guard = threading.Lock()
-        self._rows: dict[int, Row] = {}
-        self._by_parent: dict[int, dict[int, Row]] = {}  # each in the order in which they were learned
-        self._by_session: dict[int, dict[int, Row]] = {}
-        self._nested: dict[int, Row] = {}
-        self._orphans: dict[int, Row] = {}
-        self._unexamined: dict[int, Row] = {}  # nobody has asked yet whether these are orphans
+        self._rows: dict[int, ProcessRow] = {}
+        self._by_parent: dict[int, dict[int, ProcessRow]] = {}  # each in the order in which they were learned
+        self._by_session: dict[int, dict[int, ProcessRow]] = {}
+        self._nested: dict[int, ProcessRow] = {}
+        self._orphans: dict[int, ProcessRow] = {}
+        self._unexamined: dict[int, ProcessRow] = {}  # nobody has asked yet whether these are orphans
         self._counters: tuple[int, int] | None = None
         self._missing: list[int] = []
         self._listed_at = -_LISTING_LIFETIME
@@ -95,9 +95,9 @@ class _Table:
                     found.setdefault(number, []).append(row.pid)
         return found
 
-    def orphans(self) -> list[Row]:
+    def orphans(self) -> list[ProcessRow]:
         """Every process that may be an orphan. One that has exited lately may be among them."""
-        found: set[Row] = set()
+        found: set[ProcessRow] = set()
         with self._guard:
             # One that exits during a round may leave a child that the round has passed, so go on until none does.
             for _ in range(_ROUNDS):
@@ -113,21 +113,21 @@ class _Table:
 
     # The next four answer as of the last question. Some of the processes may have exited.
 
-    def row(self, pid: int) -> Row | None:
+    def row(self, pid: int) -> ProcessRow | None:
         return self._rows.get(pid)
 
-    def children(self, pid: int) -> list[Row]:
+    def children(self, pid: int) -> list[ProcessRow]:
         with self._guard:
             return list(self._by_parent.get(pid, {}).values())
 
-    def members(self, session: int | None) -> list[Row]:
+    def members(self, session: int | None) -> list[ProcessRow]:
         """Of one session, or of all."""
         with self._guard:
             return list((self._by_session.get(session, {}) if session else self._rows).values())
 
-    def adopted_within(self, session: int, group: int) -> list[Row]:
+    def adopted_within(self, session: int, group: int) -> list[ProcessRow]:
         """For a job that ran in this process group: its subreaper may be in there too, and so may its orphans."""
-        found: list[Row] = []
+        found: list[ProcessRow] = []
         with self._guard:
             for pid in self._by_session.get(session, {}).keys() & self._by_parent.keys():
                 parent = self._parent(pid)
@@ -135,7 +135,7 @@ class _Table:
                     found += (row for row in self._by_parent[pid].values() if not processes.is_a_copy_of(row.pid, pid))
         return found
 
-    def is_running(self, row: Row) -> bool:
+    def is_running(self, row: ProcessRow) -> bool:
         """If not, the table forgets it."""
         if _read(row.pid):
             return True
@@ -144,7 +144,7 @@ class _Table:
                 self._forget(row)
         return False
 
-    def _check_the_parent_of(self, siblings: dict[int, Row]) -> None:
+    def _check_the_parent_of(self, siblings: dict[int, ProcessRow]) -> None:
         """Siblings lose their parent together, so the first can speak for all."""
         while siblings:
             first = next(iter(siblings.values()))
@@ -171,7 +171,7 @@ class _Table:
         row = self._rows.get(pid)
         return Parent(pid, is_init=row.is_init if row else pid == 1)
 
-    def _learn(self, pid: int, inode: int = 0) -> Row | None:
+    def _learn(self, pid: int, inode: int = 0) -> ProcessRow | None:
         if old := self._rows.get(pid):
             self._forget(old)
         row = _read(pid, inode)
@@ -179,7 +179,7 @@ class _Table:
             self._add(row)
         return row
 
-    def _add(self, row: Row) -> None:
+    def _add(self, row: ProcessRow) -> None:
         self._rows[row.pid] = row
         self._unexamined[row.pid] = row
         self._by_parent.setdefault(row.parent, {})[row.pid] = row
@@ -187,7 +187,7 @@ class _Table:
         if row.pids_in_containers:
             self._nested[row.pid] = row
 
-    def _forget(self, row: Row) -> None:
+    def _forget(self, row: ProcessRow) -> None:
         self._unsettled = True
         for rows in (self._rows, self._unexamined, self._orphans, self._nested):
             rows.pop(row.pid, None)
@@ -233,5 +233,5 @@ class _Table:
         self._most_rows = 2 * len(self._rows) + 1000
 
 
-TABLE = _Table()
+TABLE = _ProcessTable()
 os.register_at_fork(after_in_child=TABLE.reset)  # another thread may have been changing it

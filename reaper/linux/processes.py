@@ -45,7 +45,8 @@ class Process(NamedTuple):
     is_a_worker: bool = False
 
 
-_EXITED, _UNKNOWN = Process(Presence.EXITED), Process(Presence.UNKNOWN)
+_EXITED = Process(Presence.EXITED)
+_UNKNOWN = Process(Presence.UNKNOWN)
 
 
 def look(pid: int) -> Process:
@@ -152,7 +153,8 @@ def start_ticks_if_at_work(pid: int) -> int | None:
 
 def job_of(pid: int, ticks: int) -> Job | None:
     audit_session = audit_session_of(pid)
-    session, group = session_of(pid), group_of(pid)
+    session = session_of(pid)
+    group = group_of(pid)
     return None if session is None or group is None else Job(pid, ticks, session, group, audit_session)
 
 

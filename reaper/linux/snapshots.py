@@ -14,7 +14,7 @@ from functools import cache
 from itertools import islice
 from typing import Any
 
-from reaper.model import Kind, Snapshot
+from reaper.model import FileKind, Snapshot
 
 MAX_BYTES = 64 * 1024
 MAX_ENTRIES = 16
@@ -23,9 +23,12 @@ MAX_ENTRY_BYTES = 4096
 READ = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
 # The entry went or was swapped since we listed it. Whatever is there now is judged afresh.
 VANISHED = (errno.ENOENT, errno.ESTALE, errno.ELOOP, errno.ENOTDIR, errno.ENXIO)
-_KINDS = {stat.S_IFREG: Kind.FILE, stat.S_IFDIR: Kind.DIRECTORY, stat.S_IFLNK: Kind.SYMLINK}
-_FILE = Kind.FILE
-_AT_EMPTY_PATH, _AT_SYMLINK_NOFOLLOW, _STATX_BTIME, _MAX_HANDLE = 0x1000, 0x100, 0x800, 128
+_KINDS = {stat.S_IFREG: FileKind.FILE, stat.S_IFDIR: FileKind.DIRECTORY, stat.S_IFLNK: FileKind.SYMLINK}
+_FILE = FileKind.FILE
+_AT_EMPTY_PATH = 0x1000
+_AT_SYMLINK_NOFOLLOW = 0x100
+_STATX_BTIME = 0x800
+_MAX_HANDLE = 128
 
 LinkCounter = Callable[[int], int]  # how many names in the directory lead to this inode
 
@@ -40,7 +43,8 @@ class Pin:
         self.snapshot = snapshot
 
     def close(self) -> None:
-        fd, self.fd = self.fd, -1
+        fd = self.fd
+        self.fd = -1
         if fd >= 0:
             os.close(fd)
 
@@ -52,7 +56,7 @@ class Pin:
 
 
 def describe(info: os.stat_result, unread: str = "") -> Snapshot:
-    kind = _KINDS.get(stat.S_IFMT(info.st_mode), Kind.SPECIAL)
+    kind = _KINDS.get(stat.S_IFMT(info.st_mode), FileKind.SPECIAL)
     identity = info.st_dev, info.st_ino, info.st_uid, info.st_nlink
     return Snapshot(
         kind, *identity, info.st_size, info.st_mtime, info.st_ctime_ns, b"", (), unread, info.st_mode, info.st_gid
@@ -76,9 +80,9 @@ def pin(dir_fd: int, name: str, links_here: LinkCounter, is_file: bool = False, 
         if flags == READ and stat.S_ISREG(info.st_mode):
             return Pin(fd, _read_file(fd, info, links_here, limit))
         snapshot = describe(info)
-        if snapshot.kind is Kind.SPECIAL:
+        if snapshot.kind is FileKind.SPECIAL:
             return Pin(fd, snapshot._replace(unread="it is a FIFO, a socket or a device"))
-        if snapshot.kind is Kind.SYMLINK:
+        if snapshot.kind is FileKind.SYMLINK:
             return Pin(fd, snapshot._replace(content=os.readlink(b"", dir_fd=fd)))
         if flags != READ or limit < MAX_BYTES:
             raise FileNotFoundError(errno.ENOENT, "swapped while it was opened")
@@ -125,7 +129,8 @@ def birth_of(fd: int, name: str = "") -> float | None:
     """When the file, or that name in it, was made, where its file system keeps that."""
     import ctypes
 
-    answer, statx = (ctypes.c_int64 * 32)(), getattr(_libc(), "statx", None)
+    answer = (ctypes.c_int64 * 32)()
+    statx = getattr(_libc(), "statx", None)
     known = statx and statx(fd, os.fsencode(name), _AT_EMPTY_PATH | _AT_SYMLINK_NOFOLLOW, _STATX_BTIME, answer) == 0
     if not (known and ctypes.c_uint32.from_buffer(answer).value & _STATX_BTIME):
         return None

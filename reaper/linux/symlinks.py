@@ -12,7 +12,10 @@ _MAX_LINKS = 40  # as in the kernel
 
 def resolve(path: str, avoid: Container[str] = ()) -> tuple[str, set[int]]:
     """The real path, and the owners of its links. Past a part that fails, or one to avoid, it goes by name."""
-    parts, real, owners, links = path.split("/")[::-1], "/", set(), 0
+    parts = path.split("/")[::-1]
+    real = "/"
+    owners = set()
+    links = 0
     fd = os.open("/", os.O_PATH)
     try:
         while parts and links <= _MAX_LINKS:
@@ -29,9 +32,11 @@ def resolve(path: str, avoid: Container[str] = ()) -> tuple[str, set[int]]:
             try:
                 info = os.fstat(inner)
                 if not stat.S_ISLNK(info.st_mode):
-                    fd, inner, real = inner, fd, here
+                    fd, inner = inner, fd  # so that the outer one is closed
+                    real = here
                     continue
-                target, links = os.readlink("", dir_fd=inner), links + 1
+                target = os.readlink("", dir_fd=inner)
+                links = links + 1
                 owners.add(info.st_uid)
                 parts += target.split("/")[::-1]
                 if target.startswith("/"):

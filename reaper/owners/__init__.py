@@ -1,1 +1,1 @@
-"""What can be proven of a lock: what it says, who owns it and who uses it. Nothing here writes."""
+"""Who owns a lock, which processes belong to its job, and who has it open. Nothing here writes."""

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from reaper.compat import cached_property
 from reaper.hosts import CLOCK_SLACK
 from reaper.linux import boot, machine, processes, snapshots
-from reaper.linux.process_table import Row
+from reaper.linux.process_table import ProcessRow
 from reaper.linux.snapshots import Pin
 
 _SAME_MOMENT = 2  # ticks; within them the PIDs tell
@@ -64,13 +64,13 @@ class KnownStart:
         """A time by which it had surely begun."""
         return boot.latest_start_time(self._ticks) + boot.RESOLUTION
 
-    def surely_follows(self, process: Row) -> bool:
+    def surely_follows(self, process: ProcessRow) -> bool:
         return self._compare(process) < 0
 
-    def surely_precedes(self, process: Row) -> bool:
+    def surely_precedes(self, process: ProcessRow) -> bool:
         return self._compare(process) > 0
 
-    def _compare(self, process: Row) -> int:
+    def _compare(self, process: ProcessRow) -> int:
         """Positive if that process began later, and 0 in doubt."""
         if process.start_ticks is None:
             return 0
@@ -96,7 +96,7 @@ class UnknownStart:
         self._made = made + self._slack - boot.start_time(0)
         self._earliest_made = made - self._slack - boot.latest_start_time(0)
 
-    def surely_follows(self, process: Row) -> bool:
+    def surely_follows(self, process: ProcessRow) -> bool:
         if process.start_ticks is None:
             return False
         began = process.start_ticks / processes.TICKS_PER_SECOND
@@ -116,7 +116,7 @@ class UnknownStart:
         # A long-lived owner's PID says nothing, and it may well start a child just as it makes its lock.
         return head_start > 1 + 2 * self._slack or min(distances) >= -_NEARBY
 
-    def surely_precedes(self, process: Row) -> bool:
+    def surely_precedes(self, process: ProcessRow) -> bool:
         ticks = process.start_ticks
         if ticks is None:
             return False
@@ -126,7 +126,7 @@ class UnknownStart:
             return False
         return not self._circle.has_gone_round or boot.start_time(ticks) > self.alive_at
 
-    def _distances(self, process: Row, pid: int) -> list[int]:
+    def _distances(self, process: ProcessRow, pid: int) -> list[int]:
         """The lock may have the owner's number on the host, or in a container that this process is in."""
         return [self._circle.distance(pid, each) for each in (process.pid, *process.pids_in_containers)]
 

@@ -21,8 +21,8 @@ from reaper.model import POSSIBLY, PROBABLY, Contents, Job
 from reaper.owners import hidden_processes, orphans
 from reaper.owners.agents import is_an_agent
 from reaper.owners.birth_order import KnownStart, LockClock, PidCircle, UnknownStart, time_of_making
-from reaper.owners.orphans import Profile
-from reaper.state.job_notes import MOST_KIN, UNKNOWN_START, Sighting, Stage
+from reaper.owners.orphans import JobProfile
+from reaper.state.job_notes import MOST_PROCESSES, UNKNOWN_START, JobNote, JobStage
 
 if TYPE_CHECKING:  # only the daemon needs to load it
     from reaper.owners.family import Family
@@ -39,7 +39,7 @@ class DeadOwner(NamedTuple):
     is_reused: bool  # its PID
     job: Job | None  # as the daemon saw it alive
     family: Family | None = None
-    sightings: Sequence[Sighting] = ()
+    notes: Sequence[JobNote] = ()
 
 
 class Survivors(NamedTuple):
@@ -58,8 +58,8 @@ class Children:
         self._origin = directory.origin
 
     @cached_property
-    def _search(self) -> orphans.Search:
-        return orphans.Search()
+    def _search(self) -> orphans.OrphanSearch:
+        return orphans.OrphanSearch()
 
     @cached_property
     def _circle(self) -> PidCircle:
@@ -71,17 +71,18 @@ class Children:
 
     def of(self, owner: DeadOwner) -> Survivors:
         family = owner.family
-        trusted = [each for each in owner.sightings if each.is_sure]
+        trusted = [each for each in owner.notes if each.is_sure]
         job = owner.job or next((each.job for each in trusted if each.job), None)
         members = family.members() if family else []
         if family and members and family.is_sure_of(members):
             return Survivors(members, "", job)
-        if not members and any(each.stage is Stage.OVER for each in trusted):
+        if not members and any(each.stage is JobStage.OVER for each in trusted):
             return Survivors()
         found = set(members)
         if not (family and members and family.is_followed):
             found = self._guess(owner, job, members)
-        if trusted and (known_children := _still_running([each for each in trusted if each.stage is Stage.OUTLIVED])):
+        known_children = _still_running([each for each in trusted if each.stage is JobStage.OUTLIVED])
+        if known_children:
             return Survivors(known_children, "", job, is_complete=False)
         doubt = PROBABLY if job else POSSIBLY
         if self._sees_all:
@@ -101,7 +102,7 @@ class Children:
         if owner.family:
             may_be_in_a_container = job is None and owner.contents.pid_namespace != machine.pid_namespace()
             suspects = owner.family.not_ruled_out(suspects, job.pid if job else owner.pid, may_be_in_a_container)
-        suspects += _still_running(owner.sightings) if owner.sightings else ()
+        suspects += _still_running(owner.notes)
         suspects += self._rest_of_its_group(owner, job)
         if not (suspects or members):
             return set()
@@ -110,7 +111,7 @@ class Children:
             owner.family.follow(found, self._search.began)
         return found
 
-    def _profile(self, owner: DeadOwner, job: Job | None) -> Profile:
+    def _profile(self, owner: DeadOwner, job: Job | None) -> JobProfile:
         contents = owner.contents
         is_in_a_container = contents.pid_namespace not in (None, machine.pid_namespace())
         start: KnownStart | UnknownStart
@@ -124,13 +125,13 @@ class Children:
         audit_session = job.audit_session if job else contents.audit_session
         audit_sessions: Collection[int] | None = None if audit_session is None else (audit_session,)
         oldest_ticks = 0
-        for note in owner.sightings:
-            if note.is_sure and note.stage in (Stage.OUTLIVED, Stage.SUSPECTED):
+        for note in owner.notes:
+            if note.is_sure and note.stage in (JobStage.OUTLIVED, JobStage.SUSPECTED):
                 audit_sessions = audit_sessions or note.audit_sessions or None
-                if 0 < len(note.kin) < MOST_KIN:
-                    oldest_ticks = min(ticks for _, ticks in note.kin)
+                if 0 < len(note.processes) < MOST_PROCESSES:
+                    oldest_ticks = min(ticks for _, ticks in note.processes)
         namespace = contents.pid_namespace
-        return Profile(self._origin, start, job, namespace, is_in_a_container, audit_sessions, oldest_ticks)
+        return JobProfile(self._origin, start, job, namespace, is_in_a_container, audit_sessions, oldest_ticks)
 
     def _was_no_job_of_the_host(self, low_pid: int) -> bool:
         """On most hosts, only init and the kernel's threads have ever had such a PID."""
@@ -149,10 +150,10 @@ class Children:
         is_our_number = owner.contents.pid_namespace in (None, machine.pid_namespace())
         return _group_members(owner.pid, None) if is_our_number else []
 
-    def since(self, lock: str, pin: Pin, clock: LockClock) -> list[int]:
-        """For a lock that names nobody: what may be left of a job that began when it was made."""
+    def of_a_nameless_owner(self, lock: str, pin: Pin, clock: LockClock) -> list[int]:
+        """Return what may be left of a job that began when its lock was made."""
         start = UnknownStart(None, pin, clock, self._circle)
-        suspects = self._search.orphans_of(Profile(self._origin, start))
+        suspects = self._search.orphans_of(JobProfile(self._origin, start))
         return sorted(_without_agents(orphans.with_all_below(suspects, self._path_of(lock))))
 
     def _path_of(self, lock: str) -> str:
@@ -162,18 +163,22 @@ class Children:
 def left_by(job: Job, lock_path: str) -> set[int]:
     """What may be left of a job, by the owner's own word on how it began. That is this process, or was its parent."""
     start = KnownStart(job.pid, job.start_ticks, PidCircle.now())
-    profile = Profile(None, start, job, machine.pid_namespace(), audit_sessions=(job.audit_session,))
-    return _without_agents(orphans.with_all_below(orphans.Search().orphans_of(profile), os.path.realpath(lock_path)))
+    profile = JobProfile(None, start, job, machine.pid_namespace(), audit_sessions=(job.audit_session,))
+    return _without_agents(
+        orphans.with_all_below(orphans.OrphanSearch().orphans_of(profile), os.path.realpath(lock_path))
+    )
 
 
 def _without_agents(pids: Collection[int]) -> set[int]:
     return {pid for pid in pids if not is_an_agent(pid)}
 
 
-def _still_running(sightings: Sequence[Sighting]) -> list[int]:
+def _still_running(notes: Sequence[JobNote]) -> list[int]:
+    if not notes:
+        return []
     running = set()
-    for sighting in sightings:
-        for pid, ticks in sighting.kin:
+    for note in notes:
+        for pid, ticks in note.processes:
             if processes.presence_of(pid, None if ticks == UNKNOWN_START else ticks) is not Presence.EXITED:
                 running.add(pid)
     return sorted(_without_agents(running - {os.getpid()}))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from reaper.formats.fields import Entry
+from reaper.formats.fields import ParserInput
 from reaper.formats.generic import metadata
 from reaper.linux import machine, snapshots
 from reaper.linux.directory import Directory
@@ -26,7 +26,7 @@ def record_of(directory: Directory, name: str, pin: snapshots.Pin) -> tuple[str,
         return None
     record = records.creator_record(name, handle)
     stored = records.read_creator(directory, record, pin.snapshot.uid)
-    if stored is None or (stored.said["lock"], stored.said["handle"]) != (name, handle):
+    if stored is None or (stored.fields["lock"], stored.fields["handle"]) != (name, handle):
         return None
     return record, stored
 
@@ -37,7 +37,7 @@ def with_creator(directory: Directory, name: str, pin: snapshots.Pin, contents: 
     if found is None:
         return contents
     record, stored = found
-    if stored.said.get("kernel_locked"):
+    if stored.fields.get("kernel_locked"):
         return Contents("flock")
     try:
         creator, state = _parse(name, stored)
@@ -63,9 +63,11 @@ def with_creator(directory: Directory, name: str, pin: snapshots.Pin, contents: 
 def _parse(name: str, stored: Stored) -> tuple[Contents | None, JobState | None]:
     import json
 
-    said, file, state = stored.said, stored.file, None
-    if "job_state" in said:
-        state = JobState(said["job_state"])
-        first_process = {"pid": said["job_pid"], "start_ticks": said["job_start_ticks"]}
-        file = file._replace(content=json.dumps(said | first_process).encode())
-    return metadata.parse(Entry.of(name, file, declared=True)), state
+    fields = stored.fields
+    file = stored.file
+    state = None
+    if "job_state" in fields:
+        state = JobState(fields["job_state"])
+        first_process = {"pid": fields["job_pid"], "start_ticks": fields["job_start_ticks"]}
+        file = file._replace(content=json.dumps(fields | first_process).encode())
+    return metadata.parse(ParserInput.of(name, file, declared=True)), state

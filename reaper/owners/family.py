@@ -12,7 +12,7 @@ from math import inf
 
 from reaper.hosts import CLOCK_SLACK
 from reaper.linux import machine, processes
-from reaper.linux.family_tree import Node, Tree
+from reaper.linux.family_tree import FamilyTree, Node
 from reaper.linux.process_table import TABLE
 from reaper.linux.processes import Presence
 from reaper.owners.agents import is_an_agent
@@ -27,7 +27,7 @@ class Family:
         "_written_at",
     )  # fmt: skip
 
-    def __init__(self, tree: Tree) -> None:
+    def __init__(self, tree: FamilyTree) -> None:
         self._tree = tree
         self._owners: tuple[Node, ...] = ()  # each process that had the lock's PID, here or in a container
         self._met_alive: tuple[Node, ...] = ()
@@ -147,8 +147,10 @@ class Family:
             for pid, node in known.items():
                 row = TABLE.row(pid)
                 has_container_pids = may_be_another and not self._found and bool(row and row.pids_in_containers)
-                if has_container_pids or not is_followed:
-                    left += [pid] if self._may_descend_from_the_owner(node, owners_pid, has_container_pids) else []
+                if is_followed and not has_container_pids:
+                    continue
+                if self._may_descend_from_the_owner(node, owners_pid, has_container_pids):
+                    left.append(pid)
             return left
 
     def _may_descend_from_the_owner(self, node: Node, owners_pid: int, has_container_pids: bool) -> bool:

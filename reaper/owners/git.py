@@ -30,14 +30,17 @@ def work_in(directory: str, sharing: Sharing) -> str:
     if not machine.sees_all_processes():
         return "/proc hides other users' processes, and one of them may be git"
     repository = repository_of(directory) or directory
-    wanted, work_tree = os.stat(repository), _configured_work_tree(repository)
+    wanted = os.stat(repository)
+    work_tree = _configured_work_tree(repository)
     for pid in psutil.pids():
         try:
             process = psutil.Process(pid)
             name = process.name()
             if not (name == "git" or name.startswith("git-")) or process.status() == psutil.STATUS_ZOMBIE:
                 continue
-            cwd, arguments, environment = process.cwd(), process.cmdline()[1:], process.environ()
+            cwd = process.cwd()
+            arguments = process.cmdline()[1:]
+            environment = process.environ()
             # git changes to its work tree, but may have been pointed at any other place too.
             places = [cwd, *(argument.rpartition("=")[2] for argument in arguments)]
             places += [value for key, value in environment.items() if key.startswith("GIT_")]

@@ -17,17 +17,29 @@ from reaper.linux.directory import Directory
 from reaper.linux.process_table import TABLE
 from reaper.linux.processes import Presence, Process
 from reaper.linux.snapshots import Pin
-from reaper.model import NOBODY, POSSIBLY, Contents, Helper, Job, JobState, Owner, Reason, Rule, Snapshot, State
+from reaper.model import (
+    NOBODY,
+    POSSIBLY,
+    Contents,
+    Job,
+    JobState,
+    Owner,
+    OwnerState,
+    ProcessIdentity,
+    Reason,
+    Rule,
+    Snapshot,
+)
 from reaper.owners.birth_order import LockClock
 from reaper.owners.children import Children, DeadOwner
-from reaper.state.job_notes import Sightings
+from reaper.state.job_notes import JobNotes
 from reaper.text import canonical_host, duration
 
 if TYPE_CHECKING:
     from reaper.owners.family import Family
 
 
-class Known(NamedTuple):
+class SeenByTheDaemon(NamedTuple):
     """What the daemon knows of the lock of this name."""
 
     name: str
@@ -37,7 +49,7 @@ class Known(NamedTuple):
 
 
 def _unknown(detail: str, live_pid: int | None = None) -> Owner:
-    return Owner(State.UNKNOWN, Reason.OWNER_UNKNOWN, detail, live_pid, host_up=True)
+    return Owner(OwnerState.UNKNOWN, Reason.OWNER_UNKNOWN, detail, live_pid, host_up=True)
 
 
 def _left_running(pids: Sequence[int], doubt: str = "") -> str:
@@ -49,9 +61,9 @@ def _left_running(pids: Sequence[int], doubt: str = "") -> str:
     return f"its children {names} are still running" if pids[1:] else f"its child {names} is still running"
 
 
-_EXITED = Owner(State.GONE, Reason.OWNER_EXITED)
-_REUSED = Owner(State.GONE, Reason.PID_REUSED)
-_REBOOTED = Owner(State.GONE, Reason.REBOOTED)
+_EXITED = Owner(OwnerState.GONE, Reason.OWNER_EXITED)
+_REUSED = Owner(OwnerState.GONE, Reason.PID_REUSED)
+_REBOOTED = Owner(OwnerState.GONE, Reason.REBOOTED)
 _ANY_INIT = _unknown("PID 1 is the first process of every container")
 _ANOTHER_MACHINES = _unknown("it holds a machine id that is not this host's")
 _ENDED = (Reason.OWNER_EXITED, Reason.PID_REUSED)
@@ -74,7 +86,7 @@ class Owners:
         self._skew = skew
         self._processes: dict[int, Process] = {}
         self._live_jobs: dict[int, Job | None] = {}
-        self._sightings = Sightings(directory)
+        self._notes = JobNotes(directory)
         self._proc_is_ours = machine.proc_is_ours()
 
     @cached_property
@@ -96,17 +108,19 @@ class Owners:
         process = self._processes.get(pid)
         if process is None:
             process = processes.look(pid)
-            process = self._processes[pid] = process if self._proc_is_ours else Process(process.presence)
+            if not self._proc_is_ours:  # all else that it shows is another process's
+                process = Process(process.presence)
+            self._processes[pid] = process
         return process
 
     def _alive(self, pid: int, detail: str = "") -> Owner:
         process = self._look(pid)
         if leader := process.leader:
-            return Owner(State.ALIVE, Reason.OWNER_ALIVE, f"it is a thread of process {leader}", leader)
+            return Owner(OwnerState.ALIVE, Reason.OWNER_ALIVE, f"it is a thread of process {leader}", leader)
         if pid not in self._live_jobs:
             self._live_jobs[pid] = None if process.start_ticks is None else processes.job_of(pid, process.start_ticks)
         return Owner(
-            State.ALIVE,
+            OwnerState.ALIVE,
             Reason.OWNER_ALIVE,
             detail,
             pid,
@@ -118,9 +132,11 @@ class Owners:
     def _stand_in(self, pid: int, detail: str, survivors: Sequence[int] = ()) -> Owner:
         """The owner has exited, and this process holds the lock in its place."""
         is_stopped = self._look(survivors[0] if survivors else pid).is_stopped
-        return Owner(State.ALIVE, Reason.OWNER_ALIVE, detail, pid, survivors=tuple(survivors), is_stopped=is_stopped)
+        return Owner(
+            OwnerState.ALIVE, Reason.OWNER_ALIVE, detail, pid, survivors=tuple(survivors), is_stopped=is_stopped
+        )
 
-    def of(self, contents: Contents, pin: Pin, rule: Rule, sharing: Sharing, known: Known) -> Owner:
+    def of(self, contents: Contents, pin: Pin, rule: Rule, sharing: Sharing, known: SeenByTheDaemon) -> Owner:
         host = canonical_host(contents.host) if contents.host else None
         foreign = _foreign(host, sharing) if host and not sharing.is_this_host(host) else None
         if contents.pid is None:
@@ -150,11 +166,11 @@ class Owners:
         if contents.job_state in (JobState.RUNNING, JobState.FINISHED) and owner.reason in _ENDED:
             owner = _LEFT_BEHIND if contents.job_state is JobState.FINISHED else _ENDED_UNSEEN
 
-        if not foreign or (this_boot and owner.state is State.ALIVE):
+        if not foreign or (this_boot and owner.state is OwnerState.ALIVE):
             return owner
         if not (foreign.host_up or self._directory.network) and _was_made_here(contents, this_boot, sharing):
             return owner
-        if owner.state is State.GONE:
+        if owner.state is OwnerState.GONE:
             return foreign
         # The name may be a container's, or no host's at all. That is enough to keep the lock, but not to reap it.
         return foreign._replace(host_up=True, live_pid=owner.live_pid, doubt=owner.doubt)
@@ -163,7 +179,7 @@ class Owners:
         holder = kernel_locks.posix_holder(self._directory, guard)
         if holder is None:
             return _EXITED
-        return Owner(State.ALIVE, Reason.OWNER_ALIVE, f"it holds the kernel lock on {guard}", holder or None)
+        return Owner(OwnerState.ALIVE, Reason.OWNER_ALIVE, f"it holds the kernel lock on {guard}", holder or None)
 
     def _of_program(self, program: str, name: str, pin: Pin, rule: Rule, sharing: Sharing) -> Owner:
         if sharing.shared:
@@ -176,7 +192,8 @@ class Owners:
             return _unknown(f"process {processes.describe(running)} may have made it", running[0])
         if time.time() - pin.snapshot.changed < _JUST_MADE:  # its maker's `open` may not have returned yet
             return _unknown("it has only just been made")
-        if rule.children == "wait" and (left := self._children.since(name, pin, self._clock(sharing))):
+        left = self._children.of_a_nameless_owner(name, pin, self._clock(sharing)) if rule.children == "wait" else []
+        if left:
             detail = f"no {program} is running, but it may have started {processes.describe(left)}"
             return _unknown(detail, left[0])._replace(survivors=tuple(left), doubt=POSSIBLY)
         return _EXITED
@@ -185,16 +202,16 @@ class Owners:
         return LockClock(self._skew, self._directory.network, sharing.boot)
 
     def _of_children(
-        self, pid: int, contents: Contents, pin: Pin, sharing: Sharing, gone: Owner, known: Known
+        self, pid: int, contents: Contents, pin: Pin, sharing: Sharing, gone: Owner, known: SeenByTheDaemon
     ) -> Owner:
         if not self._proc_is_ours:
             return _unknown("it has exited, but /proc is another PID namespace's, so its children cannot be looked for")
         if known.job and known.family and known.family.is_surely_over() and not processes.group_exists(known.job.pid):
             return gone
         is_reused = gone.reason is Reason.PID_REUSED
-        sightings = self._sightings.of(known.name, pin.snapshot, contents)
+        notes = self._notes.of(known.name, pin.snapshot, contents)
         clock = self._clock(sharing)
-        dead = DeadOwner(pid, known.name, contents, pin, clock, is_reused, known.job, known.family, sightings)
+        dead = DeadOwner(pid, known.name, contents, pin, clock, is_reused, known.job, known.family, notes)
         survivors = self._children.of(dead)
         found = tuple(survivors.pids)
         if not found:
@@ -203,7 +220,7 @@ class Owners:
             detail = f"it has exited, but the reaper cannot see whether {processes.describe(found)} is of its job"
             return _unknown(f"{detail}, since /proc hides that")._replace(survivors=found, doubt=POSSIBLY)
         return Owner(
-            State.ALIVE,
+            OwnerState.ALIVE,
             Reason.CHILDREN_RUNNING,
             _left_running(found, survivors.doubt),
             live_pid=found[0],
@@ -224,7 +241,9 @@ class Owners:
             return _CONTAINED
         return self._in_container(pid, contents, snapshot, sharing) or _REBOOTED
 
-    def _of_pid(self, pid: int, contents: Contents, snapshot: Snapshot, sharing: Sharing, known: Known) -> Owner:
+    def _of_pid(
+        self, pid: int, contents: Contents, snapshot: Snapshot, sharing: Sharing, known: SeenByTheDaemon
+    ) -> Owner:
         seen_ticks = known.start_ticks
         namespace = contents.pid_namespace
         ours = namespace is not None and namespace == machine.pid_namespace()
@@ -252,7 +271,7 @@ class Owners:
         return self._in_container(pid, contents, snapshot, sharing) or gone
 
     def _of_running(
-        self, pid: int, contents: Contents, snapshot: Snapshot, sharing: Sharing, known: Known
+        self, pid: int, contents: Contents, snapshot: Snapshot, sharing: Sharing, known: SeenByTheDaemon
     ) -> Owner | None:
         """None if the process that has the owner's PID is another."""
         process = self._look(pid)
@@ -260,8 +279,8 @@ class Owners:
         ticks = process.start_ticks
         only_the_clock_tells = known.start_ticks is None and contents.start_ticks is None
         if only_the_clock_tells and ticks is not None and self._seems_younger(ticks, snapshot):
-            sightings = self._sightings.of(known.name, snapshot, contents)
-            if any(each.job and each.job.start_ticks == ticks for each in sightings):
+            notes = self._notes.of(known.name, snapshot, contents)
+            if any(each.job and each.job.start_ticks == ticks for each in notes):
                 may_have_written = True  # so the clock has been set since
             elif may_have_written and not _fits_the_clock_at_boot(ticks, snapshot, sharing):
                 return self._after_a_clock_step(pid, ticks, snapshot)
@@ -303,7 +322,7 @@ class Owners:
             return self._stand_in(pid, f"it has exited, and its wrapper {pid} has yet to end the rest of the job")
         return None
 
-    def _may_be(self, pid: int, helper: Helper) -> bool:
+    def _may_be(self, pid: int, helper: ProcessIdentity) -> bool:
         """False only on proof that the process with this PID has exited, or is another."""
         return processes.presence_of(pid, helper.start_ticks, self._look(pid)) is not Presence.EXITED
 
@@ -341,7 +360,7 @@ def _foreign(host: str, sharing: Sharing) -> Owner:
     hint = "" if sharing.shared else "if that is a container here or a former name of this host, say `shared: false`"
     if resembles(host, sharing.names) or (hint and "." in host):
         hint = f"if {host} is or was this host, add it to host_aliases"
-    return Owner(State.UNKNOWN, Reason.FOREIGN_HOST, hint, host_up=resembles(host, sharing.hosts_up))
+    return Owner(OwnerState.UNKNOWN, Reason.FOREIGN_HOST, hint, host_up=resembles(host, sharing.hosts_up))
 
 
 def _was_made_here(contents: Contents, this_boot: bool, sharing: Sharing) -> bool:

@@ -8,7 +8,7 @@ from reaper.linux import kernel_locks, processes
 from reaper.linux.directory import Directory
 from reaper.linux.open_files import Opener, OpenFiles
 from reaper.linux.snapshots import Pin
-from reaper.model import KernelLock, Owner, Reason, State
+from reaper.model import KernelLock, Owner, OwnerState, Reason
 
 READER_GRACE = 10.0  # flock(1) opens its file for reading, so a new reader may be about to take the lock
 
@@ -33,9 +33,9 @@ def users_of(open_files: OpenFiles, directory: Directory, name: str, pin: Pin, q
         return NO_USERS
     visible = tuple(pid for pid in pids if pid)
     if not visible:
-        return Users(Owner(State.ALIVE, Reason.IN_USE, "a process that the reaper cannot see has the lock open"))
+        return Users(Owner(OwnerState.ALIVE, Reason.IN_USE, "a process that the reaper cannot see has the lock open"))
     detail = f"process {processes.describe(visible)} has the lock open"
-    return Users(Owner(State.ALIVE, Reason.IN_USE, detail, live_pid=visible[0], survivors=visible))
+    return Users(Owner(OwnerState.ALIVE, Reason.IN_USE, detail, live_pid=visible[0], survivors=visible))
 
 
 def _counts(opener: Opener, quiet: float) -> bool:

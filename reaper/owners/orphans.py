@@ -11,14 +11,14 @@ from typing import NamedTuple
 from reaper.compat import cached_property
 from reaper.linux import launchers, mounts, processes
 from reaper.linux.mounts import Origin
-from reaper.linux.process_table import TABLE, Row
+from reaper.linux.process_table import TABLE, ProcessRow
 from reaper.model import Job
 from reaper.owners.birth_order import KnownStart, UnknownStart
 
 _SEARCHES = 5
 
 
-class Profile(NamedTuple):
+class JobProfile(NamedTuple):
     """What is known of a job, to hold the orphans against."""
 
     directory: Origin | None  # of its lock
@@ -31,7 +31,7 @@ class Profile(NamedTuple):
 
 
 class Orphan:
-    def __init__(self, row: Row) -> None:
+    def __init__(self, row: ProcessRow) -> None:
         self.row = row
         self.pid = row.pid
         self.audit_session = processes.audit_session_of(row.pid)
@@ -44,26 +44,25 @@ class Orphan:
         return None if ticks is None else launchers.launch_time(self.pid, ticks, self.audit_session)
 
 
-def is_in_another_audit_session(orphan: Orphan, profile: Profile) -> bool:
-    if profile.audit_sessions is None or processes.UNKNOWN_AUDIT_SESSION in (
-        orphan.audit_session,
-        *profile.audit_sessions,
-    ):
+def is_in_another_audit_session(orphan: Orphan, profile: JobProfile) -> bool:
+    if profile.audit_sessions is None:
+        return False
+    if processes.UNKNOWN_AUDIT_SESSION in (orphan.audit_session, *profile.audit_sessions):
         return False
     return orphan.audit_session not in profile.audit_sessions
 
 
-def is_older_than_all_that_was_left(orphan: Orphan, profile: Profile) -> bool:
+def is_older_than_all_that_was_left(orphan: Orphan, profile: JobProfile) -> bool:
     return orphan.row.start_ticks is not None and orphan.row.start_ticks < profile.oldest_ticks
 
 
-def has_a_parent_younger_than_the_owner(orphan: Orphan, profile: Profile) -> bool:
+def has_a_parent_younger_than_the_owner(orphan: Orphan, profile: JobProfile) -> bool:
     """Only an ancestor of the owner adopts its orphans. If the parent is of the job, it keeps the lock itself."""
     parent = TABLE.row(orphan.row.parent)
     return parent is not None and parent.pid != 1 and profile.start.surely_precedes(parent)
 
 
-def is_in_anothers_older_session(orphan: Orphan, profile: Profile) -> bool:
+def is_in_anothers_older_session(orphan: Orphan, profile: JobProfile) -> bool:
     """A process can begin a session, but never join one. An owner that leads its own may have come from any."""
     if profile.owner is None or profile.owner.session in (orphan.session, profile.owner.pid):
         return False
@@ -71,7 +70,7 @@ def is_in_anothers_older_session(orphan: Orphan, profile: Profile) -> bool:
     return leader is not None and profile.start.surely_follows(leader)
 
 
-def is_in_another_container(orphan: Orphan, profile: Profile) -> bool:
+def is_in_another_container(orphan: Orphan, profile: JobProfile) -> bool:
     if profile.audit_sessions is not None and orphan.audit_session != processes.NO_AUDIT_SESSION:
         return False  # the job may have gone there with nsenter
     if not orphan.row.pids_in_containers:
@@ -84,13 +83,13 @@ def is_in_another_container(orphan: Orphan, profile: Profile) -> bool:
     return profile.directory is not None and not mounts.may_reach(parent.pid, profile.directory)
 
 
-def was_launched_later(orphan: Orphan, profile: Profile) -> bool:
+def was_launched_later(orphan: Orphan, profile: JobProfile) -> bool:
     """By systemd, a login or a container runtime."""
     return orphan.launch_time is not None and orphan.launch_time > profile.start.alive_at
 
 
 # Two more are applied elsewhere: it began before the owner, or it is an agent.
-FACTS_THAT_RULE_OUT: tuple[Callable[[Orphan, Profile], bool], ...] = (
+FACTS_THAT_RULE_OUT: tuple[Callable[[Orphan, JobProfile], bool], ...] = (
     is_in_another_audit_session,
     is_older_than_all_that_was_left,
     has_a_parent_younger_than_the_owner,
@@ -100,7 +99,7 @@ FACTS_THAT_RULE_OUT: tuple[Callable[[Orphan, Profile], bool], ...] = (
 )
 
 
-class Search:
+class OrphanSearch:
     """One look at the host's orphans, which serves every owner that had exited before it."""
 
     def __init__(self) -> None:
@@ -109,10 +108,10 @@ class Search:
     def _look(self) -> None:
         self.began = time.monotonic_ns()
         self._rows = TABLE.orphans()
-        self._orphans: dict[Row, Orphan] = {}
-        self._adopted_in: dict[int, list[Row]] = {}  # by process group
+        self._orphans: dict[ProcessRow, Orphan] = {}
+        self._adopted_in: dict[int, list[ProcessRow]] = {}  # by process group
 
-    def orphans_of(self, profile: Profile) -> list[int]:
+    def orphans_of(self, profile: JobProfile) -> list[int]:
         """Return those that no fact rules out."""
         for _ in range(_SEARCHES):
             candidates = [self._orphan(row) for row in self._rows_for(profile) if not profile.start.surely_follows(row)]
@@ -123,14 +122,14 @@ class Search:
         running = (each for each in candidates if each.is_running)
         return ended + [each.pid for each in running if not any(fact(each, profile) for fact in FACTS_THAT_RULE_OUT)]
 
-    def _rows_for(self, profile: Profile) -> list[Row]:
+    def _rows_for(self, profile: JobProfile) -> list[ProcessRow]:
         if profile.owner is None:
             return self._rows
         if profile.owner.group not in self._adopted_in:
             self._adopted_in[profile.owner.group] = TABLE.adopted_within(profile.owner.session, profile.owner.group)
         return self._rows + self._adopted_in[profile.owner.group]
 
-    def _orphan(self, row: Row) -> Orphan:
+    def _orphan(self, row: ProcessRow) -> Orphan:
         if row not in self._orphans:
             self._orphans[row] = Orphan(row)
         return self._orphans[row]

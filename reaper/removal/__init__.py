@@ -22,12 +22,13 @@ from reaper.linux.directory import Directory
 from reaper.linux.open_files import OpenFiles, is_open_elsewhere
 from reaper.linux.snapshots import Pin
 from reaper.model import Reason
-from reaper.removal.slot import Entry, Slot, digest
+from reaper.removal.slot import Slot, SlotEntry, digest
 
 
 def move(slot: Slot, name: str, pin: Pin, reason: Reason, companions: Sequence[str], unless_opened: bool) -> bool:
     """Steps 3 and 4. False if it was put back, since it was not the lock that was judged, or has just been opened."""
-    directory, judged = slot.directory, digest(name, pin.snapshot)
+    directory = slot.directory
+    judged = digest(name, pin.snapshot)
     if directory.network:
         pin.close()  # NFS cannot delete a file that is open here
     along = slot.receive_companions(companions, judged)
@@ -39,7 +40,7 @@ def move(slot: Slot, name: str, pin: Pin, reason: Reason, companions: Sequence[s
     return slot.settle(entry, along, pin.snapshot.kind)
 
 
-def _has_writer(directory: Directory, entry: Entry, pin: Pin) -> bool:
+def _has_writer(directory: Directory, entry: SlotEntry, pin: Pin) -> bool:
     if directory.network or is_open_elsewhere(directory, pin.fd, pin.snapshot, for_writing=True) is False:
         return False
     name = entry.name if entry.boxed else entry.label

@@ -14,7 +14,7 @@ from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 
 from reaper.removal import slot as slots
-from reaper.removal.slot import Context, Slot
+from reaper.removal.slot import RemovalLog, Slot
 from reaper.state import own_files, tokens
 from reaper.state.own_files import GONE, STAGE
 
@@ -29,10 +29,12 @@ class ClaimBusy(OSError):
 
 
 @contextmanager
-def held(context: Context, locks: Collection[str], wait: float) -> Iterator[Slot]:
+def held(context: RemovalLog, locks: Collection[str], wait: float) -> Iterator[Slot]:
     """Hold the directory's claim, in order to remove these locks."""
     directory = context.directory
-    deadline, pause, recoveries = time.monotonic() + wait, 0.0005, 0
+    deadline = time.monotonic() + wait
+    pause = 0.0005
+    recoveries = 0
     while True:
         with tokens.in_use() as token:
             slot_fd = _try_to_take(context, token)
@@ -53,8 +55,9 @@ def held(context: Context, locks: Collection[str], wait: float) -> Iterator[Slot
         pause = min(pause * 2, 0.05)
 
 
-def _try_to_take(context: Context, token: str) -> int | None:
-    directory, stage = context.directory, STAGE.name_for(token)
+def _try_to_take(context: RemovalLog, token: str) -> int | None:
+    directory = context.directory
+    stage = STAGE.name_for(token)
     slot_fd = None
     try:
         with slots.made(directory, directory.fd, stage) as stage_fd, slots.made(directory, stage_fd, token) as fd:
@@ -76,13 +79,13 @@ def _try_to_take(context: Context, token: str) -> int | None:
     return slot_fd
 
 
-def _remove_stage(context: Context, token: str) -> None:
+def _remove_stage(context: RemovalLog, token: str) -> None:
     with slots.opened(context.directory.fd, STAGE.name_for(token)) as stage_fd, suppress(FileNotFoundError):
         os.rmdir(token, dir_fd=stage_fd)
     os.rmdir(STAGE.name_for(token), dir_fd=context.directory.fd)
 
 
-def _give_up(context: Context, token: str, slot_fd: int) -> None:
+def _give_up(context: RemovalLog, token: str, slot_fd: int) -> None:
     """What fails here is left for the next sweep, which reports it if it fails again."""
     try:
         with suppress(OSError), slots.opened(context.directory.fd, CLAIM) as claim_fd:
@@ -99,7 +102,7 @@ def _give_up(context: Context, token: str, slot_fd: int) -> None:
         os.rmdir(CLAIM, dir_fd=context.directory.fd)
 
 
-def recover(context: Context, lock_uids: Collection[int] = ()) -> bool:
+def recover(context: RemovalLog, lock_uids: Collection[int] = ()) -> bool:
     """Clear a claim that is abandoned, or that has no say over these users' locks. False if it stands."""
     directory = context.directory
     try:
@@ -134,7 +137,7 @@ def recover(context: Context, lock_uids: Collection[int] = ()) -> bool:
     return True
 
 
-def _revoke(context: Context, claim_fd: int, claim_uid: int, token: str, lock_uids: Collection[int]) -> bool:
+def _revoke(context: RemovalLog, claim_fd: int, claim_uid: int, token: str, lock_uids: Collection[int]) -> bool:
     with slots.opened(claim_fd, token) as slot_fd:
         info = os.fstat(slot_fd)
         makers = [uid for uid in (claim_uid, info.st_uid) if uid != os.geteuid()]
@@ -148,7 +151,7 @@ def _revoke(context: Context, claim_fd: int, claim_uid: int, token: str, lock_ui
     return True
 
 
-def tidy(context: Context, names: Iterable[str]) -> None:
+def tidy(context: RemovalLog, names: Iterable[str]) -> None:
     """Finish and clear away what crashed reapers left under these names."""
     directory = context.directory
     for name in names:
@@ -158,7 +161,8 @@ def tidy(context: Context, names: Iterable[str]) -> None:
         with suppress(OSError):  # litter blocks nothing
             if tokens.is_token(GONE.subject_of(name)):
                 slots.delete_gone(directory, name)
-            elif tokens.is_token(token := STAGE.subject_of(name)):
+            elif tokens.is_token(STAGE.subject_of(name)):
+                token = STAGE.subject_of(name)
                 age = context.now() - os.lstat(name, dir_fd=directory.fd).st_mtime
                 if tokens.is_abandoned(token, age):
                     _remove_stage(context, token)

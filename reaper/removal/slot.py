@@ -18,7 +18,7 @@ from typing import NamedTuple, Protocol
 from reaper import compat
 from reaper.linux import snapshots
 from reaper.linux.directory import OPEN_DIRECTORY, Directory
-from reaper.model import METADATA_NAMES, Kind, Reason, Snapshot
+from reaper.model import METADATA_NAMES, FileKind, Reason, Snapshot
 from reaper.state import tokens
 from reaper.state.own_files import ASIDE, GONE, LONGEST_NAME, LOST
 
@@ -28,7 +28,7 @@ _ENTRY = rf"(?s)({'|'.join([*_REASONS, _COMPANION])})\.([0-9a-f]{{32}})\.(.*)"
 _PLACEHOLDER_MODE = stat.S_ISVTX  # no job makes a lock that nobody may read
 
 
-class Context(Protocol):
+class RemovalLog(Protocol):
     """The directory, its clock, and the journal."""
 
     directory: Directory
@@ -44,7 +44,7 @@ class Context(Protocol):
     def log_set_aside(self, what: str, where: str) -> None: ...
 
 
-class Entry(NamedTuple):
+class SlotEntry(NamedTuple):
     reason: str
     digest: str
     name: str
@@ -61,20 +61,20 @@ def digest(name: str, snapshot: Snapshot) -> str:
 
 
 def _essence(name: str, snapshot: Snapshot) -> bytes:
-    size = 0 if snapshot.kind is Kind.DIRECTORY else snapshot.size
+    size = 0 if snapshot.kind is FileKind.DIRECTORY else snapshot.size
     head = f"{name}/{snapshot.kind}/{snapshot.inode}/{size}/{snapshot.mtime.hex()}/{len(snapshot.content)}/"
     own = os.fsencode(head) + snapshot.content
     return own + b"".join(_essence(*entry) for entry in snapshot.entries) if snapshot.entries else own
 
 
 class Slot:
-    def __init__(self, context: Context, fd: int) -> None:
+    def __init__(self, context: RemovalLog, fd: int) -> None:
         self._context = context
         self.directory = context.directory
         self.fd = fd
 
-    def receive(self, name: str, reason: str, judged: str) -> Entry:
-        entry = Entry(reason, judged, name)
+    def receive(self, name: str, reason: str, judged: str) -> SlotEntry:
+        entry = SlotEntry(reason, judged, name)
         label = entry.label
         if len(os.fsencode(label)) <= LONGEST_NAME:
             os.rename(name, label, src_dir_fd=self.directory.fd, dst_dir_fd=self.fd)
@@ -87,11 +87,11 @@ class Slot:
             os.rename(name, name, src_dir_fd=self.directory.fd, dst_dir_fd=box)
         return entry
 
-    def receive_companions(self, names: Sequence[str], judged: str) -> list[Entry]:
+    def receive_companions(self, names: Sequence[str], judged: str) -> list[SlotEntry]:
         return [self.receive(name, _COMPANION, judged) for name in names]
 
     @contextmanager
-    def _place_of(self, entry: Entry) -> Iterator[tuple[int, str]]:
+    def _place_of(self, entry: SlotEntry) -> Iterator[tuple[int, str]]:
         if not entry.boxed:
             yield self.fd, entry.label
             return
@@ -100,21 +100,23 @@ class Slot:
         with suppress(OSError):  # still full, or gone
             os.rmdir(entry.label, dir_fd=self.fd)
 
-    def settle(self, entry: Entry, companions: Sequence[Entry], judged: Kind | None = None) -> bool:
+    def settle(self, entry: SlotEntry, companions: Sequence[SlotEntry], judged: FileKind | None = None) -> bool:
         """Returns whether the entry was the lock that had been judged. `judged` is its kind, if we judged it."""
         if not entry.boxed:
             return self._settle(self.fd, entry.label, entry, companions, judged)
         with self._place_of(entry) as (fd, name):
             return self._settle(fd, name, entry, companions, judged)
 
-    def undo(self, entry: Entry, companions: Sequence[Entry]) -> None:
+    def undo(self, entry: SlotEntry, companions: Sequence[SlotEntry]) -> None:
         with self._place_of(entry) as place:
             self._put_back(*place, entry.name)
         self._return_companions(companions)
 
-    def _settle(self, fd: int, name: str, entry: Entry, companions: Sequence[Entry], judged: Kind | None) -> bool:
+    def _settle(
+        self, fd: int, name: str, entry: SlotEntry, companions: Sequence[SlotEntry], judged: FileKind | None
+    ) -> bool:
         # Its other links were counted when it was judged.
-        arrived = snapshots.take(fd, name, snapshots.any_links, judged is Kind.FILE)
+        arrived = snapshots.take(fd, name, snapshots.any_links, judged is FileKind.FILE)
         inside = [inner for inner, _ in arrived.entries]
         # Anyone can forge an entry in a slot. So a directory that holds more than metadata goes back to be judged anew.
         unknown_files = judged is None and any(inner.lower() not in METADATA_NAMES for inner in inside)
@@ -128,24 +130,24 @@ class Slot:
             self._context.log_reap(entry.name, Reason(entry.reason), entry.digest, arrived, files)
         for companion in along:
             with suppress(FileNotFoundError), self._place_of(companion) as place:
-                self._delete(*place, Kind.FILE)
+                self._delete(*place, FileKind.FILE)
         self._delete(fd, name, arrived.kind, inside)
         return True
 
-    def _files_among(self, companions: Sequence[Entry]) -> dict[Entry, Snapshot]:
+    def _files_among(self, companions: Sequence[SlotEntry]) -> dict[SlotEntry, Snapshot]:
         """Anything else goes back. It could not be deleted, and would block the claim for good."""
         files = {}
         for companion in companions:
             with suppress(FileNotFoundError), self._place_of(companion) as place:
-                if snapshots.peek(*place).kind is Kind.FILE:
+                if snapshots.peek(*place).kind is FileKind.FILE:
                     files[companion] = snapshots.take(*place, snapshots.single_link)
                 else:
                     self._put_back(*place, companion.name, quietly=True)
         return files
 
-    def _delete(self, fd: int, name: str, kind: Kind, verified: Sequence[str] = ()) -> None:
+    def _delete(self, fd: int, name: str, kind: FileKind, verified: Sequence[str] = ()) -> None:
         try:
-            if kind is not Kind.DIRECTORY and not self.directory.network:
+            if kind is not FileKind.DIRECTORY and not self.directory.network:
                 os.unlink(name, dir_fd=fd)
                 return
             # Out of the slot in one step first: a half-deleted directory would fail to verify and be put back, and an
@@ -157,7 +159,7 @@ class Slot:
         with suppress(OSError):  # the next sweep tries again
             delete_gone(self.directory, gone, verified)
 
-    def _return_companions(self, companions: Sequence[Entry]) -> None:
+    def _return_companions(self, companions: Sequence[SlotEntry]) -> None:
         for companion in companions:
             with suppress(FileNotFoundError), self._place_of(companion) as place:
                 self._put_back(*place, companion.name, quietly=True)
@@ -190,25 +192,26 @@ class Slot:
         self._return_companions(companions)
         set_aside(self._context, self.fd, junk, "in a claim")
 
-    def _entries(self) -> tuple[list[Entry], list[str]]:
-        entries, junk = [], []
+    def _entries(self) -> tuple[list[SlotEntry], list[str]]:
+        entries = []
+        junk = []
         for label in os.listdir(self.fd):
             found = re.fullmatch(_ENTRY, label)
             if not found or found[3] in (".", ".."):
                 junk.append(label)
             elif found[3]:
-                entries.append(Entry(found[1], found[2], found[3]))
+                entries.append(SlotEntry(found[1], found[2], found[3]))
             else:
                 try:
-                    with self._place_of(Entry(found[1], found[2], "", boxed=True)) as (box, _):
-                        entries += [Entry(found[1], found[2], name, boxed=True) for name in os.listdir(box)]
+                    with self._place_of(SlotEntry(found[1], found[2], "", boxed=True)) as (box, _):
+                        entries += [SlotEntry(found[1], found[2], name, boxed=True) for name in os.listdir(box)]
                 except FileNotFoundError:
                     continue
                 except NotADirectoryError:
                     junk.append(label)
         return entries, junk
 
-    def _could_have_moved(self, uid: int, entry: Entry) -> bool:
+    def _could_have_moved(self, uid: int, entry: SlotEntry) -> bool:
         """In a sticky directory a user's reaper can only have moved that user's lock, not one that is still there."""
         if self.directory.could_remove(uid):
             return True
@@ -272,7 +275,7 @@ def delete_gone(directory: Directory, name: str, verified: Sequence[str] = ()) -
         os.rmdir(name, dir_fd=directory.fd)
 
 
-def set_aside(context: Context, fd: int, names: Sequence[str], where: str) -> None:
+def set_aside(context: RemovalLog, fd: int, names: Sequence[str], where: str) -> None:
     """Move what no reaper made out of the way, into a directory that only we can enter."""
     if not names:
         return
@@ -283,8 +286,9 @@ def set_aside(context: Context, fd: int, names: Sequence[str], where: str) -> No
 
 
 @contextmanager
-def aside(context: Context, what: str) -> Iterator[int]:
-    directory, name = context.directory, ASIDE.name_for(tokens.new())
+def aside(context: RemovalLog, what: str) -> Iterator[int]:
+    directory = context.directory
+    name = ASIDE.name_for(tokens.new())
     try:
         with made(directory, directory.fd, name) as fd:
             yield fd

@@ -20,7 +20,7 @@ class LockLost(LockError):
     """The lock was taken away, or its heartbeat could not be written in time. Stop working."""
 
 
-class Blocked(LockBusy):
+class LockNeedsAdmin(LockBusy):
     """Busy in a way that needs an admin. Skipping in silence would hide a job that can never run."""
 
 

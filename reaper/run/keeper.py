@@ -14,11 +14,11 @@ from typing import NamedTuple
 from reaper import journal
 from reaper.journal import Event
 from reaper.linux import machine, processes, snapshots
-from reaper.model import Helper
+from reaper.model import ProcessIdentity
 from reaper.run import process_tree
 from reaper.run.background_work import BackgroundWork
 from reaper.run.channel import Channel, KeeperMessage
-from reaper.run.errors import Blocked, LockBusy, LockError
+from reaper.run.errors import LockBusy, LockError, LockNeedsAdmin
 from reaper.run.lease import Lease
 from reaper.run.log import RunLog
 from reaper.run.turn import LockOptions, RunResult, Turn
@@ -82,7 +82,7 @@ class Keeper:
         self._have_all_ended = False
         self._has_sent_status = False
 
-    def run(self, wrapper: Helper, callers_descriptors: list[int]) -> None:
+    def run(self, wrapper: ProcessIdentity, callers_descriptors: list[int]) -> None:
         owner = self._owner_fields(wrapper)
         os.setsid()  # out of reach of the terminal, and of a signal to the caller's group
         nowhere = os.open(os.devnull, os.O_RDWR)
@@ -104,7 +104,7 @@ class Keeper:
             status = 0
         except LockBusy as busy:
             self._log.write(Event.SKIPPED, f"skipped: {busy}", {"OWNER_PID": busy.pid, "OWNER_HOST": busy.host})
-            if isinstance(busy, Blocked):
+            if isinstance(busy, LockNeedsAdmin):
                 journal.complain(f"skipped: {busy}")
             status = self._options.busy_exit
         except (LockError, OSError) as error:
@@ -120,7 +120,7 @@ class Keeper:
         with suppress(ChildProcessError):  # or it would be left as a zombie where init collects none
             os.waitpid(self._job, 0)
 
-    def _owner_fields(self, wrapper: Helper) -> dict[str, object]:
+    def _owner_fields(self, wrapper: ProcessIdentity) -> dict[str, object]:
         return {
             "pid": self._job,
             "start_ticks": processes.start_ticks(self._job) if machine.proc_is_ours() else None,

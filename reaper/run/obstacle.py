@@ -10,7 +10,7 @@ from math import inf
 
 from reaper.config import ConfigError
 from reaper.model import DEFAULT_FILE, Action, Config, Reason, Rule, Watch
-from reaper.run.errors import Blocked, LockBusy, LockError
+from reaper.run.errors import LockBusy, LockError, LockNeedsAdmin
 from reaper.status.lock_status import LockStatus
 from reaper.sweep.before_reap import BeforeReapHooks
 from reaper.sweep.walk import Access, Sweep, until_the_hooks_have_ended
@@ -39,7 +39,7 @@ def clear_if_stale(directory: str, name: str, config_file: str | None) -> LockBu
         contents = lock.judgement.contents
         if complaint := lock.complaint_of_a_skipped_job:
             message = f"{complaint}{config_fault}. Next step: {lock.next_step.text}"
-            return Blocked(printable(message), contents.pid, contents.host)
+            return LockNeedsAdmin(printable(message), contents.pid, contents.host)
         return LockBusy(printable(f"{lock.path}: {lock.why}"), contents.pid, contents.host)
     return None
 

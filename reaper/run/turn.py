@@ -12,11 +12,11 @@ from typing import NamedTuple
 
 from reaper import journal
 from reaper.background import Call
-from reaper.expected_runs import JobRecord, job_records
+from reaper.expected_runs import JobRecord, job_records, job_records_writer
 from reaper.journal import Event
 from reaper.linux import machine
 from reaper.linux.directory import Directory
-from reaper.run.errors import Blocked, LockBusy, LockError, TooSoon
+from reaper.run.errors import LockBusy, LockError, LockNeedsAdmin, TooSoon
 from reaper.run.lease import Lease
 from reaper.state import writing
 from reaper.status import wording
@@ -85,7 +85,7 @@ class Turn:
             waited = time.monotonic() - began
             if waited >= wait:
                 raise busy
-            if isinstance(busy, Blocked) and wait == inf and waited > _WARN_AFTER and not has_warned:
+            if isinstance(busy, LockNeedsAdmin) and wait == inf and waited > _WARN_AFTER and not has_warned:
                 has_warned = True
                 journal.log(Event.PROBLEM, f"still waiting: {busy}", {"LOCK": options.lock}, echo=True)
             yield min(delay, wait - waited)
@@ -129,7 +129,7 @@ class Turn:
             if busy is None:
                 return None
             refusals.append(busy)
-        return max(refusals, key=lambda busy: isinstance(busy, Blocked))
+        return max(refusals, key=lambda busy: isinstance(busy, LockNeedsAdmin))
 
     def _check_record(self) -> None:
         """A job that never gets its turn must become overdue too, and one that is too soon need not wait."""
@@ -138,7 +138,7 @@ class Turn:
         with suppress(OSError), Directory.open(self._directory) as directory:  # taking the lock tells of a fault here
             record = self._read_record(directory)
             if self._options.expect_every:
-                job_records.create(directory, record._replace(expect_every=self._options.expect_every))
+                job_records_writer.create(directory, record._replace(expect_every=self._options.expect_every))
             self._check_interval(record)
 
     def _read_record(self, directory: Directory) -> JobRecord:
@@ -165,7 +165,7 @@ class Turn:
             return
         try:
             with self._record_lock(), Directory.open(self._directory) as directory:
-                job_records.write(directory, change(self._read_record(directory)))
+                job_records_writer.write(directory, change(self._read_record(directory)))
         except TooSoon:
             raise
         except (OSError, LockError) as error:  # the job matters more than its record

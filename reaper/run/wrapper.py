@@ -17,7 +17,7 @@ from contextlib import suppress
 from reaper import journal
 from reaper.linux import adoption, machine, processes
 from reaper.linux.processes import Presence
-from reaper.model import Helper
+from reaper.model import ProcessIdentity
 from reaper.run import job_start, process_tree
 from reaper.run.background_work import BackgroundWork
 from reaper.run.channel import Channel, KeeperMessage
@@ -45,7 +45,7 @@ def run(options: RunOptions) -> int:
         adoption.our_subreaper()
     process_tree.adopt_orphans()  # in case the keeper dies
     channel = Channel()
-    wrapper = Helper(os.getpid(), processes.start_ticks("self"))
+    wrapper = ProcessIdentity(os.getpid(), processes.start_ticks("self"))
 
     def be_the_keeper() -> None:
         channel.keep_keeper_ends()

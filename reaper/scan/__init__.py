@@ -11,9 +11,9 @@ from functools import partial
 from reaper.background import Call
 from reaper.expected_runs import watched_jobs
 from reaper.linux import mounts, symlinks
-from reaper.model import Config, Kind, Reason, Snapshot
+from reaper.model import Config, FileKind, Reason, Snapshot
 from reaper.scan.findings import BY_KERNEL, FoundLock, locks_among
-from reaper.scan.search import Candidates, Search
+from reaper.scan.search import Candidates, LockSearch
 from reaper.status import wording
 from reaper.status.inspection import Inspector
 from reaper.status.lock_status import JobStatus
@@ -69,7 +69,7 @@ class Scan:
         return [job for job in jobs if job and job.is_overdue]
 
     def _search_below(self, root: str, roots: Sequence[str], is_named: bool) -> None:
-        search = Search(root, {*self._mounts, *roots})
+        search = LockSearch(root, {*self._mounts, *roots})
         self._within_the_timeout(root, partial(self._walk, search), search)
         self.entries += search.entries
         self._locks_with_a_record += search.jobs
@@ -91,7 +91,7 @@ class Scan:
         nearest = max(above, key=len, default=None)
         return nearest if nearest in roots else None
 
-    def _within_the_timeout(self, path: str, work: Callable[[], None], search: Search | None = None) -> None:
+    def _within_the_timeout(self, path: str, work: Callable[[], None], search: LockSearch | None = None) -> None:
         """Give up once the work has made no progress for that long."""
         call = Call(work)
         last_progress = None
@@ -109,7 +109,7 @@ class Scan:
             self._on_progress(self.entries + entries, len(self._found), here)
         call.result()
 
-    def _walk(self, search: Search) -> None:
+    def _walk(self, search: LockSearch) -> None:
         for candidates in search.run():
             try:
                 for found in locks_among(candidates, self._inspector):
@@ -132,7 +132,7 @@ def _is_within_any(path: str, directories: Iterable[str]) -> bool:
 
 
 def _is_a_database(snapshot: Snapshot) -> bool:
-    return snapshot.kind is Kind.FILE and (snapshot.size > _LARGEST_LOCK or b"\0\0" in snapshot.content)
+    return snapshot.kind is FileKind.FILE and (snapshot.size > _LARGEST_LOCK or b"\0\0" in snapshot.content)
 
 
 def _is_a_lock_directory(parent: FoundLock | None) -> bool:

@@ -26,7 +26,7 @@ class Setting(NamedTuple):
     is_offered: bool = False  # only as a comment
 
 
-class Wish(NamedTuple):
+class SuggestedRule(NamedTuple):
     """The rule that one lock should have."""
 
     directory: str
@@ -54,7 +54,7 @@ def pattern_like(name: str) -> str:
     return "".join("[0-9]*" if at % 3 == 2 else pattern_for(part) for at, part in enumerate(parts) if part)
 
 
-def config(command: str, suggestions: list[Wish], left_out: list[str], rules_in_use: int = 0) -> Iterator[str]:
+def config(command: str, suggestions: list[SuggestedRule], left_out: list[str], rules_in_use: int = 0) -> Iterator[str]:
     """Yield the config's text, with the reasons in `left_out` as comments at its end."""
     too_long = [suggestion for suggestion in suggestions if not _fits_a_config(suggestion)]
     left_out = [f"a name in {suggestion.directory} that is too long" for suggestion in too_long] + left_out
@@ -89,11 +89,11 @@ def config(command: str, suggestions: list[Wish], left_out: list[str], rules_in_
         yield f"# and {len(left_out) - _MAX_LEFT_OUT} more"
 
 
-def _fits_a_config(suggestion: Wish) -> bool:
+def _fits_a_config(suggestion: SuggestedRule) -> bool:
     return 0 < len(suggestion.pattern) <= _MAX_PATTERN_LENGTH
 
 
-def _grouped(suggestions: Iterable[Wish]) -> _Rules:
+def _grouped(suggestions: Iterable[SuggestedRule]) -> _Rules:
     rules: _Rules = {}
     for suggestion in sorted(suggestions, key=lambda suggestion: (suggestion.directory, suggestion.pattern)):
         is_for_one_lock = any(setting.key == "expect_every" for setting in suggestion.settings)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from reaper import formats
 from reaper.formats.fields import MAX_PID, Format, Leftover, is_named_as_a_sign_of_work
 from reaper.linux import processes, snapshots
-from reaper.model import NOTHING, Action, Contents, Judgement, Kind, Reason, State
+from reaper.model import NOTHING, Action, Contents, FileKind, Judgement, OwnerState, Reason
 from reaper.scan.search import Candidates
 from reaper.status import appearance
 from reaper.status.appearance import LOWEST_LIKELY_PID, SMALL, DirectoryIs
@@ -68,7 +68,7 @@ def _inspect(inspector: Inspector, directory: str, names: dict[str, str]) -> Ite
 
 def _with_its_process(found: FoundLock, judgement: Judgement) -> FoundLock:
     owner = judgement.evidence.owner
-    live_pid = judgement.holder or (owner.live_pid if owner.state is State.ALIVE else None)
+    live_pid = judgement.holder or (owner.live_pid if owner.state is OwnerState.ALIVE else None)
     names_a_pid = judgement.contents.pid or judgement.holder
     return found._replace(
         process=processes.name_of(live_pid) if live_pid else "",
@@ -96,9 +96,9 @@ def _names_an_owner(directory: str, name: str) -> bool:
     path = os.path.join(directory, name)
     try:
         snapshot = snapshots.describe(os.lstat(path))
-        if snapshot.kind not in (Kind.FILE, Kind.SYMLINK) or not 0 < snapshot.size <= SMALL:
+        if snapshot.kind not in (FileKind.FILE, FileKind.SYMLINK) or not 0 < snapshot.size <= SMALL:
             return False
-        snapshot = snapshots.take(_HERE, path, snapshots.any_links, snapshot.kind is Kind.FILE, SMALL)
+        snapshot = snapshots.take(_HERE, path, snapshots.any_links, snapshot.kind is FileKind.FILE, SMALL)
     except OSError:
         return False
     contents = formats.recognise(name, snapshot, "auto")
@@ -129,11 +129,11 @@ def _is_likely(found: FoundLock, is_for_locks: bool) -> bool:
         return bool(judgement.evidence.kernel_lock) or _is_more_than_a_number(judgement, is_for_locks)
     if judgement.contents.format or judgement.verdict.reason is Reason.PROTECTED:
         return True
-    if snapshot.kind is Kind.DIRECTORY:  # one that is only a place for locks may have a flocked file in it
-        holds_only_notes = all(entry.kind is Kind.FILE and not entry.unread for _, entry in snapshot.entries)
+    if snapshot.kind is FileKind.DIRECTORY:  # one that is only a place for locks may have a flocked file in it
+        holds_only_notes = all(entry.kind is FileKind.FILE and not entry.unread for _, entry in snapshot.entries)
         is_named_so = re.search(r"(?i)[.-](lock|lck|lk)", judgement.name) or is_named_as_a_sign_of_work(judgement.name)
         return holds_only_notes and not snapshot.unread and bool(is_named_so)
-    if snapshot.kind is Kind.SYMLINK and os.path.exists(found.path):
+    if snapshot.kind is FileKind.SYMLINK and os.path.exists(found.path):
         return False
     return not appearance.is_plainly_no_lock(judgement)
 
@@ -146,7 +146,7 @@ def _is_more_than_a_number(judgement: Judgement, is_for_locks: bool) -> bool:
         return bool(contents.format)
     if contents.host:
         return owner.reason is not Reason.FOREIGN_HOST
-    is_telling = is_for_locks or owner.state is State.ALIVE or appearance.is_named_as_a_script(judgement.name)
+    is_telling = is_for_locks or owner.state is OwnerState.ALIVE or appearance.is_named_as_a_script(judgement.name)
     return (contents.pid or 0) >= LOWEST_LIKELY_PID and is_telling
 
 

@@ -40,7 +40,7 @@ class Candidates(NamedTuple):
     is_for_locks: bool
 
 
-class Search:
+class LockSearch:
     def __init__(self, top: str, skipped: Container[str]) -> None:
         self._top = top
         self._skipped = skipped

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from reaper import formats
 from reaper.model import Judgement, Reason
-from reaper.scan.config_text import Setting, Wish, pattern_like
+from reaper.scan.config_text import Setting, SuggestedRule, pattern_like
 from reaper.scan.findings import BY_CONTENT, BY_KERNEL, FoundLock
 from reaper.status import appearance, freeing_rules, time_limits
 from reaper.status.appearance import DirectoryIs
@@ -19,7 +19,7 @@ _UNSURE = Setting("dry_run", "true", "only its content looks like a lock; if it 
 _EMPTY = Setting("warn_after", "1d", "an empty file; if jobs flock it, it blocks nobody, so say `format: flock`")
 
 
-def of(locks: Iterable[FoundLock]) -> tuple[list[Wish], list[str]]:
+def of(locks: Iterable[FoundLock]) -> tuple[list[SuggestedRule], list[str]]:
     """Return the rules, and why each other lock is left out."""
     rules = []
     left_out = []
@@ -30,7 +30,9 @@ def of(locks: Iterable[FoundLock]) -> tuple[list[Wish], list[str]]:
             left_out.append(f"{found.path}: {why}")
             continue
         directory = os.path.dirname(found.path)
-        rules.append(Wish(directory, _pattern(found, judgement), _what(found, judgement), _settings(found, judgement)))
+        rules.append(
+            SuggestedRule(directory, _pattern(found, judgement), _what(found, judgement), _settings(found, judgement))
+        )
     return rules, left_out
 
 

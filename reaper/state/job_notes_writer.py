@@ -13,34 +13,34 @@ from reaper.linux import machine, processes
 from reaper.linux.directory import Directory
 from reaper.model import POSSIBLY, Job, Judgement, Owner, Reason
 from reaper.state import job_notes
-from reaper.state.job_notes import MOST_KIN, Sighting, Stage
+from reaper.state.job_notes import MOST_PROCESSES, JobNote, JobStage
 
 
 def seen_alive(job: Job) -> str:
     """Its descendants may have sessions of their own, and nothing will tell whose they are once it has gone."""
-    below = list(islice(processes.descendants([job.pid], processes.children_of), 1, MOST_KIN + 1))
-    return Sighting(Stage.SEEN, job, _with_their_starts(below)).spelled()
+    below = list(islice(processes.descendants([job.pid], processes.children_of), 1, MOST_PROCESSES + 1))
+    return JobNote(JobStage.SEEN, job, _with_their_starts(below)).spelled()
 
 
-def _all_that_is_left(owner: Owner) -> Sighting | None:
+def _all_that_is_left(owner: Owner) -> JobNote | None:
     """Later commands clear the orphans that cannot come from these, so a part of them must not pass for all."""
     if not owner.has_no_other_survivors:
         return None
-    kin = _with_their_starts(list(owner.survivors))
+    survivors = _with_their_starts(list(owner.survivors))
     if owner.doubt != POSSIBLY:
-        return Sighting(Stage.SEEN if owner.doubt else Stage.OUTLIVED, owner.outlived, kin)
+        return JobNote(JobStage.SEEN if owner.doubt else JobStage.OUTLIVED, owner.outlived, survivors)
     audit_sessions = sorted(set(map(processes.audit_session_of, owner.survivors)))
     has_one_gone = any(processes.group_of(pid) is None for pid in owner.survivors)
-    if has_one_gone or len(audit_sessions) > MOST_KIN:
+    if has_one_gone or len(audit_sessions) > MOST_PROCESSES:
         return None
-    return Sighting(Stage.SUSPECTED, None, kin, audit_sessions=tuple(audit_sessions))
+    return JobNote(JobStage.SUSPECTED, None, survivors, audit_sessions=tuple(audit_sessions))
 
 
 def _with_their_starts(pids: list[int]) -> tuple[tuple[int, int], ...]:
-    return tuple((pid, processes.start_ticks(pid) or job_notes.UNKNOWN_START) for pid in pids[:MOST_KIN])
+    return tuple((pid, processes.start_ticks(pid) or job_notes.UNKNOWN_START) for pid in pids[:MOST_PROCESSES])
 
 
-class Shelf:
+class JobNotesWriter:
     """For one batch of locks. If it cannot be written, the others only know less."""
 
     def __init__(self, directory: Directory) -> None:
@@ -51,7 +51,7 @@ class Shelf:
 
     @cached_property
     def _path(self) -> str:
-        return f"{job_notes.home_of(os.geteuid())}/{job_notes.shelf_name(self._directory)}"
+        return f"{job_notes.home_of(os.geteuid())}/{job_notes.folder_name(self._directory)}"
 
     def close(self) -> None:
         if self._fd is not None:
@@ -64,22 +64,29 @@ class Shelf:
             self._note(judgement)
 
     def _note(self, judgement: Judgement) -> None:
-        owner, lock, pid = judgement.evidence.owner, judgement.snapshot, judgement.contents.pid
+        owner = judgement.evidence.owner
+        lock = judgement.snapshot
+        pid = judgement.contents.pid
         if pid is None or judgement.rule.children != "wait" or judgement.contents.ignores_children:
             return
-        if owner.job and owner.reason is Reason.OWNER_ALIVE:
-            said = self._seen.get(owner.job) or self._seen.setdefault(owner.job, seen_alive(owner.job))
-        elif owner.reason is Reason.CHILDREN_RUNNING and (left := _all_that_is_left(owner)):
-            said = left.spelled()
-        elif owner.has_ended or owner.reason in (Reason.OWNER_EXITED, Reason.PID_REUSED):
-            said = Sighting(Stage.OVER, None).spelled()
-        else:
-            return
-        self._put(judgement.name, job_notes.subject(lock.inode, lock.changed, pid) + said)
+        if text := self._text_for(owner):
+            self._put(judgement.name, job_notes.subject(lock.inode, lock.changed, pid) + text)
 
-    def note_owner(self, pid: int, since: float, until: float, said: str) -> None:
+    def _text_for(self, owner: Owner) -> str:
+        if owner.job and owner.reason is Reason.OWNER_ALIVE:
+            if owner.job not in self._seen:
+                self._seen[owner.job] = seen_alive(owner.job)
+            return self._seen[owner.job]
+        if owner.reason is Reason.CHILDREN_RUNNING:
+            left = _all_that_is_left(owner)
+            return left.spelled() if left else ""
+        if owner.has_ended or owner.reason in (Reason.OWNER_EXITED, Reason.PID_REUSED):
+            return JobNote(JobStage.OVER, None).spelled()
+        return ""
+
+    def note_owner(self, pid: int, since: float, until: float, text: str) -> None:
         """Of the owner of every lock that names it, and last changed between those times."""
-        self._put(f"{job_notes.OWNER}{pid}", job_notes.owners_subject(since, until, pid) + said)
+        self._put(f"{job_notes.OWNER}{pid}", job_notes.owners_subject(since, until, pid) + text)
 
     @cached_property
     def _forks(self) -> str:
@@ -121,7 +128,7 @@ class Shelf:
         return os.open(self._path, os.O_RDONLY | os.O_DIRECTORY)
 
     def outdated(self) -> list[str]:
-        """The sightings of locks that have gone, and of owners that have. Drop them once the locks have been judged."""
+        """The notes of locks that have gone, and of owners that have. Drop them once the locks have been judged."""
         with suppress(OSError), closing(self):
             self._fd = self._open_as_it_is()
             names = [name for name in os.listdir(self._fd) if name not in self._directory.listing]

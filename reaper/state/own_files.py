@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from reaper.linux import snapshots
 from reaper.linux.directory import Directory
-from reaper.model import OWN_PREFIX, Kind, Snapshot
+from reaper.model import OWN_PREFIX, FileKind, Snapshot
 
 FORMAT_VERSION = 1
 LONGEST_NAME = 255
@@ -66,7 +66,7 @@ def counts(directory: os.stat_result, file: Snapshot, lock_uid: int | None) -> b
     """
     if not directory.st_mode & stat.S_ISVTX:
         return True
-    if file.links > 1 and file.kind is not Kind.DIRECTORY:  # anyone can make a link to a file of root's
+    if file.links > 1 and file.kind is not FileKind.DIRECTORY:  # anyone can make a link to a file of root's
         return False
     return lock_uid is None or file.uid in (0, directory.st_uid, lock_uid)
 
@@ -82,7 +82,7 @@ def find(directory: Directory, name: str, lock_uid: int | None) -> Snapshot | No
 
 class Stored(NamedTuple):
     file: Snapshot
-    said: dict[str, Any]  # empty if it is damaged, or of a later version
+    fields: dict[str, Any]  # empty if it is damaged, or of a later version
 
 
 def read(directory: Directory, name: str, lock_uid: int | None) -> Stored | None:
@@ -101,7 +101,7 @@ def read(directory: Directory, name: str, lock_uid: int | None) -> Stored | None
     if not counts(directory.info, file, lock_uid):
         return None
     try:
-        said = json.loads(file.content)
-        return Stored(file, said if said["version"] == FORMAT_VERSION else {})
+        fields = json.loads(file.content)
+        return Stored(file, fields if fields["version"] == FORMAT_VERSION else {})
     except (ValueError, TypeError, KeyError, RecursionError):
         return Stored(file, {})

@@ -29,7 +29,8 @@ def reaps_of(directory: Directory, name: str, lock_uid: int | None) -> Reaps:
     stored = own_files.read(directory, REAPS.name_for(name), lock_uid)
     if stored is None:
         return Reaps()
-    times, window = stored.said.get("times"), stored.said.get("window", 0)
+    times = stored.fields.get("times")
+    window = stored.fields.get("window", 0)
     if isinstance(times, list) and all(map(is_seconds, [*times, window])):
         return Reaps(tuple(times), window)
     return Reaps()
@@ -43,8 +44,8 @@ def pause_ends(directory: Directory, name: str, lock_uid: int | None) -> float |
         stored = own_files.read(directory, name, lock_uid)
     except OSError:
         return inf
-    if stored and is_seconds(stored.said.get("for")):
-        return stored.file.mtime + float(stored.said["for"])
+    if stored and is_seconds(stored.fields.get("for")):
+        return stored.file.mtime + float(stored.fields["for"])
     return inf
 
 
@@ -57,6 +58,7 @@ def read_creator(directory: Directory, record: str, lock_uid: int | None) -> Sto
     stored = own_files.read(directory, record, lock_uid)
     if stored is None:
         return None
-    lock, handle = stored.said.get("lock"), stored.said.get("handle")
+    lock = stored.fields.get("lock")
+    handle = stored.fields.get("handle")
     is_whole = isinstance(lock, str) and isinstance(handle, str) and not {"/", "\0"} & set(lock)
     return stored if is_whole else None

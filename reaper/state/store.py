@@ -59,21 +59,22 @@ def read(kind: str, subject: str, uid: int) -> dict[str, Any]:
     return {}
 
 
-def write(kind: str, subject: str, said: dict[str, Any], is_private: bool = False) -> None:
+def write(kind: str, subject: str, fields: dict[str, Any], is_private: bool = False) -> None:
     """With nothing to say, the file goes."""
     import json
 
-    path, name = home_of(os.geteuid()), f"{kind}.{digest(subject)}"
+    path = home_of(os.geteuid())
+    name = f"{kind}.{digest(subject)}"
     if not os.path.lexists(path):
         os.makedirs(path, 0o700, exist_ok=True)
         os.chmod(path, 0o711)
     with _home(os.geteuid()) as home:
-        if not said:
+        if not fields:
             with suppress(FileNotFoundError):
                 os.unlink(name, dir_fd=home)
             return
         draft = f"{name}.{threading.get_native_id()}"
         with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600, dir_fd=home), "w") as file:
             os.fchmod(file.fileno(), 0o600 if is_private else 0o644)
-            json.dump({"version": FORMAT_VERSION, kind: said}, file)
+            json.dump({"version": FORMAT_VERSION, kind: fields}, file)
         os.rename(draft, name, src_dir_fd=home, dst_dir_fd=home)

@@ -65,17 +65,17 @@ def _created_lock_has_gone(directory: Directory, name: str, now: float) -> bool:
     stored = records.read_creator(directory, name, None)
     if stored is None:
         return False
-    said = stored.said
+    fields = stored.fields
     directory.refresh()
     try:
-        fd = os.open(said["lock"], os.O_PATH | os.O_NOFOLLOW, dir_fd=directory.fd)
+        fd = os.open(fields["lock"], os.O_PATH | os.O_NOFOLLOW, dir_fd=directory.fd)
     except OSError as error:
         return error.errno == errno.ENOENT
     try:
-        if os.fstat(fd).st_ino != said.get("inode"):
+        if os.fstat(fd).st_ino != fields.get("inode"):
             return True
         # Another host may spell the same handle differently, so there only the inode number can tell.
-        return said.get("host") == machine.host_name() and snapshots.handle_of(fd) not in (said["handle"], None)
+        return fields.get("host") == machine.host_name() and snapshots.handle_of(fd) not in (fields["handle"], None)
     finally:
         os.close(fd)
 

@@ -17,7 +17,8 @@ _in_use: set[str] = set()
 
 
 def _pid_space() -> str:
-    boot_id, namespace = machine.boot_id(), machine.pid_namespace()
+    boot_id = machine.boot_id()
+    namespace = machine.pid_namespace()
     return f"{boot_id[:16]}{namespace & 0xFFFFFFFF:08x}" if boot_id and namespace else os.urandom(12).hex()
 
 

@@ -13,16 +13,16 @@ from reaper.state.own_files import NEW
 from reaper.state.records import creator_record
 
 
-def write(directory: Directory, name: str, said: Mapping[str, object]) -> float:
+def write(directory: Directory, name: str, fields: Mapping[str, object]) -> float:
     """Returns the file server's time."""
     kind = own_files.kind_of(name)
-    return replace_file(directory.fd, name, _content(said), durable=kind is None or kind.durable)
+    return replace_file(directory.fd, name, _content(fields), durable=kind is None or kind.durable)
 
 
-def create(directory: Directory, name: str, said: Mapping[str, object]) -> None:
+def create(directory: Directory, name: str, fields: Mapping[str, object]) -> None:
     """Unless it is there already."""
     if not directory.lstat(name):
-        with new_file(directory.fd, _content(said)) as (temporary, _), suppress(FileExistsError):
+        with new_file(directory.fd, _content(fields)) as (temporary, _), suppress(FileExistsError):
             os.link(temporary, name, src_dir_fd=directory.fd, dst_dir_fd=directory.fd)
 
 
@@ -42,10 +42,10 @@ def write_creator(directory: Directory, name: str, lock_fd: int, creator: Mappin
         write(directory, creator_record(name, handle), {**lock, **host, **creator})
 
 
-def _content(said: Mapping[str, object]) -> bytes:
+def _content(fields: Mapping[str, object]) -> bytes:
     import json
 
-    return json.dumps({"version": own_files.FORMAT_VERSION, **said}).encode() + b"\n"
+    return json.dumps({"version": own_files.FORMAT_VERSION, **fields}).encode() + b"\n"
 
 
 @contextmanager

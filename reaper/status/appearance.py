@@ -7,11 +7,17 @@ import re
 from enum import Enum, auto
 
 from reaper import formats
-from reaper.formats.fields import MAX_PID, Format, is_named_as_a_lock, is_named_as_a_sign_of_work, may_be_a_locks_name
+from reaper.formats.fields import (
+    MAX_PID,
+    Format,
+    is_named_as_a_lock_directory,
+    is_named_as_a_sign_of_work,
+    may_be_a_locks_name,
+)
 from reaper.formats.generic import directory as lock_directory
 from reaper.gate import reading
 from reaper.linux.directory import Directory
-from reaper.model import Judgement, Kind, Reason, Unrecognised
+from reaper.model import FileKind, Judgement, Reason, Unrecognised
 
 SMALL = 1024
 LOWEST_LIKELY_PID = 300  # on a host, lower ones go to kernel threads
@@ -31,14 +37,15 @@ def is_named_as_a_script(name: str) -> bool:
 
 
 def is_plainly_no_lock(judgement: Judgement) -> bool:
-    snapshot, name = judgement.snapshot, judgement.name
+    snapshot = judgement.snapshot
+    name = judgement.name
     if judgement.verdict.reason is not Reason.UNRECOGNISED or likely_format(judgement):
         return False
-    if snapshot.kind is Kind.DIRECTORY:
-        return not (is_named_as_a_lock(name) or is_named_as_a_sign_of_work(name))
-    if snapshot.kind is Kind.SYMLINK:
+    if snapshot.kind is FileKind.DIRECTORY:
+        return not (is_named_as_a_lock_directory(name) or is_named_as_a_sign_of_work(name))
+    if snapshot.kind is FileKind.SYMLINK:
         return b"/" in snapshot.content and not snapshot.content.startswith(b"/proc/")
-    if snapshot.kind is not Kind.FILE or snapshot.size > SMALL or snapshot.content.count(b"\n") > _FEW_LINES:
+    if snapshot.kind is not FileKind.FILE or snapshot.size > SMALL or snapshot.content.count(b"\n") > _FEW_LINES:
         return True
     return snapshot.content.startswith((b"#!", b"<?php", b"\x7fELF")) or is_named_as_a_script(name)
 
@@ -46,7 +53,7 @@ def is_plainly_no_lock(judgement: Judgement) -> bool:
 def is_some_other_file(judgement: Judgement) -> bool:
     """For one that no rule calls a lock, where its name must speak for it."""
     is_unknown = judgement.verdict.reason is Reason.UNRECOGNISED and not likely_format(judgement)
-    return is_unknown and not (may_be_a_locks_name(judgement.name) or is_named_as_a_lock(judgement.name))
+    return is_unknown and not (may_be_a_locks_name(judgement.name) or is_named_as_a_lock_directory(judgement.name))
 
 
 def is_only_empty(judgement: Judgement) -> bool:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from reaper import formats
 from reaper.formats.generic import directory
 from reaper.linux import machine
-from reaper.model import Contents, Judgement, Kind, Reason, State
+from reaper.model import Contents, FileKind, Judgement, OwnerState, Reason
 from reaper.status import appearance, time_limits
 
 _SHORT_RUNS = "no run of its job takes a day"
@@ -24,7 +24,8 @@ BY_ITS_CREATOR = FreeingRule(f"if {_HAS_THE_RIGHT}", {"format": "marker", "owner
 
 
 def for_lock(judgement: Judgement) -> FreeingRule | None:
-    evidence, contents = judgement.evidence, judgement.contents
+    evidence = judgement.evidence
+    contents = judgement.contents
     if evidence.owner.is_a_worker:
         return FreeingRule("if no request takes an hour", {"ttl": "1h", "if_alive": "reap"})
     if not (time_limits.is_never_freed(judgement) or _is_undecided(judgement)):
@@ -58,7 +59,7 @@ def _is_undecided(judgement: Judgement) -> bool:
 def _declared(judgement: Judgement, likely: str) -> FreeingRule:
     if formats.TABLE[likely].runs_as:
         return FreeingRule(f"if {likely} runs under its own name", {"format": likely})
-    if judgement.snapshot.kind is Kind.FILE and not judgement.snapshot.content.strip(b"\0 \n"):
+    if judgement.snapshot.kind is FileKind.FILE and not judgement.snapshot.content.strip(b"\0 \n"):
         return FreeingRule("since a crash can leave it empty", {"format": likely, "ownerless_ttl": "1m"})
     names_its_owner = "if it is a lock that names its owner"
     if judgement.contents.pid == 1:
@@ -67,8 +68,9 @@ def _declared(judgement: Judgement, likely: str) -> FreeingRule:
 
 
 def _for_an_owner_out_of_sight(judgement: Judgement) -> FreeingRule | None:
-    evidence, host = judgement.evidence, judgement.contents.host or ""
-    if evidence.owner.state is not State.UNKNOWN:
+    evidence = judgement.evidence
+    host = judgement.contents.host or ""
+    if evidence.owner.state is not OwnerState.UNKNOWN:
         return None
     if evidence.is_shared:
         return FreeingRule(f"if {_SHORT_RUNS}", _A_DAY)

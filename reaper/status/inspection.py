@@ -18,11 +18,11 @@ from reaper.gate.nomination import Nomination
 from reaper.gate.verdict import Failure, Result
 from reaper.linux import kernel_locks, processes, snapshots
 from reaper.linux.directory import Directory
-from reaper.model import Action, Config, Judgement, Kind, Outcome, Reason, Rule, Snapshot, Watch
+from reaper.model import Action, Config, FileKind, Judgement, Outcome, Reason, Rule, Snapshot, Watch
 from reaper.state import own_files
 from reaper.status import appearance, empty_files, time_limits, wording
 from reaper.status.lock_status import JobStatus, LockStatus
-from reaper.status.next_steps import Context
+from reaper.status.next_steps import LockContext
 from reaper.watches import rules
 from reaper.watches.rules import Located
 from reaper.watches.visit import Visit
@@ -62,7 +62,7 @@ class Inspector:
     def __init__(self, config: Config, on_judged: Callable[[Directory, Judgement], None] | None = None) -> None:
         self._config = config
         self._on_judged = on_judged
-        self.kernel_locks = kernel_locks.Table()
+        self.kernel_locks = kernel_locks.KernelLockTable()
 
     def inspect(self, path: str, hints: Hints = _NO_HINTS) -> Inspection:
         directory, name = os.path.split(path)
@@ -126,9 +126,9 @@ class Inspector:
         (status,) = statuses_of(directory, [outcome], context, wants_start=True)
         return status
 
-    def _context(self, located: Located) -> Context:
+    def _context(self, located: Located) -> LockContext:
         is_watched = not located.why_unwatched
-        return Context(self._config.file, is_watched, is_meant_as_a_lock=is_watched)
+        return LockContext(self._config.file, is_watched, is_meant_as_a_lock=is_watched)
 
     def _absent(self, located: Located) -> LockStatus:
         return LockStatus(Outcome(located.path, Action.ABSENT, Reason.CHANGED), self._context(located))
@@ -177,7 +177,7 @@ def outcome_of(directory: Directory, judgement: Judgement, now: float) -> Outcom
 def before_reap_file(directory: Directory, judgement: Judgement) -> Snapshot | None:
     """Return the file that a reaper flocks while it runs this lock's `before_reap`."""
     file = own_files.find(directory, own_files.HOOK.name_for(judgement.name), judgement.snapshot.uid)
-    return file if file and file.kind is Kind.FILE and file.links == 1 else None
+    return file if file and file.kind is FileKind.FILE and file.links == 1 else None
 
 
 def _is_before_reap_running(directory: Directory, judgement: Judgement, now: float) -> bool:
@@ -186,7 +186,7 @@ def _is_before_reap_running(directory: Directory, judgement: Judgement, now: flo
 
 
 def statuses_of(
-    directory: Directory, outcomes: Sequence[Outcome], context: Context, wants_start: bool, may_store: bool = False
+    directory: Directory, outcomes: Sequence[Outcome], context: LockContext, wants_start: bool, may_store: bool = False
 ) -> list[LockStatus]:
     outcomes = empty_files.with_their_history(directory, outcomes, may_store)
     if wants_start:

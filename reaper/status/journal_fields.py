@@ -6,7 +6,7 @@ import os
 from binascii import b2a_base64
 
 from reaper.linux import machine
-from reaper.model import Judgement, Reason, Snapshot, State
+from reaper.model import Judgement, OwnerState, Reason, Snapshot
 from reaper.text import canonical_host, excerpt
 
 
@@ -43,7 +43,11 @@ def of_lock(path: str, judgement: Judgement | None, reason: Reason) -> dict[str,
         return {"LOCK": path, "REASON": reason}
     contents = judgement.contents
     evidence = judgement.evidence
-    local = contents.pid is not None and evidence.owner.state is not State.UNKNOWN and not canonical_host(contents.host)
+    local = (
+        contents.pid is not None
+        and evidence.owner.state is not OwnerState.UNKNOWN
+        and not canonical_host(contents.host)
+    )
     return {
         "LOCK": path,
         "REASON": reason,

@@ -5,9 +5,9 @@ from __future__ import annotations
 from reaper.compat import cached_property
 from reaper.expected_runs import JobRecord
 from reaper.expected_runs import wording as job_wording
-from reaper.model import Action, Judgement, Outcome, Reason, State
+from reaper.model import Action, Judgement, Outcome, OwnerState, Reason
 from reaper.status import journal_fields, next_steps, time_limits, wording
-from reaper.status.next_steps import Context, Step
+from reaper.status.next_steps import LockContext, Step
 from reaper.status.problems import About, Problem, ProblemKind, Severity
 from reaper.text import duration, printable
 
@@ -15,7 +15,7 @@ _NEEDS_AN_ADMIN = (Reason.UNRECOGNISED, Reason.AMBIGUOUS, Reason.KERNEL_MANAGED,
 
 
 class LockStatus:
-    def __init__(self, outcome: Outcome, context: Context, held_since: float | None = None) -> None:
+    def __init__(self, outcome: Outcome, context: LockContext, held_since: float | None = None) -> None:
         self.path, self.action, self.reason, self.judgement, self.error = outcome
         self.context = context
         self.held_since = held_since  # only for the commands that show it
@@ -155,7 +155,7 @@ class LockStatus:
                 return "is held by a job that makes no progress"
             if time_limits.is_kept_by_a_namesake(judgement):
                 return "is kept by a process that may only have its owner's PID"
-        has_an_unknown_owner = owner.state is State.UNKNOWN and self.reason is owner.reason
+        has_an_unknown_owner = owner.state is OwnerState.UNKNOWN and self.reason is owner.reason
         if self.needs_an_admin or (has_an_unknown_owner and self.is_never_freed):
             return f"is in the way and will not go by itself ({self.reason})"
         return ""

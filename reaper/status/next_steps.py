@@ -18,7 +18,17 @@ from reaper.expected_runs import JobRecord
 from reaper.formats.fields import Format
 from reaper.linux import open_files, processes
 from reaper.linux.processes import Presence
-from reaper.model import COMMAND_LINE, DEFAULT_FILE, Judgement, Kind, Outcome, Reason, Rule, State, Unrecognised
+from reaper.model import (
+    COMMAND_LINE,
+    DEFAULT_FILE,
+    FileKind,
+    Judgement,
+    Outcome,
+    OwnerState,
+    Reason,
+    Rule,
+    Unrecognised,
+)
 from reaper.status import appearance, freeing_rules, time_limits, wording
 from reaper.status.appearance import DirectoryIs
 from reaper.text import duration, pattern_for, shell_word, yaml_word
@@ -26,7 +36,7 @@ from reaper.text import duration, pattern_for, shell_word, yaml_word
 _MOST_PIDS = 20
 
 
-class Context(NamedTuple):
+class LockContext(NamedTuple):
     """What is known of a lock beside the gate's judgement."""
 
     config_file: str | None
@@ -61,7 +71,7 @@ def _nothing_while(condition: str) -> Step:
     return NO_STEP.followed_by(f" while {condition}")
 
 
-def for_lock(outcome: Outcome, context: Context) -> Step:
+def for_lock(outcome: Outcome, context: LockContext) -> Step:
     judgement = outcome.judgement
     if outcome.error:
         return Step(outcome.error)
@@ -107,7 +117,7 @@ def _holders(judgement: Judgement) -> Sequence[int]:
     owner = judgement.evidence.owner
     if judgement.evidence.kernel_lock:
         return [judgement.holder] if judgement.holder else []
-    if owner.state is not State.ALIVE or not owner.live_pid:
+    if owner.state is not OwnerState.ALIVE or not owner.live_pid:
         return []
     return [pid for pid in owner.survivors if pid] or [owner.live_pid]
 
@@ -130,7 +140,7 @@ def _descriptors(second: int) -> dict[str, list[tuple[int, str]]]:
 
 
 class _LockAdviser:
-    def __init__(self, path: str, judgement: Judgement, context: Context) -> None:
+    def __init__(self, path: str, judgement: Judgement, context: LockContext) -> None:
         self._path = path
         self._judgement = judgement
         self._context = context
@@ -154,7 +164,7 @@ class _LockAdviser:
             return self._clear().after("end the pause with `reaper resume`, or run ")
         if self._reason is Reason.CRASH_LOOP:
             return self._clear().after("find out why its job keeps crashing, then ")
-        if self._evidence.kernel_lock or self._owner.state is State.ALIVE:
+        if self._evidence.kernel_lock or self._owner.state is OwnerState.ALIVE:
             return self._beside_a_live_process()
         if judgement.verdict.reap:
             return self._clear()
@@ -176,7 +186,7 @@ class _LockAdviser:
         protected = self._evidence.contents
         assert isinstance(protected, Unrecognised)
         what = f"it is {protected.why}"
-        if self._owner.state is State.ALIVE and self._owner.live_pid and not self._owner.doubt:
+        if self._owner.state is OwnerState.ALIVE and self._owner.live_pid and not self._owner.doubt:
             return nothing(f"process {processes.describe([self._owner.live_pid])} is at work")
         if not (program and program.unlock):
             return Step(what) if protected.blocks else nothing(what)
@@ -252,7 +262,7 @@ class _LockAdviser:
         snapshot = self._judgement.snapshot
         if snapshot.unread and self._judgement.contents.format != "git":
             return Step("look at it and remove it yourself, since the reaper deletes only what it can journal")
-        if snapshot.kind is Kind.DIRECTORY and not self._judgement.contents.format:
+        if snapshot.kind is FileKind.DIRECTORY and not self._judgement.contents.format:
             return Step(f"look at what is in it, and then `rm -r {shell_word(self._path)}`")
         return self._clear("--force")
 

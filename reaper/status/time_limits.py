@@ -5,7 +5,7 @@ from __future__ import annotations
 from math import inf
 
 from reaper.linux import machine, processes
-from reaper.model import JobState, Judgement, Reason, State, Unrecognised
+from reaper.model import JobState, Judgement, OwnerState, Reason, Unrecognised
 from reaper.owners.openers import READER_GRACE
 from reaper.status import appearance
 
@@ -25,7 +25,8 @@ def blocks_nobody(judgement: Judgement) -> bool:
 
 def is_never_freed(judgement: Judgement) -> bool:
     """Whether it may block a job, and neither time nor an exit that we can see will free it."""
-    evidence, reason = judgement.evidence, judgement.verdict.reason
+    evidence = judgement.evidence
+    reason = judgement.verdict.reason
     if reason is Reason.HELD:  # anyone who may read a file can take a shared lock on it
         is_shared = evidence.kernel_lock is not None and not evidence.kernel_lock.exclusive
         return is_shared and blocks_by_existing(judgement)
@@ -55,7 +56,7 @@ def is_outlived(judgement: Judgement) -> bool:
     """Whether only another process than its owner keeps it."""
     evidence = judgement.evidence
     if evidence.kernel_lock:
-        return evidence.owner.state is State.GONE and not evidence.flock_file
+        return evidence.owner.state is OwnerState.GONE and not evidence.flock_file
     if judgement.verdict.reap:
         return False
     return bool(evidence.owner.survivors) or evidence.owner.reason is Reason.IN_USE or is_kept_by_a_launcher(judgement)
@@ -123,9 +124,8 @@ def warn_after(judgement: Judgement) -> float:
         is_known = judgement.contents.job_state is JobState.FINISHED
         return 0.0 if is_known else min(limit, DOUBT_WARNING)
     is_spared = judgement.verdict.reason is Reason.OVERDUE and not is_left_to_its_host(judgement)
-    if is_spared or is_never_freed(
-        judgement
-    ):  # a lock that is past its ttl and stays is what the ttl was set to prevent
+    if is_spared or is_never_freed(judgement):
+        # A lock that is past its ttl and stays is what the ttl was set to prevent.
         return min(limit, rule.ttl_for(judgement.contents) or inf)
     return limit
 
@@ -139,7 +139,7 @@ def _without_a_setting(judgement: Judgement) -> float:
     if is_never_freed(judgement):
         if not appearance.seems_to_block(judgement):
             return inf
-        if evidence.predates_boot or evidence.owner.state is State.GONE:
+        if evidence.predates_boot or evidence.owner.state is OwnerState.GONE:
             return 0.0
     elif not _has_a_doubtful_owner(judgement):
         return inf
@@ -156,7 +156,8 @@ def _has_a_doubtful_owner(judgement: Judgement) -> bool:
 
 def _warn_of_outlived_after(judgement: Judgement) -> float:
     """Under any rule, since what keeps the lock may have nothing to do with its job."""
-    limit, kernel_lock = judgement.rule.warn_after, judgement.evidence.kernel_lock
+    limit = judgement.rule.warn_after
+    kernel_lock = judgement.evidence.kernel_lock
     if kernel_lock and not kernel_lock.exclusive:
         return 0.0
     if kernel_lock or judgement.evidence.owner.reason is Reason.IN_USE:
@@ -179,6 +180,6 @@ def is_long_held(judgement: Judgement) -> bool:
 
 def spares_its_owner(judgement: Judgement) -> bool:
     """Whether it stays past its TTL."""
-    if judgement.evidence.owner.state is not State.ALIVE:
+    if judgement.evidence.owner.state is not OwnerState.ALIVE:
         return False
     return judgement.rule.if_alive == "keep" or judgement.contents.outlives_ttl

@@ -14,9 +14,9 @@ from reaper.model import (
     Action,
     Judgement,
     Outcome,
+    OwnerState,
     Reason,
     Rule,
-    State,
     Unrecognised,
 )
 from reaper.status import time_limits
@@ -83,12 +83,13 @@ def owner_name(judgement: Judgement) -> str:
     contents = judgement.contents
     if contents.pid is None:
         return f"its owner on {contents.host}" if contents.host else "its owner"
-    host = contents.host or (machine.host_name() if judgement.evidence.owner.state is not State.UNKNOWN else None)
+    host = contents.host or (machine.host_name() if judgement.evidence.owner.state is not OwnerState.UNKNOWN else None)
     return f"{'creator' if contents.by_creator else 'owner'} {contents.pid}" + (f" on {host}" if host else "")
 
 
 def who_lives(judgement: Judgement) -> str:
-    owner, pid = judgement.evidence.owner, judgement.contents.pid
+    owner = judgement.evidence.owner
+    pid = judgement.contents.pid
     if owner.reason is Reason.IN_USE:
         return owner.detail
     if time_limits.is_kept_by_a_launcher(judgement):
@@ -120,7 +121,8 @@ def why(outcome: Outcome) -> str:
 
 
 def why_reaped(judgement: Judgement, reason: Reason) -> str:
-    contents, evidence = judgement.contents, judgement.evidence
+    contents = judgement.contents
+    evidence = judgement.evidence
     quiet = duration(evidence.quiet)
     if reason is Reason.CLEARED:
         return "cleared by hand"
@@ -130,14 +132,16 @@ def why_reaped(judgement: Judgement, reason: Reason) -> str:
         return f"{owner_name(judgement)} {_ENDINGS[reason]} (last sign of life {quiet} ago)"
     ttl = judgement.rule.ttl_for(contents)
     expired = f"no sign of life for {quiet}, past its ttl" + (f" of {duration(ttl)}" if ttl else "")
-    if evidence.owner.state is State.ALIVE:
+    if evidence.owner.state is OwnerState.ALIVE:
         keep = setting(judgement.rule, "if_alive", "keep")
         return f"{expired}, although {who_lives(judgement)} ({keep} prevents this)"
     return f"{expired}; it was held by {owner_name(judgement)}" if contents.pid or contents.host else expired
 
 
 def why_kept(judgement: Judgement) -> str:
-    evidence, rule, reason = judgement.evidence, judgement.rule, judgement.verdict.reason
+    evidence = judgement.evidence
+    rule = judgement.rule
+    reason = judgement.verdict.reason
     wait = duration(judgement.verdict.due or 0)
     if reason is Reason.HELD:
         holder = f"process {judgement.holder}" if judgement.holder else "a process"
@@ -164,7 +168,7 @@ def why_kept(judgement: Judgement) -> str:
         return f"past its ttl, but after an outage or a clock jump its owner gets {wait} more to touch it"
     if reason is Reason.OVERDUE:
         spared = f"{owner_name(judgement)} may be alive, here or under the reaper of its own host"
-        spared = who_lives(judgement) if evidence.owner.state is State.ALIVE else spared
+        spared = who_lives(judgement) if evidence.owner.state is OwnerState.ALIVE else spared
         return f"no sign of life for {duration(evidence.quiet)}, past its ttl, but {spared}"
     if reason is Reason.PAUSED:
         return "stale, but a PAUSE file or `reaper pause` stops its reaping; `reaper resume` ends that"
@@ -175,8 +179,9 @@ def why_kept(judgement: Judgement) -> str:
 
 
 def _owner_state(judgement: Judgement) -> str:
-    owner, contents = judgement.evidence.owner, judgement.contents
-    if owner.state is State.ALIVE:
+    owner = judgement.evidence.owner
+    contents = judgement.contents
+    if owner.state is OwnerState.ALIVE:
         return who_lives(judgement)
     if owner.reason is Reason.FOREIGN_HOST:
         hint = f" ({owner.detail})" if owner.detail else ""
@@ -189,8 +194,9 @@ def _owner_state(judgement: Judgement) -> str:
 
 
 def _outlook(judgement: Judgement) -> str:
-    evidence, other = judgement.evidence, judgement.contents.or_else
-    if isinstance(other, Unrecognised) and evidence.owner.state is not State.ALIVE:
+    evidence = judgement.evidence
+    other = judgement.contents.or_else
+    if isinstance(other, Unrecognised) and evidence.owner.state is not OwnerState.ALIVE:
         return f"; {other.why}"
     if judgement.verdict.due is not None:
         if evidence.age is not None and evidence.age < -2:
@@ -198,7 +204,7 @@ def _outlook(judgement: Judgement) -> str:
         if time_limits.spares_its_owner(judgement):
             return ""
         return f"; expires in {duration(judgement.verdict.due)} unless it is touched"
-    if evidence.owner.state is State.ALIVE or evidence.owner.live_pid:
+    if evidence.owner.state is OwnerState.ALIVE or evidence.owner.live_pid:
         return ""
     if evidence.age is None:
         return "; the file server's clock cannot be read, so it cannot expire"

@@ -8,7 +8,7 @@ from reaper import formats, journal
 from reaper.journal import Event
 from reaper.linux import kernel_locks, machine, processes, snapshots
 from reaper.linux.directory import Directory
-from reaper.linux.kernel_locks import Held
+from reaper.linux.kernel_locks import HeldKernelLock
 from reaper.model import Judgement
 from reaper.owners.creators import wants_creator
 from reaper.state import writing
@@ -66,7 +66,7 @@ def _is_a_jobs(directory: Directory, judgement: Judgement, fd: int) -> bool:
     """A reader, a user who may only read, or another reaper's test must not keep a lock for good."""
     snapshot = judgement.snapshot
     seen = judgement.evidence.kernel_lock
-    held = seen if isinstance(seen, Held) else kernel_locks.Table().find(directory, snapshot)
+    held = seen if isinstance(seen, HeldKernelLock) else kernel_locks.KernelLockTable().find(directory, snapshot)
     if held is None:  # the removal found it, so it may be held on another host
         return kernel_locks.is_held_exclusively(fd)
     if not held.exclusive or held.may_be_another_files:
@@ -78,5 +78,7 @@ def _is_a_jobs(directory: Directory, judgement: Judgement, fd: int) -> bool:
         return opener.writes or not users or 0 in users or snapshot.uid in users
     # The table may have shown a test that is over by now, or an earlier file with this inode number.
     # The order matters: a reaper tests under its claim, and has removed the lock by the time it gives that up.
-    still_held = kernel_locks.Table().find(directory, snapshot) is not None and not directory.lstat(CLAIM.prefix)
+    still_held = kernel_locks.KernelLockTable().find(directory, snapshot) is not None and not directory.lstat(
+        CLAIM.prefix
+    )
     return still_held and os.lstat(judgement.name, dir_fd=directory.fd).st_ino == snapshot.inode

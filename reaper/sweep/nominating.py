@@ -14,7 +14,7 @@ from reaper.linux.directory import Directory
 from reaper.linux.process_table import TABLE
 from reaper.linux.processes import Presence
 from reaper.model import NOTHING, Contents, Judgement, Reason, Rule, Snapshot
-from reaper.state.job_notes_writer import Shelf
+from reaper.state.job_notes_writer import JobNotesWriter
 from reaper.sweep.quick_look import Locks, QuickLook
 from reaper.watches.tracked_locks import TrackedLock, TrackedWatch
 from reaper.watches.visit import Visit
@@ -40,7 +40,7 @@ class Nominations:
             if order := orders.get(self._directory.prefix + name):
                 self.likely.append(Nomination(name, rule, (order.grounds,), order.lock, self._visit.kernel_locks.find))
 
-    def add_untracked(self, locks: Locks, quick_look: QuickLook, notes: Shelf | None) -> None:
+    def add_untracked(self, locks: Locks, quick_look: QuickLook, notes: JobNotesWriter | None) -> None:
         dead, doubtful = quick_look.sort(self._directory, locks, notes)
         if self._visit.is_paused:
             self.doubtful += self._on_any_grounds(dead)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from reaper.expected_runs import JobRecord, job_records, watched_jobs
-from reaper.formats.fields import is_named_as_a_lock
+from reaper.formats.fields import is_named_as_a_lock_directory
 from reaper.linux.directory import Directory
 from reaper.model import STOP
 from reaper.state import tokens
@@ -23,7 +23,11 @@ class OtherFiles:
 
     def look_in(self, directory: Directory, rules: Rules) -> None:
         listing = directory.listing
-        if not directory.parent and "pid" in listing and is_named_as_a_lock(directory.path.rpartition("/")[2]):
+        if (
+            not directory.parent
+            and "pid" in listing
+            and is_named_as_a_lock_directory(directory.path.rpartition("/")[2])
+        ):
             self._visit.warnings.append("it looks like a lock itself; watch its parent, with its name in `match`")
         if STOP in listing and not is_anothers(rules, STOP):
             self._add(ProblemKind.STOP_FILE, directory.prefix + STOP)

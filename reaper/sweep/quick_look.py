@@ -20,7 +20,7 @@ from reaper.linux import boot, processes, snapshots
 from reaper.linux.directory import Directory
 from reaper.model import Rule
 from reaper.state import job_notes_writer
-from reaper.state.job_notes_writer import Shelf
+from reaper.state.job_notes_writer import JobNotesWriter
 from reaper.state.own_files import FLOCK
 from reaper.status import time_limits
 from reaper.watches.tracked_locks import TrackedLock
@@ -56,7 +56,7 @@ class QuickLook:
     def note_reaps(self, reaped: int, locks: int) -> None:
         self._all_were_stale = reaped == locks and locks >= _A_STREAK
 
-    def sort(self, directory: Directory, locks: Locks, notes: Shelf | None) -> tuple[Locks, Locks]:
+    def sort(self, directory: Directory, locks: Locks, notes: JobNotesWriter | None) -> tuple[Locks, Locks]:
         """Return the locks whose owner seems dead, and those of which it cannot say. It counts the rest."""
         now = self._visit.now
         if now is None or directory.network or directory.mounted or not self._visit.hosts.is_alone:

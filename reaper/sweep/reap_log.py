@@ -8,7 +8,7 @@ from reaper import formats, journal
 from reaper.gate import removing
 from reaper.journal import Event
 from reaper.linux.directory import Directory
-from reaper.model import Action, Evidence, Judgement, Outcome, Reason, Rule, Snapshot, State, go
+from reaper.model import Action, Evidence, Judgement, Outcome, OwnerState, Reason, Rule, Snapshot, go
 from reaper.state import records, writing
 from reaper.state.own_files import CLAIM, REAPS
 from reaper.status import journal_fields, wording
@@ -77,7 +77,7 @@ class ReapLog:
         elif self._user:
             fields["USER"] = self._user
             message += f" ({self._user})"
-        alive = judgement.evidence.owner.state is State.ALIVE
+        alive = judgement.evidence.owner.state is OwnerState.ALIVE
         entry = journal.entry(Event.REAPED, message, fields, journal.WARNING if alive else None)
         journal.log_reap(entry)
         self._reaps[reap_id] = Outcome(path, Action.REAPED, reason, judgement)

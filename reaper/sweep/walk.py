@@ -15,10 +15,10 @@ from reaper.linux import kernel_locks, snapshots
 from reaper.linux.directory import Directory
 from reaper.model import OWN_PREFIX, PAUSE, STOP, Action, Config, Judgement, Outcome, Reason, Watch
 from reaper.state import tidying, tokens, writing
-from reaper.state.job_notes_writer import Shelf
+from reaper.state.job_notes_writer import JobNotesWriter
 from reaper.status import inspection, problems, wording
 from reaper.status.lock_status import LockStatus
-from reaper.status.next_steps import Context
+from reaper.status.next_steps import LockContext
 from reaper.status.problems import ProblemKind
 from reaper.status.watch_status import LockCounts, Removals, WatchStatus
 from reaper.sweep import beacon, flock_files
@@ -63,7 +63,7 @@ class Sweep:
         orders: dict[str, Order] | None = None,  # by path; with these, no other lock is looked at
         user: str | None = None,  # who gave them
         tracked: TrackedWatch | None = None,  # what the daemon knows
-        lock_table: kernel_locks.Table | None = None,
+        lock_table: kernel_locks.KernelLockTable | None = None,
         skips_kernel_locks: bool = False,
         only_counts_live_locks: bool = False,  # which is far quicker than a status for each
         claim_wait: float = _UNTIL_A_CLAIM_IS_ABANDONED,
@@ -73,7 +73,7 @@ class Sweep:
         self._access = Access.READ if config.dry_run or access is Access.LEARN else access
         # A watch that is all dry runs writes its beacon, and nothing else.
         self._only_reads = self._access is Access.READ or all(rule.dry_run for rule in watch.rules)
-        self._context = Context(config.file)
+        self._context = LockContext(config.file)
         self._on_reap = on_reap
         self._on_enter = on_enter
         self._before_reap = before_reap
@@ -189,10 +189,10 @@ class Sweep:
         names = (name for name in directory.listing if not name.startswith(OWN_PREFIX) and name not in (PAUSE, STOP))
         locks, others = _split_by_rule(sorted(names), rules)
         tidies_the_notes = self._access is Access.WATCH
-        outdated_notes = Shelf(directory).outdated() if tidies_the_notes else []
+        outdated_notes = JobNotesWriter(directory).outdated() if tidies_the_notes else []
         yield from self._in_batches(directory, rules, locks)
         if tidies_the_notes:
-            Shelf(directory).drop(outdated_notes)
+            JobNotesWriter(directory).drop(outdated_notes)
         yield from self._descend_into_all(directory, rules, others)
 
     def _descend_into_all(self, directory: Directory, rules: Rules, names: Sequence[str]) -> Batches:
@@ -221,14 +221,16 @@ class Sweep:
         largest = NETWORK_BATCH if directory.network else BATCH
         size = max(min(largest, self._descriptors - OVERHEAD - directory.depth), 1)
         for start in range(0, len(locks), size):
-            with closing(Shelf(directory)) as notes:
+            with closing(JobNotesWriter(directory)) as notes:
                 batch = locks[start : start + size]
                 outcomes = self._to_the_gate(directory, rules, batch, notes if self._writes_job_notes else None)
             wants_start = self._access is Access.READ and not self.visit.tracked
             may_store = self._access is Access.WATCH
             yield inspection.statuses_of(directory, outcomes, self._context, wants_start, may_store)
 
-    def _to_the_gate(self, directory: Directory, rules: Rules, locks: Locks, notes: Shelf | None) -> list[Outcome]:
+    def _to_the_gate(
+        self, directory: Directory, rules: Rules, locks: Locks, notes: JobNotesWriter | None
+    ) -> list[Outcome]:
         nominations = Nominations(self.visit, directory)
         if self._orders is not None:
             nominations.add_ordered(locks, self._orders)
@@ -285,9 +287,11 @@ def until_the_hooks_have_ended(begin: Callable[[], Sweep], hooks: BeforeReapHook
             hooks.release_the_finished()
             if not hooks.is_busy:
                 return
-            while not (paths := hooks.take_ready()):
+            paths = hooks.take_ready()
+            while not paths:
                 hooks.changed.wait(0.1)
                 yield []
+                paths = hooks.take_ready()
             batches = _sweep_again(begin, paths)
 
 

@@ -8,7 +8,7 @@ from math import inf
 from typing import TYPE_CHECKING, NamedTuple
 
 from reaper.gate.nomination import Grounds, JobIsDead, PredatesBoot, TtlIsOver
-from reaper.model import Contents, Job, Judgement, Reason, Rule, Snapshot, State
+from reaper.model import Contents, Job, Judgement, OwnerState, Reason, Rule, Snapshot
 
 if TYPE_CHECKING:
     from reaper.owners.family import Family
@@ -89,10 +89,10 @@ class TrackedLock:
     def note_kept(self, judgement: Judgement, is_unique: Callable[[Contents], bool]) -> None:
         """`is_unique` tells whether no process in a container has the owner's PID too."""
         owner = judgement.evidence.owner
-        if owner.state is State.GONE or owner.reason is Reason.IN_USE:
+        if owner.state is OwnerState.GONE or owner.reason is Reason.IN_USE:
             if self.was_seen_alive and self.life_at_exit is None:
                 self.life_at_exit = judgement.evidence.life
-        elif owner.state is State.ALIVE:
+        elif owner.state is OwnerState.ALIVE:
             self.was_seen_alive = True
             self.life_at_exit = None
         if owner.job:

@@ -31,7 +31,7 @@ class Visit:
         config: Config,
         ask_the_server: Callable[[Visit], float | None] | None = None,
         tracked: TrackedWatch | None = None,
-        lock_table: kernel_locks.Table | None = None,
+        lock_table: kernel_locks.KernelLockTable | None = None,
         skips_kernel_locks: bool = False,
     ) -> None:
         """`ask_the_server` returns the file server's time. That takes a write, so without it an estimate must do.
@@ -65,8 +65,8 @@ class Visit:
         self.since_outage = tracked.since_outage(self.now, self.began)
 
     @cached_property
-    def kernel_locks(self) -> kernel_locks.Table:
-        return self._lock_table or kernel_locks.Table()
+    def kernel_locks(self) -> kernel_locks.KernelLockTable:
+        return self._lock_table or kernel_locks.KernelLockTable()
 
     def _read_the_clock(self, ask_the_server: Callable[[Visit], float | None] | None) -> float | None:
         if not (self.hosts.shared or self.root.network):

@@ -28,12 +28,12 @@ def test_an_exit_is_enough_and_nothing_is_left_open(daemon, spawn, locks):
 @pytest.mark.host
 def test_an_exit_does_not_wait_for_the_table_of_kernel_locks(daemon, spawn, locks):
     script = f"""import os, time, reaper.cli, reaper.linux.kernel_locks as kernel_locks
-def slow(real=kernel_locks.Table):
+def slow(real=kernel_locks.KernelLockTable):
     if os.path.exists("{locks}/a.lock"):
         print("reading", flush=True)
         time.sleep(600)
     return real()
-kernel_locks.Table = slow
+kernel_locks.KernelLockTable = slow
 reaper.cli.main()"""
     running, job = daemon("-w", locks, command=[sys.executable, "-c", script]), spawn()
     put(locks.with_name("a.lock"), job.pid).rename(locks / "a.lock")

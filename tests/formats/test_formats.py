@@ -4,8 +4,8 @@ from hypothesis import strategies as st
 from support import SINGLETON
 
 from reaper.formats import PARSERS, named, recognise
-from reaper.formats.fields import Entry
-from reaper.model import METADATA_NAMES, Contents, Kind, Reason, Snapshot, Unrecognised
+from reaper.formats.fields import ParserInput
+from reaper.model import METADATA_NAMES, Contents, FileKind, Reason, Snapshot, Unrecognised
 
 BOOT = "90e6a645373b468b85d037c2d902ef5d"
 DASHED_BOOT = "90e6a645-373b-468b-85d0-37c2d902ef5d"
@@ -13,17 +13,17 @@ START = int(BOOT, 16) << 64 | 88644
 NOON = 1798200000.0
 
 
-def file(content, kind=Kind.FILE):
+def file(content, kind=FileKind.FILE):
     content = content if isinstance(content, bytes) else content.encode()
     return Snapshot(kind, 1, 2, 0, 1, len(content), NOON + 15, int(NOON * 1e9), content)
 
 
 def link(target):
-    return file(target, Kind.SYMLINK)
+    return file(target, FileKind.SYMLINK)
 
 
 def directory(**entries):
-    return file("", Kind.DIRECTORY)._replace(entries=tuple((name, file(text)) for name, text in entries.items()))
+    return file("", FileKind.DIRECTORY)._replace(entries=tuple((name, file(text)) for name, text in entries.items()))
 
 
 SAMPLES = [
@@ -67,11 +67,13 @@ SAMPLES = [
 def test_one_format_and_no_other_takes_a_sample(snapshot, contents):
     assert recognise("a.lock", snapshot, "auto") == contents
     assert recognise("a.lock", snapshot, contents.format) == contents
-    assert [name for name, parse in PARSERS.items() if parse(Entry.of("a.lock", snapshot, False))] == [contents.format]
+    assert [name for name, parse in PARSERS.items() if parse(ParserInput.of("a.lock", snapshot, False))] == [
+        contents.format
+    ]
 
 
 @given(
-    st.sampled_from([sample for sample in SAMPLES if sample[0].kind is Kind.FILE]),
+    st.sampled_from([sample for sample in SAMPLES if sample[0].kind is FileKind.FILE]),
     st.sampled_from(["", "\ufeff"]),
     st.sampled_from(["\n", "\r\n", "\r", "\n\n"]),
     st.sampled_from(["", " ", "\t "]),

@@ -101,7 +101,7 @@ def protected(at):
 def held(at):
     """The holder lets go between the kernel's table and our own test."""
     holder = at.spawn("flock", "-F", put(at.lock, dead_pid()), "sh", "-c", "echo in; read line", ready=True)
-    table = kernel_locks.Table()
+    table = kernel_locks.KernelLockTable()
     holder.communicate("\n")
     return {"find_kernel_lock": table.find}
 

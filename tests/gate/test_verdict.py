@@ -11,16 +11,16 @@ from reaper.gate.case import Case
 from reaper.gate.nomination import JobIsDead, Nomination, PredatesBoot, TtlIsOver
 from reaper.gate.verdict import Asked, decide
 from reaper.linux.snapshots import Pin
-from reaper.model import NOBODY, Contents, Kind, Owner, Reason, Rule, Snapshot, State, Unrecognised
+from reaper.model import NOBODY, Contents, FileKind, Owner, OwnerState, Reason, Rule, Snapshot, Unrecognised
 from reaper.owners.openers import NO_USERS, Users
 
 PID, MARKER = Contents("pid", 7), Contents("marker")
-ALIVE = Owner(State.ALIVE, Reason.OWNER_ALIVE)
-GONE = Owner(State.GONE, Reason.OWNER_EXITED)
-FOREIGN = Owner(State.UNKNOWN, Reason.FOREIGN_HOST)
-OPEN = Users(Owner(State.ALIVE, Reason.IN_USE))
+ALIVE = Owner(OwnerState.ALIVE, Reason.OWNER_ALIVE)
+GONE = Owner(OwnerState.GONE, Reason.OWNER_EXITED)
+FOREIGN = Owner(OwnerState.UNKNOWN, Reason.FOREIGN_HOST)
+OPEN = Users(Owner(OwnerState.ALIVE, Reason.IN_USE))
 TTL, KEEP = Rule(ttl=60), Rule(ttl=60, if_alive="keep")
-LOCK = Snapshot(Kind.FILE, 1, 2, os.geteuid(), 1, 0, 0.0, 0)
+LOCK = Snapshot(FileKind.FILE, 1, 2, os.geteuid(), 1, 0, 0.0, 0)
 
 
 def verdict_on(

@@ -6,7 +6,7 @@ import sys
 import time
 
 import pytest
-from support import names, put, reaper, sweep, wait_until_older
+from support import names, put, reaper, run, sweep, wait_until_older
 from support.boots import PAST_THE_SLACK, booted
 from support.inprocess import sweep_here
 

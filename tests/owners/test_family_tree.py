@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from reaper.linux import family_tree
-from reaper.linux.family_tree import Node, Tree
+from reaper.linux.family_tree import FamilyTree, Node
 from reaper.linux.process_events import EXIT, FORK, SETSID
 from reaper.owners.family import Family, _living_from
 
@@ -23,7 +23,7 @@ class Host:
         monkeypatch.setattr(family_tree, "REMEMBERED", 8)
         monkeypatch.setattr(family_tree.processes, "all_pids", lambda: [ROOT])
         monkeypatch.setattr(family_tree.time, "monotonic_ns", lambda: self.now)
-        self.tree = Tree(SimpleNamespace(take=self._take, has_lost_some=False))
+        self.tree = FamilyTree(SimpleNamespace(take=self._take, has_lost_some=False))
         self.living = {ROOT: SimpleNamespace(parent=None)}
 
     def _take(self):

@@ -13,7 +13,7 @@ from support.jobs import TAKE, Job, end
 from support.processes import wait_until_collected
 
 from reaper.linux import process_events
-from reaper.linux.family_tree import Tree
+from reaper.linux.family_tree import FamilyTree
 from reaper.model import Config, Rule, Watch
 from reaper.owners.family import Family
 from reaper.sweep.walk import Access, Sweep
@@ -27,7 +27,7 @@ ON_A_WORD = f"{TAKE}; echo $$; read go; sh -c '$W &'; read go"
 @pytest.fixture
 def tree():
     with closing(process_events.Subscription()) as events:
-        yield Tree(events)
+        yield FamilyTree(events)
 
 
 @pytest.fixture

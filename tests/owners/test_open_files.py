@@ -109,12 +109,12 @@ def test_nor_is_the_flock_of_a_user_who_may_only_read(spawn, locks, daemon):
 
 def test_nor_are_the_tests_of_two_other_reapers(locks, monkeypatch):
     """Each reading of the kernel's table meets one, and the second reaper is done before we look for its claim."""
-    lock, table = put(locks / "a.lock", dead_pid()), kernel_locks.Table
+    lock, table = put(locks / "a.lock", dead_pid()), kernel_locks.KernelLockTable
     pin = os.open(lock, snapshots.READ)
 
     def the_first_ends():
         fcntl.flock(pin, fcntl.LOCK_UN)
-        before(monkeypatch, kernel_locks, "Table", the_second_begins)
+        before(monkeypatch, kernel_locks, "KernelLockTable", the_second_begins)
 
     def the_second_begins():
         fcntl.flock(pin, fcntl.LOCK_EX)

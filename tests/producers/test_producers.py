@@ -15,7 +15,7 @@ from support.admin import commands_in, follow, scan
 from support.processes import kill
 
 from reaper.formats import PARSERS
-from reaper.formats.fields import Entry
+from reaper.formats.fields import ParserInput
 from reaper.linux import snapshots
 
 pytestmark = pytest.mark.host
@@ -99,7 +99,7 @@ def crash(process):
 
 def formats_that_take(path):
     snapshot = snapshots.take(None, str(path), snapshots.any_links)
-    return [name for name, parse in PARSERS.items() if parse(Entry.of(path.name, snapshot, False))]
+    return [name for name, parse in PARSERS.items() if parse(ParserInput.of(path.name, snapshot, False))]
 
 
 @pytest.mark.parametrize("name", PRODUCERS)

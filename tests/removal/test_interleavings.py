@@ -25,8 +25,8 @@ from reaper.linux.processes import Presence, Process
 from reaper.owners.children import Children, Survivors
 from reaper.removal.claim import CLAIM
 from reaper.state import tokens
-from reaper.state.job_notes import Sightings
-from reaper.state.job_notes_writer import Shelf
+from reaper.state.job_notes import JobNotes
+from reaper.state.job_notes_writer import JobNotesWriter
 
 pytestmark = [pytest.mark.host, pytest.mark.long]
 LOCK, CRASHED = "a.lock", 101
@@ -157,13 +157,13 @@ def explore(monkeypatch):
         monkeypatch.setattr(TABLE, "nested", dict)
         monkeypatch.setattr(Children, "of", lambda *arguments: Survivors())
         # These concern only children, and would outlast a schedule, so that its replay took another course.
-        monkeypatch.setattr(Sightings, "of", lambda *arguments: [])
-        monkeypatch.setattr(Shelf, "note", lambda *arguments: None)
+        monkeypatch.setattr(JobNotes, "of", lambda *arguments: [])
+        monkeypatch.setattr(JobNotesWriter, "note", lambda *arguments: None)
         monkeypatch.setattr(OpenFiles, "openers", lambda *arguments: [])  # these jobs keep nothing open
         monkeypatch.setattr(tokens, "is_abandoned", world.is_abandoned)
         monkeypatch.setattr(tokens, "new", lambda: f"{0:024}-{getcurrent().name}-{next(getcurrent().tokens):012}")
         monkeypatch.setattr(journal, "send", lambda entry: world.events.add(entry["REAPER_EVENT"]))
-        monkeypatch.setattr(journal, "_may_be_dropped", bool)  # the search's thousands of reaps are no burst
+        monkeypatch.setattr(journal._rate_limit, "may_drop_the_next_reap", bool)  # these thousands are no burst
         seen, schedules, events = set(), [[]], set()
         try:
             while schedules:

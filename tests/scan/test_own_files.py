@@ -18,7 +18,7 @@ MARKERS = ("--match", "*.pid", "--match", "*.????????????????????????????????", 
 def test_a_note_is_no_lock_but_a_lock_beside_the_notes_is(locks, scratch, spawn, home):
     reaper("explain", put(locks / "job.pid", spawn().pid))
     with Directory.open(str(locks)) as directory:
-        real_note = Path(job_notes.home_of(0), job_notes.shelf_name(directory), "job.pid")
+        real_note = Path(job_notes.home_of(0), job_notes.folder_name(directory), "job.pid")
     assert not [path for path in scan("/run") if "reaper/v1-" in path]
 
     top = scratch / "top"

@@ -19,15 +19,15 @@ KEPT, REAPED = {"a.lock": "kept children-running"}, {"a.lock": "reaped owner-exi
 APART = f"{TAKE}; setsid $W & wait"
 
 
-def shelf_of(locks, uid=None):
+def folder_of(locks, uid=None):
     with Directory.open(str(locks)) as directory:
-        return Path(job_notes.home_of(os.geteuid() if uid is None else uid), job_notes.shelf_name(directory))
+        return Path(job_notes.home_of(os.geteuid() if uid is None else uid), job_notes.folder_name(directory))
 
 
 @pytest.fixture(autouse=True)
 def _an_empty_shelf(locks):
     """An earlier test's directory may have had the same inode number."""
-    shutil.rmtree(shelf_of(locks), ignore_errors=True)
+    shutil.rmtree(folder_of(locks), ignore_errors=True)
 
 
 def go_on(job):
@@ -47,7 +47,7 @@ def test_whoever_saw_the_owner_tells_the_others(spawn, locks, seen_by):
     assert f"{job.work} (sleep) is still running, and is probably its child" in reaper("status", locks).stdout
     end(job.work)
     assert sweep(locks) == REAPED
-    until(lambda: sweep(locks) == {} and not shelf_of(locks).exists())
+    until(lambda: sweep(locks) == {} and not folder_of(locks).exists())
 
 
 @pytest.mark.parametrize("command", ["--once -n -w", "check -w", "scan"])
@@ -55,7 +55,7 @@ def test_those_that_promise_to_write_nothing_tell_nothing(spawn, locks, command)
     Job(spawn, locks / "a.lock", APART)
     before = tree(locks)
     reaper(*command.split(), locks)
-    assert (tree(locks), [*shelf_of(locks).glob("*")]) == (before, [])
+    assert (tree(locks), [*folder_of(locks).glob("*")]) == (before, [])
 
 
 @pytest.mark.parametrize("is_seen", [True, False])
@@ -124,7 +124,7 @@ def test_a_sighting_is_not_taken_for_the_next_lock_of_that_name(spawn, locks):
     second = Job(spawn, locks / "a.lock", f"{TAKE}; $W")  # in the same inode
     end(second.owner)
     assert sweep(locks, "-n") == KEPT
-    over = shelf_of(locks) / "a.lock"
+    over = folder_of(locks) / "a.lock"
     text = os.readlink(over).replace(f";{first.work};", f";{second.owner};")  # as if the PID had come round
     over.unlink()
     over.symlink_to(text)
@@ -139,7 +139,7 @@ def test_a_damaged_sighting_counts_for_nothing(spawn, locks, text):
     job = Job(spawn, locks / "a.lock", f"{TAKE}; $W")
     sweep(locks)
     end(job.owner)
-    forge(shelf_of(locks), job, text)
+    forge(folder_of(locks), job, text)
     assert sweep(locks) == KEPT
 
 
@@ -150,16 +150,16 @@ def test_an_owners_sighting_counts_only_for_a_lock_of_its_own_time(spawn, locks,
     owner, changed = job.owner, job.lock.stat().st_ctime
     end(owner)
     subject = job_notes.owners_subject(changed + since, changed + until, owner)
-    shelf_of(locks).mkdir(parents=True)
-    (shelf_of(locks) / f"{job_notes.OWNER}{owner}").symlink_to(f"{subject}seen;{owner} 1 2 2 7;;-9999999")
+    folder_of(locks).mkdir(parents=True)
+    (folder_of(locks) / f"{job_notes.OWNER}{owner}").symlink_to(f"{subject}seen;{owner} 1 2 2 7;;-9999999")
     assert sweep(locks) == expected
 
 
-def forge(shelf, job, text):
+def forge(folder, job, text):
     info = job.lock.stat()
-    shelf.mkdir(parents=True, exist_ok=True)
-    (shelf / "a.lock").unlink(missing_ok=True)
-    (shelf / "a.lock").symlink_to(text.format(job_notes.subject(info.st_ino, info.st_ctime_ns / 1e9, job.owner)))
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "a.lock").unlink(missing_ok=True)
+    (folder / "a.lock").symlink_to(text.format(job_notes.subject(info.st_ino, info.st_ctime_ns / 1e9, job.owner)))
 
 
 @pytest.fixture
@@ -167,7 +167,7 @@ def alices_job(spawn, locks):
     job = Job(spawn, locks / "a.lock", f"{TAKE}; $W")
     for path in (locks, job.lock):
         os.chown(path, ALICE, ALICE)
-    home = shelf_of(locks, ALICE).parent
+    home = folder_of(locks, ALICE).parent
     yield job
     shutil.rmtree(home, ignore_errors=True)
 
@@ -180,8 +180,8 @@ def test_only_its_own_user_and_root_can_make_a_reaper_less_careful(
     alices_job, locks, installed, home_owner, reader, expected
 ):
     end(alices_job.owner)
-    forge(shelf_of(locks, ALICE), alices_job, "{0}over;;;0")
-    os.chown(shelf_of(locks, ALICE).parent, home_owner, home_owner)
+    forge(folder_of(locks, ALICE), alices_job, "{0}over;;;0")
+    os.chown(folder_of(locks, ALICE).parent, home_owner, home_owner)
     assert sweep(locks, command=[*as_user(reader), *installed] if reader else REAPER) == expected
 
 

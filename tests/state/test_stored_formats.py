@@ -10,7 +10,7 @@ from support import BOOT_ID, HOST, dead_pid, later, logged_reaps, names, put, re
 from reaper.hosts import read_beacons
 from reaper.linux.directory import Directory
 from reaper.linux.snapshots import handle_of
-from reaper.model import Kind, Snapshot
+from reaper.model import FileKind, Snapshot
 from reaper.removal.slot import digest
 from reaper.state.records import creator_record
 
@@ -64,8 +64,8 @@ def test_a_beacon(locks):
 
 
 def test_the_digest_in_a_slot():
-    inner = Snapshot(Kind.FILE, 1, 12, 0, 1, 2, 1798200000.25, 5, b"7\n")
-    outer = Snapshot(Kind.DIRECTORY, 1, 11, 0, 2, 4096, 1798200000.5, 5, entries=(("pid", inner),))
+    inner = Snapshot(FileKind.FILE, 1, 12, 0, 1, 2, 1798200000.25, 5, b"7\n")
+    outer = Snapshot(FileKind.DIRECTORY, 1, 11, 0, 2, 4096, 1798200000.5, 5, entries=(("pid", inner),))
     assert (digest("a.lock", inner), digest("a.lock", outer)) == (
         "aca40eca5b2fba33b19cba883e30c8eb",
         "4fadb96d32f7e121fd19cb2f72dc21cd",
@@ -76,7 +76,7 @@ def test_a_claim(locks):
     lock = put(locks / "a.lock", dead_pid())
     info = lock.stat()
     judged = digest(
-        "a.lock", Snapshot(Kind.FILE, 0, info.st_ino, 0, 1, info.st_size, info.st_mtime, 0, lock.read_bytes())
+        "a.lock", Snapshot(FileKind.FILE, 0, info.st_ino, 0, 1, info.st_size, info.st_mtime, 0, lock.read_bytes())
     )
     slot = locks / ".reaper.claim/0123456789abcdefeffffffc-7-0123456789ab"
     slot.mkdir(parents=True)
@@ -150,7 +150,7 @@ def test_a_creator_record_of_a_file_that_was_kernel_locked(locks):
 def test_a_claim_with_a_long_name_and_a_companion(locks):
     lock, companion = put(locks / ("x" * 230 + ".lock"), "web2:7"), put(locks / "companion")
     info = lock.stat()
-    judged = digest(lock.name, Snapshot(Kind.FILE, 0, info.st_ino, 0, 1, info.st_size, info.st_mtime, 0, b"web2:7"))
+    judged = digest(lock.name, Snapshot(FileKind.FILE, 0, info.st_ino, 0, 1, info.st_size, info.st_mtime, 0, b"web2:7"))
     slot = locks / ".reaper.claim" / TOKEN
     (slot / f"expired.{judged}.").mkdir(parents=True)
     lock.rename(slot / f"expired.{judged}." / lock.name)
@@ -246,8 +246,8 @@ def test_a_claim_that_holds_a_directory(locks):
     pid_file = put(locks / "a.lock/pid", dead_pid())
     inner = pid_file.stat()
     outer = pid_file.parent.stat()
-    entry = Snapshot(Kind.FILE, 0, inner.st_ino, 0, 1, inner.st_size, inner.st_mtime, 0, pid_file.read_bytes())
-    lock = Snapshot(Kind.DIRECTORY, 0, outer.st_ino, 0, 2, 0, outer.st_mtime, 0, entries=(("pid", entry),))
+    entry = Snapshot(FileKind.FILE, 0, inner.st_ino, 0, 1, inner.st_size, inner.st_mtime, 0, pid_file.read_bytes())
+    lock = Snapshot(FileKind.DIRECTORY, 0, outer.st_ino, 0, 2, 0, outer.st_mtime, 0, entries=(("pid", entry),))
     slot = locks / ".reaper.claim" / TOKEN
     slot.mkdir(parents=True)
     pid_file.parent.rename(slot / f"owner-exited.{digest('a.lock', lock)}.a.lock")

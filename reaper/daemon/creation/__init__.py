@@ -14,10 +14,10 @@ from contextlib import suppress
 from reaper.daemon.creation.fanotify import Group
 from reaper.daemon.creation.followed import Followed
 from reaper.daemon.creation.tracker import Tracker
-from reaper.daemon.file_events import Events
+from reaper.daemon.file_events import FileEvents
 from reaper.linux import snapshots
 from reaper.linux.directory import Directory
-from reaper.linux.family_tree import Tree
+from reaper.linux.family_tree import FamilyTree
 from reaper.state import records
 from reaper.state.own_files import CREATOR
 from reaper.watches.rules import Rules
@@ -56,14 +56,15 @@ def _recorded_locks(directory: Directory) -> list[str]:
     for name in directory.listing:
         with suppress(OSError):
             if name.startswith(CREATOR.prefix) and (stored := records.read_creator(directory, name, None)):
-                found.append(directory.prefix + stored.said["lock"])
+                found.append(directory.prefix + stored.fields["lock"])
     return found
 
 
 class Creations:
-    def __init__(self, root: str, events: Events, tree: Tree | None) -> None:
+    def __init__(self, root: str, events: FileEvents, tree: FamilyTree | None) -> None:
         self.followed = Followed(root)
-        self._events, self._tree = events, tree
+        self._events = events
+        self._tree = tree
         self._tracker: Tracker | None = None
         self._outdated: set[str] = set()
 

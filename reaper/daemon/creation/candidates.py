@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from reaper.daemon.creation import lineage
 from reaper.daemon.creation.lineage import Link
 from reaper.linux import machine, processes, snapshots
-from reaper.linux.family_tree import Tree
+from reaper.linux.family_tree import FamilyTree
 from reaper.model import JobState
 
 PROBATION = 1.0  # a creator that is gone sooner was a helper, or crashed
@@ -24,7 +24,7 @@ class Candidate(NamedTuple):
     wrote: bool
 
 
-def nominate(pid: int, fd: int, skew: float, wrote: bool, tree: Tree | None) -> Candidate:
+def nominate(pid: int, fd: int, skew: float, wrote: bool, tree: FamilyTree | None) -> Candidate:
     """`fd` is the very file that the process made."""
     is_put_back = processes.is_a_reaper(pid)
     links = [] if is_put_back else lineage.of(pid, time.time() + skew - os.fstat(fd).st_ctime, tree)
@@ -40,13 +40,14 @@ class Attribution(NamedTuple):
 
     def record(self) -> dict[str, Any]:
         """Earlier releases know only `pid`, and reap when that process ends. So a script's is under another key."""
-        creator, first = self.links[0], self.links[-1]
-        said = {"pid_namespace": machine.pid_namespace(), "job_processes": [link[:2] for link in self.links]}
+        creator = self.links[0]
+        first = self.links[-1]
+        fields = {"pid_namespace": machine.pid_namespace(), "job_processes": [link[:2] for link in self.links]}
         if not self.works_itself:
-            return said | {"job_state": self._state(), "job_pid": first.pid, "job_start_ticks": first.start_ticks}
+            return fields | {"job_state": self._state(), "job_pid": first.pid, "job_start_ticks": first.start_ticks}
         # Until it fails, it may be a slow helper whose script goes on without it.
         owner = creator if creator.node and creator.node.status else first
-        return said | {"pid": owner.pid, "start_ticks": owner.start_ticks}
+        return fields | {"pid": owner.pid, "start_ticks": owner.start_ticks}
 
     def _state(self) -> JobState:
         nodes = [link.node for link in self.links]

@@ -8,10 +8,18 @@ import struct
 from collections.abc import Iterator
 from typing import NamedTuple
 
-CLOSE_WRITE, OPEN, MOVED_FROM, MOVED_TO, CREATE, DELETE = 0x8, 0x20, 0x40, 0x80, 0x100, 0x200
+CLOSE_WRITE = 0x8
+OPEN = 0x20
+MOVED_FROM = 0x40
+MOVED_TO = 0x80
+CREATE = 0x100
+DELETE = 0x200
 OVERFLOW = 0x4000
-_ON_CHILD, _ON_DIRECTORY = 0x08000000, 0x40000000
-_CLOEXEC_NONBLOCK, _REPORT_DIRECTORY_AND_NAME, _MARK_ADD = 0x3, 0xC00, 0x1
+_ON_CHILD = 0x08000000
+_ON_DIRECTORY = 0x40000000
+_CLOEXEC_NONBLOCK = 0x3
+_REPORT_DIRECTORY_AND_NAME = 0xC00
+_MARK_ADD = 0x1
 _HEAD = struct.Struct("IBBHQii")  # length, version, reserved, head length, mask, descriptor, PID
 _HANDLE_AT = 12  # past the information header and the file system id
 
@@ -47,7 +55,8 @@ class Group:
         self.fd = _checked(_libc.fanotify_init(flags, os.O_RDONLY | os.O_NONBLOCK | os.O_CLOEXEC))
 
     def mark(self, dir_fd: int) -> None:
-        names, opens = CREATE | DELETE | MOVED_FROM | MOVED_TO | _ON_DIRECTORY, OPEN | CLOSE_WRITE | _ON_CHILD
+        names = CREATE | DELETE | MOVED_FROM | MOVED_TO | _ON_DIRECTORY
+        opens = OPEN | CLOSE_WRITE | _ON_CHILD
         _checked(
             _libc.fanotify_mark(self.fd, _MARK_ADD, ctypes.c_uint64(names if self.by_name else opens), dir_fd, None)
         )

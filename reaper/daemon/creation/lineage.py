@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from reaper.linux import machine, processes
-from reaper.linux.family_tree import Node, Tree
+from reaper.linux.family_tree import FamilyTree, Node
 from reaper.linux.processes import Presence
 from reaper.owners import family
 
@@ -27,7 +27,7 @@ class Link(NamedTuple):
         return processes.presence_of(self.pid, self.start_ticks) is Presence.RUNNING
 
 
-def of(creator: int, seconds_ago: float, tree: Tree | None) -> list[Link]:
+def of(creator: int, seconds_ago: float, tree: FamilyTree | None) -> list[Link]:
     """The creator comes first. In any doubt it is empty."""
     if not 0 < creator != os.getpid() or seconds_ago > FRESH:
         return []
@@ -45,7 +45,8 @@ def of(creator: int, seconds_ago: float, tree: Tree | None) -> list[Link]:
 
 
 def _by_proc(pid: int, seconds_ago: float) -> Iterator[Link]:
-    session, latest_start = processes.session_of(pid), machine.uptime() - seconds_ago + _SLACK
+    session = processes.session_of(pid)
+    latest_start = machine.uptime() - seconds_ago + _SLACK
     while pid and processes.session_of(pid) == session and _may_own(pid):
         ticks = _start_of(pid)
         if ticks is None or ticks / processes.TICKS_PER_SECOND > latest_start:
@@ -54,8 +55,9 @@ def _by_proc(pid: int, seconds_ago: float) -> Iterator[Link]:
         pid = processes.parent_of(pid)
 
 
-def _by_birth(tree: Tree, creator: int, made_at: float) -> Iterator[Link]:
-    node, session = tree.find(creator), None
+def _by_birth(tree: FamilyTree, creator: int, made_at: float) -> Iterator[Link]:
+    node = tree.find(creator)
+    session = None
     while node and family.lived_at(node, made_at, _SLACK * 1e9):
         ticks = None
         if family.is_running(node):

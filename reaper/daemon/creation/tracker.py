@@ -16,7 +16,7 @@ from reaper.daemon.creation.fanotify import Group, Notice
 from reaper.daemon.creation.followed import MAX_TRACKED, Followed, remember
 from reaper.daemon.creation.recording import Recorder
 from reaper.linux import kernel_locks, snapshots
-from reaper.linux.family_tree import Tree
+from reaper.linux.family_tree import FamilyTree
 from reaper.linux.wakeup import Wakeup
 from reaper.model import Rule
 from reaper.state import tidying
@@ -25,7 +25,9 @@ _SAME_MOMENT = 0.5  # between inotify's word of a creation and fanotify's of the
 
 
 class Tracker(threading.Thread):
-    def __init__(self, followed: Followed, group: Group, tree: Tree | None, on_record: Callable[[str], None]) -> None:
+    def __init__(
+        self, followed: Followed, group: Group, tree: FamilyTree | None, on_record: Callable[[str], None]
+    ) -> None:
         super().__init__(name="creators", daemon=True)
         self.group = group
         self._followed = followed
@@ -112,7 +114,8 @@ class Tracker(threading.Thread):
                 with suppress(OSError):
                     self._nominate(path, rule, notice if notice.mask & fanotify.OPEN else notice._replace(pid=0), wrote)
                 continue
-            first, handle = self._pending[path][0], snapshots.handle_of(notice.fd)
+            first = self._pending[path][0]
+            handle = snapshots.handle_of(notice.fd)
             os.close(notice.fd)
             if handle != first.handle:
                 self._pending[path] = first._replace(links=()), rule
@@ -131,7 +134,8 @@ class Tracker(threading.Thread):
             os.close(notice.fd)
 
     def _decide(self) -> None:
-        now, table = time.monotonic(), None
+        now = time.monotonic()
+        table = None
         for path, (candidate, rule) in list(self._pending.items()):
             if now < candidate.noticed + PROBATION:
                 continue
@@ -139,5 +143,5 @@ class Tracker(threading.Thread):
             made_here = self.group.by_name or abs(self._created.pop(path, -now) - candidate.noticed) < _SAME_MOMENT
             if made_here and candidate.links and candidate.noticed > self._lost_at + PROBATION:
                 with suppress(OSError):
-                    table = table or kernel_locks.Table()
+                    table = table or kernel_locks.KernelLockTable()
                     self._recorder.begin(path, rule, candidate, table)

@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 
-from reaper.formats.fields import Entry, as_host, as_time, is_named_as_a_lock
+from reaper.formats.fields import ParserInput, as_host, as_time, is_named_as_a_lock_directory
 from reaper.formats.generic import metadata, pids
-from reaper.model import METADATA_NAMES, OWN_PREFIX, PAUSE, STOP, Contents, Kind, Reason, Snapshot, Unrecognised
+from reaper.model import METADATA_NAMES, OWN_PREFIX, PAUSE, STOP, Contents, FileKind, Reason, Snapshot, Unrecognised
 
 
 def role_of(name: str) -> str | None:
@@ -35,30 +35,30 @@ def is_named_as_a_place(directory_name: str) -> bool:
     return bool(re.search(r"(?i)\A(run|tmp|var|pid|)\Z|(\A|[._-])(locks|pids)\Z", directory_name))
 
 
-def parse(entry: Entry) -> Contents | Unrecognised | None:
+def parse(entry: ParserInput) -> Contents | Unrecognised | None:
     snapshot = entry.snapshot
-    if snapshot.kind is not Kind.DIRECTORY or snapshot.unread or not (snapshot.entries or entry.declared):
+    if snapshot.kind is not FileKind.DIRECTORY or snapshot.unread or not (snapshot.entries or entry.declared):
         return None
     contents = _contents(_files_by_role(snapshot))
     has_a_pid_file = any(name.lower().endswith(".pid") for name, _ in snapshot.entries)
-    if has_a_pid_file and not (entry.declared or is_named_as_a_lock(entry.name)):
+    if has_a_pid_file and not (entry.declared or is_named_as_a_lock_directory(entry.name)):
         return Unrecognised(Reason.AMBIGUOUS, "it may only be a place for pid files", "dir")
     return contents
 
 
-def _files_by_role(snapshot: Snapshot) -> dict[str, Entry]:
-    files: dict[str, Entry] = {}
+def _files_by_role(snapshot: Snapshot) -> dict[str, ParserInput]:
+    files: dict[str, ParserInput] = {}
     for name, inner in snapshot.entries:
         role = role_of(name)
-        if role is None or role in files or inner.kind is not Kind.FILE:
+        if role is None or role in files or inner.kind is not FileKind.FILE:
             raise ValueError(f"the directory holds {name!r}, which is not part of a lock")
         if inner.unread:
             raise ValueError(f"{name!r} in the directory: {inner.unread}")
-        files[role] = Entry.of(name, inner, declared=True)
+        files[role] = ParserInput.of(name, inner, declared=True)
     return {role: file for role, file in files.items() if not file.blank}
 
 
-def _contents(files: dict[str, Entry]) -> Contents:
+def _contents(files: dict[str, ParserInput]) -> Contents:
     contents: Contents | None = Contents("dir")
     if pid_file := files.get("pid"):
         contents = pids.pid(pid_file) or pids.host_pid(pid_file) or metadata.parse(pid_file)

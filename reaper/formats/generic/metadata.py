@@ -6,8 +6,8 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from reaper.formats.fields import Entry, as_boot_id, as_count, as_host, as_pid, as_start, as_time
-from reaper.model import Contents, Helper
+from reaper.formats.fields import ParserInput, as_boot_id, as_count, as_host, as_pid, as_start, as_time
+from reaper.model import Contents, ProcessIdentity
 from reaper.text import parse_duration
 
 _NOTE_LINES = 4
@@ -42,7 +42,7 @@ _FIELDS: dict[str, Callable[[str], Any]] = {
 }
 
 
-def parse(entry: Entry) -> Contents | None:
+def parse(entry: ParserInput) -> Contents | None:
     if not entry.text:
         return None
     pairs = _json_pairs(entry.text) if entry.text.startswith("{") else _line_pairs(entry.text)
@@ -76,10 +76,10 @@ def _is_from_a_wrapper(pairs: list[tuple[str, str]]) -> bool:
     return {"wrapper_pid", "token"} <= {key for key, _ in pairs}
 
 
-def _pop_helper(values: dict[str, Any], role: str) -> Helper | None:
+def _pop_helper(values: dict[str, Any], role: str) -> ProcessIdentity | None:
     pid = values.pop(f"{role}_pid", None)
     ticks = values.pop(f"{role}_start_ticks", None)
-    return Helper(pid, ticks) if pid else None
+    return ProcessIdentity(pid, ticks) if pid else None
 
 
 def _line_pairs(text: str) -> list[tuple[str, str]]:

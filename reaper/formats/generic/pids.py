@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from reaper.formats.fields import HOST, PID, Entry, as_pid, as_start
+from reaper.formats.fields import HOST, PID, ParserInput, as_pid, as_start
 from reaper.model import Contents, Reason, Unrecognised
 from reaper.text import canonical_host
 
@@ -33,7 +33,7 @@ _PORTS = (80, 443, 3000, 3306, 5000, 5432, 6379, 8000, 8080, 8443, 8888, 9000, 9
 _MAY_BE_A_FLAG = Unrecognised(Reason.AMBIGUOUS, "it holds 1, which may be a flag and not a PID", "pid")
 
 
-def pid(entry: Entry) -> Contents | None:
+def pid(entry: ParserInput) -> Contents | None:
     text = entry.text
     if not text or text == "0":
         return None
@@ -46,7 +46,7 @@ def pid(entry: Entry) -> Contents | None:
     return Contents("pid", as_pid(text))
 
 
-def only_a_time(entry: Entry) -> Unrecognised | None:
+def only_a_time(entry: ParserInput) -> Unrecognised | None:
     """Recognise a file that holds a time and nothing else, as `date > LOCK` leaves it."""
     if not (entry.text and re.fullmatch(_TIME, entry.text)):
         return None
@@ -67,7 +67,7 @@ def _with_time(text: str) -> Contents | None:
     return None
 
 
-def host_pid_or_address(entry: Entry) -> Contents | Unrecognised | None:
+def host_pid_or_address(entry: ParserInput) -> Contents | Unrecognised | None:
     contents = host_pid(entry)
     if not contents or entry.declared or (entry.text or "").count(":") != 1:
         return contents
@@ -77,7 +77,7 @@ def host_pid_or_address(entry: Entry) -> Contents | Unrecognised | None:
     return contents._replace(or_else=address) if contents.pid in _PORTS else contents
 
 
-def host_pid(entry: Entry) -> Contents | None:
+def host_pid(entry: ParserInput) -> Contents | None:
     if not entry.text:
         return None
     for layout in _HOST_AND_PID:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from functools import lru_cache
 
-from reaper.formats.fields import Entry, as_host, as_pid, as_time
+from reaper.formats.fields import ParserInput, as_host, as_pid, as_time
 from reaper.formats.generic.matching import TOO_SLOW, fullmatch
 from reaper.model import Contents
 
@@ -24,7 +24,7 @@ def check_regex(pattern: str) -> None:
         raise ValueError(r"the regex needs a group named pid or heartbeat, like (?P<pid>\d+)")
 
 
-def parse(entry: Entry, pattern: str) -> Contents | None:
+def parse(entry: ParserInput, pattern: str) -> Contents | None:
     if not entry.text or entry.snapshot.size > MAX_BYTES:
         return None
     # A pattern may be written for the exact bytes or for the trimmed lines.

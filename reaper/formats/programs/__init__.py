@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import re
 
-from reaper.formats.fields import HOST, PID, Entry, Format, as_boot_id, as_pid
-from reaper.model import Contents, Kind, Reason, Unrecognised
+from reaper.formats.fields import HOST, PID, Format, ParserInput, as_boot_id, as_pid
+from reaper.model import Contents, FileKind, Reason, Unrecognised
 
 _FILELOCK_HOST = rf"{HOST}(?:\?pidns-(?P<namespace>[0-9a-f]{{1,16}}))?"
 _FILELOCK_START = r"(?P<start>[0-9]{21,58})"  # boot id * 2**64 + start ticks
@@ -20,13 +20,13 @@ _FLUFL_GRACE = 10.0  # it waits this long past the expiry itself, for clocks tha
 _QT = rf"{PID}\n[^\n]+\n{HOST}(?:\n[0-9a-fA-F]{{32}})?\n(?P<boot>[0-9a-fA-F]{{8}}-[0-9a-fA-F-]{{27}})"
 
 
-def _singleton_command(entry: Entry) -> Contents | None:
+def _singleton_command(entry: ParserInput) -> Contents | None:
     """Recognise the lock of PHP's singleton-command. Symfony's old flock files look alike, but start with `sf.`."""
     fits = entry.blank and re.fullmatch(r"(?s)(?!sf\.).+\.[0-9a-fA-F]{64}\.lock", entry.name)
     return Contents("singleton-command") if fits else None
 
 
-def _filelock(entry: Entry) -> Contents | Unrecognised | None:
+def _filelock(entry: ParserInput) -> Contents | Unrecognised | None:
     """The soft, marker, lease and strict locks of Python's filelock 4."""
     if not entry.text or "\n" not in entry.text:
         return None
@@ -61,7 +61,7 @@ def _filelock(entry: Entry) -> Contents | Unrecognised | None:
     )
 
 
-def _flufl(entry: Entry) -> Contents | None:
+def _flufl(entry: ParserInput) -> Contents | None:
     """flufl.lock: a hard link to a claim file, whose mtime is the expiry."""
     found = entry.text and "|" in entry.text and re.fullmatch(rf"([^|\n]+)\|{HOST}\|{PID}\|([0-9]+)", entry.text)
     if not found:
@@ -76,16 +76,16 @@ def _flufl(entry: Entry) -> Contents | None:
     return Contents("flufl", as_pid(found["pid"]), found["host"], ttl=ttl)
 
 
-def _qt(entry: Entry) -> Contents | None:
+def _qt(entry: ParserInput) -> Contents | None:
     """QLockFile: PID, application, host, machine id and boot id, a line each."""
     found = entry.text and "\n" in entry.text and re.fullmatch(_QT, entry.text)
     return Contents("qt", as_pid(found["pid"]), found["host"], as_boot_id(found["boot"])) if found else None
 
 
-def _git(entry: Entry) -> Contents | None:
+def _git(entry: ParserInput) -> Contents | None:
     """Recognise a lock of git, which holds pending data of any size and names no owner."""
     snapshot = entry.snapshot
-    if not (entry.declared and snapshot.kind is Kind.FILE and snapshot.links == 1 and entry.name.endswith(".lock")):
+    if not (entry.declared and snapshot.kind is FileKind.FILE and snapshot.links == 1 and entry.name.endswith(".lock")):
         return None
     return Contents("git", companions=("packed-refs.new",) if entry.name == "packed-refs.lock" else ())
 

@@ -8,9 +8,9 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from reaper.formats.fields import PID, Entry, Format, Leftover, as_pid
+from reaper.formats.fields import PID, Format, Leftover, ParserInput, as_pid
 from reaper.formats.generic import symlink
-from reaper.model import Contents, Kind, Reason, Unrecognised
+from reaper.model import Contents, FileKind, Reason, Unrecognised
 
 BLOCKS, TAKEN_OVER, NEEDED, KERNEL_LOCK, NO_LOCK = Leftover
 _DEPENDENCY_LISTS = (
@@ -42,18 +42,18 @@ def _protected(program: str, leftover: Leftover, names: str, advice: str, unlock
 def _empty(program: str, names: str) -> Format:
     """Make the row for an empty file, which is stale once no process of that program is left."""
 
-    def parse(entry: Entry) -> Contents | None:
+    def parse(entry: ParserInput) -> Contents | None:
         return Contents(program) if entry.declared and entry.blank else None
 
     return _row(program, BLOCKS, names, parse=parse, runs_as=program)
 
 
-def _restic(entry: Entry) -> Unrecognised | None:
-    encrypted = entry.snapshot.kind is Kind.FILE and entry.text is None
+def _restic(entry: ParserInput) -> Unrecognised | None:
+    encrypted = entry.snapshot.kind is FileKind.FILE and entry.text is None
     return Unrecognised(Reason.PROTECTED, "restic's encrypted lock") if encrypted else None
 
 
-def _rclone(entry: Entry) -> Unrecognised | None:
+def _rclone(entry: ParserInput) -> Unrecognised | None:
     """Protect rclone's lock. It holds JSON, or in old releases a PID, and is empty for a moment at each write."""
     text = entry.text or ""
     if not (entry.blank or text.isdecimal() or '"Session"' in text or '"TimeExpires"' in text):
@@ -72,24 +72,24 @@ def _rclone(entry: Entry) -> Unrecognised | None:
     return Unrecognised(Reason.PROTECTED, why, owner=Contents("pid", int(pid[1])) if pid else None)
 
 
-def _state_of_a_job(entry: Entry) -> Unrecognised | None:
+def _state_of_a_job(entry: ParserInput) -> Unrecognised | None:
     """Protect the reaper's record of a job. Someone's lock may well have such a name, so the content decides."""
     is_ours = re.match(r'\{"version": [0-9]+, "job": \{', entry.text or "")
     return Unrecognised(Reason.PROTECTED, "one of the reaper's own files", blocks=False) if is_ours else None
 
 
-def _mysqlx(entry: Entry) -> Contents | None:
+def _mysqlx(entry: ParserInput) -> Contents | None:
     found = re.fullmatch(f"X{PID}", entry.text or "")
     return Contents("pid", as_pid(found["pid"])) if found else None
 
 
-def _fetchmail(entry: Entry) -> Contents | None:
+def _fetchmail(entry: ParserInput) -> Contents | None:
     found = re.fullmatch(rf"{PID}\s+[0-9]+", entry.text or "")  # the second is its interval
     return Contents("pid", as_pid(found["pid"])) if found else None
 
 
-def _ccache(entry: Entry) -> Contents | None:
-    target = entry.snapshot.content.decode(errors="replace") if entry.snapshot.kind is Kind.SYMLINK else ""
+def _ccache(entry: ParserInput) -> Contents | None:
+    target = entry.snapshot.content.decode(errors="replace") if entry.snapshot.kind is FileKind.SYMLINK else ""
     found = re.fullmatch(rf"(?P<host>[\w.-]+)-{PID}-[0-9]{{9,20}}-[0-9]+\.?[0-9]*", target)  # then a thread and a time
     return Contents("symlink", as_pid(found["pid"]), found["host"]) if found else None
 

@@ -12,7 +12,7 @@ _LOCK_WORDS = re.compile(
 )
 
 
-class Kind(StrEnum):
+class GuardKind(StrEnum):
     FLOCK = "flock"
     REAPER = "reaper"
     LOCK_FILE = "lock-file"
@@ -20,8 +20,8 @@ class Kind(StrEnum):
     UNKNOWN = "unknown"
 
 
-class Guard(NamedTuple):
-    kind: Kind
+class JobGuard(NamedTuple):
+    kind: GuardKind
     lock: str | None = None  # None if its path is not known before the job runs
     names_its_owner: bool = False
     is_released: bool = True  # or the next run takes it over
