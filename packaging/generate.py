@@ -29,6 +29,24 @@ FORMATS = ["auto", *formats.PARSERS]
 PATH = "an absolute path: a directory or a single lock file, with wildcards if you like"
 WATCH = "paths, or rules that start with path; for each name, the first rule that fits wins"
 DEFAULTS = "keys of a rule that apply to all rules"
+_TAKEN_ON_TRUST = {
+    "The rule for a name": "config cli.options watches.rules watches.real_paths run.obstacle",
+    "The directory, and the nominations for it": "sweep.walk sweep.batch sweep.nominating",
+    "The time, and the names of other hosts' beacons": "watches.visit sweep.beacon",
+    "What the daemon has seen over time": (
+        "watches.tracked_locks daemon.worker daemon.agenda daemon.process_events_thread"
+    ),
+    "Who made a lock": "daemon.creation daemon.file_events daemon.inotify",
+    "The notes on jobs that commands share": "state.job_notes_writer sweep.quick_look",
+    "That pauses, beacons and the records of flock files and reaps are kept": (
+        "state.writing state.tidying sweep.flock_files cli.pause cli.resume"
+    ),
+    "That `before_reap` has succeeded": "sweep.before_reap state.hook_lock hooks",
+    "That a reap has been logged": "sweep.reap_log status.journal_fields journal",
+    "An administrator's order": "cli.clear cli.clear_host cli.one_lock",
+    "That a job lets go of its own lock": "run.lease",
+}
+TAKEN_ON_TRUST = {what: [f"reaper.{name}" for name in names.split()] for what, names in _TAKEN_ON_TRUST.items()}
 
 
 def roff(text: str) -> str:
@@ -133,8 +151,10 @@ def schema() -> Iterator[str]:
 
 def audit() -> Iterator[str]:
     entrance = "reaper.gate.removing"
-    names = {entrance, *grimp.build_graph("reaper", cache_dir=None).find_upstream_modules(entrance)}
-    paths = {name: Path(import_module(name).__file__ or "") for name in sorted(names)}
+    graph = grimp.build_graph("reaper", cache_dir=None)
+    imported = {entrance, *graph.find_upstream_modules(entrance)}
+    imported |= {name.rpartition(".")[0] for name in imported}  # importing a module runs its package
+    paths = {name: file_of(name) for name in sorted(imported)}
     top = paths[entrance].parents[1]
 
     def lines_in(package: str) -> int:
@@ -144,13 +164,25 @@ def audit() -> Iterator[str]:
     yield "# The files to audit\n"
     parsers = lines_in("reaper.formats.")
     rest = lines_in("reaper.") - parsers
-    yield "These are all that [the gate](architecture.md#the-gate) imports. With blank lines and comments, they come to"
+    yield "A removal trusts the files on this page, and no others. Start with `gate/verdict.py`.\n"
+    yield "## What the gate runs\n"
+    yield "These are all that [the gate](gate.md) imports. With blank lines and comments, they come to"
     yield f"about {round(rest, -2):,} lines, and {round(parsers, -2):,} more in the parsers of `formats/`.\n"
     yield "Each file begins with a sentence that says what it is for.\n"
     yield "| Directory | Files |\n|---|---|"
     for directory in sorted({path.parent for path in paths.values()}):
         files = ", ".join(f"`{path.name}`" for path in paths.values() if path.parent == directory)
         yield f"| `{directory.relative_to(top.parent)}/` | {files} |"
+    yield "\n## What the gate is told\n"
+    yield "The gate proves its grounds for itself, but it must believe these.\n"
+    yield "| What | From |\n|---|---|"
+    for what, sources in TAKEN_ON_TRUST.items():
+        modules = sorted(name for source in sources for name in {source, *graph.find_descendants(source)})
+        yield f"| {what} | {', '.join(f'`{file_of(name).relative_to(top)}`' for name in modules)} |"
+
+
+def file_of(module: str) -> Path:
+    return Path(import_module(module).__file__ or "")
 
 
 FILES = {

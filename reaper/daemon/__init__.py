@@ -18,6 +18,7 @@ from reaper.config.paths import Paths
 from reaper.daemon import process_events_thread, systemd
 from reaper.daemon.reporter import HUNG_AFTER, Reporter
 from reaper.daemon.worker import Worker
+from reaper.gate import verdict
 from reaper.hooks import Hooks
 from reaper.journal import Event
 from reaper.linux.family_tree import FamilyTree
@@ -52,6 +53,7 @@ class Daemon:
     def run(self) -> int:
         signals = _catch_signals()
         _save_address_space()
+        verdict.load_ahead()
         self._tree = process_events_thread.begin()
         self._configure(self._config, "started")
         self._wait_for(lambda worker, seconds: worker.swept.wait(seconds), _STARTING_TIME)

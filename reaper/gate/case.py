@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from reaper import formats
 from reaper.compat import cached_property
@@ -28,10 +29,12 @@ from reaper.model import (
     Rule,
     Unrecognised,
 )
-from reaper.owners import git
-from reaper.owners.liveness import Owners, SeenByTheDaemon
+from reaper.owners import OpenLock, git
 from reaper.owners.openers import NO_USERS, Users, users_of
 from reaper.state import records
+
+if TYPE_CHECKING:
+    from reaper.owners.liveness import Owners
 
 _NEVER_SEEN = JobIsDead()
 _NEVER_WATCHED = TtlIsOver()
@@ -75,6 +78,8 @@ class Batch:
 
     @cached_property
     def owners(self) -> Owners:
+        from reaper.owners.liveness import Owners  # slow to load, and a job that releases its own lock never asks
+
         meanings = (each for case in self.cases for each in (case.contents, case.contents.or_else))
         pids = [each.pid for each in meanings if isinstance(each, Contents) and each.pid]
         # Until a wrapper exits it hides the job's orphans, so it too is looked at before the search for them.
@@ -132,8 +137,8 @@ class Case:
         if contents is None or contents is NOTHING:
             return NOBODY
         seen = self.seen
-        known = SeenByTheDaemon(self.name, seen.job, seen.start_ticks, seen.family)
-        return self.batch.owners.of(contents, self.pin, self.rule, self.sharing, known)
+        lock = OpenLock(self.name, contents, self.pin, self.rule, self.sharing, seen.job, seen.start_ticks, seen.family)
+        return self.batch.owners.of(lock)
 
     @cached_property
     def kernel_lock(self) -> KernelLock | None:

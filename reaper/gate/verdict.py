@@ -230,3 +230,8 @@ def judge(site: Site, directory: Directory, nominations: Sequence[Nomination]) -
             except OSError as error:
                 results.append(Failure(case.name, error))
     return results
+
+
+def load_ahead() -> None:
+    """Load now what a verdict may need. After an upgrade, or short of descriptors, a daemon could not do so later."""
+    import reaper.owners.liveness  # noqa: F401

@@ -9,36 +9,28 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Collection, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from reaper.compat import cached_property
 from reaper.linux import boot, machine, processes
 from reaper.linux.directory import Directory
 from reaper.linux.process_table import TABLE
 from reaper.linux.processes import Presence
-from reaper.linux.snapshots import Pin
-from reaper.model import POSSIBLY, PROBABLY, Contents, Job
-from reaper.owners import hidden_processes, orphans
+from reaper.model import POSSIBLY, PROBABLY, Job
+from reaper.owners import OpenLock, hidden_processes, orphans
 from reaper.owners.agents import is_an_agent
 from reaper.owners.birth_order import KnownStart, LockClock, PidCircle, UnknownStart, time_of_making
 from reaper.owners.orphans import JobProfile
 from reaper.state.job_notes import MOST_PROCESSES, UNKNOWN_START, JobNote, JobStage
-
-if TYPE_CHECKING:  # only the daemon needs to load it
-    from reaper.owners.family import Family
 
 _FIRST_REUSED_PID = 300  # the kernel hands out lower ones only while it boots
 
 
 class DeadOwner(NamedTuple):
     pid: int  # as the lock has it
-    lock: str  # its name
-    contents: Contents
-    pin: Pin
+    lock: OpenLock
     clock: LockClock
     is_reused: bool  # its PID
-    job: Job | None  # as the daemon saw it alive
-    family: Family | None = None
     notes: Sequence[JobNote] = ()
 
 
@@ -70,9 +62,9 @@ class Children:
         return machine.sees_all_processes()
 
     def of(self, owner: DeadOwner) -> Survivors:
-        family = owner.family
+        family = owner.lock.family
         trusted = [each for each in owner.notes if each.is_sure]
-        job = owner.job or next((each.job for each in trusted if each.job), None)
+        job = owner.lock.job or next((each.job for each in trusted if each.job), None)
         members = family.members() if family else []
         if family and members and family.is_sure_of(members):
             return Survivors(members, "", job)
@@ -94,25 +86,25 @@ class Children:
 
     def _may_have_gone_round_since(self, owner: DeadOwner, job: Job | None) -> bool:
         """Whether the kernel may have been through all its PIDs since the owner began."""
-        began = boot.start_time(job.start_ticks) if job else time_of_making(owner.pin) - owner.clock.skew
+        began = boot.start_time(job.start_ticks) if job else time_of_making(owner.lock.pin) - owner.clock.skew
         return self._circle.has_gone_round and time.time() - began > self._circle.seconds_in_order
 
     def _guess(self, owner: DeadOwner, job: Job | None, members: Collection[int]) -> set[int]:
         suspects = self._search.orphans_of(self._profile(owner, job))
-        if owner.family:
-            may_be_in_a_container = job is None and owner.contents.pid_namespace != machine.pid_namespace()
-            suspects = owner.family.not_ruled_out(suspects, job.pid if job else owner.pid, may_be_in_a_container)
+        if owner.lock.family:
+            may_be_in_a_container = job is None and owner.lock.contents.pid_namespace != machine.pid_namespace()
+            suspects = owner.lock.family.not_ruled_out(suspects, job.pid if job else owner.pid, may_be_in_a_container)
         suspects += _still_running(owner.notes)
         suspects += self._rest_of_its_group(owner, job)
         if not (suspects or members):
             return set()
-        found = {*members, *_without_agents(orphans.with_all_below(suspects, self._path_of(owner.lock)))}
-        if owner.family:
-            owner.family.follow(found, self._search.began)
+        found = {*members, *_without_agents(orphans.with_all_below(suspects, self._path_of(owner.lock.name)))}
+        if owner.lock.family:
+            owner.lock.family.follow(found, self._search.began)
         return found
 
     def _profile(self, owner: DeadOwner, job: Job | None) -> JobProfile:
-        contents = owner.contents
+        contents = owner.lock.contents
         is_in_a_container = contents.pid_namespace not in (None, machine.pid_namespace())
         start: KnownStart | UnknownStart
         if job:
@@ -120,7 +112,7 @@ class Children:
         elif contents.start_ticks is not None:
             start = KnownStart(owner.pid, contents.start_ticks, self._circle)
         else:
-            start = UnknownStart(owner.pid, owner.pin, owner.clock, self._circle)
+            start = UnknownStart(owner.pid, owner.lock.pin, owner.clock, self._circle)
             is_in_a_container |= owner.pid < _FIRST_REUSED_PID and self._was_no_job_of_the_host(owner.pid)
         audit_session = job.audit_session if job else contents.audit_session
         audit_sessions: Collection[int] | None = None if audit_session is None else (audit_session,)
@@ -147,14 +139,14 @@ class Children:
             return []
         if job:
             return _group_members(job.pid, job.session)
-        is_our_number = owner.contents.pid_namespace in (None, machine.pid_namespace())
+        is_our_number = owner.lock.contents.pid_namespace in (None, machine.pid_namespace())
         return _group_members(owner.pid, None) if is_our_number else []
 
-    def of_a_nameless_owner(self, lock: str, pin: Pin, clock: LockClock) -> list[int]:
+    def of_a_nameless_owner(self, lock: OpenLock, clock: LockClock) -> list[int]:
         """Return what may be left of a job that began when its lock was made."""
-        start = UnknownStart(None, pin, clock, self._circle)
+        start = UnknownStart(None, lock.pin, clock, self._circle)
         suspects = self._search.orphans_of(JobProfile(self._origin, start))
-        return sorted(_without_agents(orphans.with_all_below(suspects, self._path_of(lock))))
+        return sorted(_without_agents(orphans.with_all_below(suspects, self._path_of(lock.name))))
 
     def _path_of(self, lock: str) -> str:
         return os.path.join(self._directory.real, lock)

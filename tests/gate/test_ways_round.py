@@ -287,7 +287,7 @@ def test_a_journal_that_stores_no_reap(journal, locks, daemon, setting, is_store
 
 @pytest.mark.parametrize("flags", [[], ["--ttl", "1h"], ["--min-age", "1h"], ["--warn-after", "1ms"]])
 def test_a_quick_sweep_counts_as_a_thorough_one_does(locks, scratch, spawn, flags):
-    """Without --json, live pid files are only glanced at."""
+    """Without --json, live pid files only get a quick look."""
     for name, content in (("a", os.getpid()), ("b", f" {spawn().pid}\r\n"), ("c", 1), ("mongod", os.getpid())):
         put(locks / f"{name}.lock", content)
     spawn("flock", "-F", put(locks / "d.lock", os.getpid()), "sh", "-c", "echo in; read line", ready=True)
