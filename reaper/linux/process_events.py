@@ -5,7 +5,6 @@ It comes through a netlink socket, which leads to the kernel and to no network. 
 
 from __future__ import annotations
 
-import ctypes
 import errno
 import os
 import socket
@@ -32,23 +31,6 @@ _REQUEST = struct.Struct("=IHHII IIIIHH I")
 
 Message = tuple[int, ...]
 
-_libc = ctypes.CDLL(None, use_errno=True)
-
-
-class _Header(ctypes.Structure):
-    """struct mmsghdr"""
-
-    _fields_ = (
-        ("name", ctypes.c_void_p),
-        ("name_length", ctypes.c_uint),
-        ("vectors", ctypes.c_void_p),
-        ("vector_count", ctypes.c_size_t),
-        ("control", ctypes.c_void_p),
-        ("control_length", ctypes.c_size_t),
-        ("flags", ctypes.c_size_t),  # an int, and the padding that ends struct msghdr
-        ("received", ctypes.c_uint),
-    )
-
 
 class Subscription:
     def __init__(self) -> None:
@@ -57,7 +39,6 @@ class Subscription:
             raise OSError(errno.EPERM, "not all of the host's processes are visible")
         self.has_lost_some = False
         self._next_numbers: dict[int, int] = {}  # by CPU
-        self._prepare_buffers()
         self._socket = socket.socket(socket.AF_NETLINK, socket.SOCK_DGRAM, _CONNECTOR)
         self.fd = self._socket.fileno()
         try:
@@ -70,16 +51,6 @@ class Subscription:
 
     def close(self) -> None:
         self._socket.close()
-
-    def _prepare_buffers(self) -> None:
-        """For recvmmsg(2), which Python lacks. A call for each event would double the cost."""
-        self._data = ctypes.create_string_buffer(_AT_ONCE * _MESSAGE.size)
-        self._vectors = (ctypes.c_size_t * 2 * _AT_ONCE)()
-        self._headers = (_Header * _AT_ONCE)()
-        for number, (vector, header) in enumerate(zip(self._vectors, self._headers)):
-            vector[:] = ctypes.addressof(self._data) + number * _MESSAGE.size, _MESSAGE.size
-            header.vectors = ctypes.addressof(vector)
-            header.vector_count = 1
 
     def _listen(self) -> None:
         """From another namespace the request is ignored, and any events have PIDs or times that mean nothing here."""
@@ -96,12 +67,17 @@ class Subscription:
         raise OSError(errno.EPERM, "the kernel did not accept the request")
 
     def _receive(self) -> list[Message]:
-        while (count := _libc.recvmmsg(self.fd, self._headers, _AT_ONCE, socket.MSG_DONTWAIT, None)) < 0:
-            error = ctypes.get_errno()
-            self.has_lost_some |= error != errno.EAGAIN
-            if error != errno.ENOBUFS:
-                return []
-        return list(_MESSAGE.iter_unpack(memoryview(self._data)[: count * _MESSAGE.size]))
+        messages: list[Message] = []
+        while len(messages) < _AT_ONCE:
+            try:
+                messages.append(_MESSAGE.unpack(self._socket.recv(_MESSAGE.size, socket.MSG_DONTWAIT)))
+            except BlockingIOError:
+                break
+            except (OSError, struct.error) as error:
+                self.has_lost_some = True
+                if getattr(error, "errno", None) != errno.ENOBUFS:  # after that one, the rest can still be read
+                    break
+        return messages
 
     def take(self) -> tuple[list[Message], bool]:
         """The next events, and whether more may be waiting."""

@@ -98,14 +98,19 @@ def test_a_commands_help_has_its_own_flags_and_one_example(command):
 
 
 def test_the_gate():
-    page = text("docs/architecture.md")
+    page = text("docs/gate.md")
     rows = re.findall(r"(?m)^\| `(\w+)` \| [^|]* \|([^|]*)\|$", page)
     assert [name for name, _ in rows] == [each.__name__ for each in (*WAIVED, *(veto for veto, _ in VETOES))]
     words = {"force": ["Forced"], "any order": ["Ordered", "HostIsGone", "Forced"], "a release": ["Released"]}
     for name, said in rows[len(WAIVED) :]:
         waivers = {grounds.__name__ for grounds, waived in WAIVED.items() if name in (v.__name__ for v in waived)}
         assert waivers == {each for word in words if word in said for each in words[word]}, name
-    assert all((ROOT / "reaper" / name).exists() for name in re.findall(r"`(\w+/[\w.]*)`", page))
+
+
+def test_the_architecture_names_every_package_and_no_missing_file():
+    page = text("docs/architecture.md")
+    assert all((ROOT / "reaper" / name).exists() for name in re.findall(r"`(\w+/[\w./]*)`", page))
+    assert all(f" {package.parent.name}/" in page for package in ROOT.glob("reaper/*/__init__.py"))
 
 
 def test_own_files():
