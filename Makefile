@@ -10,7 +10,7 @@ NEED := packaging/need-packages
 # Release 0.3.0, which the tests and the benchmark run beside this code.
 RELEASE_COMMIT := f261b2d
 RELEASE := build/releases/$(RELEASE_COMMIT)
-ZOO_PACKAGES := php-cli perl sudo cron openssh-client daemonize screen
+ZOO_PACKAGES := php-cli libfcgi-bin perl sudo cron openssh-client daemonize screen
 PROGRAMS_ROOT ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/lock-reaper/programs-$(firstword $(shell cksum tests/programs/build-root))
 OLDEST_PYTHON := 3.9
 NEWEST_PYTHON := 3.15
@@ -68,6 +68,11 @@ build/promtool/usr/bin/promtool:
 build/sshd/usr/sbin/sshd:
 	$(NEED) --unpack build/sshd openssh-server
 
+build/php-fpm/php-fpm:
+	$(NEED) php-cli
+	$(NEED) --unpack $(@D) "php$$(php -r 'echo PHP_MAJOR_VERSION, ".", PHP_MINOR_VERSION;')-fpm"
+	ln -sf $(CURDIR)/$(@D)/usr/sbin/php-fpm* $@
+
 build/producers/ready: $(VENV)/ready Makefile
 	command -v npm >/dev/null || $(NEED) npm
 	$(VENV)/bin/python $(PIP) --upgrade --target build/producers/current 'filelock>=4' flufl.lock fasteners pid PySide6-Essentials
@@ -97,8 +102,8 @@ test: test-tools
 	$(PYTEST) --own-hosts $(PARALLEL) -m 'not long and not machine' $(TESTS)
 	$(PYTEST) -m 'machine and not long' $(TESTS)
 
-test-long: test-tools
-	$(NEED) lintian rpm
+test-long: test-tools build/php-fpm/php-fpm
+	$(NEED) lintian rpm podman crun busybox-static
 	$(PYTEST) --own-hosts $(PARALLEL) -m 'long and not machine' $(TESTS)
 	$(PYTEST) -m 'long and machine' $(TESTS)
 
@@ -154,7 +159,7 @@ $(RELEASE).deb:
 test-vm: deb $(RELEASE)/ready $(RELEASE).deb guest
 	tests/vm/run $(TESTS)
 
-zoo: $(VENV)/ready
+zoo: $(VENV)/ready build/php-fpm/php-fpm
 	$(NEED) $(ZOO_PACKAGES)
 	cd tests && ../$(VENV)/bin/python -m zoo $(SEED)
 
@@ -184,7 +189,7 @@ install: build/vendor/ready
 	for unit in $(UNITS); do \
 	    sed 's|/usr/local/|$(PREFIX)/|' systemd/$$unit | install -m 644 /dev/stdin "$(DESTDIR)$(UNITDIR)/$$unit"; done
 	install -D -m 644 -t "$(DESTDIR)$(PREFIX)/lib/systemd/catalog" systemd/reaper.catalog
-	install -D -m 644 -t "$(DESTDIR)$(SHARE)/reaper" systemd/creator.conf config/*
+	install -D -m 644 -t "$(DESTDIR)$(SHARE)/reaper" config/*
 	install -m 755 -t "$(DESTDIR)$(SHARE)/reaper" docs/examples/put-back.py
 	install -D -m 644 -t "$(DESTDIR)$(SHARE)/man/man1" docs/man/reaper.1
 	install -D -m 644 -t "$(DESTDIR)$(SHARE)/man/man5" docs/man/reaper.yaml.5

@@ -35,7 +35,7 @@ watch:
 #    min_age: 0s                  # a lock must have been untouched this long before any reap
 #    warn_after: 2h               # default: only a stuck lock, after a day; `none` for never
 #    shared: auto                 # do other hosts write here? auto, true or false
-#    owner: content               # or creator: whoever made an ownerless lock owns it
+#    owner: auto                  # creator: the files are locks; content: never ask who made them
 #    children: wait               # or ignore: reap although a dead owner's children still run
 #    dry_run: false
 #    max_reaps: 3/1h              # no default; past it the lock stays as a crash loop

@@ -6,7 +6,7 @@ _reaper() {
         --format) choices="auto pid dir metadata host-pid marker flock symlink singleton-command filelock flufl qt git pacman unison" ;;
         --if-alive) choices="reap keep" ;;
         --shared) choices="auto true false" ;;
-        --owner) choices="content creator" ;;
+        --owner) choices="auto creator content" ;;
         --children) choices="wait ignore" ;;
         --) mapfile -t COMPREPLY < <(compgen -c -- "$word"); return ;;
     esac

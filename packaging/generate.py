@@ -33,10 +33,10 @@ _TAKEN_ON_TRUST = {
     "The rule for a name": "config cli.options watches.rules watches.real_paths run.obstacle",
     "The directory, and the nominations for it": "sweep.walk sweep.batch sweep.nominating",
     "The time, and the names of other hosts' beacons": "watches.visit sweep.beacon",
-    "What the daemon has seen over time": (
-        "watches.tracked_locks daemon.worker daemon.agenda daemon.process_events_thread"
+    "What the daemon has seen over time": ("watches.tracked_locks daemon.worker daemon.agenda daemon.kernel_events"),
+    "Who made a lock, and which names are those of locks": (
+        "daemon.creators linux.fanotify daemon.file_events daemon.inotify state.creator_records_writer"
     ),
-    "Who made a lock": "daemon.creation daemon.file_events daemon.inotify",
     "The notes on jobs that commands share": "state.job_notes_writer sweep.quick_look",
     "That pauses, beacons and the records of flock files and reaps are kept": (
         "state.writing state.tidying sweep.flock_files cli.pause cli.resume"

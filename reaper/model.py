@@ -32,7 +32,7 @@ class Rule(NamedTuple):
     warn_after: float | None = None  # None for the defaults, and infinite for `none`
     expect_every: float | None = None
     shared: bool | None = None  # None is "auto"
-    owner: str = "content"
+    owner: str = "auto"
     children: str = "wait"
     dry_run: bool = False
     max_reaps: tuple[int, float] | None = None  # so many within so many seconds
@@ -55,6 +55,8 @@ class Rule(NamedTuple):
         return self.fits(name) and not (self.is_excluded or self.is_anothers)
 
     def ttl_for(self, contents: Contents) -> float | None:
+        if contents.is_undeclared:  # the admin's ttl was not meant for it
+            return None
         if contents.ttl is not None:
             return contents.ttl
         names_nobody = contents.pid is None or contents.job_state is not None
@@ -150,12 +152,13 @@ class JobState(StrEnum):
     """Of a script that made a lock without a PID, as the daemon last saw it."""
 
     RUNNING = "running"
-    CRASHED = "crashed"
+    CRASHED = "crashed"  # killed, or failed
     FINISHED = "finished"
+    UNKNOWN = "unknown"  # events were lost, so the daemon will not know how it ends
 
 
 class ProcessIdentity(NamedTuple):
-    """A process of `reaper run` that a lock names beside its owner."""
+    """A process that a lock, or the record of it, names beside its owner."""
 
     pid: int
     start_ticks: int | None
@@ -184,9 +187,15 @@ class Contents(NamedTuple):
     command: str | None = None
     companions: tuple[str, ...] = ()  # names beside the lock that go with it
     guard: str = ""  # a file beside it whose POSIX lock is the real lock
-    by_creator: bool = False  # the owner comes from a creator record, not from the lock
-    job_state: JobState | None = None  # with that, if the owner is only the first process of the creator's job
     or_else: Contents | Unrecognised | None = None  # another likely meaning, by which it must be stale too
+    # The rest is not in the lock, but comes from what the daemon has seen.
+    by_creator: bool = False  # the owner is the process that made it, or an ancestor of that
+    job_state: JobState | None = None  # with that, unless the owner's end alone frees it
+    may_outlive_its_job: bool = False  # that owner may run on for other work
+    is_undeclared: bool = False  # neither a rule nor its content says that it is a lock
+    may_be_no_lock: bool = False  # nor has a job been seen to remove it
+    container: ProcessIdentity | None = None  # the first process of the one in which it was written
+    script: ProcessIdentity | None = None  # the owner's parent, which wrote it
 
     @property
     def helpers(self) -> list[ProcessIdentity]:

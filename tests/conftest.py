@@ -28,20 +28,11 @@ from support import (
     stays,
     until,
 )
-from support.processes import adopt_orphans, children_and_orphans, end_descendants
+from support.processes import adopt_orphans, children_and_orphans, end_descendants, forget_how_we_were_started
 
 SPY = [sys.executable, ROOT / "tests/support/spy/reaper"]
 pytest_plugins = [] if IN_GUEST else ["support.own_hosts"]
 _isolated = False
-
-
-def _forget_how_we_were_started():
-    """Every child would inherit the signals that `nohup`, `&` or a CI runner ignores or blocks."""
-    os.umask(0o022)
-    signal.pthread_sigmask(signal.SIG_SETMASK, ())
-    for number in signal.valid_signals() - {signal.SIGPIPE, signal.SIGXFSZ}:  # Python itself ignores these
-        if signal.getsignal(number) == signal.SIG_IGN:
-            signal.signal(number, signal.SIG_DFL)
 
 
 def pytest_configure(config):
@@ -51,7 +42,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "host: judges PIDs as only a reaper outside any container can")
     config.addinivalue_line("markers", "long: runs in `make test-long`, and not in `make test`")
     config.addinivalue_line("markers", "machine: needs what only the machine's own PID namespace has")
-    _forget_how_we_were_started()
+    forget_how_we_were_started()
     adopt_orphans()
     if IN_GUEST:
         _isolated = True

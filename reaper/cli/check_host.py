@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from reaper import journal
 from reaper.cli import running_reapers
 from reaper.config.files import DROP_INS
-from reaper.linux import machine, process_events, processes
+from reaper.linux import fanotify, machine, process_events, processes
 from reaper.model import DEFAULT_FILE, Config
 from reaper.state import job_notes, store
 from reaper.status import wording
@@ -16,6 +16,9 @@ from reaper.status import wording
 OK = "ok"
 WARNING = "warning"
 ERROR = "error"
+MISSED_WITHOUT_FANOTIFY = (
+    "a crashed `touch` or `mkdir` lock stays, and containers' and `$!` locks go by their PID alone"
+)
 
 Remark = tuple[str, str]  # one of those, and the text
 
@@ -38,10 +41,12 @@ def remarks(config: Config) -> Iterator[Remark]:
         yield WARNING, "this container hides the host's processes, so a missing PID counts only with `shared: false`"
     else:
         yield OK, "all processes are visible"
-    yield from _knowledge_of_jobs(config)
+    daemons = running_reapers.daemons_of(config)
+    yield from _knowledge_of_jobs(config, daemons)
+    yield _knowledge_of_creators(config, daemons)
     home = store.home_of(os.geteuid())
     if not _may_write(home):
-        yield WARNING, f"cannot write to {home}, so each run of `--once` takes every problem for a new one"
+        yield WARNING, f"cannot write to {home}, so no name is learned, and `--once` takes every problem for a new one"
     yield _who_runs_it(config)
     if config.metrics_file and not os.access(os.path.dirname(config.metrics_file), os.W_OK | os.X_OK):
         yield ERROR, f"cannot write {config.metrics_file}: its directory is missing or not writable"
@@ -63,8 +68,18 @@ def _who_runs_it(config: Config) -> Remark:
     return WARNING, f"no daemon, timer or cron job looks after {_subject(config)}; {remedy}"
 
 
-def _knowledge_of_jobs(config: Config) -> Iterator[Remark]:
-    daemons = running_reapers.daemons_of(config)
+def _knowledge_of_creators(config: Config, daemons: list[int]) -> Remark:
+    for pid in set(daemons) & set(process_events.listeners()):
+        has_fanotify = fanotify.is_used_by(pid)
+        if has_fanotify is None:
+            return OK, f"only root can see whether the daemon (process {pid}) learns who makes each lock"
+        if has_fanotify:
+            return OK, f"the daemon (process {pid}) learns from fanotify who makes each lock"
+    missed = f"no daemon learns who makes each lock for {_subject(config)}, so {MISSED_WITHOUT_FANOTIFY}"
+    return OK, f"{missed}; that takes reaper.service"
+
+
+def _knowledge_of_jobs(config: Config, daemons: list[int]) -> Iterator[Remark]:
     daemon = next((pid for pid in process_events.listeners() if pid in daemons), None)
     if daemon:
         yield OK, f"the daemon (process {daemon}) follows the kernel's process events, so it knows each job's children"

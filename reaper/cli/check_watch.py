@@ -6,9 +6,12 @@ import os
 import shutil
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import closing
 
-from reaper.cli.check_host import ERROR, OK, WARNING, Remark
+from reaper.cli.check_host import ERROR, MISSED_WITHOUT_FANOTIFY, OK, WARNING, Remark
 from reaper.config.keys import COMMAND_KEYS
+from reaper.daemon import creators
+from reaper.daemon.creators.listener import Listener
 from reaper.expected_runs import watched_jobs
 from reaper.linux.directory import Directory
 from reaper.model import Action, Judgement, OwnerState, Reason, Rule, Watch
@@ -35,12 +38,23 @@ def on_its_directory(visit: Visit) -> Iterator[Remark]:
         yield WARNING, "under root_squash, root cannot remove users' locks here; then run reaper@USER.service instead"
     else:
         yield OK, "may remove locks here" if root.could_remove(os.geteuid()) else "may remove this user's locks here"
-    if any(rule.owner == "creator" for rule in visit.watch.rules):
-        from reaper.daemon.creation import obstacle
+    yield from _on_creators(visit)
 
-        works = "`owner: creator` works for this process; the unit gets CAP_SYS_ADMIN from the drop-in creator.conf"
-        why_not = obstacle(root)
-        yield (WARNING, why_not) if why_not else (OK, works)
+
+def _on_creators(visit: Visit) -> Iterator[Remark]:
+    """The host's section says it if fanotify is not to be had at all."""
+    owners = {rule.owner for rule in visit.watch.rules}
+    if owners == {"content"}:
+        return
+    with closing(Listener(None)) as listener:
+        try:
+            listener.mark(visit.root)
+        except OSError as error:
+            why = creators.why_unavailable(error, visit.root)
+            if "creator" in owners:
+                yield WARNING, f"`owner: creator` learns no creators: {why}"
+            elif not isinstance(error, PermissionError):
+                yield OK, f"{MISSED_WITHOUT_FANOTIFY}, since nobody learns who made a lock here: {why}"
 
 
 def on_its_locks(watch: Watch, root: Directory, status: WatchStatus, locks: Sequence[LockStatus]) -> Iterator[Remark]:
@@ -124,10 +138,6 @@ def _on_a_rule(rule: Rule, locks: dict[LockStatus, Judgement]) -> Iterator[Remar
         when = "now" if first.reason is Reason.EXPIRED else f"once it is untouched for {duration(rule.ttl)}"
         finding = f"the ttl would remove {first.path} {when}, though its owner is alive"
         yield WARNING, f"{rule.source}: {finding}; {wording.setting(rule, 'if_alive', 'keep')} stops that"
-    has_singletons = any(judgement.contents.format == "singleton-command" for judgement in locks.values())
-    if rule.owner == "creator" and rule.format == "auto" and not has_singletons:
-        marker = wording.setting(rule, "format", "marker")
-        yield WARNING, f"{rule.source}: without {marker}, `owner: creator` covers only singleton-command's names"
 
 
 def _lives_by_its_rule(judgement: Judgement) -> bool:

@@ -148,7 +148,11 @@ RULE_KEYS = {
         _duration_or_none, "DURATION", "for one lock: its job is overdue if not seen to run for this long"
     ),
     "shared": Key(_shared, "auto|true|false", "do other hosts write here? (default auto)"),
-    "owner": Key(_one_of("content", "creator"), "content|creator", "creator: whoever made an ownerless lock owns it"),
+    "owner": Key(
+        _one_of("auto", "creator", "content"),
+        "auto|creator|content",
+        "creator: the files are locks of whoever made them; content: go by that alone (default auto)",
+    ),
     "children": Key(_one_of("wait", "ignore"), "wait|ignore", "for a dead owner's children to end (default wait)"),
     "dry_run": Key(_boolean, "true|false", "judge and report, but remove nothing (default false)"),
     "max_reaps": Key(_rate, "N/DURATION", "past this, keep a lock as a crash loop, like 3/1h (no default)"),

@@ -15,13 +15,12 @@ from contextlib import suppress
 from reaper import journal
 from reaper.config import ConfigError
 from reaper.config.paths import Paths
-from reaper.daemon import process_events_thread, systemd
+from reaper.daemon import kernel_events, systemd
 from reaper.daemon.reporter import HUNG_AFTER, Reporter
 from reaper.daemon.worker import Worker
 from reaper.gate import verdict
 from reaper.hooks import Hooks
 from reaper.journal import Event
-from reaper.linux.family_tree import FamilyTree
 from reaper.linux.machine import readable
 from reaper.linux.wakeup import Wakeup
 from reaper.model import Config, Watch
@@ -39,6 +38,8 @@ _REPORT_GAP = 1.0  # between two updates of the status and the metrics
 
 class Daemon:
     def __init__(self, config: Config, reload: Callable[[], Config], dry_run: bool) -> None:
+        _save_address_space()
+        self._kernel = kernel_events.subscribe()  # first, while there is one thread and no lock has been read
         self._config = config
         self._reload = reload
         self._hooks = Hooks()
@@ -48,13 +49,10 @@ class Daemon:
         self._unwatched: dict[str, str] = {}  # and why
         self._paths = Paths(config)
         self._next_look = 0.0
-        self._tree: FamilyTree | None = None
 
     def run(self) -> int:
         signals = _catch_signals()
-        _save_address_space()
         verdict.load_ahead()
-        self._tree = process_events_thread.begin()
         self._configure(self._config, "started")
         self._wait_for(lambda worker, seconds: worker.swept.wait(seconds), _STARTING_TIME)
         self._report()
@@ -82,7 +80,8 @@ class Daemon:
                 self._reconfigure()
 
     def _report(self) -> None:
-        self._reporter.report(self._config, self._workers, self._unwatched, self._tree.gaps if self._tree else 0)
+        gaps = self._kernel.tree.gaps if self._kernel.tree else 0
+        self._reporter.report(self._config, self._workers, self._unwatched, gaps)
 
     def _reconfigure(self) -> None:
         systemd.notify(f"RELOADING=1\nMONOTONIC_USEC={time.monotonic_ns() // 1000}")
@@ -130,7 +129,7 @@ class Daemon:
         try:
             if resource.getrlimit(resource.RLIMIT_NOFILE)[0] < 2 * OVERHEAD + _DESCRIPTORS_EACH * (running + 1):
                 raise OSError(errno.EMFILE, "too few file descriptors are allowed")
-            worker = Worker(watch, self._config, self._hooks.submit, self._changed.ring, self._tree)
+            worker = Worker(watch, self._config, self._hooks.submit, self._changed.ring, self._kernel)
             worker.start()
         except (OSError, RuntimeError, MemoryError) as error:
             cause = getattr(error, "strerror", None) or error or "out of memory"

@@ -12,6 +12,7 @@ from reaper.daemon.inotify import (
     ARRIVES,
     CLOSED,
     CREATED,
+    DELETED,
     INOTIFY,
     IS_DIRECTORY,
     ITSELF_GOES,
@@ -31,12 +32,11 @@ OnName = Callable[[str, bool], None]  # a lock's path, and whether it was create
 
 
 class FileEvents:
-    def __init__(self, wake: Callable[[], None]) -> None:
-        self.on_name: OnName | None = None
+    def __init__(self, wake: Callable[[], None], on_name: OnName) -> None:
+        self.on_name = on_name
         self.jobs_on_time: set[str] = set()  # the sweep is due when the first of them is
-        self.turnover: deque[tuple[str, float, int]] = deque(
-            maxlen=MAX_QUEUED
-        )  # locks that came or went: when, and how
+        # The locks that came or went: when, and how.
+        self.turnover: deque[tuple[str, float, int]] = deque(maxlen=MAX_QUEUED)
         self.closed: set[str] = set()  # flock files
         self._wake = wake
         self._followed: list[Subscription] = []
@@ -135,8 +135,8 @@ class _Listener:
         elif rule_for(self._rules, name):
             if mask & (ARRIVES | LEAVES):
                 events.turnover.append((self._prefix + name, time.monotonic(), mask))
-            events.mark(self._prefix + name)
-            if events.on_name and mask & (CREATED | LEAVES):
+            if mask & (CREATED | DELETED):
                 events.on_name(self._prefix + name, bool(mask & CREATED))
+            events.mark(self._prefix + name)
         elif mask & ARRIVES and mask & IS_DIRECTORY and rules_below(self._rules, self._depth, name):
             events.mark(self._prefix + name)

@@ -20,6 +20,7 @@ from watchdog.observers.inotify_c import InotifyConstants as In
 from watchdog.observers.inotify_c import inotify_add_watch, inotify_init, inotify_rm_watch
 
 CREATED = In.IN_CREATE
+DELETED = In.IN_DELETE
 MOVED_AWAY = In.IN_MOVED_FROM
 IS_DIRECTORY = In.IN_ISDIR
 LOST = In.IN_Q_OVERFLOW

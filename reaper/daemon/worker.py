@@ -12,13 +12,13 @@ from reaper.alarms.open_problems import OpenProblems
 from reaper.background import Call
 from reaper.daemon import rechecks
 from reaper.daemon.agenda import Agenda, descriptors_for_sweeps
-from reaper.daemon.creation import Creations
+from reaper.daemon.creators import Creators
 from reaper.daemon.file_events import FileEvents
 from reaper.daemon.history_recorder import HistoryRecorder
+from reaper.daemon.kernel_events import KernelEvents
 from reaper.daemon.run_counter import RunCounter
 from reaper.linux import kernel_locks, machine, mounts
 from reaper.linux.directory import Directory
-from reaper.linux.family_tree import FamilyTree
 from reaper.linux.process_table import TABLE
 from reaper.model import Action, Config, Judgement, Reason, Watch
 from reaper.owners.family import Family
@@ -40,12 +40,11 @@ _CLAIM_WAIT = 0.02  # for another reaper's claim; after that, the lock is rechec
 
 class Worker(threading.Thread):
     def __init__(
-        self, watch: Watch, config: Config, on_reap: OnReap, on_change: Callable[[], None], tree: FamilyTree | None
+        self, watch: Watch, config: Config, on_reap: OnReap, on_change: Callable[[], None], kernel: KernelEvents
     ) -> None:
         """`on_change` tells the main thread that there is something new to report."""
         super().__init__(name=watch.path, daemon=True)
         self.status = WatchStatus.unswept(watch.path)
-        self.tracked = TrackedWatch(partial(Family, tree) if tree else None)
         self.open_problems = OpenProblems()
         self.swept = threading.Event()
         self.has_crashed = False
@@ -54,9 +53,12 @@ class Worker(threading.Thread):
         self._config = config
         self._on_reap = on_reap
         self._on_change = on_change
-        self._agenda = Agenda(self.tracked.locks)
-        self._events = FileEvents(self._agenda.wake)
-        self._creations = Creations(watch.path, self._events, tree)
+        locks: dict[str, TrackedLock] = {}
+        self._agenda = Agenda(locks)
+        self._events = FileEvents(self._agenda.wake, self._hear_of_a_name)
+        self._creators = Creators(kernel.files, kernel.tree, locks, self._events.mark)
+        new_family = partial(Family, kernel.tree) if kernel.tree else None
+        self.tracked = TrackedWatch(locks, new_family, self._creators.update_record)
         self._runs = RunCounter(self._events)
         self._history = HistoryRecorder(watch.path, self._events, self._runs.note_release)
         self._before_reap = BeforeReapHooks(config.interval, self._agenda.wake)
@@ -67,6 +69,9 @@ class Worker(threading.Thread):
         self._descriptors = 0
         self._busy_since: float | None = None
         self._is_stopping = False
+
+    def _hear_of_a_name(self, path: str, is_created: bool) -> None:
+        self._creators.hear_from_inotify(path, is_created)
 
     def reconfigure(self, watch: Watch, config: Config) -> None:
         self._watch = watch
@@ -106,7 +111,7 @@ class Worker(threading.Thread):
         self._history.take_events()
         self._history.holds.log()
         self._before_reap.close()
-        self._creations.close()
+        self._creators.close()
         self._events.close()
         self._agenda.close()
 
@@ -176,7 +181,6 @@ class Worker(threading.Thread):
             descriptors=self._descriptors,
         )
         self._is_remote = sweep.visit.root.network
-        self._creations.followed.skew = sweep.visit.site.skew
         return sweep
 
     def _serve_exits_while_reading_kernel_locks(self) -> kernel_locks.KernelLockTable | None:
@@ -196,7 +200,9 @@ class Worker(threading.Thread):
             self._events.follow(directory, rules)
         except OSError as error:
             self._warnings.append(f"file events do not work ({error.strerror}), so new locks wait for the next sweep")
-        if warning := self._creations.follow(directory, rules):
+        if self._config.dry_run:  # it may write no record
+            return
+        if warning := self._creators.follow(directory, rules):
             self._warnings.append(warning)
 
     def _sweep(self) -> None:
@@ -213,7 +219,7 @@ class Worker(threading.Thread):
                     return
                 self._recheck([*self._agenda.take_exits(0), *self._events.take()], skips_kernel_locks=True)
         self._events.end_sweep()
-        self._creations.end_sweep()
+        self._creators.end_sweep()
         for path in [path for path, lock in self.tracked.locks.items() if not lock.is_in_this_sweep]:
             self._forget(path)
             self.tracked.locks.pop(path, None)
@@ -234,7 +240,7 @@ class Worker(threading.Thread):
         self._descriptors = descriptors_for_sweeps(watches) // watches
         self._agenda.begin_sweep(watches)
         self._events.begin_sweep()
-        self._creations.begin_sweep()
+        self._creators.begin_sweep()
         self._history.begin_sweep(self._watch, self._config)
         self._warnings = []
         if warning := self._runs.begin_sweep(self._watch, self._config):
@@ -306,6 +312,7 @@ class Worker(threading.Thread):
                 self._before_reap.try_again(lock.path)
             tracked = self.tracked.track(lock.path)
             tracked.is_in_this_sweep = True
+            self._recheck_in(tracked, self._creators.next_look_in(lock.path))
             if lock.judgement:
                 self._plan_the_next_look(lock.reason, lock.judgement, tracked, visit)
             self._review_lock(lock, visit)
@@ -318,7 +325,9 @@ class Worker(threading.Thread):
             tracked.unchanged = rechecks.while_unchanged(judgement, visit, self._config.interval)
             if reason is Reason.OWNER_ALIVE and not (visit.skips_kernel_locks or rechecks.has_a_deadline(judgement)):
                 return  # as for most locks, only that exit can change anything
-        seconds = rechecks.next_in(reason, judgement, tracked, visit)
+        self._recheck_in(tracked, rechecks.next_in(reason, judgement, tracked, visit))
+
+    def _recheck_in(self, tracked: TrackedLock, seconds: float) -> None:
         if seconds < self._config.interval:
             self._agenda.recheck_in(tracked, seconds)
 
@@ -338,6 +347,7 @@ class Worker(threading.Thread):
         if not is_reaped:  # else the event of its removal is still to come
             self._history.gone(path)
         self._before_reap.forget(path)
+        self._creators.forget(path)
         self._update_problems(About.LOCK, path, [], ending="{path} is gone")
         if tracked := self.tracked.locks.pop(path, None):
             self._agenda.forget(tracked)

@@ -20,6 +20,16 @@ Lock = tuple[Pin, Union[Contents, Unrecognised]]
 
 
 def read(directory: Directory, name: str, rule: Rule) -> Lock:
+    """Return what it says, with what the daemon has recorded of it."""
+    pin, parsed = read_content(directory, name, rule)
+    try:
+        return pin, creators.completed(directory, name, rule, pin, parsed)
+    except BaseException:
+        pin.close()
+        raise
+
+
+def read_content(directory: Directory, name: str, rule: Rule) -> Lock:
     if name in directory.mounted:
         return Pin(-1, _MOUNTED), Unrecognised(Reason.UNRECOGNISED, _MOUNTED.unread)
     program = formats.named(directory.real, name)
@@ -30,9 +40,8 @@ def read(directory: Directory, name: str, rule: Rule) -> Lock:
         return _unopened(directory, name), Contents("flock")
     pin = snapshots.pin(directory.fd, name, directory.count_links, directory.lists_as_file(name))
     try:
-        return pin, _in_its_place(
-            directory, name, rule, pin, formats.recognise(name, pin.snapshot, rule.format, program)
-        )
+        parsed = formats.recognise(name, pin.snapshot, rule.format, program)
+        return pin, _in_its_place(directory, name, rule, pin, parsed)
     except BaseException:
         pin.close()
         raise
@@ -70,8 +79,6 @@ def _in_its_place(
         return parsed
     if parsed.format == "git" and not git.repository_of(directory.real):
         return Unrecognised(Reason.UNRECOGNISED, "it is not inside a git directory")
-    if creators.wants_creator(parsed, rule):
-        return creators.with_creator(directory, name, pin, parsed, rule)
     return parsed
 
 

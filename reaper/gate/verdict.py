@@ -83,6 +83,11 @@ def git_at_work(case: Case, grounds: Grounds) -> Verdict | None:
     return keep(Reason.IN_USE) if case.git_at_work else None
 
 
+def may_be_no_lock(case: Case, grounds: Grounds) -> Verdict | None:
+    """Its creator has crashed, but may have meant it to stay: no job has been seen to remove it."""
+    return keep(Reason.AMBIGUOUS) if case.contents.may_be_no_lock else None
+
+
 def second_meaning(case: Case, grounds: Grounds) -> Verdict | None:
     """It can be read in two ways, and only one says that it is stale."""
     for other in case.other_meanings():
@@ -157,6 +162,7 @@ VETOES: tuple[tuple[Veto, Asked], ...] = (
     (unread, Asked.ALWAYS),
     (too_young, Asked.ALWAYS),
     (git_at_work, Asked.ALWAYS),
+    (may_be_no_lock, Asked.IF_PROVEN),
     (second_meaning, Asked.IF_PROVEN),
     (in_use, Asked.IF_PROVEN),
     (paused, Asked.IF_PROVEN),
@@ -168,7 +174,16 @@ VETOES: tuple[tuple[Veto, Asked], ...] = (
 )
 
 _HOLD_BACK_A_SWEEP: set[Veto] = {paused, crash_loop, dry_run, unprepared}
-_DOUBTS: set[Veto] = {excluded, flock_file, unrecognised, too_young, git_at_work, second_meaning, in_use}
+_DOUBTS: set[Veto] = {
+    excluded,
+    flock_file,
+    unrecognised,
+    too_young,
+    git_at_work,
+    may_be_no_lock,
+    second_meaning,
+    in_use,
+}
 WAIVED: dict[type, set[Veto]] = {
     JobIsDead: set(),
     PredatesBoot: set(),

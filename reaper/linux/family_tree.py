@@ -30,7 +30,8 @@ class Node:
     other_threads = 0
     leads_a_session = False
     earlier: Node | None = None  # the last process with its PID
-    on_exit: frozenset[Callable[[], None]] = frozenset()
+    on_exit: set[Callable[[], None]] | None = None
+    has_forked = False
     last_exec = -inf
     has_forgotten_ancestors = False  # between it and `parent`
 
@@ -42,6 +43,15 @@ class Node:
     @property
     def was_killed(self) -> bool:
         return self.status is not None and os.WIFSIGNALED(self.status)
+
+    def tell_of_its_exit(self, listener: Callable[[], None]) -> None:
+        if self.on_exit is None:
+            self.on_exit = set()
+        self.on_exit.add(listener)
+
+    def stop_telling(self, listener: Callable[[], None]) -> None:
+        if self.on_exit:
+            self.on_exit.discard(listener)
 
 
 class Interest(Protocol):
@@ -150,6 +160,7 @@ class FamilyTree:
         self._older_pids.discard(pid)
         if parent.children is None:
             parent.children = {child}
+            parent.has_forked = True
         else:
             parent.children.add(child)
         if earlier:
@@ -173,7 +184,7 @@ class FamilyTree:
         node.died = when
         node.status = status
         self._ended.append(node)
-        for tell in node.on_exit:
+        for tell in node.on_exit or ():
             tell()
         while not node.children and node.died != inf and node.parent and node.parent.children:
             node.parent.children.discard(node)

@@ -9,6 +9,7 @@ from reaper.linux import boot, machine, processes
 # By the names of their processes and of their PAM services. `su` and `sudo` are missing on purpose: a job can run them.
 _LOGINS = ("sshd", "login", "remote", "cron", "crond", "atd", "gdm-password", "lightdm", "sddm", "cockpit")
 _RUNTIMES = ("containerd-shim", "conmon", "lxc-start", "systemd-nspawn")
+_BATCH_RUNNERS = ("run-parts", "anacron")
 _REGISTRATION = 30.0  # a login begins a little before logind hears of it
 _UNITS = "/run/systemd/units"
 _SESSIONS = "/run/systemd/sessions"
@@ -19,12 +20,21 @@ def starts_sessions_or_containers(pid: int) -> bool:
     return name in _LOGINS or name.startswith(_RUNTIMES)
 
 
+def is_a_runtime(pid: int) -> bool:
+    return processes.installed_program_of(pid).startswith(_RUNTIMES)
+
+
+def starts_jobs(pid: int) -> bool:
+    """Whether it starts one job after another, and is part of none."""
+    return starts_sessions_or_containers(pid) or processes.name_of(pid) in _BATCH_RUNNERS
+
+
 def launch_time(pid: int, start_ticks: int, audit_session: int) -> float | None:
     """Return when its service, login or container was started, or None if it may have come about in another way."""
     began = boot.start_time(start_ticks)
     if audit_session != processes.NO_AUDIT_SESSION:  # which a cron job hands on to any runtime that it starts
         recorded = _login_time(audit_session) or _service_start(pid, began=None)
-    elif processes.installed_program_of(pid).startswith(_RUNTIMES):
+    elif is_a_runtime(pid):
         return began
     else:
         recorded = _service_start(pid, began)

@@ -82,15 +82,20 @@ class Owners:
 
     def _on_this_host(self, pid: int, lock: OpenLock) -> Owner:
         contents = lock.contents
+        if contents.container and not self._may_be(contents.container.pid, contents.container):
+            return _EXITED  # the kernel ends all of a container with its first process
         if contents.boot_id and machine.boot_id() and not lock.is_of_this_boot:
             owner = self._of_another_boot(pid, lock)
         else:
             owner = self._of_pid(pid, lock)
+        if owner.reason in _ENDED and contents.script and self._may_be(contents.script.pid, contents.script):
+            script = contents.script.pid
+            return self._stand_in(script, f"it has exited, but its script {processes.describe([script])} runs on")
         if owner.reason in _ENDED and lock.rule.children == "wait" and not contents.ignores_children:
             owner = self._of_children(pid, lock, owner)
         if owner.reason in _ENDED and contents.job_state is JobState.FINISHED:
             return _LEFT_BEHIND
-        if owner.reason in _ENDED and contents.job_state is JobState.RUNNING:
+        if owner.reason in _ENDED and contents.job_state in (JobState.RUNNING, JobState.UNKNOWN):
             return _ENDED_UNSEEN
         return owner
 
@@ -350,7 +355,7 @@ def _after_a_clock_step(pid: int, younger_by: float) -> Owner:
 
 def _foreign(host: str, sharing: Sharing) -> Owner:
     hint = "" if sharing.shared else "if that is a container here or a former name of this host, say `shared: false`"
-    if resembles(host, sharing.names) or (hint and "." in host):
+    if resembles(host, sharing.names) or (not sharing.shared and "." in host):
         hint = f"if {host} is or was this host, add it to host_aliases"
     return Owner(OwnerState.UNKNOWN, Reason.FOREIGN_HOST, hint, host_up=resembles(host, sharing.hosts_up))
 

@@ -10,6 +10,7 @@ from __future__ import annotations
 import errno
 import os
 from contextlib import ExitStack, suppress
+from functools import lru_cache
 from typing import NamedTuple
 
 from reaper.compat import StrEnum, cached_property
@@ -136,6 +137,24 @@ class JobNotes:
             return None
         is_named_exactly = note.job is not None and contents.start_ticks is not None
         return note._replace(is_sure=is_named_exactly or self._forks - int(forks) < machine.pid_max() // 4)
+
+
+def trusted_text(directory: Directory, name: str) -> str:
+    """Return a note of root's or of our own user's, or "". Most locks have none, which takes one call to learn."""
+    for uid, folder in _trusted_folders(folder_name(directory), os.geteuid()):
+        try:
+            text = os.readlink(folder + name)
+            os.close(open_home(uid))
+            return text
+        except OSError as error:
+            if error.errno not in _NOT_OURS_TO_READ:
+                raise
+    return ""
+
+
+@lru_cache(maxsize=256)
+def _trusted_folders(name: str, own_uid: int) -> list[tuple[int, str]]:
+    return [(uid, f"{home_of(uid)}/{name}/") for uid in sorted({0, own_uid})]
 
 
 def text_of(folder: int, name: str) -> str:

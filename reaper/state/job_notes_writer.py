@@ -14,6 +14,7 @@ from reaper.linux.directory import Directory
 from reaper.model import POSSIBLY, Job, Judgement, Owner, Reason
 from reaper.state import job_notes
 from reaper.state.job_notes import MOST_PROCESSES, JobNote, JobStage
+from reaper.state.own_files import CREATOR, LONGEST_NAME
 
 
 def seen_alive(job: Job) -> str:
@@ -91,10 +92,13 @@ class JobNotesWriter:
     @cached_property
     def _forks(self) -> str:
         """It is read only before a write, which is also the time to see that we do not fill /run."""
-        space = os.statvfs(self._path)
-        if space.f_favail < space.f_files // 2:
-            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        self._check_the_room()
         return str(machine.forks())
+
+    def _check_the_room(self) -> None:
+        space = os.statvfs(self._path)
+        if space.f_favail < space.f_files // 2 or space.f_bavail < space.f_blocks // 10:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     def _put(self, name: str, text: str) -> None:
         if self._is_unusable:
@@ -107,11 +111,21 @@ class JobNotesWriter:
                 with suppress(FileExistsError):
                     os.symlink(text + self._forks, name, dir_fd=self._fd)
             elif not stored.startswith(text):
-                draft = f".reaper.{threading.get_native_id()}"
-                os.symlink(text + self._forks, draft, dir_fd=self._fd)
-                os.rename(draft, name, src_dir_fd=self._fd, dst_dir_fd=self._fd)
+                self.replace(name, text + self._forks)
         except OSError:
             self._is_unusable = True
+
+    def replace(self, name: str, text: str) -> None:
+        if self._fd is None:
+            self._fd = self._open()
+        self._check_the_room()
+        draft = f".reaper.{threading.get_native_id()}"
+        os.symlink(text, draft, dir_fd=self._fd)
+        os.rename(draft, name, src_dir_fd=self._fd, dst_dir_fd=self._fd)
+
+    def delete(self, name: str) -> None:
+        with suppress(FileNotFoundError):
+            os.unlink(f"{self._path}/{name}")
 
     def _open(self) -> int:
         with suppress(FileNotFoundError):
@@ -132,14 +146,22 @@ class JobNotesWriter:
         with suppress(OSError), closing(self):
             self._fd = self._open_as_it_is()
             names = [name for name in os.listdir(self._fd) if name not in self._directory.listing]
-            return [name for name in names if not _is_a_live_owners(name)]
+            return [name for name in names if not _is_a_live_owners(name) and not self._is_of_a_creator(name)]
         return []
+
+    def _is_of_a_creator(self, name: str) -> bool:
+        """Of a lock that is still there. A name that was cut short no longer tells which."""
+        if not name.startswith(CREATOR.prefix):
+            return False
+        if len(os.fsencode(name)) == LONGEST_NAME:
+            return name in map(CREATOR.name_for, self._directory.listing)
+        return self._directory.lstat(CREATOR.subject_of(name)) is not None
 
     def drop(self, names: list[str]) -> None:
         with suppress(OSError), closing(self):
             self._fd = self._open_as_it_is()
             for name in names:
-                if not self._directory.lstat(name):
+                if not self._directory.lstat(name) and not self._is_of_a_creator(name):
                     os.unlink(name, dir_fd=self._fd)
             if not self._directory.listing:
                 os.rmdir(self._path)

@@ -87,8 +87,6 @@ class Stored(NamedTuple):
 
 def read(directory: Directory, name: str, lock_uid: int | None) -> Stored | None:
     """None if it is missing or does not count. Raises OSError if it is there, but cannot be read."""
-    import json
-
     try:
         file = snapshots.take(directory.fd, name, directory.count_links, limit=snapshots.MAX_ENTRY_BYTES)
     except OSError as error:
@@ -100,8 +98,15 @@ def read(directory: Directory, name: str, lock_uid: int | None) -> Stored | None
         raise
     if not counts(directory.info, file, lock_uid):
         return None
+    return Stored(file, parse(file.content))
+
+
+def parse(content: bytes) -> dict[str, Any]:
+    """Empty if it is damaged, or of a later version."""
+    import json
+
     try:
-        fields = json.loads(file.content)
-        return Stored(file, fields if fields["version"] == FORMAT_VERSION else {})
+        fields: dict[str, Any] = json.loads(content)
+        return fields if fields["version"] == FORMAT_VERSION else {}
     except (ValueError, TypeError, KeyError, RecursionError):
-        return Stored(file, {})
+        return {}

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import os
 from math import inf
 from typing import NamedTuple
 
-from reaper import compat
 from reaper.linux.directory import Directory
 from reaper.state import own_files
-from reaper.state.own_files import CREATOR, FLOCK, REAPS, Stored
+from reaper.state.own_files import FLOCK, REAPS
 
 
 def is_seconds(value: object) -> bool:
@@ -47,18 +45,3 @@ def pause_ends(directory: Directory, name: str, lock_uid: int | None) -> float |
     if stored and is_seconds(stored.fields.get("for")):
         return stored.file.mtime + float(stored.fields["for"])
     return inf
-
-
-def creator_record(name: str, handle: str) -> str:
-    """It is tied to the lock's file handle, which unlike its name and inode number is never used again."""
-    return CREATOR.name_for(compat.digest(os.fsencode(f"{name}/{handle}")))
-
-
-def read_creator(directory: Directory, record: str, lock_uid: int | None) -> Stored | None:
-    stored = own_files.read(directory, record, lock_uid)
-    if stored is None:
-        return None
-    lock = stored.fields.get("lock")
-    handle = stored.fields.get("handle")
-    is_whole = isinstance(lock, str) and isinstance(handle, str) and not {"/", "\0"} & set(lock)
-    return stored if is_whole else None

@@ -1,4 +1,4 @@
-"""What a reaper must still know after a reboot. No removal depends on it.
+"""What a reaper must still know after a reboot. Without it, the reaper only keeps more locks and tells less.
 
 Each file is one JSON object. Its name is a digest, so other users can look up only what they know the path of.
 """

@@ -14,7 +14,7 @@ from contextlib import suppress
 from reaper.linux import machine, snapshots
 from reaper.linux.directory import Directory
 from reaper.model import PAUSE
-from reaper.state import own_files, records, tokens, writing
+from reaper.state import creator_records, own_files, records, tokens, writing
 from reaper.state.hook_lock import HookLock
 from reaper.state.own_files import CREATOR, FLOCK, HOOK, NEW, PAUSED, REAPS, OwnFile
 
@@ -62,10 +62,9 @@ def _draft_is_abandoned(directory: Directory, name: str, now: float) -> bool:
 
 
 def _created_lock_has_gone(directory: Directory, name: str, now: float) -> bool:
-    stored = records.read_creator(directory, name, None)
-    if stored is None:
+    fields = creator_records.read_beside(directory, name, None)
+    if fields is None:
         return False
-    fields = stored.fields
     directory.refresh()
     try:
         fd = os.open(fields["lock"], os.O_PATH | os.O_NOFOLLOW, dir_fd=directory.fd)

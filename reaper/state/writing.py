@@ -6,11 +6,9 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 
-from reaper.linux import machine, snapshots
 from reaper.linux.directory import Directory
 from reaper.state import own_files, tokens
 from reaper.state.own_files import NEW
-from reaper.state.records import creator_record
 
 
 def write(directory: Directory, name: str, fields: Mapping[str, object]) -> float:
@@ -33,13 +31,6 @@ def delete(directory: Directory, name: str) -> bool:
     except FileNotFoundError:
         return False
     return True
-
-
-def write_creator(directory: Directory, name: str, lock_fd: int, creator: Mapping[str, object]) -> None:
-    if handle := snapshots.handle_of(lock_fd):
-        lock = {"lock": name, "handle": handle, "inode": os.fstat(lock_fd).st_ino}
-        host = {"host": machine.host_name(), "boot_id": machine.boot_id()}
-        write(directory, creator_record(name, handle), {**lock, **host, **creator})
 
 
 def _content(fields: Mapping[str, object]) -> bytes:

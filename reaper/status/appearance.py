@@ -17,7 +17,7 @@ from reaper.formats.fields import (
 from reaper.formats.generic import directory as lock_directory
 from reaper.gate import reading
 from reaper.linux.directory import Directory
-from reaper.model import FileKind, Judgement, Reason, Unrecognised
+from reaper.model import FileKind, JobState, Judgement, Reason, Unrecognised
 
 SMALL = 1024
 LOWEST_LIKELY_PID = 300  # on a host, lower ones go to kernel threads
@@ -58,6 +58,8 @@ def is_some_other_file(judgement: Judgement) -> bool:
 
 def is_only_empty(judgement: Judgement) -> bool:
     """As a crashed `touch` lock is, and also an idle flock file."""
+    if judgement.contents.may_be_no_lock:
+        return not judgement.snapshot.size and judgement.contents.job_state is not JobState.CRASHED
     return judgement.verdict.reason is Reason.AMBIGUOUS and likely_format(judgement) == "marker"
 
 

@@ -41,7 +41,8 @@ def as_coming_and_going(judgement: Judgement) -> Judgement:
 
 def _is_empty(judgement: Judgement) -> bool:
     if judgement.verdict.reason is Reason.HELD:
-        return appearance.likely_format(judgement) == "marker"
+        is_an_empty_marker = judgement.contents.is_undeclared and not judgement.snapshot.size
+        return is_an_empty_marker or appearance.likely_format(judgement) == "marker"
     return appearance.is_only_empty(judgement)
 
 

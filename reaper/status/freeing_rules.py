@@ -11,7 +11,7 @@ from reaper.model import Contents, FileKind, Judgement, OwnerState, Reason
 from reaper.status import appearance, time_limits
 
 _SHORT_RUNS = "no run of its job takes a day"
-_HAS_THE_RIGHT = "the daemon has creator.conf"
+_HAS_A_DAEMON = "reaper.service watches it"
 _A_DAY = {"ttl": "1d", "if_alive": "keep"}
 
 
@@ -20,7 +20,7 @@ class FreeingRule(NamedTuple):
     keys: dict[str, str]
 
 
-BY_ITS_CREATOR = FreeingRule(f"if {_HAS_THE_RIGHT}", {"format": "marker", "owner": "creator"})
+BY_ITS_CREATOR = FreeingRule(f"if {_HAS_A_DAEMON}", {"owner": "creator"})
 
 
 def for_lock(judgement: Judgement) -> FreeingRule | None:
@@ -40,7 +40,7 @@ def for_lock(judgement: Judgement) -> FreeingRule | None:
         return FreeingRule("and waits for any git that is at work", keys)
     if likely not in ("", "marker"):
         return _declared(judgement, likely)
-    if contents.pid:
+    if contents.pid and not contents.job_state:
         return _for_an_owner_out_of_sight(judgement)
     if contents.format and formats.TABLE[contents.format].runs_as:
         return None
@@ -95,7 +95,8 @@ def _for_a_lock_without_an_owner(judgement: Judgement) -> FreeingRule | None:
         return FreeingRule("if its job writes its PID at once", {"ownerless_ttl": "1m"})
     if not isinstance(formats.recognise(judgement.name, judgement.snapshot, "marker"), Contents):
         return None
-    exists = [] if judgement.contents.format else ["its existence is the lock"]
-    if judgement.evidence.is_shared or judgement.rule.owner == "creator":
+    is_a_lock = judgement.contents.format and not judgement.contents.may_be_no_lock
+    exists = [] if is_a_lock else ["its existence is the lock"]
+    if judgement.evidence.is_shared or judgement.rule.owner == "creator" or judgement.evidence.owner.has_ended:
         return FreeingRule("if " + " and ".join([*exists, _SHORT_RUNS]), {"format": "marker", **_A_DAY})
-    return FreeingRule("if " + " and ".join([*exists, _HAS_THE_RIGHT]), BY_ITS_CREATOR.keys)
+    return FreeingRule("if " + " and ".join([*exists, _HAS_A_DAEMON]), BY_ITS_CREATOR.keys)

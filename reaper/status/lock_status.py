@@ -85,6 +85,8 @@ class LockStatus:
             kinds.append(ProblemKind.CRASH_LOOP)
         if self.is_long_held:
             kinds.append(ProblemKind.STUCK if self.is_never_freed else ProblemKind.LONG_HELD)
+        elif self.judgement and time_limits.is_only_left_behind(self.judgement):
+            kinds.append(ProblemKind.LEFT_BEHIND)
         elif self.reason is Reason.OVERDUE or self.is_never_freed:
             kinds.append(ProblemKind.NOT_FREED_HERE)
         if self.reason is Reason.PAUSED:
@@ -122,7 +124,7 @@ class LockStatus:
         if self.judgement and (kind is ProblemKind.STALE or self.is_stuck):
             details["ID"] = journal_fields.id_of(self.judgement)
         step = ""
-        if kind.traits.alarm:
+        if kind.traits.alarm or kind is ProblemKind.LEFT_BEHIND:
             step = self.next_step.text
             details["NEXT_STEP"] = step
         blocked_for = duration(self.blocked_for or 0)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from enum import Enum, IntEnum, auto
+from enum import Enum, IntEnum, auto, unique
 from typing import NamedTuple
 
 from reaper import journal
@@ -32,6 +32,7 @@ class Traits(NamedTuple):
     plural: str = ""
 
 
+@unique
 class ProblemKind(Enum):
     """In the order of the health line."""
 
@@ -98,6 +99,8 @@ class ProblemKind(Enum):
         sentence="{name} is paused; `reaper resume` ends that",
     )
     NO_WATCHES = Traits(About.WATCH, Severity.WARNING, "config that watches nothing")
+    # Its job ended well, and it may be no lock. That is worth a line in the journal, and no alarm.
+    LEFT_BEHIND = Traits(About.LOCK, Severity.WARNING, event=Event.PROBLEM, sentence="{path}: {why}. Next step: {step}")
     # Nothing here will free it, but it has not blocked others for long, or it is for its own host to report.
     NOT_FREED_HERE = Traits(About.LOCK, Severity.WARNING)
     # Such as hosts with different rules, or a missing capability.

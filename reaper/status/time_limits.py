@@ -49,14 +49,16 @@ def is_left_to_its_host(judgement: Judgement) -> bool:
 
 def blocks_by_existing(judgement: Judgement) -> bool:
     """Of a file with a kernel lock on it: whether it still reads as a lock once that has ended."""
-    return judgement.contents.format not in ("", "flock") and not judgement.evidence.flock_file
+    contents = judgement.contents
+    return contents.format not in ("", "flock") and not contents.is_undeclared and not judgement.evidence.flock_file
 
 
 def is_outlived(judgement: Judgement) -> bool:
     """Whether only another process than its owner keeps it."""
     evidence = judgement.evidence
     if evidence.kernel_lock:
-        return evidence.owner.state is OwnerState.GONE and not evidence.flock_file
+        is_a_flock_file = evidence.flock_file or judgement.contents.is_undeclared
+        return evidence.owner.state is OwnerState.GONE and not is_a_flock_file
     if judgement.verdict.reap:
         return False
     return bool(evidence.owner.survivors) or evidence.owner.reason is Reason.IN_USE or is_kept_by_a_launcher(judgement)
@@ -65,7 +67,8 @@ def is_outlived(judgement: Judgement) -> bool:
 def is_kept_by_a_launcher(judgement: Judgement) -> bool:
     """Whether a script that made it has crashed, while a process that started the script runs on."""
     owner = judgement.evidence.owner
-    return judgement.contents.job_state is JobState.CRASHED and owner.reason is Reason.OWNER_ALIVE
+    contents = judgement.contents
+    return contents.job_state is JobState.CRASHED and owner.reason is Reason.OWNER_ALIVE and not contents.may_be_no_lock
 
 
 def is_kept_by_a_guess(judgement: Judgement) -> bool:
@@ -83,6 +86,11 @@ def is_kept_by_a_namesake(judgement: Judgement) -> bool:
 def has_lost_its_job(judgement: Judgement) -> bool:
     """Whether the script that made it has ended, and is not known to have crashed."""
     return judgement.evidence.owner.has_ended and judgement.verdict.reason is Reason.OWNER_UNKNOWN
+
+
+def is_only_left_behind(judgement: Judgement) -> bool:
+    """Whether nothing says that it is a lock, nor that its job crashed. An installer leaves such a file on purpose."""
+    return judgement.contents.may_be_no_lock and has_lost_its_job(judgement)
 
 
 def blocked_for(judgement: Judgement) -> float | None:
@@ -120,9 +128,9 @@ def warn_after(judgement: Judgement) -> float:
     limit = rule.warn_after or _without_a_setting(judgement)
     if is_outlived(judgement):
         return min(limit, _warn_of_outlived_after(judgement))
-    if has_lost_its_job(judgement):
-        is_known = judgement.contents.job_state is JobState.FINISHED
-        return 0.0 if is_known else min(limit, DOUBT_WARNING)
+    if has_lost_its_job(judgement) and not is_only_left_behind(judgement):
+        # While it is recorded as running, a daemon may yet come to say that it crashed.
+        return min(limit, DOUBT_WARNING) if judgement.contents.job_state is JobState.RUNNING else 0.0
     is_spared = judgement.verdict.reason is Reason.OVERDUE and not is_left_to_its_host(judgement)
     if is_spared or is_never_freed(judgement):
         # A lock that is past its ttl and stays is what the ttl was set to prevent.
@@ -151,7 +159,7 @@ def _has_a_doubtful_owner(judgement: Judgement) -> bool:
     owner = judgement.evidence.owner
     if owner.is_a_worker or is_kept_by_a_namesake(judgement):
         return True
-    return judgement.contents.job_state is JobState.RUNNING
+    return judgement.contents.may_outlive_its_job and not judgement.contents.may_be_no_lock
 
 
 def _warn_of_outlived_after(judgement: Judgement) -> float:

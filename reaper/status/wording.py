@@ -87,6 +87,11 @@ def owner_name(judgement: Judgement) -> str:
     return f"{'creator' if contents.by_creator else 'owner'} {contents.pid}" + (f" on {host}" if host else "")
 
 
+def _its_job(judgement: Judgement) -> str:
+    name = judgement.contents.command
+    return f"the job that made it ({name})" if name else "the job that made it"
+
+
 def who_lives(judgement: Judgement) -> str:
     owner = judgement.evidence.owner
     pid = judgement.contents.pid
@@ -99,6 +104,8 @@ def who_lives(judgement: Judgement) -> str:
     if owner.is_stopped:
         who = owner_name(judgement) if owner.live_pid == pid else f"process {owner.live_pid}, which holds it,"
         return f"{who} is stopped"
+    if judgement.contents.job_state:
+        return f"{_its_job(judgement)} is running, as process {pid}"
     return f"{owner_name(judgement)}: {owner.detail}" if owner.detail else f"{owner_name(judgement)} is alive"
 
 
@@ -128,6 +135,8 @@ def why_reaped(judgement: Judgement, reason: Reason) -> str:
         return "cleared by hand"
     if reason is Reason.REBOOTED and contents.pid is None:
         return "it names no owner, and is from before the last reboot"
+    if reason in _ENDINGS and reason is not Reason.REBOOTED and contents.job_state:
+        return f"{_its_job(judgement)} was killed or failed (last sign of life {quiet} ago)"
     if reason in _ENDINGS:
         return f"{owner_name(judgement)} {_ENDINGS[reason]} (last sign of life {quiet} ago)"
     ttl = judgement.rule.ttl_for(contents)
@@ -156,6 +165,10 @@ def why_kept(judgement: Judgement) -> str:
         return "jobs flock this file, so it blocks nobody once its holder ends, and removing it is unsafe"
     if reason is Reason.PROTECTED and isinstance(evidence.contents, Unrecognised):
         return f"never removed: it is {evidence.contents.why}"
+    if reason is Reason.AMBIGUOUS and judgement.contents.may_be_no_lock:
+        return (
+            f"{_its_job(judgement)} crashed, but no run has been seen to remove this file, so it may be meant to stay"
+        )
     if reason in (Reason.AMBIGUOUS, Reason.UNRECOGNISED) and isinstance(evidence.contents, Unrecognised):
         return _why_unknown(judgement, evidence.contents)
     if reason is Reason.TOO_YOUNG and evidence.revived:
@@ -186,6 +199,8 @@ def _owner_state(judgement: Judgement) -> str:
     if owner.reason is Reason.FOREIGN_HOST:
         hint = f" ({owner.detail})" if owner.detail else ""
         return f"{owner_name(judgement)} is on another host, where only that host can check it{hint}"
+    if time_limits.is_only_left_behind(judgement):
+        return f"{owner.detail}; it may be no lock"
     if time_limits.has_lost_its_job(judgement):
         return owner.detail
     if contents.pid is None:

@@ -29,10 +29,11 @@ def digest_of(rules: Sequence[Rule]) -> str:
     """Of the keys on which hosts must agree. Stored in beacons, so every release must compute it alike."""
     from zlib import crc32
 
-    deciding = [
-        (sorted(r.match), sorted(r.exclude), r.depth, r.format, r.ttl, r.ownerless_ttl, r.if_alive, r.min_age, r.owner)
-        for r in rules
-    ]
+    deciding = []
+    for rule in rules:
+        limits = rule.ttl, rule.ownerless_ttl, rule.if_alive, rule.min_age
+        owner = "creator" if rule.owner == "creator" else "content"  # each host judges only its own jobs
+        deciding.append((sorted(rule.match), sorted(rule.exclude), rule.depth, rule.format, *limits, owner))
     return f"{crc32(ascii(deciding).encode()):08x}"
 
 

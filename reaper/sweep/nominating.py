@@ -66,6 +66,8 @@ class Nominations:
 
     def _add_as_it_is_now(self, name: str, rule: Rule, watch: TrackedWatch) -> None:
         visit = self._visit
+        if watch.update_record:
+            watch.update_record(self._directory, name, rule, visit.site)
         pin, parsed = reading.read(self._directory, name, rule)
         pin.close()
         contents = parsed if isinstance(parsed, Contents) else NOTHING
@@ -98,7 +100,8 @@ class Nominations:
             return
         pids = [contents.pid] if contents.pid_namespace in (None, machine.pid_namespace()) else []
         if contents.pid_namespace != machine.pid_namespace():
-            pids += (self._containers_pids or {}).get(contents.pid, ())
+            namesakes = (self._containers_pids or {}).get(contents.pid, ())
+            pids += (pid for pid in namesakes if _may_be_in(contents.pid_namespace, pid))
         tracked.family = tracked.family or watch.new_family()
         tracked.family.note_writing(pids, seconds_ago=self._visit.clock() - lock.changed)
 
@@ -128,3 +131,7 @@ class Nominations:
     @cached_property
     def _containers_pids(self) -> dict[int, list[int]] | None:
         return TABLE.nested() if machine.sees_all_processes() else None
+
+
+def _may_be_in(namespace: int | None, pid: int) -> bool:
+    return namespace is None or processes.namespace_of(pid) in (namespace, None)

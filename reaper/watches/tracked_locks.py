@@ -11,7 +11,11 @@ from reaper.gate.nomination import Grounds, JobIsDead, PredatesBoot, TtlIsOver
 from reaper.model import Contents, Job, Judgement, OwnerState, Reason, Rule, Snapshot
 
 if TYPE_CHECKING:
+    from reaper.gate.site import Site
+    from reaper.linux.directory import Directory
     from reaper.owners.family import Family
+
+    UpdateRecord = Callable[[Directory, str, Rule, Site], None]
 
 OUTAGE = 2.0  # a stall or a clock step longer than this may have kept owners from showing life
 
@@ -102,9 +106,15 @@ class TrackedLock:
 
 
 class TrackedWatch:
-    def __init__(self, new_family: Callable[[], Family] | None = None) -> None:
+    def __init__(
+        self,
+        locks: dict[str, TrackedLock] | None = None,
+        new_family: Callable[[], Family] | None = None,
+        update_record: UpdateRecord | None = None,
+    ) -> None:
         self.new_family = new_family  # where the daemon has the kernel's process events
-        self.locks: dict[str, TrackedLock] = {}
+        self.update_record = update_record  # of who made a lock, just before that is judged
+        self.locks = {} if locks is None else locks
         self.beacon_names: Sequence[str] | None = None  # spares a recheck the listing
         self._outage_ended = -inf
         self._clock_offset: float | None = None

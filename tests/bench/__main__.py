@@ -1,7 +1,7 @@
 """usage: python tests/bench [SECTION...]
 
 Runs the reaper beside its peers and release 0.3.0, on the same locks. Sections: sweeps startup scale scan cron recovery
-recovery-on-disk storm idle forks churn. CHURN=SECONDS shortens the last.
+recovery-on-disk storm idle forks busy-directory churn. CHURN=SECONDS shortens the last.
 As root, journal entries go to a real, private journald.
 """
 
@@ -26,6 +26,7 @@ SECTIONS = {
     "storm": daemon_runs.storm,
     "idle": daemon_runs.idle,
     "forks": daemon_runs.forks,
+    "busy-directory": daemon_runs.busy_directory,
     "churn": daemon_runs.churn,
 }
 

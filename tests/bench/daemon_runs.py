@@ -163,6 +163,21 @@ def forks(scratch):
             row(f"after {count * part // 5}", f"{cost}, {status_of(pid, 'VmRSS') / 1024:.1f} MB")
 
 
+def busy_directory(scratch):
+    print("a watched directory gets 1000 unrelated files a second, each made, written and deleted, as /tmp may")
+    (scratch / "tmp").mkdir()
+    for name, reaper in BOTH.items():
+        with daemon(scratch / "tmp", reaper) as pid:
+            for part in (1, 2, 3):
+                cpu, began = cpu_seconds(pid), time.monotonic()
+                for number in range(15_000):
+                    time.sleep(max(began + number / 1000 - time.monotonic(), 0))
+                    (scratch / f"tmp/{part}-{number}.txt").write_text("unrelated")
+                    (scratch / f"tmp/{part}-{number - 100}.txt").unlink(missing_ok=True)
+                load = (cpu_seconds(pid) - cpu) / (time.monotonic() - began)
+                row(f"{name}, after {15 * part} s", f"{load:.1%} of a core, {status_of(pid, 'VmRSS') / 1024:.1f} MB")
+
+
 def churn(scratch):
     locks, seconds = scratch / "locks", int(os.environ.get("CHURN", 600))
     locks.mkdir()

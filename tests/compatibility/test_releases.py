@@ -29,6 +29,7 @@ from support import (
     sweep,
     until,
 )
+from support.creators import records
 from support.jobs import end
 from support.processes import kill, stat_of
 
@@ -132,10 +133,11 @@ def test_a_crashed_removal_is_finished(one, other, locks, name):
 @pytest.mark.root
 @both_ways
 def test_creator_records(one, other, locks, spawn, daemon):
-    running = daemon("-w", locks, "--owner", "creator", command=command(one))
+    running = daemon("-w", locks, "--owner", "creator", "--shared", "true", command=command(one))
     job = spawn("php", "-r", "fclose(fopen($argv[1], 'xb')); sleep(600);", locks / SINGLETON)
-    until(lambda: list(locks.glob(".reaper.owner.*")))
+    until(lambda: "pid" in records(locks).get(SINGLETON, ()))
     running.stop()
+    next(locks.glob(".reaper.host.*")).unlink()
     assert sweep(locks, "--owner", "creator", command=command(other)) == {SINGLETON: "kept owner-alive"}
     job.kill()
     job.wait()

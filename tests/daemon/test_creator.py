@@ -1,10 +1,10 @@
 """`owner: creator` on a local disk, without the process events. tests/vm has NFS."""
 
-import json
 import os
 import signal
 
 import pytest
+import support.creators
 from support import ALICE, BOB, REAPER, SINGLETON, gone, names, put, reaper, stays, sweep, until, wait_until_older
 
 pytestmark = pytest.mark.root
@@ -23,17 +23,18 @@ def php(spawn):
 
 
 def records(locks):
-    return [*locks.glob(".reaper.owner.*"), *locks.glob("sub/.reaper.owner.*")]
+    return support.creators.records(locks, locks / "sub")
 
 
 def after_probation(php, locks):
     """Returns the records, once a later creation has got its own and lost it again."""
     canary = locks / f"canary.{SINGLETON}"
     job = php(CREATE, canary)
-    until(lambda: any("canary" in record.read_text() for record in records(locks)))
+    until(lambda: canary.name in records(locks))
     job.kill()
     gone(canary)
-    return records(locks)
+    until(lambda: canary.name not in records(locks))
+    return list(records(locks))
 
 
 @pytest.mark.parametrize(
@@ -85,9 +86,9 @@ def test_who_is_no_creator(daemon, php, spawn, locks):
 def test_a_helper_that_lingers_makes_its_script_the_owner(daemon, spawn, locks):
     running = daemon("-w", locks, *MARKERS)
     script = spawn("sh", "-c", f"tee {locks}/a.lock; echo on; exec sleep 600")
-    (record,) = until(lambda: records(locks))
+    (record,) = until(lambda: records(locks)).values()
     script.stdin.close()
-    assert (script.stdout.readline(), json.loads(record.read_text())["pid"]) == ("on\n", script.pid)
+    assert (script.stdout.readline(), record["pid"]) == ("on\n", script.pid)
     stays((locks / "a.lock").exists, running.says_again(locks / "a.lock", "kept owner-alive"))
 
 
@@ -127,11 +128,20 @@ def test_an_overflow_attributes_nothing(daemon, php, locks):
         wait_until_older(locks / f"canary{len(canaries) - 1}.lock", 0.2)
         return records(locks)
 
-    assert all("canary" in record.read_text() for record in until(attributes_again))
+    assert all("canary" in name for name in until(attributes_again))
 
 
-def test_an_undeclared_empty_file_gets_no_owner(daemon, php, locks):
+def test_the_key_says_that_an_empty_file_is_a_lock(daemon, php, locks):
     daemon("-w", locks, "--owner", "creator")
+    job = php(CREATE, locks / "a.lock")
+    until(lambda: records(locks))
+    job.kill()
+    gone(locks / "a.lock")
+
+
+def test_without_the_key_nothing_gets_an_owner_whose_end_cannot_be_seen(daemon, php, locks, scratch):
+    rules = f"{{path: {locks}, match: 'canary.*', owner: creator}}, {{path: {locks}, format: marker}}"
+    daemon("-c", put(scratch / "r.yaml", f"watch: [{rules}]"))
     php(CREATE, locks / "a.lock")
     assert after_probation(php, locks) == []
 
@@ -139,7 +149,7 @@ def test_an_undeclared_empty_file_gets_no_owner(daemon, php, locks):
 def test_a_file_once_seen_kernel_locked_stays_for_every_reaper(daemon, php, locks):
     running = daemon("-w", locks, *MARKERS)
     job = php("flock($file = fopen($argv[1], 'c'), LOCK_EX);", locks / "a.lock")
-    until(lambda: records(locks))
+    until((locks / ".reaper.flock.a.lock").exists)
     job.kill()
     job.wait()
     stays((locks / "a.lock").exists, running.says_again(locks / "a.lock", "kept kernel-managed"))
@@ -149,9 +159,9 @@ def test_a_file_once_seen_kernel_locked_stays_for_every_reaper(daemon, php, lock
 
 def test_a_record_counts_only_if_its_owner_could_remove_the_lock(daemon, php, locks):
     locks.chmod(0o1777)
-    running = daemon("-w", locks, *MARKERS)
+    running = daemon("-w", locks, *MARKERS, "--shared", "true")
     job = php(CREATE, locks / "a.lock")
-    (record,) = until(lambda: records(locks))
+    (record,) = until(lambda: list(locks.glob(".reaper.owner.*")))
     running.stop()
     job.kill()
     job.wait()

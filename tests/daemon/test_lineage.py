@@ -7,7 +7,7 @@ import pytest
 from support.jobs import Job
 from support.processes import parent_of
 
-from reaper.daemon.creation import lineage
+from reaper.daemon.creators import lineage
 from reaper.linux import processes
 from reaper.linux.processes import Presence, Process
 

@@ -1,6 +1,5 @@
 """`owner: creator` with the process events: a lock that a script's helper makes belongs to the whole job."""
 
-import json
 import os
 import pty
 import signal
@@ -8,6 +7,7 @@ import sys
 
 import pytest
 from support import RELEASED_REAPER, gone, later, names, put, reaper, sweep, until, wait_until_older
+from support.creators import records
 from support.jobs import Job, end
 from support.processes import kill, parent_of
 
@@ -23,11 +23,6 @@ WAYS = {
     "slow-helper": "sleep 1.3 | tee $L",
     "slow-helper-script": "sh -c ': > $L; sleep 1.3'",
 }
-
-
-def records(locks):
-    found = [json.loads(path.read_text()) for path in locks.glob(".reaper.owner.*")]
-    return {each["lock"]: each for each in found}
 
 
 def start_all(spawn, locks, rest, ways=WAYS):
@@ -74,7 +69,7 @@ def test_a_crash_in_its_first_second(daemon, spawn, locks):
 
 
 def test_a_restarted_daemon_follows_on_but_one_that_missed_the_end_keeps_the_lock(daemon, spawn, locks):
-    running = daemon("-w", locks, *MARKERS)
+    running = daemon("-w", locks, *MARKERS, "--shared", "true")  # so that the last release finds the records
     seen, missed = (Job(spawn, locks / name, "touch $L; exec $W") for name in ("seen.lock", "missed.lock"))
     until(lambda: len(records(locks)) == 2)
     running.stop()
@@ -98,7 +93,7 @@ def test_a_launcher_that_stays_keeps_it_with_a_warning_unless_the_creator_did_th
         Job(spawn, locks / "a.lock", "touch $L; exec $W", launcher),
         Job(spawn, locks / "b.lock", php, launcher),
     )
-    until(lambda: len(records(locks)) == 2)
+    until(lambda: "a.lock" in records(locks) and "pid" in records(locks).get("b.lock", ()))
     end(script.work, program.work)
     gone(program.lock)
     until(lambda: records(locks)["a.lock"]["job_state"] == "crashed")
@@ -117,7 +112,7 @@ def test_a_shell_with_a_terminal_is_never_an_owner_but_its_scripts_are(daemon, s
     os.write(terminal, typed.encode())
     script = int(shell.stdout.readline())
     assert parent_of(script) == shell.pid
-    assert list(until(lambda: records(locks))) == ["script.lock"]
+    until(lambda: list(records(locks)) == ["script.lock"])
     kill(shell.pid, signal.SIGKILL)
     kill(script)
     gone(locks / "script.lock")

@@ -32,7 +32,7 @@ def tree():
 
 @pytest.fixture
 def visit(tree, locks):
-    history = TrackedWatch(partial(Family, tree))
+    history = TrackedWatch(new_family=partial(Family, tree))
 
     def visit():
         """It reads no sighting of its own, so only the tree and the fallback count."""

@@ -12,7 +12,7 @@ from reaper.linux.directory import Directory
 from reaper.linux.snapshots import handle_of
 from reaper.model import FileKind, Snapshot
 from reaper.removal.slot import digest
-from reaper.state.records import creator_record
+from reaper.state.creator_records import name_beside as creator_record
 
 OTHER_BOOT = "0123456789abcdef0123456789abcdef"
 TOKEN = "0123456789abcdefeffffffc-7-0123456789ab"

@@ -26,6 +26,7 @@ RELEASE_PYTHON = ["env", "--chdir=/", f"PYTHONPATH={_RELEASE_PATH}", sys.executa
 RELEASED_REAPER = [*RELEASE_PYTHON, "-m", "reaper"]
 HOST = os.uname().nodename
 BOOT_ID = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+PATIENCE = int(os.environ.get("TEST_PATIENCE", 120 if IN_GUEST else 60))  # seconds, for any condition
 HAS_PIDFD = hasattr(os, "pidfd_open")
 CLONE_NEWNS = 0x20000
 ALICE, BOB = 61001, 61002
@@ -83,7 +84,7 @@ def as_user(uid, *groups):
     return ["setpriv", f"--reuid={uid}", f"--regid={uid}", f"--groups={','.join(map(str, (uid, *groups)))}"]
 
 
-def until(condition, timeout=120 if IN_GUEST else 60):
+def until(condition, timeout=PATIENCE):
     deadline = time.monotonic() + timeout
     while not (result := condition()):
         assert time.monotonic() < deadline, f"still not true: line {condition.__code__.co_firstlineno}"

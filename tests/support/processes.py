@@ -30,6 +30,15 @@ def start_to_die_with_us(command, **options):
     return subprocess.Popen(command, preexec_fn=ask_for_the_signal, **options)
 
 
+def forget_how_we_were_started():
+    """Every child would inherit the signals that `nohup`, `&` or a CI runner ignores or blocks."""
+    os.umask(0o022)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    for number in signal.valid_signals() - {signal.SIGPIPE, signal.SIGXFSZ}:  # Python itself ignores these
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, signal.SIG_DFL)
+
+
 def adopt_orphans():
     """Returns in a child process, unless there are threads that a fork would lose."""
     global _adopter

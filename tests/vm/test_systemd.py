@@ -134,23 +134,47 @@ def test_under_root_squash_the_message_names_the_user_unit_and_that_works(client
     assert [entry["_UID"] for entry in journal.wait_for("reaped")] == [str(JOBS)]
 
 
-def test_owner_creator_needs_its_drop_in(locks, spawn, journal):
+def as_a_cron_job(spawn, lock, script):
+    return spawn("sh", "-c", f"L={lock} sh -c '{script}'; :")
+
+
+@pytest.mark.parametrize("version", ["local", "3", "4.2"])
+def test_with_only_a_path_a_crashed_touch_lock_goes_after_one_ordinary_run(clients, locks, spawn, journal, version):
+    if version != "local":
+        (EXPORT / f"touch-{version}").mkdir()
+        run("mount", "-t", "nfs", "-o", f"vers={version}", f"127.0.0.1:{EXPORT}/touch-{version}", locks, check=True)
+    put(CONFIG, "watch: []")
+    systemctl("start", "reaper")
+    put(CONFIG, f"watch: [{locks}]")
+    systemctl("reload", "reaper")
+    gone(put(locks / "canary.pid", f"server:{dead_pid()}"))
+    for task in Path(f"/proc/{show('MainPID')}/task").iterdir():
+        assert not int(re.search(r"CapPrm:\s(\w+)", (task / "status").read_text())[1], 16) & 1 << 21  # CAP_SYS_ADMIN
+
+    as_a_cron_job(spawn, locks / "a.lock", "touch $L; sleep 2; rm $L; sleep 1").wait()
+    jobs = [as_a_cron_job(spawn, locks / name, "touch $L; sleep 600; rm $L") for name in ("a.lock", "install.lock")]
+    until(lambda: reaper("status", "-w", locks).stdout.count("owner-alive") == 2)
+    assert version != "local" or sorted(os.listdir(locks)) == ["a.lock", "install.lock"]
+    for job in jobs:
+        os.killpg(job.pid, signal.SIGKILL)
+    gone(locks / "a.lock")
+    assert "no run has been seen to remove this file" in journal.wait_for("long-held")[0]["MESSAGE"]
+    assert (locks / "install.lock").exists()
+
+
+def test_owner_creator_needs_no_drop_in(locks, spawn):
     put(CONFIG, f"watch: [{{path: {locks}, owner: creator}}]")
     systemctl("start", "reaper")
-    assert "CAP_SYS_ADMIN" in journal.wait_for("problem")[0]["MESSAGE"]
-    drop_in(Path("/usr/local/share/reaper/creator.conf").read_text())
-    systemctl("restart", "reaper")
     until(lambda: "Watching 1" in show("StatusText"))
     job = spawn("php", "-r", "fclose(fopen($argv[1], 'xb')); sleep(600);", locks / SINGLETON)
-    until(lambda: list(locks.glob(".reaper.owner.*")))
+    until(lambda: "owner-alive" in reaper("status").stdout)
     job.kill()
     until(lambda: not os.listdir(locks))
 
 
-def test_with_it_a_users_unit_frees_a_killed_scripts_lock_on_nfs(clients, spawn):
-    drop_in = put(
-        Path("/etc/systemd/system/reaper@.service.d/creator.conf"), (ROOT / "systemd/creator.conf").read_text()
-    )
+def test_with_the_manuals_drop_in_a_users_unit_frees_a_killed_scripts_lock_on_nfs(clients, spawn):
+    text = re.search("(?s)```ini\n(.*?)```", (ROOT / "docs/systemd.md").read_text())[1]
+    drop_in = put(Path("/etc/systemd/system/reaper@.service.d/fanotify.conf"), text)
     systemctl("daemon-reload")
     (SQUASHED / "scripts").mkdir()
     os.chown(SQUASHED / "scripts", JOBS, JOBS)

@@ -1,24 +1,17 @@
 import shutil
 import sys
-from pathlib import Path
 
-from support import ROOT, put, run
+from support import ROOT, run
 
 from vm.units import CONFIG, systemctl
 
 
 def test_some_ways_under_the_real_unit_and_the_real_cron():
-    drop_in = put(
-        Path("/etc/systemd/system/reaper.service.d/creator.conf"), (ROOT / "systemd/creator.conf").read_text()
-    )
-    systemctl("daemon-reload")
     try:
         shown = run(sys.executable, "-m", "zoo", cwd=ROOT / "tests", check=True, timeout=1500).stdout
     finally:
         systemctl("stop", "reaper")
-        shutil.rmtree(drop_in.parent)
         shutil.copy(ROOT / "config/reaper.yaml", CONFIG)
-        systemctl("daemon-reload")
     rows = [line for line in shown.splitlines() if "not run" not in line]
     print(*rows, sep="\n")
     assert [row.split()[1:5] for row in rows if row.startswith("all")] == [["24", "0", "0", "24"]]

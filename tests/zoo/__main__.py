@@ -15,8 +15,9 @@ from collections import Counter
 from pathlib import Path
 
 from support import IN_GUEST, hide_the_machines_run
-from support.processes import adopt_orphans
+from support.processes import adopt_orphans, forget_how_we_were_started
 
+from zoo import decoys
 from zoo.trials import HAS_EVENTS, NEW_AUDIT_SESSION, SETTLE, SIGNALS, WATCHERS, Cage, contend, trial
 from zoo.ways import CONTENDERS, WAYS
 
@@ -99,7 +100,18 @@ def contention_table(cage, seconds):
     return faults
 
 
+def decoy_table(cage):
+    print("\nFiles that only look like a crashed job's lock")
+    faults = 0
+    for decoy in decoys.DECOYS:
+        stays = decoys.stays(cage, decoy)
+        print(f"{decoy.__name__.replace('_', ' '):<60}{'stays' if stays else 'FAULT: removed'}", flush=True)
+        faults += not stays
+    return faults
+
+
 def main(seed=1, signals_per_way=None):
+    forget_how_we_were_started()
     adopt_orphans()
     if not IN_GUEST:
         hide_the_machines_run()
@@ -107,7 +119,10 @@ def main(seed=1, signals_per_way=None):
         os.chmod(scratch, 0o755)
         cage = Cage(Path(scratch))
         faults = signal_tables(cage, random.Random(seed), signals_per_way)
-        faults += 0 if IN_GUEST else contention_table(cage, 0.7 if signals_per_way else 10)
+        if not IN_GUEST:
+            faults += contention_table(cage, 0.7 if signals_per_way else 10)
+        if HAS_EVENTS and not IN_GUEST:
+            faults += decoy_table(cage)
     print(f"\n{faults} faults")
     return bool(faults)
 

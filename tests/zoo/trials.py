@@ -39,7 +39,7 @@ WITHOUT_JOURNAL = os.environ | {"PYTHONPATH": str(ROOT / "tests/support/without_
 
 
 HAS_EVENTS = os.geteuid() == 0
-RULES = "watch:\n  - {{path: {0}, match: '*.marker', owner: creator, format: marker}}\n  - {{path: {0}}}\ninterval: 1h"
+RULES = "watch: [{}]\ninterval: 1h"
 NEW_AUDIT_SESSION = "echo 0 > /proc/self/loginuid;"  # as pam_loginuid does for each of cron's jobs
 # 19 other jobs begin with each trial's, in sessions of their own. Once that one is at work, $0 of them leave a helper.
 CROWD = """for n in $(seq 19); do
@@ -77,7 +77,7 @@ class Cage:
             directory.chmod(0o777)
             put(directory.with_suffix(".yaml"), RULES.format(directory))
         self.before_each_job = ""
-        self._daemon = None
+        self.daemon = None
         if not has_a_daemon:
             return
         if IN_GUEST:  # the real unit
@@ -86,23 +86,26 @@ class Cage:
         else:
             with put(scratch / "daemon.log").open("a") as log:
                 command = [*REAPER, "-c", self._watched.with_suffix(".yaml")]
-                self._daemon = start_to_die_with_us(command, **QUIET | {"stderr": log}, env=WITHOUT_JOURNAL)
-            self._earlier.add(self._daemon.pid)
+                self.daemon = start_to_die_with_us(command, **QUIET | {"stderr": log}, env=WITHOUT_JOURNAL)
+            self._earlier.add(self.daemon.pid)
+        self.wait_for_the_daemon()
+
+    def wait_for_the_daemon(self):
         canary = put(self._watched / "canary.lock", f"pid=4194000\nboot_id={'1' * 32}")
         until(lambda: not canary.exists())
 
     @contextlib.contextmanager
-    def holding(self, code, language, watcher, seconds="", ending="lock"):
-        self.lock = (self._watched if watcher == "daemon" else self._unwatched) / f"{time.monotonic_ns()}.{ending}"
+    def holding(self, code, language, watcher, seconds=""):
+        self.lock = (self._watched if watcher == "daemon" else self._unwatched) / f"{time.monotonic_ns()}.lock"
         self.job, self._log = self.directory / "job", put(self.directory / "log")
         self._log.chmod(0o666)
         put(self.directory / "witness")
-        work = f"perl {put(self.directory / 'work', WORK)} {self.directory} {seconds}"
-        put(self.job, f"{HEADS[language].format(L=self.lock, W=work.strip(), D=self.directory)}\n{code}\n").chmod(0o755)
+        self._work = f"perl {put(self.directory / 'work', WORK)} {self.directory} {seconds}".strip()
+        self.write_the_job(code, language)
         self._started = []
         try:
             yield
-            assert self._daemon is None or self._daemon.poll() is None
+            assert self.daemon is None or self.daemon.poll() is None
         finally:
             put(self.directory / "finish")
             for process in self._started:
@@ -110,8 +113,18 @@ class Cage:
                 process.wait()
             end_descendants(self._earlier)
             shutil.rmtree(self.directory)
-            for path in self.lock.parent.glob(f"*{self.lock.name}*"):
-                subprocess.run(["rm", "-rf", path], check=True)
+            subprocess.run(["rm", "-rf", *self.lock.parent.glob(f"*{self.lock.name}*")], check=True)
+
+    def write_the_job(self, code, language):
+        put(self.job, f"{HEADS[language].format(L=self.lock, W=self._work, D=self.directory)}\n{code}\n").chmod(0o755)
+
+    def run_as_usual(self):
+        """From its start to its end, with no signal."""
+        finish = put(self.directory / "finish")
+        self.launch("$JOB; :").wait()
+        finish.unlink()
+        put(self._log)
+        time.sleep(SETTLE)
 
     def launch(self, launcher):
         environment = WITHOUT_JOURNAL | {
@@ -195,7 +208,9 @@ def send(cage, what):
 
 def trial(cage, way, what, watcher, pause, helpers, delay=0):
     """Returns whether the job ran twice at once, and what became of the lock after it had wholly ended."""
-    with cage.holding(way.code, way.language, watcher, ending="marker" if way.names_nobody else "lock"):
+    with cage.holding(way.code, way.language, watcher):
+        if way.names_nobody and watcher == "daemon":
+            cage.run_as_usual()
         crowd = subprocess.Popen(
             ["sh", "-c", CROWD, str(helpers), cage.before_each_job],
             **QUIET | {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE},

@@ -1,0 +1,82 @@
+"""Under real podman, a container's lock is judged by the process that wrote it, with only a path in the rule."""
+
+import json
+import shutil
+
+import pytest
+from support import gone, reaper, run, sweep, until
+
+pytestmark = [pytest.mark.root, pytest.mark.host, pytest.mark.machine, pytest.mark.long]
+AS_PID_1 = "echo $$ > /locks/{}; echo in; exec sleep 600"
+AS_PID_2 = "sh -c 'echo $$ > /locks/{}; echo in; exec sleep 600'; sleep 600"
+
+
+@pytest.fixture
+def podman(scratch, spawn, locks):
+    root = scratch / "root"
+    (root / "bin").mkdir(parents=True)
+    shutil.copy("/bin/busybox", root / "bin")
+    for name in ("sh", "sleep", "kill"):
+        (root / "bin" / name).symlink_to("busybox")
+    run("mount", "-t", "cgroup2", "none", "/sys/fs/cgroup", check=True)  # crun refuses hybrid cgroups
+    places = (f"--root={scratch}/storage", "--runroot=/run/podman-test", "--tmpdir=/run/podman-test/tmp")
+    command = ["podman", *places, "--storage-driver=vfs", "--cgroup-manager=cgroupfs", "--events-backend=none"]
+    limits = ("--ulimit=nofile=1024:1024", "--ulimit=nproc=1024:1024", "--network=none", "--cgroups=disabled")
+
+    class Podman:
+        def start(self, name, script):
+            options = (*limits, f"--name={name}", f"--hostname={name}", f"--volume={locks}:/locks", "--rootfs", root)
+            return spawn(*command, "run", "--rm", *options, "/bin/sh", "-c", script, ready=True)
+
+        def __call__(self, *arguments):
+            return run(*command, *arguments, check=True)
+
+    yield Podman()
+    run(*command, "rm", "--all", "--force", "--time=0")
+    run("umount", "--lazy", "/sys/fs/cgroup", check=True)
+    shutil.rmtree("/run/podman-test", ignore_errors=True)
+
+
+def test_pid_1_and_a_neighbour_with_the_same_pid(daemon, podman, locks):
+    running = daemon("-w", locks)
+    podman.start("neighbour", AS_PID_2.format("neighbour.lock"))
+    podman.start("first", AS_PID_1.format("first.lock"))
+    podman.start("second", AS_PID_2.format("second.lock"))
+    podman.start("named", AS_PID_1.format("named.lock").replace("$$", "named:$$"))
+    assert (locks / "second.lock").read_text() == (locks / "neighbour.lock").read_text()
+    for name in ("neighbour", "first", "second", "named"):
+        running.keeps(locks / f"{name}.lock", "owner-alive", 0)
+    assert set(sweep(locks).values()) == {"kept owner-alive"}
+
+    podman("kill", "first", "named")
+    podman("exec", "second", "/bin/kill", "-9", (locks / "second.lock").read_text().strip())
+    for name in ("first", "second", "named"):
+        gone(locks / f"{name}.lock")
+    running.keeps(locks / "neighbour.lock", "owner-alive", 0)
+
+
+def test_a_restarted_container_does_not_pass_for_the_one_that_wrote_it(daemon, podman, locks):
+    running = daemon("-w", locks)
+    first = podman.start("job", AS_PID_1.format("a.pid"))
+    running.keeps(locks / "a.pid", "owner-alive", 0)
+    running.stop()
+    podman("kill", "job")
+    first.wait()
+    podman.start("job", "echo in; exec sleep 600")
+    assert sweep(locks) == {"a.pid": "reaped owner-exited"}
+
+
+def test_a_child_in_the_container_keeps_it_and_so_does_a_flag_that_a_finished_container_has_set(daemon, podman, locks):
+    running = daemon("-w", locks)
+    podman.start("flag", "echo 1 > /locks/done.lock; echo in; sleep .3").wait()
+    podman.start("job", "sh -c 'sleep 600 & echo $$ > /locks/a.lock; echo in; sleep .3'; sleep 600")
+    running.keeps(locks / "a.lock", "children-running")
+    podman("kill", "job")
+    gone(locks / "a.lock")
+    until(lambda: json.loads(reaper("status", "--json", "-w", locks).stdout)["reason"] == "ambiguous")
+
+
+def test_one_that_fails_at_once(daemon, podman, locks):
+    daemon("-w", locks)
+    podman.start("job", "echo $$ > /locks/a.pid; echo in; exit 1")
+    gone(locks / "a.pid")
