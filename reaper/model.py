@@ -222,7 +222,7 @@ class OwnerState(StrEnum):
     UNKNOWN = "unknown"
 
 
-class Job(NamedTuple):
+class OwnerProcess(NamedTuple):
     """A live owner, as it can be told from others after its exit."""
 
     pid: int
@@ -232,9 +232,12 @@ class Job(NamedTuple):
     audit_session: int  # cron gives each job its own, and it survives `su` and `setsid`
 
 
-# How good a guess at a job's processes is.
-PROBABLY = "probably"  # its owner was seen alive
-POSSIBLY = "possibly"  # its owner was never seen
+class Doubt(StrEnum):
+    """How good the guess is that some processes belong to a job."""
+
+    NONE = ""
+    PROBABLY = "probably"  # its owner was seen alive
+    POSSIBLY = "possibly"  # its owner was never seen
 
 
 class Owner(NamedTuple):
@@ -243,11 +246,11 @@ class Owner(NamedTuple):
     detail: str = ""
     live_pid: int | None = None  # the process whose exit is worth a recheck, as we number it
     host_up: bool = False  # a reaper that could judge it is running, here or on its host
-    job: Job | None = None
+    job: OwnerProcess | None = None
     survivors: tuple[int, ...] = ()  # the processes that keep the lock in place of its owner
-    doubt: str = ""  # if it is a guess that they are of its job
+    doubt: Doubt = Doubt.NONE
     has_no_other_survivors: bool = False
-    outlived: Job | None = None  # the owner that they have outlived, if it was seen alive
+    outlived: OwnerProcess | None = None  # the owner that they have outlived, if it was seen alive
     has_ended: bool = False  # its whole job has, but may have meant the lock to stay
     is_stopped: bool = False  # as by Ctrl-Z
     is_a_worker: bool = False  # of a web server, which outlives the request that took the lock

@@ -68,16 +68,16 @@ class Alarms:
         return next((rule for rule in rules if rule.on_problem), None)
 
     def _load(self) -> Iterable[Problem]:
-        for key, holder in store.read(_KIND, self._subject, os.geteuid()).items():
+        for key, holder_key in store.read(_KIND, self._subject, os.geteuid()).items():
             alarm, _, path = key.partition(" ")
             if alarm in ALARM_KINDS:
-                yield Problem(ALARM_KINDS[alarm], path, holder=str(holder))
+                yield Problem(ALARM_KINDS[alarm], path, holder_key=str(holder_key))
 
     def _save(self) -> None:
-        holders = {f"{problem.kind.traits.alarm} {problem.path}": problem.holder for problem in self._open.all()}
+        holders = {f"{problem.kind.traits.alarm} {problem.path}": problem.holder_key for problem in self._open.all()}
         with suppress(OSError):  # then the next run tells of them again; `reaper check` says why
             store.write(_KIND, self._subject, holders, is_private=True)
 
 
 def _as_stored(problem: Problem) -> Problem:
-    return Problem(problem.kind, problem.path, holder=problem.holder)
+    return Problem(problem.kind, problem.path, holder_key=problem.holder_key)

@@ -46,7 +46,7 @@ def place_of(problem: Problem) -> Place:
 
 def _identity(problem: Problem) -> tuple[ProblemKind, str, str]:
     """The words about a lock change as time passes. Those about a watch tell one cause from another."""
-    return problem.kind, problem.holder, problem.sentence if problem.is_of_a_watch else ""
+    return problem.kind, problem.holder_key, problem.sentence if problem.is_of_a_watch else ""
 
 
 class OpenProblems:
@@ -69,10 +69,10 @@ class OpenProblems:
         ended = [problem for identity, problem in before.items() if identity not in now]
         return Changes(begun, ended)
 
-    def has(self, path: str, kind: ProblemKind, holder: str) -> bool:
+    def has(self, path: str, kind: ProblemKind, holder_key: str) -> bool:
         """Ask this first, to spare the work of putting a lock's problem into words."""
         known = self._by_place.get((kind.traits.about, path), ())
-        return any(problem.kind is kind and problem.holder == holder for problem in known)
+        return any(problem.kind is kind and problem.holder_key == holder_key for problem in known)
 
     def places(self) -> list[Place]:
         return list(self._by_place)

@@ -14,7 +14,7 @@ from reaper.hooks import Hooks
 from reaper.journal import Event
 from reaper.linux.directory import Directory
 from reaper.model import Action, Judgement, OwnerState, Reason
-from reaper.status import wording
+from reaper.status import next_steps, wording
 from reaper.status.inspection import Hints, inspect
 from reaper.status.lock_status import JobStatus, LockStatus
 from reaper.sweep.nominating import Order
@@ -92,7 +92,7 @@ def _objection(located: Located, lock: LockStatus, judgement: Judgement, force: 
             if isinstance(grounds, Forced):
                 return f"{wording.why_kept(judgement)}; the reaper does not delete that"
             if answer.reason is Reason.EXCLUDED:
-                return "the config excludes it; if you are sure that it is a stale lock, use --force"
+                return f"the config excludes it; {next_steps.TO_CLEAR_AN_EXCLUDED_LOCK}"
             if judgement.evidence.owner.state is OwnerState.ALIVE:
                 return f"{wording.who_lives(judgement)}, so the job could run twice; `reaper explain` has the next step"
             return f"nothing proves that it is stale. Next step: {lock.next_step.text}"

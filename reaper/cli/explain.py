@@ -80,10 +80,9 @@ def _namesakes(command: Parser, args: Namespace) -> list[str]:
 
 def _steps(lock: LockStatus) -> Iterator[evidence.Row]:
     yield "Next", lock.next_step.text
-    judgement = lock.judgement
     if lock.next_step.if_hung:
         yield "If hung", lock.next_step.if_hung
-    elif judgement and judgement.verdict.reap and lock.context.is_watched and not judgement.rule.dry_run:
+    elif lock.next_step.is_a_sweeps_task:
         yield "", "a sweep would remove it too, so see `systemctl status reaper`"
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 from collections.abc import Callable
-from typing import NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from reaper.text import printable
 
@@ -22,14 +22,18 @@ class Parser(argparse.ArgumentParser):
             allow_abbrev=False,  # or a flag added later could break a script
             formatter_class=lambda prog: argparse.RawDescriptionHelpFormatter(prog, max_help_position=30, width=100),
         )
+        self._unknown: list[str] = []
         self.on_refusal: Callable[[str], None] = lambda why: None
 
+    def parse_known_args(self, *arguments: Any, **options: Any) -> Any:
+        parsed, self._unknown = super().parse_known_args(*arguments, **options)
+        return parsed, self._unknown
+
     def error(self, message: str) -> NoReturn:
-        if message.startswith("unrecognized arguments: "):
+        if self._unknown:
             from difflib import get_close_matches
 
-            unknown = message.split()[2:]
-            word = unknown[0].partition("=")[0] if unknown else ""
+            word = self._unknown[0].partition("=")[0]
             if near := get_close_matches(word, [*self._option_string_actions, *COMMANDS], 1):
                 message += f"; did you mean {near[0]}?"
         self.refuse(f"{message} (see `{self.prog} --help`)")

@@ -100,7 +100,7 @@ def _lock_as_json(found: FoundLock) -> dict[str, object]:
 
 def _lock_row(found: FoundLock) -> tuple[str, ...]:
     owner = f"{found.likely_pid}?" if found.likely_pid else table.owner_of(found.status)
-    return found.path, found.whose, owner, found.status.verdict, found.status.next_step.text
+    return found.path, found.whose, owner, found.status.verdict_label, found.status.next_step.text
 
 
 def _job_row(job: JobStatus) -> tuple[str, ...]:

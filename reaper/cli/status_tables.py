@@ -48,7 +48,7 @@ LOCK_COLUMNS: dict[str, Callable[[LockStatus], str]] = {
     "OWNER": table.owner_of,
     "HELD SINCE": lambda lock: wording.moment(lock.held_since) if lock.held_since else "",
     "AGE": _age,
-    "VERDICT": lambda lock: lock.verdict,
+    "VERDICT": lambda lock: lock.verdict_label,
     "EXPIRES": _expiry,
 }
 JOB_COLUMNS: dict[str, Callable[[JobRecord], str]] = {
@@ -75,7 +75,7 @@ def show_locks(locks: Sequence[LockStatus], watches: Collection[WatchStatus]) ->
         _say_that_there_are_none([watch for watch in watches if not watch.unreadable])
         return
     table.show(list(LOCK_COLUMNS), [(lock.severity, [cell(lock) for cell in LOCK_COLUMNS.values()]) for lock in locks])
-    doubtful = [lock for lock in locks if lock.severity or lock.is_outlived]
+    doubtful = [lock for lock in locks if lock.severity or lock.is_kept_by_another]
     if doubtful:
         print()
         for lock in doubtful[:_MOST_EXPLAINED]:

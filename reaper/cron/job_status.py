@@ -11,9 +11,10 @@ from reaper.cron.guard_kinds import GuardKind, JobGuard
 from reaper.cron.guards import JobInspection
 from reaper.cron.tables import CronJob
 from reaper.model import Action, Config, Rule
+from reaper.status import wording
 from reaper.status.inspection import Hints, Inspector
 from reaper.status.next_steps import NO_STEP, Step, nothing
-from reaper.status.problems import Severity
+from reaper.status.problems import ProblemKind, Severity
 from reaper.watches import rules
 
 
@@ -62,9 +63,10 @@ class CronSurvey:
         hints = Hints(rule, is_surely_a_lock=True, is_no_flock_file=guard.kind is GuardKind.LOCK_FILE)
         try:
             lock, job, _, _ = self._inspector.inspect(path, hints)
-        except OSError:
-            return _FREE
-        finding = _FREE if lock.action is Action.ABSENT else Finding(lock.severity, lock.verdict, lock.next_step)
+        except OSError as error:
+            failed = ProblemKind.FAILED.traits.severity
+            return Finding(failed, "unreadable", Step(wording.why_unreadable(error)))
+        finding = _FREE if lock.action is Action.ABSENT else Finding(lock.severity, lock.verdict_label, lock.next_step)
         if job and job.is_overdue:
             step = finding.next_step if finding.severity else job.next_step
             return Finding(job.severity, f"{finding.verdict}; OVERDUE: {job.why}", step)

@@ -57,24 +57,24 @@ class _Inotify:
             if self._fd < 0:
                 self._start()
             self._adding += 1
-        watch = -1
+        descriptor = -1
         mask = _MASK | In.IN_MASK_ADD | (CLOSED if wants_closes else 0)
         try:  # outside the guard, since it can hang with its mount
-            watch = _checked(inotify_add_watch(self._fd, b"/proc/self/fd/%d" % dir_fd, mask))
+            descriptor = _checked(inotify_add_watch(self._fd, b"/proc/self/fd/%d" % dir_fd, mask))
         finally:
             with self._guard:
                 self._adding -= 1
-                if watch >= 0:
-                    self._listeners[watch] = [*self._listeners.get(watch, ()), listener]
-        return watch, listener
+                if descriptor >= 0:
+                    self._listeners[descriptor] = [*self._listeners.get(descriptor, ()), listener]
+        return descriptor, listener
 
     def cancel(self, subscriptions: Iterable[Subscription]) -> None:
         with self._guard:
-            for watch, listener in subscriptions:
-                if rest := [each for each in self._listeners.pop(watch, ()) if each is not listener]:
-                    self._listeners[watch] = rest
+            for descriptor, listener in subscriptions:
+                if rest := [each for each in self._listeners.pop(descriptor, ()) if each is not listener]:
+                    self._listeners[descriptor] = rest
                 elif not self._adding:  # or the kernel may just be handing this one to another thread
-                    inotify_rm_watch(self._fd, cast(Any, watch))
+                    inotify_rm_watch(self._fd, cast(Any, descriptor))
 
     def _start(self) -> None:
         fd = _checked(inotify_init())
@@ -92,10 +92,10 @@ class _Inotify:
             data = os.read(fd, 65536)
             offset = 0
             while offset < len(data):
-                watch, mask, _, length = _HEAD.unpack_from(data, offset)
+                descriptor, mask, _, length = _HEAD.unpack_from(data, offset)
                 offset += _HEAD.size + length
                 name = os.fsdecode(data[offset - length : offset].rstrip(b"\0"))
-                for each in list(self._listeners) if mask & LOST else (watch,):
+                for each in list(self._listeners) if mask & LOST else (descriptor,):
                     for listener in self._listeners.get(each, ()):
                         listener(name, mask)
             if mask & MOVED_AWAY:  # as at a reap: in a row of them, waking for each would hold up the worker

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from math import inf
 
-from reaper.model import FileKind, Judgement, Reason
+from reaper.model import NOBODY, FileKind, Judgement, Reason
 from reaper.status import time_limits
 from reaper.watches.tracked_locks import TrackedLock, Unchanged
 from reaper.watches.visit import Visit
@@ -59,10 +59,10 @@ def next_in(reason: Reason, judgement: Judgement, lock: TrackedLock, visit: Visi
 def _may_change_unnoticed(reason: Reason, judgement: Judgement) -> bool:
     """No event will tell when a lock directory gets its `pid`, or when a process lets go of a lock or leaves a job."""
     if reason is Reason.HELD:
-        return time_limits.blocks_by_existing(judgement)
-    if time_limits.is_outlived(judgement):
+        return time_limits.remains_a_lock_once_unlocked(judgement)
+    if time_limits.is_kept_by_another(judgement):
         return True
     if judgement.contents.pid is not None or judgement.evidence.quiet >= _BEING_WRITTEN:
         return False
     snapshot = judgement.snapshot
-    return snapshot.kind is FileKind.DIRECTORY or snapshot.links > 1 or bool(judgement.evidence.owner.detail)
+    return snapshot.kind is FileKind.DIRECTORY or snapshot.links > 1 or judgement.evidence.owner != NOBODY

@@ -340,7 +340,7 @@ class Worker(threading.Thread):
             return
         if kind is None:
             self._update_problems(About.LOCK, lock.path, [])
-        elif not self.open_problems.has(lock.path, kind, lock.holder) and lock.problem:
+        elif not self.open_problems.has(lock.path, kind, lock.holder_key) and lock.problem:
             self._update_problems(About.LOCK, lock.path, [lock.problem])
 
     def _forget(self, path: str, is_reaped: bool = False) -> None:

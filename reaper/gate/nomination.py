@@ -11,7 +11,7 @@ from math import inf
 from typing import TYPE_CHECKING, NamedTuple, Optional, Union
 
 from reaper.linux.directory import Directory
-from reaper.model import Job, KernelLock, Rule, Snapshot
+from reaper.model import KernelLock, OwnerProcess, Rule, Snapshot
 
 if TYPE_CHECKING:
     from reaper.owners.family import Family
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 class JobIsDead(NamedTuple):
     """Its owner has gone, and so has every process of its job."""
 
-    job: Job | None = None  # the owner, as it was seen alive
+    job: OwnerProcess | None = None  # the owner, as it was seen alive
     start_ticks: int | None = None  # set if no other process can have written the lock as it is now
     life_at_exit: float | None = None  # the lock's last sign of life when its owner was seen to exit
     family: Family | None = None  # the owner's place in the kernel's process events

@@ -19,7 +19,7 @@ from typing import Literal, NamedTuple
 from reaper import compat
 from reaper.linux import machine
 from reaper.linux.machine import readable
-from reaper.model import Job
+from reaper.model import OwnerProcess
 
 TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
 NO_AUDIT_SESSION = 2**32 - 1
@@ -151,11 +151,11 @@ def start_ticks_if_at_work(pid: int) -> int | None:
         return None
 
 
-def job_of(pid: int, ticks: int) -> Job | None:
+def job_of(pid: int, ticks: int) -> OwnerProcess | None:
     audit_session = audit_session_of(pid)
     session = session_of(pid)
     group = group_of(pid)
-    return None if session is None or group is None else Job(pid, ticks, session, group, audit_session)
+    return None if session is None or group is None else OwnerProcess(pid, ticks, session, group, audit_session)
 
 
 def audit_session_of(pid: int | Literal["self"]) -> int:

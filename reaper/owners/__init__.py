@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from reaper.hosts import Sharing
 from reaper.linux import machine
 from reaper.linux.snapshots import Pin
-from reaper.model import Contents, Job, Rule, Snapshot
+from reaper.model import Contents, OwnerProcess, Rule, Snapshot
 
 if TYPE_CHECKING:  # only the daemon needs to load it
     from reaper.owners.family import Family
@@ -25,7 +25,7 @@ class OpenLock(NamedTuple):
     rule: Rule
     sharing: Sharing
     # Only the daemon knows the rest.
-    job: Job | None = None  # its owner, as that was seen alive
+    job: OwnerProcess | None = None  # its owner, as that was seen alive
     seen_start_ticks: int | None = None  # set if no other process can have written the lock as it is now
     family: Family | None = None
 

@@ -16,7 +16,7 @@ from reaper.linux import boot, machine, processes
 from reaper.linux.directory import Directory
 from reaper.linux.process_table import TABLE
 from reaper.linux.processes import Presence
-from reaper.model import POSSIBLY, PROBABLY, Job
+from reaper.model import Doubt, OwnerProcess
 from reaper.owners import OpenLock, hidden_processes, orphans
 from reaper.owners.agents import is_an_agent
 from reaper.owners.birth_order import KnownStart, LockClock, PidCircle, UnknownStart, time_of_making
@@ -36,8 +36,8 @@ class DeadOwner(NamedTuple):
 
 class Survivors(NamedTuple):
     pids: Sequence[int] = ()  # as we number them
-    doubt: str = ""
-    job: Job | None = None
+    doubt: Doubt = Doubt.NONE
+    job: OwnerProcess | None = None
     is_complete: bool = True  # the job has no other process
     are_hidden: bool = False  # /proc does not show them to us
 
@@ -67,7 +67,7 @@ class Children:
         job = owner.lock.job or next((each.job for each in trusted if each.job), None)
         members = family.members() if family else []
         if family and members and family.is_sure_of(members):
-            return Survivors(members, "", job)
+            return Survivors(members, Doubt.NONE, job)
         if not members and any(each.stage is JobStage.OVER for each in trusted):
             return Survivors()
         found = set(members)
@@ -75,21 +75,21 @@ class Children:
             found = self._guess(owner, job, members)
         known_children = _still_running([each for each in trusted if each.stage is JobStage.OUTLIVED])
         if known_children:
-            return Survivors(known_children, "", job, is_complete=False)
-        doubt = PROBABLY if job else POSSIBLY
+            return Survivors(known_children, Doubt.NONE, job, is_complete=False)
+        doubt = Doubt.PROBABLY if job else Doubt.POSSIBLY
         if self._sees_all:
             return Survivors(sorted(found), doubt, job)
         if found:
             return Survivors(sorted(found), doubt, job, is_complete=False)
         hidden = hidden_processes.since(owner.pid, job, self._may_have_gone_round_since(owner, job))
-        return Survivors(hidden, POSSIBLY, job, is_complete=False, are_hidden=True)
+        return Survivors(hidden, Doubt.POSSIBLY, job, is_complete=False, are_hidden=True)
 
-    def _may_have_gone_round_since(self, owner: DeadOwner, job: Job | None) -> bool:
+    def _may_have_gone_round_since(self, owner: DeadOwner, job: OwnerProcess | None) -> bool:
         """Whether the kernel may have been through all its PIDs since the owner began."""
         began = boot.start_time(job.start_ticks) if job else time_of_making(owner.lock.pin) - owner.clock.skew
         return self._circle.has_gone_round and time.time() - began > self._circle.seconds_in_order
 
-    def _guess(self, owner: DeadOwner, job: Job | None, members: Collection[int]) -> set[int]:
+    def _guess(self, owner: DeadOwner, job: OwnerProcess | None, members: Collection[int]) -> set[int]:
         suspects = self._search.orphans_of(self._profile(owner, job))
         if owner.lock.family:
             may_be_in_a_container = job is None and owner.lock.contents.pid_namespace != machine.pid_namespace()
@@ -103,7 +103,7 @@ class Children:
             owner.lock.family.follow(found, self._search.began)
         return found
 
-    def _profile(self, owner: DeadOwner, job: Job | None) -> JobProfile:
+    def _profile(self, owner: DeadOwner, job: OwnerProcess | None) -> JobProfile:
         contents = owner.lock.contents
         is_in_a_container = contents.pid_namespace not in (None, machine.pid_namespace())
         start: KnownStart | UnknownStart
@@ -133,7 +133,7 @@ class Children:
             return True
         return not any(processes.group_of(pid) for pid in range(2, _FIRST_REUSED_PID))
 
-    def _rest_of_its_group(self, owner: DeadOwner, job: Job | None) -> list[int]:
+    def _rest_of_its_group(self, owner: DeadOwner, job: OwnerProcess | None) -> list[int]:
         """Such as the rest of a pipeline, which is neither an orphan nor a descendant."""
         if owner.is_reused:  # the kernel reuses no PID while a group of that number has members
             return []
@@ -152,7 +152,7 @@ class Children:
         return os.path.join(self._directory.real, lock)
 
 
-def left_by(job: Job, lock_path: str) -> set[int]:
+def left_by(job: OwnerProcess, lock_path: str) -> set[int]:
     """What may be left of a job, by the owner's own word on how it began. That is this process, or was its parent."""
     start = KnownStart(job.pid, job.start_ticks, PidCircle.now())
     profile = JobProfile(None, start, job, machine.pid_namespace(), audit_sessions=(job.audit_session,))

@@ -10,12 +10,12 @@ from itertools import chain, islice
 
 from reaper.linux import machine, processes
 from reaper.linux.processes import Presence
-from reaper.model import Job
+from reaper.model import OwnerProcess
 
 _ENOUGH = 10
 
 
-def since(owners_pid: int, owner: Job | None, may_be_any_pid: bool) -> list[int]:
+def since(owners_pid: int, owner: OwnerProcess | None, may_be_any_pid: bool) -> list[int]:
     """Return some of the hidden processes whose PIDs may have been handed out after the owner's."""
     latest = machine.latest_pid()
     if may_be_any_pid:
@@ -31,7 +31,7 @@ def since(owners_pid: int, owner: Job | None, may_be_any_pid: bool) -> list[int]
     return list(islice((pid for pid in pids if _may_be_of_the_job(pid, later, owner)), _ENOUGH))
 
 
-def _may_be_of_the_job(pid: int, later: list[range], owner: Job | None) -> bool:
+def _may_be_of_the_job(pid: int, later: list[range], owner: OwnerProcess | None) -> bool:
     group = processes.group_of(pid)
     if not group or processes.start_ticks(pid) is not None:  # kernel threads have no group
         return False

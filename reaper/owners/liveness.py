@@ -15,7 +15,7 @@ from reaper.linux import boot, kernel_locks, machine, mounts, processes
 from reaper.linux.directory import Directory
 from reaper.linux.process_table import TABLE
 from reaper.linux.processes import Presence, Process
-from reaper.model import NOBODY, POSSIBLY, Job, JobState, Owner, OwnerState, ProcessIdentity, Reason
+from reaper.model import NOBODY, Doubt, JobState, Owner, OwnerProcess, OwnerState, ProcessIdentity, Reason
 from reaper.owners import OpenLock
 from reaper.owners.birth_order import LockClock
 from reaper.owners.children import Children, DeadOwner
@@ -52,7 +52,7 @@ class Owners:
         self._pids = pids
         self._skew = skew
         self._processes: dict[int, Process] = {}
-        self._live_jobs: dict[int, Job | None] = {}
+        self._live_jobs: dict[int, OwnerProcess | None] = {}
         self._notes = JobNotes(directory)
         self._proc_is_ours = machine.proc_is_ours()
 
@@ -185,7 +185,7 @@ class Owners:
         if not left:
             return _EXITED
         detail = f"no {program} is running, but it may have started {processes.describe(left)}"
-        return _unknown(detail, left[0])._replace(survivors=tuple(left), doubt=POSSIBLY)
+        return _unknown(detail, left[0])._replace(survivors=tuple(left), doubt=Doubt.POSSIBLY)
 
     def _clock(self, lock: OpenLock) -> LockClock:
         return LockClock(self._skew, self._directory.network, lock.sharing.boot)
@@ -202,7 +202,7 @@ class Owners:
             return gone
         if survivors.are_hidden:
             detail = f"it has exited, but the reaper cannot see whether {processes.describe(found)} is of its job"
-            return _unknown(f"{detail}, since /proc hides that")._replace(survivors=found, doubt=POSSIBLY)
+            return _unknown(f"{detail}, since /proc hides that")._replace(survivors=found, doubt=Doubt.POSSIBLY)
         return Owner(
             OwnerState.ALIVE,
             Reason.CHILDREN_RUNNING,
@@ -327,7 +327,7 @@ class Owners:
         if lock.contents.start_ticks is not None or lock.contents.pid_namespace is not None:
             return self._alive(outer, f"it runs in a container, and is process {outer} on this host")
         maybe = _unknown(f"process {outer} has that PID in a container, and may have written the lock", outer)
-        return maybe if mounts.may_reach(outer, self._directory.origin) else maybe._replace(doubt=POSSIBLY)
+        return maybe if mounts.may_reach(outer, self._directory.origin) else maybe._replace(doubt=Doubt.POSSIBLY)
 
     def _rest_of_a_run_in_containers(self, lock: OpenLock) -> Iterator[int]:
         for helper in lock.contents.helpers:
@@ -338,7 +338,7 @@ class Owners:
                     yield outer
 
 
-def _left_running(pids: Sequence[int], doubt: str = "") -> str:
+def _left_running(pids: Sequence[int], doubt: Doubt = Doubt.NONE) -> str:
     names = processes.describe(pids)
     if doubt and len(pids) > 1:
         return f"{names} are still running, and are {doubt} its children"
@@ -350,7 +350,7 @@ def _left_running(pids: Sequence[int], doubt: str = "") -> str:
 def _after_a_clock_step(pid: int, younger_by: float) -> Owner:
     seeming = f"process {processes.describe([pid])} has its PID and seems to have begun {duration(younger_by)} after"
     owner = _unknown(f"{seeming} the lock was written, but the clock may have been set forward since", pid)
-    return owner._replace(doubt=POSSIBLY)
+    return owner._replace(doubt=Doubt.POSSIBLY)
 
 
 def _foreign(host: str, sharing: Sharing) -> Owner:

@@ -12,7 +12,7 @@ from reaper.compat import cached_property
 from reaper.linux import launchers, mounts, processes
 from reaper.linux.mounts import Origin
 from reaper.linux.process_table import TABLE, ProcessRow
-from reaper.model import Job
+from reaper.model import OwnerProcess
 from reaper.owners.birth_order import KnownStart, UnknownStart
 
 _SEARCHES = 5
@@ -23,7 +23,7 @@ class JobProfile(NamedTuple):
 
     directory: Origin | None  # of its lock
     start: KnownStart | UnknownStart  # of its owner
-    owner: Job | None = None  # if it was seen alive
+    owner: OwnerProcess | None = None  # if it was seen alive
     pid_namespace: int | None = None
     is_in_a_container: bool = False
     audit_sessions: Collection[int] | None = None  # each of its processes is in one of these

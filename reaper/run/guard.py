@@ -17,7 +17,7 @@ from contextlib import suppress
 from reaper.linux import machine, processes
 from reaper.linux.directory import Directory
 from reaper.linux.processes import Presence
-from reaper.model import Job
+from reaper.model import OwnerProcess
 from reaper.owners import children
 from reaper.owners.agents import GUARD_CODE
 from reaper.run import process_tree
@@ -88,7 +88,7 @@ os.register_at_fork(after_in_child=_close_pipes)  # or a forked worker would hid
 
 def stand_in(path: str, ttl: str, content: str, *owner: str) -> None:
     """Touch the lock while the dead program's children work. Removing it is left to a reaper, which journals that."""
-    job = Job(*map(int, owner))
+    job = OwnerProcess(*map(int, owner))
     lease = Lease(path, float(ttl), content=content.encode())
     parent = os.path.dirname(path)
     while True:

@@ -16,7 +16,7 @@ from typing import NamedTuple
 from reaper.compat import StrEnum, cached_property
 from reaper.linux import machine
 from reaper.linux.directory import Directory
-from reaper.model import OWN_PREFIX, Contents, Job, Snapshot
+from reaper.model import OWN_PREFIX, Contents, OwnerProcess, Snapshot
 
 _VERSION = 1
 OWNER = OWN_PREFIX + "pid."  # no lock has such a name
@@ -35,7 +35,7 @@ class JobStage(StrEnum):
 
 class JobNote(NamedTuple):
     stage: JobStage
-    job: Job | None
+    job: OwnerProcess | None
     processes: tuple[tuple[int, int], ...] = ()  # PIDs and start ticks
     is_sure: bool = True  # or the lock has been written since, perhaps by a later process with the same PID
     audit_sessions: tuple[int, ...] = ()  # those of the suspected, which stand in the text in place of the job
@@ -114,7 +114,12 @@ class JobNotes:
 
     def _parse(self, text: str, lock: Snapshot, contents: Contents, is_an_owners: bool) -> JobNote | None:
         first, pid, changed, stage, job_text, processes_text, forks = text.split(";")
-        is_about_it = int(first) <= lock.changed if is_an_owners else int(first) == lock.inode
+        if is_an_owners:  # see `owners_subject`
+            is_about_it = int(first) <= lock.changed
+            is_unchanged = lock.changed <= float(changed)
+        else:
+            is_about_it = int(first) == lock.inode
+            is_unchanged = changed == f"{lock.changed:.6f}"
         if not is_about_it or int(pid) != contents.pid:
             return None
         job = _numbers(job_text)
@@ -122,15 +127,14 @@ class JobNotes:
         note = JobNote(JobStage(stage), None, tuple(zip(processes[::2], processes[1::2])))
         if note.stage is JobStage.SUSPECTED:
             note = note._replace(audit_sessions=tuple(job))
-        elif len(job) == len(Job._fields) and 0 < job[0] < 2**31:
-            note = note._replace(job=Job(*job))
+        elif len(job) == len(OwnerProcess._fields) and 0 < job[0] < 2**31:
+            note = note._replace(job=OwnerProcess(*job))
         elif job:
             return None
         if not all(0 < pid < 2**31 for pid, _ in note.processes):
             return None
         if note.job and contents.start_ticks not in (None, note.job.start_ticks):
             return None
-        is_unchanged = lock.changed <= float(changed) if is_an_owners else changed == f"{lock.changed:.6f}"
         if is_unchanged:
             return note
         if note.stage is JobStage.OVER:

@@ -11,13 +11,13 @@ from itertools import islice
 from reaper.compat import cached_property
 from reaper.linux import machine, processes
 from reaper.linux.directory import Directory
-from reaper.model import POSSIBLY, Job, Judgement, Owner, Reason
+from reaper.model import Doubt, Judgement, Owner, OwnerProcess, Reason
 from reaper.state import job_notes
 from reaper.state.job_notes import MOST_PROCESSES, JobNote, JobStage
 from reaper.state.own_files import CREATOR, LONGEST_NAME
 
 
-def seen_alive(job: Job) -> str:
+def seen_alive(job: OwnerProcess) -> str:
     """Its descendants may have sessions of their own, and nothing will tell whose they are once it has gone."""
     below = list(islice(processes.descendants([job.pid], processes.children_of), 1, MOST_PROCESSES + 1))
     return JobNote(JobStage.SEEN, job, _with_their_starts(below)).spelled()
@@ -28,7 +28,7 @@ def _all_that_is_left(owner: Owner) -> JobNote | None:
     if not owner.has_no_other_survivors:
         return None
     survivors = _with_their_starts(list(owner.survivors))
-    if owner.doubt != POSSIBLY:
+    if owner.doubt is not Doubt.POSSIBLY:
         return JobNote(JobStage.SEEN if owner.doubt else JobStage.OUTLIVED, owner.outlived, survivors)
     audit_sessions = sorted(set(map(processes.audit_session_of, owner.survivors)))
     has_one_gone = any(processes.group_of(pid) is None for pid in owner.survivors)
@@ -48,7 +48,7 @@ class JobNotesWriter:
         self._directory = directory
         self._fd: int | None = None
         self._is_unusable = False
-        self._seen: dict[Job, str] = {}
+        self._seen: dict[OwnerProcess, str] = {}
 
     @cached_property
     def _path(self) -> str:

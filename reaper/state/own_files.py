@@ -25,7 +25,7 @@ class OwnFile(NamedTuple):
     durable: bool = False  # it must outlast a power cut
 
     def name_for(self, subject: str) -> str:
-        """Two very long names can share one, which only keeps more."""
+        """Two very long names can get the same one. That can only keep a lock that might have gone."""
         name = self.prefix + subject
         return name if len(name) < LONGEST_NAME // 4 else os.fsdecode(os.fsencode(name)[:LONGEST_NAME])
 

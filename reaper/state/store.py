@@ -14,13 +14,13 @@ from typing import Any
 
 from reaper.state.own_files import FORMAT_VERSION
 
-_ROOTS = "/var/lib/reaper"
+_HOME_OF_ROOT = "/var/lib/reaper"
 
 
 def home_of(uid: int) -> str:
     top = os.environ.get("REAPER_STATE_DIRECTORY")
     if not uid:
-        return top or _ROOTS
+        return top or _HOME_OF_ROOT
     if top:
         return f"{top}-{uid}"
     users_home = os.path.expanduser("~")

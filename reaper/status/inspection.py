@@ -123,7 +123,7 @@ class Inspector:
             context = context._replace(is_meant_as_a_lock=True)
         elif located.why_unwatched:
             context = context._replace(directory_is=appearance.what_its_directory_is(directory, result, program))
-        (status,) = statuses_of(directory, [outcome], context, wants_start=True)
+        (status,) = statuses_of(directory, [outcome], context, with_held_since=True)
         return status
 
     def _context(self, located: Located) -> LockContext:
@@ -158,7 +158,7 @@ def outcome_of(directory: Directory, judgement: Judgement, now: float) -> Outcom
     """Return what to say of a lock that has been judged and not removed, or None if it has gone meanwhile."""
     path = directory.prefix + judgement.name
     reason = judgement.verdict.reason
-    if reason is Reason.OWNER_ALIVE or not (judgement.verdict.is_stale or time_limits.is_outlived(judgement)):
+    if reason is Reason.OWNER_ALIVE or not (judgement.verdict.is_stale or time_limits.is_kept_by_another(judgement)):
         return Outcome(path, Action.KEPT, reason, judgement)
     # A short job may end between our reading of its lock and our look at its PID, which is no cause for alarm.
     directory.refresh()
@@ -186,10 +186,14 @@ def _is_before_reap_running(directory: Directory, judgement: Judgement, now: flo
 
 
 def statuses_of(
-    directory: Directory, outcomes: Sequence[Outcome], context: LockContext, wants_start: bool, may_store: bool = False
+    directory: Directory,
+    outcomes: Sequence[Outcome],
+    context: LockContext,
+    with_held_since: bool,
+    may_store: bool = False,
 ) -> list[LockStatus]:
     outcomes = empty_files.with_their_history(directory, outcomes, may_store)
-    if wants_start:
+    if with_held_since:
         return [LockStatus(outcome, context, _held_since(directory, outcome.judgement)) for outcome in outcomes]
     return [LockStatus(outcome, context) for outcome in outcomes]
 

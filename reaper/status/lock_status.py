@@ -27,7 +27,7 @@ class LockStatus:
         return wording.why(self._outcome)
 
     @property
-    def verdict(self) -> str:
+    def verdict_label(self) -> str:
         """In the few words that fit a table."""
         if self.judgement is None:
             return "unreadable"
@@ -55,9 +55,9 @@ class LockStatus:
         return self.judgement.verdict.due
 
     @property
-    def is_outlived(self) -> bool:
+    def is_kept_by_another(self) -> bool:
         """Whether only another process than its owner keeps it."""
-        return self.judgement is not None and time_limits.is_outlived(self.judgement)
+        return self.judgement is not None and time_limits.is_kept_by_another(self.judgement)
 
     @cached_property
     def is_never_freed(self) -> bool:
@@ -106,7 +106,7 @@ class LockStatus:
         return None
 
     @property
-    def holder(self) -> str:
+    def holder_key(self) -> str:
         """What tells one holder from the next. A heartbeat changes a lock that is recognised, but not its holder."""
         judgement = self.judgement
         if judgement is None:
@@ -129,7 +129,7 @@ class LockStatus:
             details["NEXT_STEP"] = step
         blocked_for = duration(self.blocked_for or 0)
         sentence = kind.traits.sentence.format(path=self.path, why=self.why, step=step, blocked_for=blocked_for)
-        return Problem(kind, self.path, sentence, details, self.holder)
+        return Problem(kind, self.path, sentence, details, self.holder_key)
 
     @property
     def needs_an_admin(self) -> bool:
@@ -149,7 +149,7 @@ class LockStatus:
         if self._way_out_of_a_leftover:
             return "is kept by what an earlier run left behind"
         if self.is_long_held:
-            if self.is_outlived:
+            if self.is_kept_by_another:
                 return "is kept by another process than its owner"
             if self.reason is Reason.OVERDUE and owner.reason is Reason.FOREIGN_HOST and judgement.verdict.due:
                 return "has no heartbeat, but the reaper of its host has not freed it"

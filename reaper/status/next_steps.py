@@ -1,6 +1,6 @@
 """The next step for one lock or one job. Every command and the journal take it from here.
 
-`--force` is offered in one place only, after what to check, and never while a process is known to use the lock.
+`--force` is offered only after what to check, and never while a process is known to use the lock.
 """
 
 from __future__ import annotations
@@ -34,6 +34,7 @@ from reaper.status.appearance import DirectoryIs
 from reaper.text import duration, pattern_for, shell_word, yaml_word
 
 _MOST_PIDS = 20
+TO_CLEAR_AN_EXCLUDED_LOCK = "if you are sure that it is a stale lock, use --force"
 
 
 class LockContext(NamedTuple):
@@ -51,6 +52,9 @@ class Step(NamedTuple):
     text: str
     is_needed: bool = True
     offers_clear: bool = False
+    command: str = ""  # the one in it that ends the problem
+    condition: str = ""  # for that command, in a few words
+    is_a_sweeps_task: bool = False  # so it should not be needed
     if_hung: str = ""  # for a job that seems to be at work, where the administrator may know better
 
     def after(self, words: str) -> Step:
@@ -77,6 +81,8 @@ def for_lock(outcome: Outcome, context: LockContext) -> Step:
         return Step(outcome.error)
     if judgement is None:
         return NO_STEP
+    if outcome.reason in (Reason.CHANGED, Reason.PREPARING):
+        return nothing(wording.why(outcome))
     step = _LockAdviser(outcome.path, judgement, context).next_step()
     if not step.is_needed and _holders(judgement) and not time_limits.is_kept_by_a_guess(judgement):
         step = step._replace(if_hung=_how_to_end(judgement))
@@ -167,7 +173,7 @@ class _LockAdviser:
         if self._evidence.kernel_lock or self._owner.state is OwnerState.ALIVE:
             return self._beside_a_live_process()
         if judgement.verdict.reap:
-            return self._clear()
+            return self._clear()._replace(is_a_sweeps_task=self._context.is_watched and not judgement.rule.dry_run)
         if self._reason in (Reason.TOO_YOUNG, Reason.SETTLING):
             return nothing(wording.why_kept(judgement))
         step = self._without_proof()

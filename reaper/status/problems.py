@@ -118,7 +118,7 @@ class Problem(NamedTuple):
     path: str  # of the lock or the watch
     sentence: str = ""
     details: Fields | None = None  # further fields for the journal
-    holder: str = ""  # another holder of the same lock is a new problem
+    holder_key: str = ""  # another holder of the same lock is a new problem
     name: str = ""  # the file or host that it is about, within a watch
 
     @property

@@ -5,7 +5,7 @@ from __future__ import annotations
 from math import inf
 
 from reaper.linux import machine, processes
-from reaper.model import JobState, Judgement, OwnerState, Reason, Unrecognised
+from reaper.model import JobState, Judgement, OwnerState, Reason, Rule, Unrecognised
 from reaper.owners.openers import READER_GRACE
 from reaper.status import appearance
 
@@ -28,8 +28,8 @@ def is_never_freed(judgement: Judgement) -> bool:
     evidence = judgement.evidence
     reason = judgement.verdict.reason
     if reason is Reason.HELD:  # anyone who may read a file can take a shared lock on it
-        is_shared = evidence.kernel_lock is not None and not evidence.kernel_lock.exclusive
-        return is_shared and blocks_by_existing(judgement)
+        is_a_read_lock = evidence.kernel_lock is not None and not evidence.kernel_lock.exclusive
+        return is_a_read_lock and remains_a_lock_once_unlocked(judgement)
     if reason not in _UNDECIDED and not evidence.in_use:
         return False
     if judgement.verdict.due is not None or evidence.owner.live_pid or blocks_nobody(judgement):
@@ -47,13 +47,13 @@ def is_left_to_its_host(judgement: Judgement) -> bool:
     return owner.host_up and judgement.evidence.is_shared
 
 
-def blocks_by_existing(judgement: Judgement) -> bool:
+def remains_a_lock_once_unlocked(judgement: Judgement) -> bool:
     """Of a file with a kernel lock on it: whether it still reads as a lock once that has ended."""
     contents = judgement.contents
     return contents.format not in ("", "flock") and not contents.is_undeclared and not judgement.evidence.flock_file
 
 
-def is_outlived(judgement: Judgement) -> bool:
+def is_kept_by_another(judgement: Judgement) -> bool:
     """Whether only another process than its owner keeps it."""
     evidence = judgement.evidence
     if evidence.kernel_lock:
@@ -99,7 +99,7 @@ def blocked_for(judgement: Judgement) -> float | None:
     if blocks_nobody(judgement) or evidence.age is None or evidence.life is None:
         return None
     # The kernel keeps no time for a lock, and the file's means nothing.
-    if evidence.kernel_lock and not (is_outlived(judgement) or is_never_freed(judgement)):
+    if evidence.kernel_lock and not (is_kept_by_another(judgement) or is_never_freed(judgement)):
         return evidence.kernel_lock.holder_age
     longest = max(evidence.quiet, evidence.owned_for)
     if judgement.contents.format:  # a heartbeat moves none of these
@@ -126,8 +126,8 @@ def warn_after(judgement: Judgement) -> float:
     """For how long it may block others without a warning."""
     rule = judgement.rule
     limit = rule.warn_after or _without_a_setting(judgement)
-    if is_outlived(judgement):
-        return min(limit, _warn_of_outlived_after(judgement))
+    if is_kept_by_another(judgement):
+        return min(limit, _limit_if_kept_by_another(judgement))
     if has_lost_its_job(judgement) and not is_only_left_behind(judgement):
         # While it is recorded as running, a daemon may yet come to say that it crashed.
         return min(limit, DOUBT_WARNING) if judgement.contents.job_state is JobState.RUNNING else 0.0
@@ -136,6 +136,11 @@ def warn_after(judgement: Judgement) -> float:
         # A lock that is past its ttl and stays is what the ttl was set to prevent.
         return min(limit, rule.ttl_for(judgement.contents) or inf)
     return limit
+
+
+def quiet_for_a_live_owner(rule: Rule) -> float:
+    """Up to this age, a lock whose owner is at work neither expires nor is a problem."""
+    return min(rule.ttl or inf, rule.warn_after or STUCK_WARNING)
 
 
 def _without_a_setting(judgement: Judgement) -> float:
@@ -162,7 +167,7 @@ def _has_a_doubtful_owner(judgement: Judgement) -> bool:
     return judgement.contents.may_outlive_its_job and not judgement.contents.may_be_no_lock
 
 
-def _warn_of_outlived_after(judgement: Judgement) -> float:
+def _limit_if_kept_by_another(judgement: Judgement) -> float:
     """Under any rule, since what keeps the lock may have nothing to do with its job."""
     limit = judgement.rule.warn_after
     kernel_lock = judgement.evidence.kernel_lock

@@ -156,7 +156,7 @@ def why_kept(judgement: Judgement) -> str:
         holder = f"process {judgement.holder}" if judgement.holder else "a process"
         if time_limits.is_stopped(judgement):
             return f"{holder} holds a kernel lock on it, and is stopped"
-        if time_limits.is_outlived(judgement):
+        if time_limits.is_kept_by_another(judgement):
             return f"{owner_name(judgement)} has exited, but {holder} holds a kernel lock on it"
         return f"{holder} holds a kernel lock on it, which ends when that process does"
     if reason is Reason.EXCLUDED:

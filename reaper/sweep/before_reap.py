@@ -65,7 +65,7 @@ class BeforeReapHooks:
         """For more commands."""
         return max(min(hooks.MAX_RUNNING - len(self._running), _MAX_HELD - len(self._held)), 0)
 
-    def is_ours(self, path: str) -> bool:
+    def is_pending(self, path: str) -> bool:
         return path in self._running or path in self._ready or path in self._waiting
 
     @property

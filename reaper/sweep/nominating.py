@@ -41,7 +41,7 @@ class Nominations:
                 self.likely.append(Nomination(name, rule, (order.grounds,), order.lock, self._visit.kernel_locks.find))
 
     def add_untracked(self, locks: Locks, quick_look: QuickLook, notes: JobNotesWriter | None) -> None:
-        dead, doubtful = quick_look.sort(self._directory, locks, notes)
+        dead, doubtful = quick_look.triage(self._directory, locks, notes)
         if self._visit.is_paused:
             self.doubtful += self._on_any_grounds(dead)
         else:

@@ -67,6 +67,8 @@ class SweepOnce:
                 else:
                     at_once = len(running)
             path, message = self._next_message(running)
+            if path not in running and isinstance(message, Sweep):  # too late, since its counts were given up
+                continue
             if isinstance(message, list):
                 self.watches[path].removals.add(message)
                 self.watches[path].locks.add(message)

@@ -56,7 +56,7 @@ class QuickLook:
     def note_reaps(self, reaped: int, locks: int) -> None:
         self._all_were_stale = reaped == locks and locks >= _A_STREAK
 
-    def sort(self, directory: Directory, locks: Locks, notes: JobNotesWriter | None) -> tuple[Locks, Locks]:
+    def triage(self, directory: Directory, locks: Locks, notes: JobNotesWriter | None) -> tuple[Locks, Locks]:
         """Return the locks whose owner seems dead, and those of which it cannot say. It counts the rest."""
         now = self._visit.now
         if now is None or directory.network or directory.mounted or not self._visit.hosts.is_alone:
@@ -72,7 +72,7 @@ class QuickLook:
             name, rule = lock
             if rule is not last_rule:
                 last_rule = rule
-                quiet_up_to = min(rule.ttl or inf, rule.warn_after or time_limits.STUCK_WARNING)
+                quiet_up_to = time_limits.quiet_for_a_live_owner(rule)
             info, owner = self._read(directory, name) if rule.format in ("auto", "pid") else (None, _DOUBTFUL)
             if owner is _DEAD:
                 dead.append(lock)

@@ -224,9 +224,9 @@ class Sweep:
             with closing(JobNotesWriter(directory)) as notes:
                 batch = locks[start : start + size]
                 outcomes = self._to_the_gate(directory, rules, batch, notes if self._writes_job_notes else None)
-            wants_start = self._access is Access.READ and not self.visit.tracked
+            with_held_since = self._access is Access.READ and not self.visit.tracked
             may_store = self._access is Access.WATCH
-            yield inspection.statuses_of(directory, outcomes, self._context, wants_start, may_store)
+            yield inspection.statuses_of(directory, outcomes, self._context, with_held_since, may_store)
 
     def _to_the_gate(
         self, directory: Directory, rules: Rules, locks: Locks, notes: JobNotesWriter | None
@@ -262,7 +262,10 @@ class Sweep:
             flock_files.remember(self.visit, directory, judgement, may_write)
         contents = judgement.contents
         if contents.host:
-            self._locks_by_host[contents.host.lower()] += contents.ttl is None
+            host = contents.host.lower()
+            self._locks_by_host.setdefault(host, 0)
+            if contents.ttl is None:  # any other expires by itself
+                self._locks_by_host[host] += 1
 
 
 def _split_by_rule(names: Iterable[str], rules: Rules) -> tuple[Locks, list[str]]:
@@ -283,7 +286,7 @@ def until_the_hooks_have_ended(begin: Callable[[], Sweep], hooks: BeforeReapHook
     with closing(hooks):
         while True:
             for locks in batches:
-                yield [lock for lock in locks if not hooks.is_ours(lock.path)]
+                yield [lock for lock in locks if not hooks.is_pending(lock.path)]
             hooks.release_the_finished()
             if not hooks.is_busy:
                 return

@@ -8,7 +8,7 @@ from math import inf
 from typing import TYPE_CHECKING, NamedTuple
 
 from reaper.gate.nomination import Grounds, JobIsDead, PredatesBoot, TtlIsOver
-from reaper.model import Contents, Job, Judgement, OwnerState, Reason, Rule, Snapshot
+from reaper.model import Contents, Judgement, OwnerProcess, OwnerState, Reason, Rule, Snapshot
 
 if TYPE_CHECKING:
     from reaper.gate.site import Site
@@ -49,7 +49,7 @@ class TrackedLock:
         self.owner: tuple[int, int | None] | None = None  # the lock's inode, and the PID in it
         self.owner_since = 0.0
         self.owner_ticks: int | None = None  # if it was seen alive since the lock last changed
-        self.job: Job | None = None
+        self.job: OwnerProcess | None = None
         self.family: Family | None = None
         self.was_seen_alive = False
         self.life_at_exit: float | None = None
