@@ -71,7 +71,7 @@ def service():
 def test_a_lock_that_has_been_dead_for_long_is_still_stale(cron, ssh, service, locks, scratch, spawn):
     # Like nginx, it forks twice and overwrites its environment with a title.
     daemon = "use POSIX; fork and exit; setsid; fork and exit; $0 = q(server) x 500; sleep"
-    forking = service("-p", "Type=forking", "perl", "-e", daemon)
+    forking = service("-p", "Type=forking", "-p", "GuessMainPID=no", "perl", "-e", daemon)
     cron(f"echo $$ > {locks}/a.lock; kill -9 $$")
 
     systemctl("restart", forking, "systemd-logind")

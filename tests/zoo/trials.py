@@ -160,6 +160,8 @@ class Cage:
         """A subshell becomes its last command, the `rm` of the lock, and has no command line while it does so."""
         ours = children_and_orphans()
         for pid, line in command_lines():
+            if b"import stand_in" in line:  # the guard of `hold`, which sleeps until its next heartbeat
+                continue
             if bytes(self.directory) in line or bytes(self.lock) in line:
                 return False
             if not line and pid in ours:
