@@ -133,7 +133,7 @@ def test_a_successor_is_seen_through_the_clients_caches(clients, share):
     put(share.on_server / "a.lock", f"client1:{dead_pid()}")
     script = f"""
 import os, pytest
-from reaper.owners import reading
+from reaper.gate import reading
 from reaper.removal.slot import Slot
 from support.inprocess import before, check_that_all_faults_fired, sweep_here
 def replace():
