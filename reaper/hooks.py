@@ -1,4 +1,4 @@
-"""Run the admin's commands. Those of `on_reap` and `on_problem` run beside the reaping, a few at a time."""
+"""Run the admin's commands. Those of `on_reap` run beside the reaping, a few at a time."""
 
 from __future__ import annotations
 
@@ -28,14 +28,9 @@ _SYSTEMD_ONLY = ("NOTIFY_SOCKET", "WATCHDOG_USEC", "WATCHDOG_PID")
 
 
 class _Hook(NamedTuple):
-    key: str
     command: tuple[str, ...]
     timeout: float
     entry: dict[str, str]
-
-    @property
-    def path(self) -> str:
-        return self.entry.get("REAPER_LOCK") or self.entry["REAPER_WATCH"]
 
 
 class Hooks:
@@ -44,12 +39,11 @@ class Hooks:
         self._echo = echo
         self._waiting: deque[_Hook] = deque()
         self._running = 0
-        self._busy: set[str] = set()  # paths; the end of a problem must not be told before its beginning
         self._changed = threading.Condition()
 
-    def submit(self, rule: Rule, entry: dict[str, str], key: str = "on_reap") -> None:
+    def submit(self, rule: Rule, entry: dict[str, str]) -> None:
         """Never waits for a command."""
-        hook = _Hook(key, getattr(rule, key), rule.on_reap_timeout, entry)
+        hook = _Hook(rule.on_reap, rule.on_reap_timeout, entry)
         with self._changed:
             if len(self._waiting) >= MAX_WAITING:
                 self._fail(hook, f"was not run: {MAX_WAITING} are waiting already")
@@ -72,29 +66,23 @@ class Hooks:
         while hook := self._take_one():
             if failure := COMMANDS.run(hook.command, hook.timeout, hook.entry):
                 self._fail(hook, failure)
-            if hook.key == "on_problem":
-                with self._changed:
-                    self._busy.discard(hook.path)
 
     def _take_one(self) -> _Hook | None:
         with self._changed:
-            free = (each for each in self._waiting if each.key == "on_reap" or each.path not in self._busy)
-            hook = next(free, None)
-            if hook is None:
-                self._running -= 1
-                self._changed.notify_all()
-                return None
-            self._waiting.remove(hook)
-            if hook.key == "on_problem":
-                self._busy.add(hook.path)
-            return hook
+            if self._waiting:
+                return self._waiting.popleft()
+            self._running -= 1
+            self._changed.notify_all()
+            return None
 
     def _fail(self, hook: _Hook, failure: str) -> None:
+        self.note_failure("on_reap", hook.command, hook.entry, failure)
+
+    def note_failure(self, key: str, command: tuple[str, ...], entry: dict[str, str], failure: str) -> None:
         self.failures += 1
-        fields = {name: hook.entry.get(f"REAPER_{name}") for name in ("LOCK", "WATCH", "ID")}
-        journal.log(
-            Event.HOOK_FAILED, f"{hook.key} command {hook.command[0]} for {hook.path} {failure}", fields, self._echo
-        )
+        fields = {name: entry.get(f"REAPER_{name}") for name in ("LOCK", "WATCH", "ID")}
+        path = fields["LOCK"] or fields["WATCH"]
+        journal.log(Event.HOOK_FAILED, f"{key} command {command[0]} for {path} {failure}", fields, self._echo)
 
 
 class Commands:

@@ -81,6 +81,8 @@ class Config(NamedTuple):
     unmatched: tuple[str, ...] = ()  # paths with a wildcard that fit no directory
     crowded: tuple[str, ...] = ()  # and those that fit too many
     is_empty_on_purpose: bool = False  # it says `watch: []`
+    is_resolving: bool = False  # some of its paths have not answered yet, so watches may be missing
+    name: str = ""  # tells its alarms from those of another config
 
 
 class FileKind(StrEnum):
@@ -191,6 +193,7 @@ class Contents(NamedTuple):
     # The rest is not in the lock, but comes from what the daemon has seen.
     by_creator: bool = False  # the owner is the process that made it, or an ancestor of that
     job_state: JobState | None = None  # with that, unless the owner's end alone frees it
+    exit_status: int | None = None  # of that job, as from wait(2)
     may_outlive_its_job: bool = False  # that owner may run on for other work
     is_undeclared: bool = False  # neither a rule nor its content says that it is a lock
     may_be_no_lock: bool = False  # nor has a job been seen to remove it
@@ -254,6 +257,7 @@ class Owner(NamedTuple):
     has_ended: bool = False  # its whole job has, but may have meant the lock to stay
     is_stopped: bool = False  # as by Ctrl-Z
     is_a_worker: bool = False  # of a web server, which outlives the request that took the lock
+    exit_status: int | None = None  # as from wait(2), if the daemon saw its job end
 
 
 NOBODY = Owner(OwnerState.UNKNOWN, Reason.OWNER_UNKNOWN)
@@ -274,6 +278,17 @@ class KernelLock(Protocol):
     @property
     def is_stopped(self) -> bool: ...
 
+    @property
+    def is_inherited(self) -> bool: ...
+
+
+class UsualRuns(NamedTuple):
+    """What the earlier runs of a lock's job say about the present one."""
+
+    longest: float
+    hung_after: float
+    last_end: float
+
 
 class Evidence(NamedTuple):
     """What the gate found, for messages."""
@@ -291,6 +306,7 @@ class Evidence(NamedTuple):
     is_shared: bool = False  # other hosts write to its directory
     predates_boot: bool = False  # and none of them can have made it
     comes_and_goes: bool = False  # an earlier file of this name has gone, which a flock file seldom does
+    usual_runs: UsualRuns | None = None  # only for a lock that may have been held for long
 
     @property
     def quiet(self) -> float:

@@ -1,15 +1,17 @@
-"""Run `on_problem` once when a problem begins and once when it ends, however many runs and restarts lie between."""
+"""Find the alarms that are owed: one when a problem begins and one when it ends, whatever restarts lie between."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Container, Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
+from typing import NamedTuple
 
 from reaper import journal
 from reaper.alarms.open_problems import OpenProblems, Place, place_of
-from reaper.hooks import Hooks
+from reaper.alarms.outbox import Alarm, Outbox
 from reaper.journal import Event, Fields
+from reaper.linux import mounts
 from reaper.model import Config, Rule, Watch
 from reaper.state import store
 from reaper.status.problems import ALARM_KINDS, Problem
@@ -17,66 +19,108 @@ from reaper.status.problems import ALARM_KINDS, Problem
 _KIND = "problems"
 
 
-class Alarms:
-    """Of one watch."""
+class ProblemsOfAWatch(NamedTuple):
+    watch: Watch
+    problems: Collection[Problem]
+    is_complete: bool  # or a problem that is missing from it may still be there
+    unjudged: Collection[str] = ()  # and so may one at or below these paths
 
-    def __init__(self, watch: Watch, config: Config, hooks: Hooks) -> None:
-        self._watch = watch
-        self._hooks = hooks
-        self._is_a_dry_run = config.dry_run
-        # Two lines in a crontab may watch different names in one directory.
-        self._subject = f"{config.file or [rule.match for rule in watch.rules]} {watch.path}"
-        self._open = OpenProblems(self._load())
 
-    def update(self, problems: Iterable[Problem], is_complete: bool, unjudged: Container[str] = ()) -> list[Problem]:
-        """Return those that are new. Any other that was open has ended, if the sweep was complete and judged it."""
-        found = {place_of(problem): problem for problem in problems if problem.kind.traits.alarm}
-        places: list[Place] = list(found)
-        if is_complete:
-            places += [place for place in self._open.places() if place not in found and place[1] not in unjudged]
-        begun = []
-        ended: list[Problem] = []
-        for place in places:
-            changes = self._open.update(place, [_as_stored(found[place])] if place in found else [])
-            ended += changes.ended
-            if changes.begun:
-                begun.append(found[place])
-        if (ended or begun) and not self._is_a_dry_run:
-            self._tell_of(ended, begun)
-            self._save()
+def update(found: ProblemsOfAWatch, config: Config, outbox: Outbox) -> list[Problem]:
+    """Return the problems that are new. Any other that was open has ended, if it could have been seen."""
+    watch = found.watch
+    # Two lines in a crontab may watch different names in one directory.
+    subject = f"{config.file or [rule.match for rule in watch.rules]} {watch.path}"
+    open_problems = OpenProblems(_load(subject))
+    begun, ended = _compare(open_problems, found)
+    if config.dry_run:
         return begun
+    alarms = [_end_of(problem, watch.path, "that problem has ended") for problem in ended]
+    alarms += (_beginning_of(problem, watch.path) for problem in begun)
+    with suppress(OSError):  # then the next run tells of them again; `reaper check` says why
+        # First, so that a crash between the two can only repeat an alarm.
+        outbox.add(filter(None, (_with_its_command(alarm, watch) for alarm in alarms)))
+        outbox.note_open_problems(watch.path, subject, _hook_for(watch, None), bool(open_problems.places()))
+        if begun or ended:
+            _save(subject, open_problems.all())
+    return begun
 
-    def _tell_of(self, ended: list[Problem], begun: list[Problem]) -> None:
-        for problem in ended:
-            message = f"{problem.path}: that problem has ended ({problem.kind.traits.alarm})"
-            self._run_the_hook(problem, Event.RESOLVED, message, problem.key_fields)
-        for problem in begun:
-            assert problem.kind.traits.event
-            self._run_the_hook(problem, problem.kind.traits.event, problem.message, problem.fields)
 
-    def _run_the_hook(self, problem: Problem, event: Event, message: str, fields: Fields) -> None:
-        if rule := self._rule_for(problem):
-            self._hooks.submit(rule, journal.entry(event, message, fields), key="on_problem")
+def end_those_of_gone_watches(watched: Collection[str], outbox: Outbox) -> None:
+    for path, (subject, hook) in outbox.watches_with_open_problems().items():
+        if path in watched:
+            continue
+        with suppress(OSError):
+            ends = [_end_of(problem, path, "it is no longer watched") for problem in _load(subject)]
+            outbox.add(alarm._replace(command=hook[0], timeout=hook[1]) for alarm in ends if hook)
+            _save(subject, ())
+            outbox.note_open_problems(path, subject, hook, has_any=False)
 
-    def _rule_for(self, problem: Problem) -> Rule | None:
-        """A blind watch, or a job whose lock no rule matches, is for the first rule that has a command."""
-        rules = self._watch.rules
-        if not problem.is_of_a_watch:
-            *parents, name = problem.path.removeprefix(self._watch.path).strip("/").split("/")
-            fitting = tuple(rule for rule in rules if rule.depth > len(parents) and rule.fits(name))
-            rules = fitting[:1] or rules
-        return next((rule for rule in rules if rule.on_problem), None)
 
-    def _load(self) -> Iterable[Problem]:
-        for key, holder_key in store.read(_KIND, self._subject, os.geteuid()).items():
-            alarm, _, path = key.partition(" ")
-            if alarm in ALARM_KINDS:
-                yield Problem(ALARM_KINDS[alarm], path, holder_key=str(holder_key))
+def _compare(open_problems: OpenProblems, found: ProblemsOfAWatch) -> tuple[list[Problem], list[Problem]]:
+    now = {place_of(problem): problem for problem in found.problems if problem.kind.traits.alarm}
+    places: list[Place] = list(now)
+    if found.is_complete:
+        places += (place for place in open_problems.places() if place not in now and _was_judged(place[1], found))
+    begun = []
+    ended: list[Problem] = []
+    for place in places:
+        changes = open_problems.update(place, [_as_stored(now[place])] if place in now else [])
+        ended += changes.ended
+        if changes.begun:
+            begun.append(now[place])
+    return begun, ended
 
-    def _save(self) -> None:
-        holders = {f"{problem.kind.traits.alarm} {problem.path}": problem.holder_key for problem in self._open.all()}
-        with suppress(OSError):  # then the next run tells of them again; `reaper check` says why
-            store.write(_KIND, self._subject, holders, is_private=True)
+
+def _was_judged(path: str, found: ProblemsOfAWatch) -> bool:
+    return not any(mounts.is_within(path, unjudged) for unjudged in found.unjudged)
+
+
+def _beginning_of(problem: Problem, watch: str) -> Alarm:
+    assert problem.kind.traits.event
+    return _alarm(problem, watch, problem.kind.traits.event, problem.message, problem.fields)
+
+
+def _end_of(problem: Problem, watch: str, why: str) -> Alarm:
+    message = f"{problem.path}: {why} ({problem.kind.traits.alarm})"
+    return _alarm(problem, watch, Event.RESOLVED, message, problem.key_fields)
+
+
+def _alarm(problem: Problem, watch: str, event: Event, message: str, fields: Fields) -> Alarm:
+    return Alarm(watch, None if problem.is_of_a_watch else problem.path, journal.entry(event, message, fields))
+
+
+def _with_its_command(alarm: Alarm, watch: Watch) -> Alarm | None:
+    hook = _hook_for(watch, alarm.lock)
+    return alarm._replace(command=hook[0], timeout=hook[1]) if hook else None
+
+
+def with_todays_command(alarm: Alarm, config: Config) -> Alarm | None:
+    """The admin may have mended the hook meanwhile, or taken it out. A watch that has gone keeps its last one."""
+    watch = next((watch for watch in config.watches if watch.path == alarm.watch), None)
+    return _with_its_command(alarm, watch) if watch else alarm
+
+
+def _hook_for(watch: Watch, lock: str | None) -> tuple[tuple[str, ...], float] | None:
+    """A blind watch, or a job whose lock no rule matches, is for the first rule that has a command."""
+    rules: Iterable[Rule] = watch.rules
+    if lock:
+        *parents, name = lock.removeprefix(watch.path).strip("/").split("/")
+        fitting = [rule for rule in rules if rule.depth > len(parents) and rule.fits(name)]
+        rules = fitting[:1] or rules
+    return next(((rule.on_problem, rule.on_reap_timeout) for rule in rules if rule.on_problem), None)
+
+
+def _load(subject: str) -> Iterable[Problem]:
+    for key, holder_key in store.read(_KIND, subject, os.geteuid()).items():
+        alarm, _, path = key.partition(" ")
+        if alarm in ALARM_KINDS:
+            yield Problem(ALARM_KINDS[alarm], path, holder_key=str(holder_key))
+
+
+def _save(subject: str, problems: Iterable[Problem]) -> None:
+    holders = {f"{problem.kind.traits.alarm} {problem.path}": problem.holder_key for problem in problems}
+    store.write(_KIND, subject, holders, store.ONLY_US)
 
 
 def _as_stored(problem: Problem) -> Problem:

@@ -13,7 +13,7 @@ Place = tuple[About, str]  # and the path
 
 _ENDINGS = {
     About.LOCK: "{path} is in order again",
-    About.JOB: "{path}: its job is no longer overdue",
+    About.JOB: "{path}: its job is in order again",
     About.WATCH: "{path}: resolved: {sentence}",
     About.ACCESS: "{path} is watched again",
 }

@@ -88,7 +88,7 @@ def _on_expect_every(
     path = next((path for path, expecting in watched_jobs.rules_of(watch).items() if expecting == rule), None)
     if path is None:
         yield ERROR, f"{rule.source}: expect_every is for one lock, so give `match` a single name"
-    elif all(job.path != path for job in status.jobs):
+    elif all(job.path != path or job.lacks_a_daemon for job in status.jobs):
         why = "only a daemon sees a lock come and go, and none watches it"
         yield WARNING, f"{rule.source}: expect_every raises no alarm for {path}: {why}"
     if is_remote:

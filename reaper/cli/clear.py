@@ -8,7 +8,7 @@ import sys
 from reaper import journal
 from reaper.cli import evidence, one_lock, options
 from reaper.cli.parsing import Parser
-from reaper.expected_runs import job_records_writer
+from reaper.expected_runs import copies, job_records_writer
 from reaper.gate.nomination import Forced, Ordered
 from reaper.hooks import Hooks
 from reaper.journal import Event
@@ -16,7 +16,8 @@ from reaper.linux.directory import Directory
 from reaper.model import Action, Judgement, OwnerState, Reason
 from reaper.status import next_steps, wording
 from reaper.status.inspection import Hints, inspect
-from reaper.status.lock_status import JobStatus, LockStatus
+from reaper.status.job_status import JobStatus
+from reaper.status.lock_status import LockStatus
 from reaper.sweep.nominating import Order
 from reaper.sweep.walk import Access
 from reaper.text import printable
@@ -125,6 +126,7 @@ def _forget(job: JobStatus, yes: bool) -> int:
         return 1
     with Directory.open(os.path.dirname(job.path)) as directory:
         job_records_writer.forget(directory, os.path.basename(job.path))
+        copies.forget(directory, os.path.basename(job.path))
     user = one_lock.who()
     journal.log(Event.RESOLVED, f"{job.path}: its job is forgotten ({user})", {"LOCK": job.path, "USER": user})
     print(printable(f"forgot  {job.path}"))

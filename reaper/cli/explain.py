@@ -3,25 +3,21 @@
 from __future__ import annotations
 
 import os
-from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import closing, suppress
 
 from reaper import journal
-from reaper.cli import evidence, one_lock, options
+from reaper.cli import evidence, job_names, one_lock, options
 from reaper.cli.parsing import Parser
 from reaper.journal import reader
 from reaper.linux.directory import Directory
-from reaper.model import Action, Judgement
+from reaper.model import Action, Config, Judgement
 from reaper.state.job_notes_writer import JobNotesWriter
 from reaper.status import inspection, wording
 from reaper.status.inspection import Hints, Inspector
 from reaper.status.lock_status import LockStatus
-from reaper.sweep.once import SweepOnce
-from reaper.sweep.walk import Access
 from reaper.text import printable, shell_word
 
-_PATIENCE = 5.0
 _EXAMPLES = """\
 example:
   reaper explain /run/lock/myapp/import.lock"""
@@ -49,16 +45,22 @@ def main(arguments: list[str]) -> int:
             raise FileNotFoundError
     except OSError as error:
         evidence.show(history)
-        namesakes = _namesakes(command, args) if isinstance(error, FileNotFoundError) else []
-        if namesakes:
+        if isinstance(error, FileNotFoundError) and (namesakes := _namesakes(config, path)):
             journal.complain(f"there is no {path}; did you mean {' or '.join(namesakes)}?")
             return 1
         return one_lock.complain(args.lock, error)
-    job = [("Job", inspected.job.why)] if inspected.job else []
-    if inspected.lock.action is Action.ABSENT:
-        evidence.show([("Lock", f"{args.lock} is free"), *job, *history])
+    job = inspected.job
+    is_free = inspected.lock.action is Action.ABSENT
+    rows = [("Lock", f"{path} is free")] if is_free else list(evidence.rows_of(inspected))
+    if job:
+        rows.append(("Job", job.why))
+    if job and job.kind and (job.is_overdue or not inspected.lock.severity):
+        rows += [("State", str(job.cause)), *history, ("Next", job.next_step.text)]
+    elif is_free:
+        rows += history
     else:
-        evidence.show([*evidence.rows_of(inspected), *job, *history, *_steps(inspected.lock)])
+        rows += [("State", str(inspected.lock.cause)), *history, *_steps(inspected.lock)]
+    evidence.show(rows)
     return 0
 
 
@@ -67,15 +69,10 @@ def _tell_the_other_commands(directory: Directory, judgement: Judgement) -> None
         notes.note(judgement)
 
 
-def _namesakes(command: Parser, args: Namespace) -> list[str]:
+def _namesakes(config: Config, missing: str) -> list[str]:
     """Return the watched locks and jobs of that name."""
-    if not options.names_a_config(args):
-        return []
-    once = SweepOnce(options.load_or_exit(command, args, needs_watches=False), Access.READ, _PATIENCE)
-    paths = {lock.path for _, locks in once.run() for lock in locks}
-    paths |= {job.path for watch in once.watches.values() for job in watch.jobs}
-    name = os.path.basename(os.path.abspath(args.lock))
-    return [shell_word(path) for path in sorted(paths) if os.path.basename(path) == name][:10]
+    others = sorted(job_names.known_locks(config) - {missing})
+    return [shell_word(path) for path in others if os.path.basename(path) == os.path.basename(missing)][:10]
 
 
 def _steps(lock: LockStatus) -> Iterator[evidence.Row]:

@@ -50,6 +50,7 @@ class SingleRun:
             self._note(watch_path, locks)
         for watch in once.watches.values():
             self._conclude(watch)
+        self._problems.finish(once.watches)
         self._hooks.wait()
         if self._config.metrics_file and not self._args.dry_run:
             self._write_metrics(self._config.metrics_file, list(once.watches.values()))

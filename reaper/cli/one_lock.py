@@ -9,7 +9,7 @@ from argparse import Namespace
 from contextlib import suppress
 
 from reaper import journal
-from reaper.cli import options
+from reaper.cli import job_names, options
 from reaper.cli.parsing import Parser
 from reaper.linux import machine
 from reaper.metrics import MetricsFile, measure
@@ -25,13 +25,15 @@ from reaper.watches.rules import is_a_watch
 
 
 def add_to(parser: Parser, optional: bool = False) -> None:
-    parser.add_argument("lock", metavar="LOCK", nargs="?" if optional else None, help="the lock file or directory")
+    parser.add_argument(
+        "lock", metavar="LOCK", nargs="?" if optional else None, help="a job's name, or the path of its lock"
+    )
     options.add_to(parser, timeout=False)
 
 
 def config_and_path(parser: Parser, args: Namespace) -> tuple[Config, str]:
     config = options.load_or_exit(parser, args, needs_watches=False) if options.names_a_config(args) else Config()
-    path = os.path.abspath(args.lock)
+    path = job_names.path_for(parser, config, args.lock)
     if not args.lock or not os.path.basename(path):
         parser.error("LOCK must be the path of a lock")
     if is_a_watch(config, path):

@@ -56,7 +56,7 @@ def add_to(parser: Parser, timeout: bool = True, lists_the_keys: bool = False) -
     where.add_argument(
         "-w", "--watch", metavar="DIR", action="append", type=explained(path_of), help="in place of a file; repeatable"
     )
-    elsewhere = None if lists_the_keys else "such as --ttl 1h or --format marker; `reaper --help` lists them"
+    elsewhere = None if lists_the_keys else "such as --ttl 1h or --format marker; `reaper --once --help` lists them"
     keys = parser.add_argument_group("with -w, the keys of the config file", elsewhere)
     for key, kind in (RULE_KEYS | GLOBAL_KEYS).items():
         if key != "dry_run":
@@ -97,7 +97,8 @@ def names_a_config(args: Namespace) -> bool:
 
 def load(args: Namespace) -> Config:
     if args.watch:
-        config = Config(tuple(Watch(path, (rule_of(args),)) for path in dict.fromkeys(args.watch)))
+        watches = tuple(Watch(path, (rule_of(args),)) for path in dict.fromkeys(args.watch))
+        config = Config(watches, name=f"{sorted(args.watch)} {rule_of(args).match}")
         try:
             for path in args.watch:
                 check_expectation(path, rule_of(args))
@@ -113,6 +114,7 @@ def load(args: Namespace) -> Config:
         from reaper.config import files
 
         config = files.load(DEFAULT_FILE if args.config is None else args.config)
+        config = config._replace(name=config.file or "")
     if getattr(args, "dry_run", False):
         dry = (Watch(path, tuple(rule._replace(dry_run=True) for rule in rules)) for path, rules, _ in config.watches)
         config = config._replace(watches=tuple(dry), dry_run=True)

@@ -6,7 +6,7 @@ import os
 from argparse import Namespace
 
 from reaper import formats, journal
-from reaper.cli import one_lock, options
+from reaper.cli import job_names, one_lock, options
 from reaper.cli.parsing import Parser, explained
 from reaper.config.keys import positive_duration
 from reaper.journal import Event
@@ -34,13 +34,18 @@ def parser() -> Parser:
 
 
 def add_arguments(parser: Parser) -> None:
-    parser.add_argument("path", metavar="PATH", type=explained(options.path_of), help="a lock, or a directory of locks")
+    parser.add_argument("path", metavar="PATH", help="a job's name, a lock, or a directory of locks")
     options.add_to(parser, timeout=False)
 
 
 def find_pause_file(command: Parser, args: Namespace) -> tuple[Config, str, str]:
     """Return the config, and the directory and the name of the file that pauses `args.path`."""
+    try:
+        options.path_of(args.path)
+    except ValueError as error:
+        command.error(f"argument PATH: {error}")
     config = options.load_or_exit(command, args, needs_watches=False) if options.names_a_config(args) else Config()
+    args.path = job_names.path_for(command, config, args.path)
     parent, name = os.path.split(args.path)
     is_a_lock = not os.path.isdir(args.path)
     if not is_a_lock and not rules.is_a_watch(config, args.path):

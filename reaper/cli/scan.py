@@ -11,9 +11,11 @@ from reaper.cli import optional_config, options, table
 from reaper.cli.parsing import Parser, explained
 from reaper.config.keys import positive_duration
 from reaper.model import DEFAULT_FILE, Action
+from reaper.runs import job_name
 from reaper.scan import USUAL_PLACES, Scan, config_text, suggested_rules
 from reaper.scan.findings import FoundLock
-from reaper.status.lock_status import JobStatus
+from reaper.status.job_status import JobStatus
+from reaper.status.lock_status import LockStatus
 from reaper.text import counted, printable
 
 _DESCRIPTION = "Finds locks, and says whose each is and what to do about it. It needs no config and changes nothing."
@@ -22,7 +24,7 @@ example:
   sudo reaper scan --suggest | sudo tee /etc/reaper/reaper.d/scan.yaml
 
 exit status: 0 done, 1 a directory was missing or did not answer, 2 bad usage"""
-_HEADINGS = ("LOCK", "PROGRAM", "OWNER", "VERDICT", "NEXT STEP")
+_HEADINGS = ("LOCK", "PROGRAM", "STATE", "WHY")
 
 
 def parser() -> Parser:
@@ -82,8 +84,8 @@ def _overwrite(line: str) -> None:
 
 
 def _job_as_json(job: JobStatus) -> dict[str, object]:
-    more = {"program": None, "found_by": "record", "watched": False, "next_step": printable(job.next_step.text)}
-    return job.as_json() | more
+    more = {"program": None, "found_by": "record", "watched": False}
+    return job.as_json() | more | table.cause_as_json(job)
 
 
 def _lock_as_json(found: FoundLock) -> dict[str, object]:
@@ -94,28 +96,24 @@ def _lock_as_json(found: FoundLock) -> dict[str, object]:
         "program": found.whose or None,
         "found_by": found.found_by,
         "watched": found.status.context.is_watched,
-        "next_step": printable(found.status.next_step.text),
+        **table.cause_as_json(found.status),
     }
 
 
-def _lock_row(found: FoundLock) -> tuple[str, ...]:
-    owner = f"{found.likely_pid}?" if found.likely_pid else table.owner_of(found.status)
-    return found.path, found.whose, owner, found.status.verdict_label, found.status.next_step.text
-
-
-def _job_row(job: JobStatus) -> tuple[str, ...]:
-    return job.path, "", "", "OVERDUE", f"{job.why}; {job.next_step.text}"
-
-
 def _show_table(found: list[FoundLock], jobs: list[JobStatus], entries: int) -> None:
-    rows = [(job.severity, _job_row(job)) for job in jobs]
-    rows += [(lock.status.severity, _lock_row(lock)) for lock in found]
-    if rows:
+    overdue = {job.path for job in jobs}
+    lines: list[tuple[str, str, LockStatus | JobStatus]] = [(job.path, "", job) for job in jobs]
+    lines += [(lock.path, lock.whose, lock.status) for lock in found if lock.path not in overdue]
+    if lines:
+        rows = [
+            (status.severity, (path, whose, table.state_of(status), status.cause.why)) for path, whose, status in lines
+        ]
         table.show(_HEADINGS, rows)
+        table.show_next_steps([(job_name(path), status) for path, _, status in lines])
         print()
     stale = sum(lock.status.action is Action.WOULD_REAP for lock in found)
     files = "1 file" if entries == 1 else f"{entries:,} files"
     total = f"{counted(len(found), 'lock')} among {files}, {stale} stale."
     if not all(lock.status.context.is_watched for lock in found):
-        total += " `reaper scan --suggest` prints a config that watches them."
+        total += "\n`reaper scan --suggest` prints a config that watches them."
     print(total)

@@ -7,13 +7,15 @@ from argparse import Namespace
 
 from reaper import journal
 from reaper.alarms import health
-from reaper.cli import options, status_tables
+from reaper.cli import options, status_tables, table
 from reaper.cli.parsing import Parser, explained
-from reaper.linux import mounts
+from reaper.linux import machine, mounts
 from reaper.model import Action, Config
-from reaper.status.lock_status import JobStatus, LockStatus
-from reaper.status.problems import Severity
-from reaper.status.watch_status import HostStatus
+from reaper.status import problems, wording
+from reaper.status.job_status import JobStatus
+from reaper.status.lock_status import LockStatus
+from reaper.status.problems import Problem, ProblemKind, Severity
+from reaper.status.watch_status import HostStatus, WatchStatus
 from reaper.sweep.once import SweepOnce
 from reaper.sweep.walk import Access
 from reaper.text import printable
@@ -24,12 +26,12 @@ example:
   reaper status /run/lock/myapp
 
 --health exits 0 if all is well, 1 for a stuck or long-held lock, a silent host, a pause or a STOP file,
-and 2 for a stale lock that is still there, a crash loop, an overdue job, a blind watch or a bad config."""
+and 2 for a stale lock that is still there, a crashing or overdue job, a blind watch or a bad config."""
 
 
 def parser() -> Parser:
     usage = "reaper status [--health | --json] [--hosts] [DIR ...] [-c FILE | -w DIR ...]"
-    parser = Parser("status", usage, "Shows every lock: who holds it, since when, and what will happen.", _EXAMPLES)
+    parser = Parser("status", usage, "Shows each job: how it is doing, since when, and why.", _EXAMPLES)
     form = parser.add_mutually_exclusive_group()
     form.add_argument("--health", action="store_true", help="one line and an exit status, for a monitoring system")
     form.add_argument("--json", action="store_true", help="a JSON object per lock, one a line")
@@ -55,27 +57,49 @@ def main(arguments: list[str]) -> int:
 
     locks = [lock for watch, batch in once.run() for lock in batch if is_shown(watch, lock.path)]
     locks.sort(key=lambda lock: (-lock.severity, lock.path))
-    watches = once.watches.values()
+    watches = _with_those_out_of_sight(once.watches, config)
+    hosts_problems = problems.unsaved_state()
     jobs = [job for watch in watches for job in watch.jobs if is_shown(watch.path, job.path)]
     jobs.sort(key=lambda job: -job.severity)
     hosts = [host for watch in watches for host in watch.hosts]
     if args.health:
-        severity, line = health.of(locks, jobs, watches, config)
+        hosts_problems += _for_want_of_a_daemon(config)
+        severity, line = health.of(locks, jobs, watches, hosts_problems, config)
         _say(severity, line)
         return severity
     if args.json:
+        jobs = [job for job in jobs if job.kind or not job.is_only_seen]
         objects = map(_host_as_json, hosts) if args.hosts else (*map(_lock_as_json, locks), *map(_job_as_json, jobs))
         for fields in objects:
             print(json.dumps(fields))
     elif args.hosts:
         status_tables.show_hosts(hosts)
     else:
-        status_tables.show_locks(locks, watches)
-        status_tables.show_jobs(jobs)
+        status_tables.show_jobs(locks, jobs, watches)
+    for problem in hosts_problems:
+        journal.complain(problem.message)
     for watch in watches:
         for problem in (*watch.blindness, *watch.problems):
             journal.complain(problem.message)
     return int(any(watch.unreadable for watch in watches) or any(lock.action is Action.FAILED for lock in locks))
+
+
+def _with_those_out_of_sight(watches: dict[str, WatchStatus], config: Config) -> list[WatchStatus]:
+    private = filter(mounts.is_in_a_private_tmp, (*watches, *config.unmatched))
+    blind = {path: WatchStatus.unswept(path, unreadable=wording.PRIVATE_TMP) for path in private}
+    return list((watches | blind).values())
+
+
+def _for_want_of_a_daemon(config: Config) -> list[Problem]:
+    """Without one, a rule's `owner: creator` frees nothing."""
+    in_need = [watch.path for watch in config.watches if any(rule.owner == "creator" for rule in watch.rules)]
+    if not in_need or not machine.sees_all_processes():
+        return []
+    from reaper.cli import running_reapers
+
+    if running_reapers.daemons_of(config):
+        return []
+    return [problems.of_watch(ProblemKind.NO_DAEMON, path, path) for path in in_need]
 
 
 def _narrowed(command: Parser, args: Namespace) -> tuple[Config, dict[str, list[str]]]:
@@ -104,7 +128,7 @@ def _lock_as_json(lock: LockStatus) -> dict[str, object]:
         "long_held": lock.is_long_held,
         "stuck": lock.is_stuck,
         "held_since": _rounded(lock.held_since),
-        "next_step": printable(lock.next_step.text),
+        **table.cause_as_json(lock),
     }
 
 
@@ -114,7 +138,7 @@ def _job_as_json(job: JobStatus) -> dict[str, object]:
         "long_held": False,
         "stuck": False,
         "held_since": None,
-        "next_step": printable(job.next_step.text),
+        **table.cause_as_json(job),
     }
 
 

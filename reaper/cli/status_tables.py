@@ -2,63 +2,31 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Collection, Sequence
+from typing import NamedTuple
 
 from reaper.cli import table
-from reaper.expected_runs import JobRecord
-from reaper.expected_runs import wording as job_wording
-from reaper.model import Reason
-from reaper.status import wording
-from reaper.status.lock_status import JobStatus, LockStatus
+from reaper.runs import job_name
+from reaper.status.job_status import JobStatus
+from reaper.status.lock_status import LockStatus
 from reaper.status.problems import ProblemKind, Severity
 from reaper.status.watch_status import HostStatus, WatchStatus
 from reaper.text import counted, duration, printable
 
-_MOST_EXPLAINED = 10
+_SHOWN_WHILE_IDLE_FOR = 35 * 86400.0  # a job that nobody expects may have been retired
 
 
-def _duration(seconds: float | None) -> str:
-    return "" if seconds is None else duration(seconds)
+class Line(NamedTuple):
+    name: str  # of its job, or the lock's path if that name fits several
+    status: LockStatus | JobStatus
 
 
-def _age(lock: LockStatus) -> str:
-    if lock.reason in (Reason.HELD, Reason.KERNEL_MANAGED):  # the file's own time means nothing
-        return _duration(lock.blocked_for)
-    return _duration(lock.judgement.evidence.age if lock.judgement else None)
-
-
-def _expiry(lock: LockStatus) -> str:
-    if lock.judgement and lock.judgement.verdict.reap:
-        return "now"
-    return "" if lock.expires_in is None else f"in {duration(lock.expires_in)}"
-
-
-def _ago(job: JobRecord, when: float | None) -> str:
-    return "" if when is None else f"{duration(job.now - when)} ago"
-
-
-def _expectation(job: JobRecord) -> str:
-    every = f"every {duration(job.expect_every)}" if job.expect_every else "-"
-    return f"{every}, OVERDUE" if job.is_overdue else every
-
-
-LOCK_COLUMNS: dict[str, Callable[[LockStatus], str]] = {
-    "LOCK": lambda lock: lock.path,
-    "FORMAT": lambda lock: lock.judgement.contents.format if lock.judgement else "",
-    "OWNER": table.owner_of,
-    "HELD SINCE": lambda lock: wording.moment(lock.held_since) if lock.held_since else "",
-    "AGE": _age,
-    "VERDICT": lambda lock: lock.verdict_label,
-    "EXPIRES": _expiry,
-}
-JOB_COLUMNS: dict[str, Callable[[JobRecord], str]] = {
-    "JOB": lambda job: job.path,
-    "LAST START": lambda job: _ago(job, job.started),
-    "HOST": lambda job: job.host or "",
-    "RESULT": lambda job: "damaged" if job.damage else job_wording.result_of(job),
-    "DURATION": lambda job: _duration(job.duration),
-    "LAST SUCCESS": lambda job: _ago(job, job.last_success),
-    "EXPECTED": _expectation,
+JOB_COLUMNS: dict[str, Callable[[Line], str]] = {
+    "JOB": lambda line: line.name,
+    "STATE": lambda line: table.state_of(line.status),
+    "FOR": lambda line: "" if line.status.cause.seconds is None else duration(line.status.cause.seconds),
+    "WHY": lambda line: line.status.cause.why,
 }
 HOST_COLUMNS: dict[str, Callable[[HostStatus], str]] = {
     "WATCH": lambda host: host.watch,
@@ -70,18 +38,31 @@ HOST_COLUMNS: dict[str, Callable[[HostStatus], str]] = {
 }
 
 
-def show_locks(locks: Sequence[LockStatus], watches: Collection[WatchStatus]) -> None:
-    if not locks:
+def show_jobs(locks: Sequence[LockStatus], jobs: Sequence[JobStatus], watches: Collection[WatchStatus]) -> None:
+    statuses = _one_for_each_path(locks, jobs)
+    if not statuses:
         _say_that_there_are_none([watch for watch in watches if not watch.unreadable])
         return
-    table.show(list(LOCK_COLUMNS), [(lock.severity, [cell(lock) for cell in LOCK_COLUMNS.values()]) for lock in locks])
-    doubtful = [lock for lock in locks if lock.severity or lock.is_kept_by_another]
-    if doubtful:
-        print()
-        for lock in doubtful[:_MOST_EXPLAINED]:
-            print(printable(f"{lock.path}: {lock.why}"))
-            print(printable(f"  Next step: {lock.next_step.text}"))
-        print("`reaper explain LOCK` shows the evidence.")
+    uses = Counter(job_name(status.path) for status in statuses)
+    lines = [Line(job_name(each.path) if uses[job_name(each.path)] == 1 else each.path, each) for each in statuses]
+    lines.sort(key=lambda line: (-line.status.severity, line.name))
+    rows = [(line.status.severity, [cell(line) for cell in JOB_COLUMNS.values()]) for line in lines]
+    table.show(list(JOB_COLUMNS), rows)
+    table.show_next_steps([(line.name, line.status) for line in lines])
+
+
+def _one_for_each_path(locks: Sequence[LockStatus], jobs: Sequence[JobStatus]) -> list[LockStatus | JobStatus]:
+    """A job's problem comes before its lock's, which it then tells of itself."""
+    by_path: dict[str, LockStatus | JobStatus] = {lock.path: lock for lock in locks}
+    for job in jobs:
+        lock = by_path.get(job.path)
+        if lock is None:
+            is_forgotten = job.is_only_seen and (job.cause.seconds or 0) > _SHOWN_WHILE_IDLE_FOR
+            if job.kind or not is_forgotten:
+                by_path[job.path] = job
+        elif job.is_overdue or job.severity > lock.severity or (isinstance(lock, LockStatus) and lock.is_idle):
+            by_path[job.path] = job
+    return list(by_path.values())
 
 
 def _say_that_there_are_none(watches: Sequence[WatchStatus]) -> None:
@@ -91,15 +72,6 @@ def _say_that_there_are_none(watches: Sequence[WatchStatus]) -> None:
     if unmatched := sum(watch.unmatched for watch in watches):
         line += f" ({counted(unmatched, 'entry', 'entries')} matched no pattern)"
     print(printable(line))
-
-
-def show_jobs(jobs: Sequence[JobStatus]) -> None:
-    if not jobs:
-        return
-    print()
-    table.show(list(JOB_COLUMNS), [(job.severity, [cell(job.record) for cell in JOB_COLUMNS.values()]) for job in jobs])
-    if overdue := [printable(job.problem.message) for job in jobs if job.problem]:
-        print("", *overdue[:_MOST_EXPLAINED], sep="\n")
 
 
 def show_hosts(hosts: Sequence[HostStatus]) -> None:

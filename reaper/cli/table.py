@@ -5,15 +5,17 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 
+from reaper.runs import job_name
+from reaper.status.job_status import JobStatus
 from reaper.status.lock_status import LockStatus
 from reaper.status.problems import Severity
-from reaper.text import printable
+from reaper.text import printable, shell_word
 
 _USUAL_WIDTH = 80
 _NARROWEST = 12  # that a column is cut to
 _GAP = "  "
 _CUT = "..."
-
+_MOST_STEPS = 20
 
 _COLOURS = {Severity.WARNING: "\033[33m", Severity.CRITICAL: "\033[31m"}
 
@@ -24,6 +26,33 @@ def owner_of(lock: LockStatus) -> str:
         return ""
     parts = (judgement.holder,) if judgement.holder else (judgement.contents.pid, judgement.contents.host)
     return "@".join(str(part) for part in parts if part)
+
+
+def state_of(status: LockStatus | JobStatus) -> str:
+    """A problem stands out in capitals."""
+    word = status.cause.condition.replace("-", " ")
+    return word.upper() if status.severity else word
+
+
+def cause_as_json(status: LockStatus | JobStatus) -> dict[str, object]:
+    cause = status.cause
+    step = printable(status.next_step.text)
+    return {"job": job_name(status.path), "cause": cause.condition, "why": printable(cause.why), "next_step": step}
+
+
+def show_next_steps(named: Sequence[tuple[str, LockStatus | JobStatus]]) -> None:
+    """One command for each problem. Where that will not do, it is the one that gives the longer advice."""
+    problems = [(name, status) for name, status in named if status.severity and status.next_step.is_needed]
+    if problems:
+        print()
+    for name, status in problems[:_MOST_STEPS]:
+        step = status.next_step
+        if step.command:
+            show_command(name, step.condition, step.command)
+        else:
+            show_command(name, "to see what to do", f"reaper explain {shell_word(status.path)}")
+    if len(problems) > _MOST_STEPS:
+        print(f"`reaper explain` has the steps for the other {len(problems) - _MOST_STEPS}.")
 
 
 def show(headings: Sequence[str], rows: Sequence[tuple[Severity, Sequence[str]]]) -> None:

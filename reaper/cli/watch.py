@@ -21,6 +21,26 @@ reaper [-c FILE | -w DIR ...]          watch for stale locks, as a daemon
        reaper report                          reaps, would-be reaps and hold times, from the journal
        reaper check                           is the config right, and can the reaper work here?
        reaper run --lock PATH -- COMMAND      hold a lock while COMMAND runs"""
+_SHORT_HELP = """\
+Removes the locks of dead jobs. Doubt keeps the lock.
+
+usage: reaper COMMAND ...
+
+  cron                  list every cron job, and how it is guarded
+  scan [DIR ...]        find the locks on this machine
+  check                 check the config, and that the reaper can work here
+  status [--health]     show how each job is doing, problems first
+  explain JOB           show the evidence on its lock, and the next step
+  report [JOB]          tell what happened, and when
+  clear JOB             remove its lock by hand, safely
+  pause JOB             stop reaping its lock, or a directory; `resume` ends it
+  run --lock PATH CMD   hold a lock while a command runs
+
+  reaper [-c FILE | -w DIR]          watch for stale locks, as a daemon
+  reaper --once [-c FILE | -w DIR]   sweep once, as from cron; -n only looks
+
+JOB is a lock's name without its ending, or the lock's path.
+`reaper COMMAND --help` and `reaper --once --help` list the options."""
 _EXAMPLES = """\
 examples:
   reaper --once --dry-run -w /run/lock/myapp        see what would go, and why the rest stays
@@ -45,6 +65,9 @@ def parser() -> Parser:
 
 
 def main(arguments: list[str]) -> int:
+    if arguments in (["--help"], ["-h"]):
+        print(_SHORT_HELP)
+        return 0
     command = parser()
     args = command.parse_args(arguments)
     if args.json and not args.once:
@@ -61,4 +84,4 @@ def main(arguments: list[str]) -> int:
     from reaper.daemon import Daemon
 
     journal.configure(muted=args.dry_run, echo=os.isatty(2) and not args.quiet, as_json=as_json)
-    return Daemon(config, lambda: options.load(args), args.dry_run).run()
+    return Daemon(config, lambda: options.load(args)).run()

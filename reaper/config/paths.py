@@ -109,6 +109,7 @@ class Paths:
             watches=tuple(watches),
             unmatched=tuple(path for path, count in counts if not count),
             crowded=tuple(path for path, count in counts if count > MAX_DIRECTORIES),
+            is_resolving=any(path not in self._targets for path, _, _ in self._config.watches),
         )
 
 

@@ -66,7 +66,7 @@ class CronSurvey:
         except OSError as error:
             failed = ProblemKind.FAILED.traits.severity
             return Finding(failed, "unreadable", Step(wording.why_unreadable(error)))
-        finding = _FREE if lock.action is Action.ABSENT else Finding(lock.severity, lock.verdict_label, lock.next_step)
+        finding = _FREE if lock.action is Action.ABSENT else Finding(lock.severity, str(lock.cause), lock.next_step)
         if job and job.is_overdue:
             step = finding.next_step if finding.severity else job.next_step
             return Finding(job.severity, f"{finding.verdict}; OVERDUE: {job.why}", step)

@@ -37,7 +37,7 @@ _REPORT_GAP = 1.0  # between two updates of the status and the metrics
 
 
 class Daemon:
-    def __init__(self, config: Config, reload: Callable[[], Config], dry_run: bool) -> None:
+    def __init__(self, config: Config, reload: Callable[[], Config]) -> None:
         _save_address_space()
         self._kernel = kernel_events.subscribe()  # first, while there is one thread and no lock has been read
         self._config = config
@@ -45,7 +45,7 @@ class Daemon:
         self._hooks = Hooks()
         self._workers: dict[str, Worker] = {}
         self._changed = Wakeup()  # rings when there is something new to report
-        self._reporter = Reporter(self._hooks, self._changed.ring, dry_run)
+        self._reporter = Reporter(config, self._hooks, self._changed.ring)
         self._unwatched: dict[str, str] = {}  # and why
         self._paths = Paths(config)
         self._next_look = 0.0
@@ -62,6 +62,8 @@ class Daemon:
             period = min(watchdog / 3, max(self._config.interval, _REPORT_GAP))
             if self._paths.may_change:
                 period = min(period, _LOOK_AGAIN)
+            if self._reporter.owes_alarms:
+                period = min(period, _REPORT_GAP)
             was_woken = readable([signals, self._changed.fd], period)
             self._changed.clear()
             with suppress(OSError):  # short of descriptors
@@ -102,8 +104,9 @@ class Daemon:
             self._next_look = time.monotonic() + _LOOK_AGAIN / 2
             self._paths.resolve(0)
         config = self._paths.config()
-        if config != self._config:
+        if config != self._config._replace(is_resolving=config.is_resolving):
             self._apply(config, "directories came or went")
+        self._config = config
 
     def _apply(self, config: Config, occasion: str) -> None:
         for path in set(config.crowded) - set(self._config.crowded):
@@ -121,7 +124,7 @@ class Daemon:
                 self._start(watch, running=len(self._workers) + len(old))
         for path, worker in old.items():
             worker.stop()
-            self._reporter.forget(path)
+            self._reporter.forget(path, worker)
         watching = ", ".join([*self._workers, *config.unmatched])[:10_000] or f"nothing; add a watch to {config.file}"
         journal.log(Event.CONFIGURED, f"{occasion}, watching {watching}")
 
@@ -144,8 +147,8 @@ class Daemon:
         for worker in self._workers.values():
             worker.stop()
         self._wait_for(lambda worker, seconds: worker.join(seconds), _STOPPING_TIME)
+        self._reporter.wait(_STOPPING_TIME)
         self._hooks.wait(_STOPPING_TIME)
-        self._reporter.wait_for_the_metrics(_STOPPING_TIME)
         return 0
 
     def _wait_for(self, wait: Callable[[Worker, float], object], seconds: float) -> None:

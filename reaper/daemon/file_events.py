@@ -7,6 +7,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from typing import NamedTuple
 
 from reaper.daemon.inotify import (
     ARRIVES,
@@ -23,7 +24,7 @@ from reaper.daemon.inotify import (
 from reaper.hosts import own_beacon_names
 from reaper.linux.directory import Directory
 from reaper.model import OWN_PREFIX, PAUSE, STOP, Rule
-from reaper.state.own_files import BEACON, JOB, PAUSED
+from reaper.state.own_files import BEACON, CLAIM, JOB, PAUSED
 from reaper.watches.rules import Rules, rule_for, rules_below
 
 MAX_QUEUED = 10_000
@@ -31,13 +32,22 @@ MAX_QUEUED = 10_000
 OnName = Callable[[str, bool], None]  # a lock's path, and whether it was created or else removed
 
 
+class Turnover(NamedTuple):
+    """A lock came or went."""
+
+    path: str
+    when: float
+    mask: int
+    is_under_a_claim: bool
+
+
 class FileEvents:
     def __init__(self, wake: Callable[[], None], on_name: OnName) -> None:
         self.on_name = on_name
         self.jobs_on_time: set[str] = set()  # the sweep is due when the first of them is
-        # The locks that came or went: when, and how.
-        self.turnover: deque[tuple[str, float, int]] = deque(maxlen=MAX_QUEUED)
-        self.closed: set[str] = set()  # flock files
+        self.turnover: deque[Turnover] = deque(maxlen=MAX_QUEUED)
+        self.claimed: set[str] = set()  # the directories in which a reaper is removing locks
+        self._closed: set[str] = set()  # flock files
         self._wake = wake
         self._followed: list[Subscription] = []
         self._outdated: list[Subscription] = []
@@ -74,9 +84,14 @@ class FileEvents:
             self._wake()
 
     def note_close(self, path: str) -> None:
-        if len(self.closed) < MAX_QUEUED:
-            self.closed.add(path)
+        if len(self._closed) < MAX_QUEUED:
+            self._closed.add(path)
         self.mark(path)
+
+    def take_close(self, path: str) -> bool:
+        was_closed = path in self._closed
+        self._closed.discard(path)
+        return was_closed
 
     def ask_for_a_sweep(self) -> None:
         self.needs_a_sweep = True
@@ -127,6 +142,11 @@ class _Listener:
         elif name.startswith(JOB.prefix):
             if self._prefix + JOB.subject_of(name) not in events.jobs_on_time:
                 events.ask_for_a_sweep()
+        elif name == CLAIM.prefix:
+            if mask & ARRIVES:
+                events.claimed.add(self._prefix)
+            elif mask & LEAVES:
+                events.claimed.discard(self._prefix)
         elif name.startswith(OWN_PREFIX):
             # A host that has just joined may change every verdict.
             joined = mask & ARRIVES and name.startswith(BEACON.prefix)
@@ -134,7 +154,9 @@ class _Listener:
                 events.ask_for_a_sweep()
         elif rule_for(self._rules, name):
             if mask & (ARRIVES | LEAVES):
-                events.turnover.append((self._prefix + name, time.monotonic(), mask))
+                events.turnover.append(
+                    Turnover(self._prefix + name, time.monotonic(), mask, self._prefix in events.claimed)
+                )
             if mask & (CREATED | DELETED):
                 events.on_name(self._prefix + name, bool(mask & CREATED))
             events.mark(self._prefix + name)

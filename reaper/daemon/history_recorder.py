@@ -1,68 +1,133 @@
-"""What the daemon notes for `reaper report`: how long locks are held, and what became of would-be reaps."""
+"""All that a worker notes of what happens in its watch: each run, and what became of would-be reaps."""
 
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
+from math import inf
 
+from reaper.daemon.creators import Creators
+from reaper.daemon.creators.listener import Notice
 from reaper.daemon.file_events import FileEvents
 from reaper.daemon.inotify import ARRIVES, MOVED_AWAY
+from reaper.daemon.runs import flock
+from reaper.daemon.runs.flock import FlockRuns
+from reaper.daemon.runs.recorder import RunRecorder
+from reaper.daemon.runs.tracker import RunTracker
 from reaper.history import dry_runs
 from reaper.history.dry_runs import SparedLocks
-from reaper.history.hold_times import Holds
-from reaper.model import Action, Config, OwnerState, Reason, Watch
+from reaper.linux.family_tree import FamilyTree
+from reaper.model import Action, Config, Reason, Watch
 from reaper.status.lock_status import LockStatus
-from reaper.status.watch_status import HostStatus
+from reaper.status.watch_status import WatchStatus
+from reaper.watches.visit import Visit
+
+_GATHER = 0.5  # runs cost less in a batch, and must not hold up a row of reaps
 
 
 class HistoryRecorder:
-    def __init__(self, watch: str, events: FileEvents, on_release: Callable[[str], None]) -> None:
-        self._watch = watch
+    def __init__(self, watch: Watch, events: FileEvents, tree: FamilyTree | None, creators: Creators) -> None:
+        self._watch = watch.path
         self._events = events
-        self._on_release = on_release
+        self._creators = creators
+        self._knows_who_acts = creators.knows_who_acts  # then fanotify's notices replace inotify's events
+        self._runs = RunTracker(tree)
+        self._flock_runs = FlockRuns(self._runs, tree, events.mark)
+        self._recorder = RunRecorder(watch)
         self._spared = SparedLocks({})
         self._has_read_the_journal = False
-        self.holds = Holds(watch)
+        self._jobs_with_a_problem: set[str] = set()
+        self._next_settling = inf
 
-    def begin_sweep(self, watch: Watch, config: Config) -> None:
-        if self._has_read_the_journal or config.dry_run or not any(rule.dry_run for rule in watch.rules):
-            return
-        self._has_read_the_journal = True
-        self._spared.open.update(dry_runs.from_the_journal(below=self._watch))
+    def begin_sweep(self, watch: Watch, config: Config) -> str:
+        """Return a warning, or ""."""
+        if not (self._has_read_the_journal or config.dry_run) and any(rule.dry_run for rule in watch.rules):
+            self._has_read_the_journal = True
+            self._spared.open.update(dry_runs.from_the_journal(below=self._watch))
+        warning = self._recorder.begin_sweep(watch, config)
+        self._settle()  # so that no job is called overdue whose run has just ended
+        return warning
 
-    def end_sweep(self, hosts: Sequence[HostStatus], locks: Iterable[str]) -> None:
+    def end_sweep(self, status: WatchStatus, locks: Iterable[str]) -> None:
         self.take_events()
-        self._spared.after_sweep(self._watch, hosts, locks)
+        self._spared.after_sweep(self._watch, status.hosts, locks)
+        self._jobs_with_a_problem = {job.path for job in status.jobs if job.problem}
+        crashing = {job.path: job.past_runs for job in status.jobs if job.is_crashing}
+        if self._recorder.note_recoveries(crashing, self._runs.open):
+            self._events.ask_for_a_sweep()
 
-    def take_events(self) -> None:
+    @property
+    def due(self) -> float:
+        return min(self._next_settling, self._recorder.holds.due)
+
+    def do_what_is_due(self) -> None:
+        self.take_events()
+        now = time.monotonic()
+        if now >= self._next_settling:
+            self._settle()
+        if self._runs.has_ended_runs:
+            self._next_settling = min(self._next_settling, now + _GATHER)
+        if now >= self._recorder.holds.due:
+            self._recorder.holds.log()
+
+    def close(self) -> None:
+        self.take_events()
+        self._settle(is_the_last_time=True)
+        self._recorder.holds.log()
+
+    def _settle(self, is_the_last_time: bool = False) -> None:
+        self._next_settling = inf
+        if not self._runs.has_ended_runs:
+            return
+        if self._recorder.record(self._runs.take_settled(is_the_last_time), self._jobs_with_a_problem):
+            self._events.ask_for_a_sweep()
+
+    def take_notices(self, path: str, notices: Sequence[Notice], is_there: bool) -> None:
+        if self._knows_who_acts(path):
+            self._runs.take_notices(path, notices, is_there)
+            self._flock_runs.take_notices(path, notices)
+
+    def take_events(self, until: float = inf) -> None:
         turnover = self._events.turnover
-        if len(turnover) == turnover.maxlen:  # some are lost, so an end could be paired with another hold's start
+        if len(turnover) == turnover.maxlen:  # some are lost, so an end could be paired with another run's start
             turnover.clear()
-            self.holds.forget_starts()
-        while turnover:
-            path, when, mask = turnover.popleft()
-            if mask & ARRIVES:
-                self.holds.begin(path, when)
-                continue
-            if not self.holds.is_abandoned(path):
-                self._on_release(path)
-            self.holds.end(path, when)
+            self._runs.open.clear()
+        while turnover and turnover[0].when < until:
+            path, when, mask, is_under_a_claim = turnover.popleft()
             if mask & MOVED_AWAY:
                 self._spared.note_moved_away(path)
+            if self._knows_who_acts(path):
+                continue
+            if mask & ARRIVES:
+                self._runs.begin(path, when)
+            else:
+                self._runs.end_by_anyone(path, when, is_a_reap=bool(mask & MOVED_AWAY) and is_under_a_claim)
 
-    def see(self, lock: LockStatus) -> None:
+    def see(self, lock: LockStatus, visit: Visit) -> None:
         if lock.reason is Reason.CHANGED:
             return
-        evidence = lock.judgement.evidence if lock.judgement else None
-        if lock.action is Action.REAPED or (evidence and evidence.owner.state is OwnerState.GONE):
-            self.holds.begin(lock.path, None)
-        elif evidence and evidence.owner.state is OwnerState.ALIVE:  # it may be older than the daemon
-            self.holds.begin(lock.path, time.monotonic() - evidence.quiet)
+        self.take_events(until=visit.began)
+        judgement = lock.judgement
+        if judgement is None or not flock.is_for(judgement):
+            self._flock_runs.forget(lock.path)
+            self._runs.see(lock)
+        elif not visit.skips_kernel_locks:
+            kernel_lock = judgement.evidence.kernel_lock
+            was_closed = not kernel_lock and self._events.take_close(lock.path) and not self._knows_who_acts(lock.path)
+            if kernel_lock or lock.reason is Reason.KERNEL_MANAGED:  # so its coming and going is no run
+                self._runs.forget(lock.path)
+            self._creators.hear_of_opens(lock.path)
+            self._flock_runs.see(lock.path, kernel_lock, was_closed)
         if lock.action is Action.WOULD_REAP or self._spared.open:
             self.take_events()
             self._spared.see(lock)
 
+    def has_a_run_just_ended(self, path: str) -> bool:
+        """Then the store does not have it yet."""
+        return self._runs.has_ended_a_run_of(path)
+
     def gone(self, path: str) -> None:
         self.take_events()
-        self.holds.end(path, None)  # if no event told of it, another host removed it
+        self._runs.forget(path)
+        self._flock_runs.forget(path)
         self._spared.gone(path)

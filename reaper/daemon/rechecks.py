@@ -6,6 +6,7 @@ import time
 from math import inf
 
 from reaper.model import NOBODY, FileKind, Judgement, Reason
+from reaper.runs import past_runs
 from reaper.status import time_limits
 from reaper.watches.tracked_locks import TrackedLock, Unchanged
 from reaper.watches.visit import Visit
@@ -23,8 +24,11 @@ def while_unchanged(judgement: Judgement, visit: Visit, interval: float) -> Unch
         return None
     if may_change_unseen or judgement.verdict.reason is not Reason.OWNER_ALIVE or evidence.life is None:
         return None
-    head_start = (time_limits.blocked_for(judgement) or 0) - evidence.quiet
-    warning_at_age = time_limits.warn_after(judgement) - head_start
+    blocked_for = time_limits.blocked_for(judgement) or 0
+    limit = time_limits.warn_after(judgement)
+    if blocked_for < past_runs.HUNG_AFTER:  # only then are its earlier runs looked up
+        limit = min(limit, past_runs.HUNG_AFTER)
+    warning_at_age = limit - (blocked_for - evidence.quiet)
     ttl = judgement.rule.ttl_for(judgement.contents) or inf
     up_to_age = min(ttl, warning_at_age) - interval
     return Unchanged(judgement.rule, snapshot.inode, snapshot.ctime_ns, evidence.life, up_to_age)

@@ -7,8 +7,9 @@ from contextlib import suppress
 from functools import partial
 
 from reaper import journal
-from reaper.alarms.background import BackgroundAlarms, ProblemsOfAWatch
-from reaper.alarms.open_problems import OpenProblems
+from reaper.alarms.background import BackgroundAlarms
+from reaper.alarms.on_problem import ProblemsOfAWatch
+from reaper.alarms.open_problems import Changes, OpenProblems
 from reaper.background import Call
 from reaper.daemon import systemd
 from reaper.daemon.worker import Worker
@@ -23,14 +24,15 @@ from reaper.status.wording import why_hung
 from reaper.text import counted, printable
 
 HUNG_AFTER = 10.0
+_THE_STORE = ""  # in place of a path
 
 
 class Reporter:
-    def __init__(self, hooks: Hooks, call_again: Callable[[], None], dry_run: bool) -> None:
+    def __init__(self, config: Config, hooks: Hooks, call_again: Callable[[], None]) -> None:
         self._hooks = hooks
         self._call_again = call_again
-        self._dry_run = dry_run
-        self._alarms = BackgroundAlarms(hooks, call_again)
+        self._dry_run = config.dry_run
+        self._alarms = BackgroundAlarms(config, hooks, call_again)
         self._open_problems = OpenProblems()  # those that a worker cannot tell of itself
         self._metrics: MetricsFile | None = None
         self._metrics_writer: Call[None] | None = None
@@ -55,10 +57,17 @@ class Reporter:
         self._tell_systemd(watches, locks=sum(len(worker.tracked.locks) for worker in workers.values()))
         self._update_metrics(config, watches)
 
-    def forget(self, watch: str) -> None:
-        self._open_problems.update((About.ACCESS, watch), [])
+    @property
+    def owes_alarms(self) -> bool:
+        return self._alarms.are_owed
 
-    def wait_for_the_metrics(self, seconds: float) -> None:
+    def forget(self, watch: str, worker: Worker) -> None:
+        self._open_problems.update((About.ACCESS, watch), [])
+        Changes(ended=worker.open_problems.all()).log(ending="{path} is no longer watched")
+
+    def wait(self, seconds: float) -> None:
+        """For the hooks and the metrics."""
+        self._alarms.wait(seconds)
         if self._metrics_writer:
             self._metrics_writer.has_ended(within=seconds)
 
@@ -70,8 +79,10 @@ class Reporter:
             worker = workers.get(watch.path)
             is_complete = worker is not None and worker.has_seen_all  # first, or it could be true of a later list
             found = worker.open_problems.all() if worker else []
-            reports.append(ProblemsOfAWatch(watch, [*found, *watches[watch.path].blindness], is_complete))
+            unjudged = [problem.path for problem in found if problem.kind is ProblemKind.FAILED]
+            reports.append(ProblemsOfAWatch(watch, [*found, *watches[watch.path].blindness], is_complete, unjudged))
         self._alarms.update(config, reports)
+        self._open_problems.update((About.WATCH, _THE_STORE), self._alarms.unsaved_state).log()
 
     def _tell_systemd(self, watches: Mapping[str, WatchStatus], locks: int) -> None:
         reaps = sum(watch.removals.reaps for watch in watches.values())

@@ -13,10 +13,10 @@ from reaper.background import Call
 from reaper.daemon import rechecks
 from reaper.daemon.agenda import Agenda, descriptors_for_sweeps
 from reaper.daemon.creators import Creators
+from reaper.daemon.creators.listener import Notice
 from reaper.daemon.file_events import FileEvents
 from reaper.daemon.history_recorder import HistoryRecorder
 from reaper.daemon.kernel_events import KernelEvents
-from reaper.daemon.run_counter import RunCounter
 from reaper.linux import kernel_locks, machine, mounts
 from reaper.linux.directory import Directory
 from reaper.linux.process_table import TABLE
@@ -56,11 +56,10 @@ class Worker(threading.Thread):
         locks: dict[str, TrackedLock] = {}
         self._agenda = Agenda(locks)
         self._events = FileEvents(self._agenda.wake, self._hear_of_a_name)
-        self._creators = Creators(kernel.files, kernel.tree, locks, self._events.mark)
+        self._creators = Creators(kernel.files, kernel.tree, locks, self._events.mark, self._pass_on_notices)
         new_family = partial(Family, kernel.tree) if kernel.tree else None
         self.tracked = TrackedWatch(locks, new_family, self._creators.update_record)
-        self._runs = RunCounter(self._events)
-        self._history = HistoryRecorder(watch.path, self._events, self._runs.note_release)
+        self._history = HistoryRecorder(watch, self._events, kernel.tree, self._creators)
         self._before_reap = BeforeReapHooks(config.interval, self._agenda.wake)
         self._warnings: list[str] = []  # of the present sweep
         self._root: tuple[int, int] | None = None  # its device and inode
@@ -72,6 +71,9 @@ class Worker(threading.Thread):
 
     def _hear_of_a_name(self, path: str, is_created: bool) -> None:
         self._creators.hear_from_inotify(path, is_created)
+
+    def _pass_on_notices(self, path: str, notices: Sequence[Notice], is_there: bool) -> None:
+        self._history.take_notices(path, notices, is_there)
 
     def reconfigure(self, watch: Watch, config: Config) -> None:
         self._watch = watch
@@ -108,8 +110,7 @@ class Worker(threading.Thread):
             self.has_crashed = True
             self._on_change()
             raise
-        self._history.take_events()
-        self._history.holds.log()
+        self._history.close()
         self._before_reap.close()
         self._creators.close()
         self._events.close()
@@ -128,7 +129,7 @@ class Worker(threading.Thread):
         now = time.monotonic()
         until = now
         if not self._events.are_pending:
-            until = max(self._agenda.next_deadline(min(self._next_sweep, self._history.holds.due)), now)
+            until = max(self._agenda.next_deadline(min(self._next_sweep, self._history.due)), now)
         exited = self._agenda.take_exits(until - now)
         self._busy_since = time.monotonic()
         if self._busy_since > until + OUTAGE:  # we were frozen, and so perhaps were the owners
@@ -145,9 +146,7 @@ class Worker(threading.Thread):
         except OSError as error:
             self._give_up_for_now(error)
         self._before_reap.release_the_finished()
-        self._history.take_events()
-        if time.monotonic() >= self._history.holds.due:
-            self._history.holds.log()
+        self._history.do_what_is_due()
 
     def _give_up_for_now(self, error: OSError) -> None:
         if self._is_remote or not isinstance(error, (FileNotFoundError, NotADirectoryError, PermissionError)):
@@ -226,9 +225,8 @@ class Worker(threading.Thread):
         if self._agenda.awaits_exits:
             TABLE.keep_warm()
         self._next_sweep = min(time.monotonic() + self._config.interval, visit.began + visit.next_resume + 0.01)
-        self._history.take_events()
         self.status = sweep.watch_status(removals, counts)
-        self._history.end_sweep(self.status.hosts, self.tracked.locks)
+        self._history.end_sweep(self.status, self.tracked.locks)
         self._review_jobs()
         self._review_the_watch()
         self.has_seen_all = True
@@ -241,20 +239,19 @@ class Worker(threading.Thread):
         self._agenda.begin_sweep(watches)
         self._events.begin_sweep()
         self._creators.begin_sweep()
-        self._history.begin_sweep(self._watch, self._config)
         self._warnings = []
-        if warning := self._runs.begin_sweep(self._watch, self._config):
+        if warning := self._history.begin_sweep(self._watch, self._config):
             self._warnings.append(warning)
         self.tracked.beacon_names = None
         for lock in self.tracked.locks.values():
             lock.is_in_this_sweep = False
 
     def _review_jobs(self) -> None:
-        overdue = {job.path: job.problem for job in self.status.jobs if job.problem}
+        found = {job.path: job.problem for job in self.status.jobs if job.problem}
         for about, path in self.open_problems.places():
-            if about is About.JOB and path not in overdue:
+            if about is About.JOB and path not in found:
                 self._update_problems(About.JOB, path, [])
-        for path, problem in overdue.items():
+        for path, problem in found.items():
             self._update_problems(About.JOB, path, [problem])
         on_time = [job.record for job in self.status.jobs if not job.is_overdue]
         self._events.jobs_on_time = {job.path for job in on_time}
@@ -301,8 +298,7 @@ class Worker(threading.Thread):
         self._note_progress()
         self.status.removals.add(locks)
         for lock in locks:
-            self._history.see(lock)
-            self._runs.see(lock, visit)
+            self._history.see(lock, visit)
             if lock.action is Action.REAPED:
                 self._forget(lock.path, is_reaped=True)
                 self._events.mark(lock.path)  # if it came from a slot, its successor may be here already
@@ -335,6 +331,10 @@ class Worker(threading.Thread):
         kind = lock.kind_to_log
         if kind is ProblemKind.STALE or lock.reason is Reason.PREPARING:  # a dry run logs its reaps itself
             return
+        if lock.reason is Reason.CHANGED:  # which says nothing, so it ends no problem
+            return
+        if kind is ProblemKind.LONG_HELD and self._history.has_a_run_just_ended(lock.path):  # this one may have waited
+            return
         # Without the kernel's table, a long-held lock may yet turn out to be a kernel lock.
         if visit.skips_kernel_locks and kind in (None, ProblemKind.LONG_HELD, ProblemKind.STUCK):
             return
@@ -344,10 +344,10 @@ class Worker(threading.Thread):
             self._update_problems(About.LOCK, lock.path, [lock.problem])
 
     def _forget(self, path: str, is_reaped: bool = False) -> None:
-        if not is_reaped:  # else the event of its removal is still to come
+        has_no_successor = self._creators.forget(path)
+        if has_no_successor and not is_reaped:  # else the event of its removal is still to come
             self._history.gone(path)
         self._before_reap.forget(path)
-        self._creators.forget(path)
         self._update_problems(About.LOCK, path, [], ending="{path} is gone")
         if tracked := self.tracked.locks.pop(path, None):
             self._agenda.forget(tracked)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from math import inf
 from typing import NamedTuple
 
@@ -20,11 +21,17 @@ class JobRecord(NamedTuple):
     duration: float | None = None
     last_success: float | None = None
     damage: str = ""
-    is_only_watched: bool = False  # by a rule's `expect_every`; then a success is a release of its lock
+    is_only_watched: bool = False  # by a rule's `expect_every`; then the daemon sees how each run goes
+    lacks_a_daemon: bool = False  # and none is running
+
+    @classmethod
+    def of_a_seen_job(cls, path: str) -> JobRecord:
+        """For one that has no record and is not expected, but that the daemon has seen run."""
+        return cls(path, time.time(), is_only_watched=True)
 
     @property
     def due_in(self) -> float:
-        return (self.last_success or self.since) + (self.expect_every or inf) - self.now
+        return max(self.last_success or 0, self.since) + (self.expect_every or inf) - self.now
 
     @property
     def is_overdue(self) -> bool:

@@ -1,4 +1,4 @@
-"""A rule's `expect_every`: when the daemon last saw that lock released. It is kept where a reboot leaves it."""
+"""A rule's `expect_every`: when the daemon last saw that lock's job finish. It is kept where a reboot leaves it."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from reaper.state import store
 from reaper.state.records import is_seconds
 
 _KIND = "job"
+_SIGN_OF_LIFE_EVERY = 300.0  # so that the next daemon knows for how long nobody has watched
 
 
 def rules_of(watch: Watch) -> dict[str, Rule]:
@@ -24,40 +25,63 @@ def rules_of(watch: Watch) -> dict[str, Rule]:
 
 
 def of(watch: Watch) -> Iterator[JobRecord]:
-    """Only those that a daemon watches now. Nothing else would see the job run."""
+    """Only a daemon sees a job run, so without one nobody can say whether it is overdue."""
+    now = time.time()
     for path, rule in rules_of(watch).items():
-        for uid in {0, os.geteuid()}:
-            fields = _read(path, uid)
-            if fields and _is_running(fields):
-                last = fields.get("last_release")
-                yield JobRecord(
-                    path, time.time(), fields["since"], rule.expect_every, last_success=last, is_only_watched=True
-                )
-                break
+        stored = (_read(path, uid) for uid in sorted({0, os.geteuid()}))
+        fields = next(filter(_has_a_running_daemon, stored), None)
+        record = JobRecord(path, now, since=now, expect_every=rule.expect_every, is_only_watched=True)
+        if fields:
+            yield record._replace(since=fields["since"], last_success=fields.get("last_release"))
+        else:
+            yield record._replace(lacks_a_daemon=True)
 
 
-def note(path: str, released: float | None = None) -> None:
-    """That this daemon watches it."""
+def note_watching(path: str, rule: Rule) -> None:
+    now = time.time()
     before = _read(path, os.geteuid())
-    daemon = {"boot_id": machine.boot_id(), "pid_namespace": machine.pid_namespace(), "pid": os.getpid()}
-    fields = {"since": time.time(), **before, **daemon, "start_ticks": processes.start_ticks("self")}
-    if released:
-        fields["last_release"] = released
-    if fields != before:
-        store.write(_KIND, path, fields)
+    fields = {"since": now, **before, **_this_daemon()}
+    if before and not _has_a_running_daemon(before) and _may_have_run_unseen(before, rule, now):
+        fields["since"] = now
+    if fields != before or abs(now - before.get("watched_at", 0)) > _SIGN_OF_LIFE_EVERY:
+        store.write(_KIND, path, fields | {"watched_at": now})
+
+
+def _may_have_run_unseen(before: dict[str, Any], rule: Rule, now: float) -> bool:
+    """While the host was up and no daemon was. Then its time begins anew, unless it was overdue already."""
+    watched_at = before.get("watched_at")
+    if watched_at is None:
+        return False
+    was_overdue = watched_at > max(before["since"], before.get("last_release", 0)) + (rule.expect_every or 0)
+    unwatched_for = min(now - watched_at, machine.uptime())
+    return not was_overdue and unwatched_for > 2 * _SIGN_OF_LIFE_EVERY
+
+
+def note_success(path: str, when: float) -> None:
+    before = _read(path, os.geteuid())
+    store.write(_KIND, path, {"since": when, **before, **_this_daemon(), "last_release": when})
 
 
 def forget(path: str) -> None:
     store.write(_KIND, path, {})
 
 
+def _this_daemon() -> dict[str, Any]:
+    place = {"boot_id": machine.boot_id(), "pid_namespace": machine.pid_namespace()}
+    return {**place, "pid": os.getpid(), "start_ticks": processes.start_ticks("self")}
+
+
 def _read(path: str, uid: int) -> dict[str, Any]:
     fields = store.read(_KIND, path, uid)
-    is_whole = is_seconds(fields.get("since")) and is_seconds(fields.get("last_release", 0))
-    return fields if is_whole and isinstance(fields.get("pid"), int) and 0 < fields["pid"] < 2**31 else {}
+    times = fields.get("since"), fields.get("last_release", 0), fields.get("watched_at", 0)
+    is_whole = all(map(is_seconds, times)) and isinstance(fields.get("pid"), int) and 0 < fields["pid"] < 2**31
+    return fields if is_whole else {}
 
 
-def _is_running(daemon: dict[str, Any]) -> bool:
-    if (daemon.get("boot_id"), daemon.get("pid_namespace")) != (machine.boot_id(), machine.pid_namespace()):
+def _has_a_running_daemon(fields: dict[str, Any]) -> bool:
+    if not fields or (fields.get("boot_id"), fields.get("pid_namespace")) != (
+        machine.boot_id(),
+        machine.pid_namespace(),
+    ):
         return False
-    return processes.presence_of(daemon["pid"], daemon.get("start_ticks")) is not Presence.EXITED
+    return processes.presence_of(fields["pid"], fields.get("start_ticks")) is not Presence.EXITED

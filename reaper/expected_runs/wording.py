@@ -17,8 +17,8 @@ def result_of(job: JobRecord) -> str:
 def how_it_goes(job: JobRecord) -> str:
     if job.is_only_watched:
         ago = duration(job.now - (job.last_success or job.since))
-        summary = f"last taken and released {ago} ago" if job.last_success else f"not seen in use for {ago}"
-        return f"its lock was {summary}, and its job should run every {duration(job.expect_every or 0)}"
+        summary = f"last finished {ago} ago" if job.last_success else f"has not been seen to finish for {ago}"
+        return f"its job {summary}, and should run every {duration(job.expect_every or 0)}"
     if job.damage:
         return f"its job may be overdue, but {job.damage}; its next run writes that anew"
     success = (
@@ -28,4 +28,4 @@ def how_it_goes(job: JobRecord) -> str:
     summary = f"its job {success}, and {start or 'has never started'}"
     if not job.is_overdue:
         return summary
-    return f"{summary}. It should succeed every {duration(job.expect_every or 0)}; if it is retired, use `reaper clear`"
+    return f"{summary}. It should succeed every {duration(job.expect_every or 0)}"

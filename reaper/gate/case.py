@@ -141,6 +141,15 @@ class Case:
         return self.batch.owners.of(lock)
 
     @cached_property
+    def exit_status(self) -> int | None:
+        """Of its job, as from wait(2), if that has ended and the daemon saw how."""
+        if self.owner.state is not OwnerState.GONE and not self.owner.has_ended:
+            return None
+        if self.contents.job_state or self.seen.family is None:
+            return self.contents.exit_status
+        return self.seen.family.exit_status()
+
+    @cached_property
     def kernel_lock(self) -> KernelLock | None:
         find = self.nomination.find_kernel_lock
         return find(self.directory, self.snapshot) if find else None
@@ -180,8 +189,8 @@ class Case:
         return self.site.is_paused(self.directory, self.name, self.snapshot.uid)
 
     def crash_loop_ends_in(self) -> float:
-        """Until then it has been reaped as often as `max_reaps` allows."""
-        if not self.rule.max_reaps:
+        """Until then it has been reaped as often as `max_reaps` allows. A job that exited with 0 has not crashed."""
+        if not self.rule.max_reaps or self.exit_status == 0:
             return 0.0
         most, window = self.rule.max_reaps
         latest = sorted(records.reaps_of(self.directory, self.name, self.snapshot.uid).times)[-most:]
@@ -227,9 +236,10 @@ class Case:
         if self.other_meaning:
             return self.other_meaning.evidence()
         users = self.users or NO_USERS
+        owner = users.owner or self.owner
         return Evidence(
             contents=self.parsed,
-            owner=users.owner or self.owner,
+            owner=owner if self.exit_status is None else owner._replace(exit_status=self.exit_status),
             age=self.age,
             kernel_lock=users.kernel_lock or self.kernel_lock,
             flock_file=self.is_flock_file,

@@ -11,7 +11,6 @@ from reaper.journal import Event
 from reaper.text import counted, printable
 
 MAX_NAMES = 1000  # in one entry; further names are counted together
-MAX_HELD = 100_000
 _PER_DOUBLING = 4  # so a bucket's middle is within a tenth of any time in it
 _FIRST_GAP = 10.0  # between two entries
 _LONGEST_GAP = 900.0
@@ -57,28 +56,13 @@ class Holds:
 
     def __init__(self, watch: str) -> None:
         self._watch = watch
-        self._since: dict[str, float | None] = {}  # None for a lock that its owner will not release
         self._times: dict[str, Times] = defaultdict(Times)
         self._gap = _FIRST_GAP
         self._last_entry = time.monotonic()
 
-    def begin(self, path: str, when: float | None) -> None:
-        if len(self._since) >= MAX_HELD:
-            self.forget_starts()
-        if when is None or path not in self._since:  # a lock that is renamed over itself is still the same hold
-            self._since[path] = when
-
-    def is_abandoned(self, path: str) -> bool:
-        return self._since.get(path, 0.0) is None
-
-    def end(self, path: str, when: float | None) -> None:
-        since = self._since.pop(path, None)
-        if since is not None and when is not None:
-            name = path if path in self._times or len(self._times) < MAX_NAMES else f"{self._watch}/*"
-            self._times[name].add(when - since)
-
-    def forget_starts(self) -> None:
-        self._since.clear()
+    def add(self, path: str, seconds: float) -> None:
+        name = path if path in self._times or len(self._times) < MAX_NAMES else f"{self._watch}/*"
+        self._times[name].add(seconds)
 
     @property
     def due(self) -> float:

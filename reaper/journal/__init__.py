@@ -45,6 +45,7 @@ class Event(Enum):
     JOB_OVERDUE = "3c1f6b0e8d7a4e52a9b4c6d2f0e17a35", ERROR
     CRASH_LOOP = "b0d1c7e2f5a84b6c9e3d7a1f4c8b2e60", ERROR
     WRONG_REAP = "5e8f2a9c1d374b06a7c4e9b3d6f0a812", WARNING
+    RUN_FAILED = "c7e41d9b52a6480f8b3a6e0d94f172c5", NOTICE
     HOLDS = "9a4c6e1b8f2d4075b3e7c5a9d1f6e284", INFO
 
     def __init__(self, message_id: str, priority: int) -> None:

@@ -8,16 +8,31 @@ from collections.abc import Iterator
 _PATH = f"{os.environ.get('PATH', '')}:/usr/bin:/bin"
 
 
-def entries(*arguments: str) -> Iterator[dict[str, str]]:
-    """Raises OSError if the journal cannot be read."""
-    import json
+def _journalctl() -> str:
     import shutil
-    import subprocess
 
     program = shutil.which("journalctl", path=_PATH)
     if not program:
         raise OSError("there is no journalctl")
-    command = [program, "--quiet", "--no-pager", "--output=json", "SYSLOG_IDENTIFIER=reaper", *arguments]
+    return program
+
+
+def takes_as_a_time(text: str) -> bool:
+    import subprocess
+
+    # With --version, it only reads the options before that.
+    return (
+        subprocess.run([_journalctl(), f"--since={text}", "--version"], capture_output=True, check=False).returncode
+        == 0
+    )
+
+
+def entries(*arguments: str) -> Iterator[dict[str, str]]:
+    """Raises OSError if the journal cannot be read."""
+    import json
+    import subprocess
+
+    command = [_journalctl(), "--quiet", "--no-pager", "--output=json", "SYSLOG_IDENTIFIER=reaper", *arguments]
     with subprocess.Popen(
         command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
     ) as reader:

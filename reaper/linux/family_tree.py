@@ -31,7 +31,7 @@ class Node:
     leads_a_session = False
     earlier: Node | None = None  # the last process with its PID
     on_exit: set[Callable[[], None]] | None = None
-    has_forked = False
+    first_fork = inf
     last_exec = -inf
     has_forgotten_ancestors = False  # between it and `parent`
 
@@ -39,6 +39,10 @@ class Node:
         self.pid = pid
         self.parent = parent
         self.born = born
+
+    @property
+    def has_forked(self) -> bool:
+        return self.first_fork != inf
 
     @property
     def was_killed(self) -> bool:
@@ -160,7 +164,7 @@ class FamilyTree:
         self._older_pids.discard(pid)
         if parent.children is None:
             parent.children = {child}
-            parent.has_forked = True
+            parent.first_fork = when
         else:
             parent.children.add(child)
         if earlier:

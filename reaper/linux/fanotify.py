@@ -30,6 +30,8 @@ _UNLIMITED_MARKS = 0x20  # which needs CAP_SYS_ADMIN; without that, the kernel w
 _REPORT_DIRECTORY_AND_NAME = 0xC00
 _MARK_ADD = 0x1
 _MARK_REMOVE = 0x2
+_DO_NOT_FOLLOW = 0x4
+_AT_FDCWD = -100
 _HEAD = struct.Struct("IBBHQii")  # length, version, reserved, head length, mask, descriptor, PID
 _PLACE = struct.Struct("4xI4xI4x")  # half of the file system's id, and the length of the directory's handle
 
@@ -80,6 +82,11 @@ class Group:
 
     def unmark(self, dir_fd: int) -> None:
         self._change_the_mark(_MARK_REMOVE, dir_fd)
+
+    def report_opens_of(self, path: str) -> None:
+        """For as long as that file exists."""
+        how = _MARK_ADD | _DO_NOT_FOLLOW
+        _checked(_libc.fanotify_mark(self.fd, how, ctypes.c_uint64(OPEN), _AT_FDCWD, os.fsencode(path)))
 
     def _change_the_mark(self, how: int, dir_fd: int) -> None:
         events = _NAME_EVENTS if self._by_name else _OPEN_EVENTS

@@ -91,6 +91,17 @@ class HeldKernelLock:
     def is_stopped(self) -> bool:
         return self.holder is not None and processes.look(self.holder).is_stopped
 
+    @cached_property
+    def is_inherited(self) -> bool:
+        """Whether only a child of the process that took it still has it.
+
+        After `exec 9>f; flock 9` the taker has gone too, but there the holder is older, as the order of the PIDs shows.
+        """
+        if self._listed <= 0 or self.holder in (None, self._listed):
+            return False
+        pid_max = machine.pid_max()
+        return ((self.holder or 0) - self._listed) % pid_max < pid_max / 2
+
 
 _read_ahead: list[Call[bytes]] = []
 

@@ -56,6 +56,23 @@ def origin(real_path: str, mounts: Iterable[Mount]) -> Origin:
     return max(reversed(above), key=lambda mount: len(mount.point)).origin_of(real_path) if above else (0, real_path)
 
 
+def is_in_a_private_tmp(path: str) -> bool:
+    """Whether systemd's PrivateTmp shows us another directory there than the rest of the host sees."""
+    top = next((top for top in ("/tmp", "/var/tmp") if is_within(path, top)), None)
+    if top is None:
+        return False
+    ours = table().values()
+    if origin(path, ours)[0] != origin(top, ours)[0]:
+        return False
+    if "/systemd-private-" in origin(top, ours)[1]:
+        return True
+    try:  # `PrivateTmp=disconnected` is a tmpfs of its own
+        is_a_service = "INVOCATION_ID" in os.environ
+        return is_a_service and origin(top, ours) != origin(top, table(1).values())
+    except OSError:
+        return False
+
+
 def paths_to(place: Origin, mounts: Iterable[Mount]) -> list[str]:
     """One through each mount that shows this directory."""
     device, inside = place

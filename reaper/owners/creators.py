@@ -110,6 +110,7 @@ def _with_its_creator(contents: Contents, record: CreatorRecord, rule: Rule) -> 
         companions=(record.name,) if record.name else (),
         by_creator=True,
         job_state=state,
+        exit_status=int(fields["job_status"]) & 0xFFFF if fields.get("job_status") is not None else None,
         may_outlive_its_job=state is not None and not fields.get("job_holder_runs"),
         outlives_ttl=state is not None and rule.ownerless_ttl is not None,  # that is for when its job has ended
     )

@@ -19,6 +19,7 @@ from reaper.owners.agents import is_an_agent
 
 _SECOND = 1e9
 _SLACK = CLOCK_SLACK * _SECOND
+_EXIT_EVENT_DELAY = 0.05  # seconds, at the most
 
 
 class Family:
@@ -73,6 +74,20 @@ class Family:
     def _dead_owners(self) -> list[Node]:
         """The event of an exit can come a moment after the exit."""
         return [node for node in self._owners if not is_running(node)]
+
+    def exit_status(self) -> int | None:
+        """Of the owner, as from wait(2), if we saw it end."""
+        deadline = time.monotonic() + _EXIT_EVENT_DELAY
+        while True:
+            with self._tree.guard:
+                owners = self._dead_owners()
+                if len(owners) != 1:
+                    return None
+                if owners[0].died != inf or time.monotonic() > deadline:
+                    return owners[0].status
+                self._tree.catch_up()
+            if owners[0].died == inf:
+                time.sleep(0.0002)
 
     def members(self) -> list[int]:
         """The PIDs of the job that still run."""

@@ -38,7 +38,7 @@ def clear_if_stale(directory: str, name: str, config_file: str | None) -> LockBu
             raise LockError(printable(f"{lock.path} is stale, but stays{config_fault}"))
         contents = lock.judgement.contents
         if complaint := lock.complaint_of_a_skipped_job:
-            message = f"{complaint}{config_fault}. Next step: {lock.next_step.text}"
+            message = f"{complaint}{config_fault}. Next step: {lock.step_if_in_the_way.text}"
             return LockNeedsAdmin(printable(message), contents.pid, contents.host)
         return LockBusy(printable(f"{lock.path}: {lock.why}"), contents.pid, contents.host)
     return None

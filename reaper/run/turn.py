@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from reaper import journal
 from reaper.background import Call
-from reaper.expected_runs import JobRecord, job_records, job_records_writer
+from reaper.expected_runs import JobRecord, copies, job_records, job_records_writer
 from reaper.journal import Event
 from reaper.linux import machine
 from reaper.linux.directory import Directory
@@ -145,6 +145,7 @@ class Turn:
         now = writing.server_time(directory.fd)
         directory.refresh()
         record = job_records.read(directory, self._name, now, os.geteuid())
+        record = copies.carried_over(record, copies.from_earlier_boots(directory, now).get(self._name))
         return record if record and not record.damage else JobRecord(self._options.lock, now, since=now)
 
     def _check_interval(self, record: JobRecord) -> None:
@@ -165,7 +166,9 @@ class Turn:
             return
         try:
             with self._record_lock(), Directory.open(self._directory) as directory:
-                job_records_writer.write(directory, change(self._read_record(directory)))
+                record = change(self._read_record(directory))
+                job_records_writer.write(directory, record)
+                copies.keep(directory, [record])
         except TooSoon:
             raise
         except (OSError, LockError) as error:  # the job matters more than its record

@@ -16,7 +16,7 @@ from reaper.scan.findings import BY_KERNEL, FoundLock, locks_among
 from reaper.scan.search import Candidates, LockSearch
 from reaper.status import wording
 from reaper.status.inspection import Inspector
-from reaper.status.lock_status import JobStatus
+from reaper.status.job_status import JobStatus
 
 USUAL_PLACES = (
     "/run", "/run/lock", "/var/lock", "/var/run", "/tmp", "/var/tmp", "/dev/shm", "/etc", "/srv", "/var/www",

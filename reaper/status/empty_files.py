@@ -13,7 +13,7 @@ from reaper.model import Judgement, Outcome, Reason
 from reaper.state import store
 from reaper.status import appearance
 
-_KIND = "empty-files"
+KIND = "empty-files"
 _MOST = 1000  # in one directory
 _COMES_AND_GOES = "comes and goes"
 _FLOCKED = "flocked"
@@ -24,9 +24,9 @@ def with_their_history(directory: Directory, outcomes: Sequence[Outcome], may_st
     empty = [outcome.judgement for outcome in outcomes if outcome.judgement and _is_empty(outcome.judgement)]
     if not empty:
         return outcomes
-    stored = store.read(_KIND, directory.real, 0)
+    stored = store.read(KIND, directory.real, 0)
     if os.geteuid():
-        stored = store.read(_KIND, directory.real, os.geteuid()) | stored
+        stored = store.read(KIND, directory.real, os.geteuid()) | stored
     known = dict(stored)
     names = {judgement.name for judgement in empty if _update(known, directory, judgement) == _COMES_AND_GOES}
     if may_store and known != stored:
@@ -69,7 +69,7 @@ def _store(directory: Directory, known: dict[str, Any], stored: dict[str, Any]) 
         wanted = [(key, value) for key, value in known.items() if key in present or value == _COMES_AND_GOES]
         known = dict(wanted[:_MOST])
     if known != stored:
-        store.write(_KIND, directory.real, known)
+        store.write(KIND, directory.real, known)
 
 
 def _marked(outcome: Outcome, names: set[str]) -> Outcome:

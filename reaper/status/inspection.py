@@ -12,16 +12,17 @@ from contextlib import ExitStack
 from typing import NamedTuple
 
 from reaper import formats
-from reaper.expected_runs import job_records, watched_jobs
+from reaper.expected_runs import JobRecord, copies, job_records, watched_jobs
 from reaper.gate import reading, verdict
 from reaper.gate.nomination import Nomination
 from reaper.gate.verdict import Failure, Result
-from reaper.linux import kernel_locks, processes, snapshots
+from reaper.linux import kernel_locks, snapshots
 from reaper.linux.directory import Directory
 from reaper.model import Action, Config, FileKind, Judgement, Outcome, Reason, Rule, Snapshot, Watch
 from reaper.state import own_files
-from reaper.status import appearance, empty_files, time_limits, wording
-from reaper.status.lock_status import JobStatus, LockStatus
+from reaper.status import appearance, empty_files, time_limits, usual_runs, wording
+from reaper.status.job_status import JobStatus
+from reaper.status.lock_status import LockStatus
 from reaper.status.next_steps import LockContext
 from reaper.watches import rules
 from reaper.watches.rules import Located
@@ -46,7 +47,7 @@ _NO_HINTS = Hints()
 
 class Inspection(NamedTuple):
     lock: LockStatus
-    job: JobStatus | None  # if its job is expected to run regularly
+    job: JobStatus | None  # if its job is expected to run, or has been seen to
     located: Located
     visit: Visit | None  # None if its directory is missing
 
@@ -59,10 +60,15 @@ def inspect(path: str, config: Config, hints: Hints = _NO_HINTS) -> Inspection:
 class Inspector:
     """For many locks, which share one look at the kernel's table of locks."""
 
-    def __init__(self, config: Config, on_judged: Callable[[Directory, Judgement], None] | None = None) -> None:
+    def __init__(
+        self,
+        config: Config,
+        on_judged: Callable[[Directory, Judgement], None] | None = None,
+        lock_table: kernel_locks.KernelLockTable | None = None,
+    ) -> None:
         self._config = config
         self._on_judged = on_judged
-        self.kernel_locks = kernel_locks.KernelLockTable()
+        self.kernel_locks = lock_table or kernel_locks.KernelLockTable()
 
     def inspect(self, path: str, hints: Hints = _NO_HINTS) -> Inspection:
         directory, name = os.path.split(path)
@@ -79,7 +85,8 @@ class Inspector:
                 yield from self._inspect_in_one_watch(located_by_name, names)
             except FileNotFoundError:
                 for located in located_by_name.values():
-                    yield Inspection(self._absent(located), _expected_job(located), located, None)
+                    record = _expected_by_its_rule(located)
+                    yield Inspection(self._absent(located), JobStatus(record) if record else None, located, None)
 
     def _inspect_in_one_watch(self, locks: dict[str, Located], hints: Mapping[str, Hints]) -> Iterator[Inspection]:
         first = next(iter(locks.values()))
@@ -99,7 +106,7 @@ class Inspector:
                 for result in verdict.judge(visit.site, directory, nominations):
                     located = locks[result.name]
                     lock = self._status_of(result, directory, visit, located, hints[result.name])
-                    yield Inspection(lock, _job_of(directory, visit, located), located, visit)
+                    yield Inspection(lock, _job_of(lock, directory, visit, located), located, visit)
 
     def _status_of(
         self, result: Result, directory: Directory, visit: Visit, located: Located, hints: Hints
@@ -123,7 +130,7 @@ class Inspector:
             context = context._replace(is_meant_as_a_lock=True)
         elif located.why_unwatched:
             context = context._replace(directory_is=appearance.what_its_directory_is(directory, result, program))
-        (status,) = statuses_of(directory, [outcome], context, with_held_since=True)
+        (status,) = statuses_of(visit, directory, [outcome], context, with_held_since=True)
         return status
 
     def _context(self, located: Located) -> LockContext:
@@ -141,17 +148,21 @@ def locate(config: Config, directory: str, name: str, default: Rule) -> Located:
     return rules.locate(config, directory, name, default)
 
 
-def _job_of(directory: Directory, visit: Visit, located: Located) -> JobStatus | None:
+def _job_of(lock: LockStatus, directory: Directory, visit: Visit, located: Located) -> JobStatus | None:
     record = job_records.read(directory, located.name, visit.clock(), None)
-    if record and record.expect_every:
-        return JobStatus(record)
-    return _expected_job(located) or (JobStatus(record) if record else None)
+    record = copies.carried_over(record, copies.from_earlier_boots(directory, visit.clock()).get(located.name))
+    if not (record and record.expect_every):
+        record = _expected_by_its_rule(located) or record
+    past = visit.past_runs.get(located.path)
+    if record is None and past and past.is_regular:
+        record = JobRecord.of_a_seen_job(located.path)
+    return JobStatus(record, located.rule, past, lock) if record else None
 
 
-def _expected_job(located: Located) -> JobStatus | None:
+def _expected_by_its_rule(located: Located) -> JobRecord | None:
     if not located.rule.expect_every:
         return None
-    return next((JobStatus(record) for record in watched_jobs.of(located.watch) if record.path == located.path), None)
+    return next((record for record in watched_jobs.of(located.watch) if record.path == located.path), None)
 
 
 def outcome_of(directory: Directory, judgement: Judgement, now: float) -> Outcome | None:
@@ -186,6 +197,7 @@ def _is_before_reap_running(directory: Directory, judgement: Judgement, now: flo
 
 
 def statuses_of(
+    visit: Visit,
     directory: Directory,
     outcomes: Sequence[Outcome],
     context: LockContext,
@@ -193,21 +205,16 @@ def statuses_of(
     may_store: bool = False,
 ) -> list[LockStatus]:
     outcomes = empty_files.with_their_history(directory, outcomes, may_store)
+    outcomes = usual_runs.added_to(outcomes, directory, visit)
     if with_held_since:
         return [LockStatus(outcome, context, _held_since(directory, outcome.judgement)) for outcome in outcomes]
     return [LockStatus(outcome, context) for outcome in outcomes]
 
 
 def _held_since(directory: Directory, judgement: Judgement | None) -> float | None:
-    """A heartbeat moves a lock's other times. Its birth stays, but may be that of an earlier owner's lock."""
     held_for = time_limits.blocked_for(judgement) if judgement else None
     if judgement is None or held_for is None:
         return None
     evidence = judgement.evidence
     now = (evidence.life or 0) + (evidence.age or 0)
-    pid = evidence.owner.live_pid
-    if pid and pid == judgement.contents.pid:
-        born = snapshots.birth_of(directory.fd, judgement.name)
-        if born:
-            held_for = max(held_for, min(now - born, processes.age_of(pid) or 0))
-    return now - held_for
+    return now - max(held_for, usual_runs.held_by_its_owner_for(directory, judgement))

@@ -1,14 +1,13 @@
-"""The whole status of one lock, or of one job. Each part is worked out here, when it is first asked for."""
+"""The whole status of one lock. Each part is worked out here, when it is first asked for."""
 
 from __future__ import annotations
 
 from reaper.compat import cached_property
-from reaper.expected_runs import JobRecord
-from reaper.expected_runs import wording as job_wording
 from reaper.model import Action, Judgement, Outcome, OwnerState, Reason
-from reaper.status import journal_fields, next_steps, time_limits, wording
+from reaper.status import causes, journal_fields, next_steps, time_limits, wording
+from reaper.status.causes import Cause, Condition
 from reaper.status.next_steps import LockContext, Step
-from reaper.status.problems import About, Problem, ProblemKind, Severity
+from reaper.status.problems import About, Problem, ProblemKind, Severity, cause_fields
 from reaper.text import duration, printable
 
 _NEEDS_AN_ADMIN = (Reason.UNRECOGNISED, Reason.AMBIGUOUS, Reason.KERNEL_MANAGED, Reason.PROTECTED, Reason.PAUSED)
@@ -26,15 +25,17 @@ class LockStatus:
         """Why it stays or goes."""
         return wording.why(self._outcome)
 
+    @cached_property
+    def cause(self) -> Cause:
+        return causes.of_lock(self._outcome, self.is_long_held)
+
     @property
-    def verdict_label(self) -> str:
-        """In the few words that fit a table."""
-        if self.judgement is None:
-            return "unreadable"
-        verdict = f"{'STALE' if self.action is Action.WOULD_REAP else 'keep'}: {self.reason}"
-        if self.is_stuck:
-            return f"{verdict}, STUCK"
-        return f"{verdict}, LONG HELD" if self.is_long_held else verdict
+    def is_idle(self) -> bool:
+        return self.cause.condition is Condition.IDLE
+
+    @property
+    def may_block(self) -> bool:
+        return self.judgement is not None and not time_limits.blocks_nobody(self.judgement)
 
     @property
     def line(self) -> str:
@@ -43,6 +44,11 @@ class LockStatus:
     @cached_property
     def next_step(self) -> Step:
         return next_steps.for_lock(self._outcome, self.context)
+
+    @property
+    def step_if_in_the_way(self) -> Step:
+        """For a lock that is known to keep a job from running, although it may look harmless."""
+        return next_steps.for_a_lock_in_the_way(self._outcome, self.context)
 
     @property
     def blocked_for(self) -> float | None:
@@ -126,9 +132,10 @@ class LockStatus:
         step = ""
         if kind.traits.alarm or kind is ProblemKind.LEFT_BEHIND:
             step = self.next_step.text
-            details["NEXT_STEP"] = step
+            details |= cause_fields(self.path, self.cause, step)
         blocked_for = duration(self.blocked_for or 0)
-        sentence = kind.traits.sentence.format(path=self.path, why=self.why, step=step, blocked_for=blocked_for)
+        words = {"path": self.path, "cause": self.cause, "why": self.why, "step": step, "blocked_for": blocked_for}
+        sentence = kind.traits.sentence.format(**words)
         return Problem(kind, self.path, sentence, details, self.holder_key)
 
     @property
@@ -153,7 +160,7 @@ class LockStatus:
                 return "is kept by another process than its owner"
             if self.reason is Reason.OVERDUE and owner.reason is Reason.FOREIGN_HOST and judgement.verdict.due:
                 return "has no heartbeat, but the reaper of its host has not freed it"
-            if time_limits.is_stopped(judgement):
+            if time_limits.is_stopped_for_good(judgement):
                 return "is held by a job that makes no progress"
             if time_limits.is_kept_by_a_namesake(judgement):
                 return "is kept by a process that may only have its owner's PID"
@@ -180,36 +187,3 @@ class LockStatus:
             known["age"] = None if age is None else round(age, 3)
         head = {"path": self.path, "action": self.action, "reason": self.reason}
         return {**head, **known, "message": printable(self.why)}
-
-
-class JobStatus:
-    """Of a job that is expected to run regularly."""
-
-    def __init__(self, record: JobRecord) -> None:
-        self.record = record
-        self.path = record.path
-        self.is_overdue = record.is_overdue
-        self.severity = ProblemKind.JOB_OVERDUE.traits.severity if record.is_overdue else Severity.OK
-
-    @property
-    def why(self) -> str:
-        return job_wording.how_it_goes(self.record)
-
-    @property
-    def next_step(self) -> Step:
-        return next_steps.for_job(self.record)
-
-    @property
-    def problem(self) -> Problem | None:
-        if not self.is_overdue:
-            return None
-        kind = ProblemKind.JOB_OVERDUE
-        return Problem(kind, self.path, kind.traits.sentence.format(path=self.path, why=self.why))
-
-    def as_json(self) -> dict[str, object]:
-        """With every key of a lock's object, so that a program can read both alike."""
-        record = self.record
-        head = {"path": self.path, "action": "job", "reason": "overdue" if self.is_overdue else "on-time"}
-        like_a_lock = {"host": record.host, "format": None, "pid": None, "age": None, "message": printable(self.why)}
-        keys = ("started", "outcome", "exit_status", "duration", "last_success", "expect_every")
-        return {**head, **like_a_lock, **{key: getattr(record, key) for key in keys}}

@@ -11,6 +11,7 @@ import time
 from collections.abc import Sequence
 from functools import lru_cache
 from itertools import islice
+from math import ceil
 from typing import NamedTuple
 
 from reaper import formats
@@ -31,6 +32,7 @@ from reaper.model import (
 )
 from reaper.status import appearance, freeing_rules, time_limits, wording
 from reaper.status.appearance import DirectoryIs
+from reaper.status.causes import Condition
 from reaper.text import duration, pattern_for, shell_word, yaml_word
 
 _MOST_PIDS = 20
@@ -85,21 +87,40 @@ def for_lock(outcome: Outcome, context: LockContext) -> Step:
         return nothing(wording.why(outcome))
     step = _LockAdviser(outcome.path, judgement, context).next_step()
     if not step.is_needed and _holders(judgement) and not time_limits.is_kept_by_a_guess(judgement):
-        step = step._replace(if_hung=_how_to_end(judgement))
+        step = step._replace(if_hung=_how_to_end(judgement).text)
     if context.is_found_by_content and step.is_needed:
+        step = step._replace(command="")  # the condition would be too long for a table
         return step.after("only its content looks like a lock; if it is one, ")
     if context.directory_is is not DirectoryIs.A_PLACE and step.offers_clear:
         caution = _for_a_mkdir_lock(outcome.path, judgement)
-        return step.after(f"{caution}. If that directory is always there, ")._replace(is_needed=True)
+        return step.after(f"{caution}. If that directory is always there, ")._replace(is_needed=True, command="")
     return step
 
 
-def for_job(job: JobRecord) -> Step:
-    if not job.is_overdue:
-        return nothing("it is on time")
-    if job.is_only_watched:
-        return Step("see in cron's log whether it still starts; if it is retired, take `expect_every` out of its rule")
-    return Step(f"see why in `journalctl REAPER_LOCK={shell_word(job.path)}` and in cron's log")
+def for_a_lock_in_the_way(outcome: Outcome, context: LockContext) -> Step:
+    step = for_lock(outcome, context)
+    if step.is_needed or outcome.judgement is None:
+        return step
+    return _LockAdviser(outcome.path, outcome.judgement, context).step_if_in_the_way() or step
+
+
+def for_job(job: JobRecord, condition: Condition) -> Step:
+    """For one whose lock is not in its way."""
+    if job.lacks_a_daemon:
+        return _to_run("systemctl start reaper", "to start the daemon").after("start the daemon: ")
+    if job.damage:
+        return Step("run the job once, which writes its record anew")
+    retiring = "take `expect_every` out of its rule" if job.is_only_watched else "use `reaper clear`"
+    if_retired = f"; if it is retired, {retiring}" if job.expect_every else ""
+    if condition is Condition.NOT_STARTED:
+        step = _to_run("reaper cron", "to see whether cron can start it")
+        return step.after("see in cron's log, and with ").followed_by(f", whether it still starts{if_retired}")
+    step = _to_run(f"reaper report {shell_word(job.path)}", "to see how its runs ended")
+    return step.after("see how its runs ended with ").followed_by(f", then run it by hand and mend it{if_retired}")
+
+
+def _to_run(command: str, condition: str = "") -> Step:
+    return Step(f"`{command}`", command=command, condition=condition)
 
 
 def _for_a_mkdir_lock(path: str, judgement: Judgement) -> str:
@@ -110,13 +131,23 @@ def _for_a_mkdir_lock(path: str, judgement: Judgement) -> str:
     return f"{condition}, never remove this file without it"
 
 
-def _how_to_end(judgement: Judgement) -> str:
+def _how_to_end(judgement: Judgement) -> Step:
     """For a job that is surely the holder. Killing only a wrapper would leave the work running."""
     holders = _holders(judgement)
     job = list(islice(processes.descendants(holders, processes.children_of), _MOST_PIDS + 1))
     if len(job) > _MOST_PIDS or any(map(_must_not_be_killed, holders)):
-        return f"this may not be the job, so do not kill it unseen: look at `ps -f --forest {_listed(job)}`"
-    return f"check with `ps -f {_listed(job)}`; if that is the job and it hangs, end it with `kill {_listed(job)}`"
+        look = _to_run(f"ps -f --forest {_listed(job)}", "to see whether this is the job at all")
+        return look.after("this may not be the job, so do not kill it unseen: look at ")
+    is_a_leftover = time_limits.is_held_by_a_leftover(judgement)
+    kill = _to_run(f"kill {_listed(job)}", "if that should not run on" if is_a_leftover else "if it hangs")
+    kill = kill.after(f"check with `ps -f {_listed(job)}`; if that is the job and it hangs, end it with ")
+    return kill if is_a_leftover else kill.followed_by(_timeout_advice(judgement))
+
+
+def _timeout_advice(judgement: Judgement) -> str:
+    usual = judgement.evidence.usual_runs
+    limit = f"{ceil(usual.hung_after / 3600)}h" if usual else "LIMIT"
+    return f". To end such a run by itself, put `timeout {limit}` before the command on the job's line"
 
 
 def _holders(judgement: Judgement) -> Sequence[int]:
@@ -167,9 +198,11 @@ class _LockAdviser:
         if appearance.is_some_other_file(judgement) and not self._context.is_meant_as_a_lock:
             return nothing("this is not a lock")
         if self._reason is Reason.PAUSED:
-            return self._clear().after("end the pause with `reaper resume`, or run ")
+            return self._clear(condition="to free it in spite of the pause").after(
+                "end the pause with `reaper resume`, or run "
+            )
         if self._reason is Reason.CRASH_LOOP:
-            return self._clear().after("find out why its job keeps crashing, then ")
+            return self._clear(condition="once its job is mended").after("find out why its job keeps crashing, then ")
         if self._evidence.kernel_lock or self._owner.state is OwnerState.ALIVE:
             return self._beside_a_live_process()
         if judgement.verdict.reap:
@@ -182,10 +215,19 @@ class _LockAdviser:
             return step.after(waiting.text)._replace(is_needed=False)
         return step.followed_by(self._freeing_rule())
 
-    def _clear(self, *flags: str) -> Step:
+    def step_if_in_the_way(self) -> Step | None:
+        if _holders(self._judgement):
+            return _how_to_end(self._judgement).followed_by(self._for_a_daemon_left_on_purpose())
+        if self._reason is Reason.KERNEL_MANAGED:
+            return self._force("once no job flocks it").after(
+                "`flock` has left this file; once no job flocks it any more, "
+            )
+        return None
+
+    def _clear(self, *flags: str, condition: str = "") -> Step:
         same_rule = _flags_for(self._judgement.rule, self._context.config_file)
         command = " ".join(["reaper clear", shell_word(self._path), *same_rule, *flags])
-        return Step(f"`{command}`", offers_clear=True)
+        return _to_run(command, condition)._replace(offers_clear=True)
 
     def _for_a_protected_file(self) -> Step:
         program = formats.named(*os.path.split(self._path))
@@ -199,7 +241,8 @@ class _LockAdviser:
         if program.blocks_when_empty and not protected.blocks:
             return nothing(what)
         unlock = program.unlock.format(path=shell_word(self._path))
-        return Step(f"{what}; if {program.name} is not running, here or on another host, `{unlock}`")
+        condition = f"if {program.name} is not running, here or on another host"
+        return _to_run(unlock, condition).after(f"{what}; {condition}, ")
 
     def _beside_a_live_process(self) -> Step:
         judgement = self._judgement
@@ -208,18 +251,17 @@ class _LockAdviser:
             return Step("find the process that uses it, as root with `lslocks` or `fuser`")
         if time_limits.is_kept_by_a_guess(judgement):
             return self._beside_a_guess(holders)
-        if time_limits.is_stopped(judgement):
+        if time_limits.is_stopped_for_good(judgement):
             group = processes.group_of(holders[0])
             peers = [pid for pid in processes.all_pids() if processes.group_of(pid) == group]
             stopped = [pid for pid in dict.fromkeys([*holders, *peers]) if processes.look(pid).is_stopped]
-            return Step(
-                f"its holder is stopped, as by Ctrl-Z; `kill -CONT {_listed(stopped or holders)}` lets it go on"
-            )
+            go_on = _to_run(f"kill -CONT {_listed(stopped or holders)}", "to let it go on")
+            return go_on.after("its holder is stopped, as by Ctrl-Z; ").followed_by(" lets it go on")
         if self._owner.is_a_worker:
             worker = f"process {holders[0]} is a {processes.name_of(holders[0])} worker, which outlives its request"
             return Step(f"{worker}, so the lock may be stale although it lives{self._freeing_rule()}")
         if time_limits.is_long_held(judgement) or self._reason in (Reason.OVERDUE, Reason.EXPIRED):
-            return Step(_how_to_end(judgement) + self._for_a_daemon_left_on_purpose())
+            return _how_to_end(judgement).followed_by(self._for_a_daemon_left_on_purpose())
         return nothing(wording.why_kept(judgement) if self._evidence.kernel_lock else wording.who_lives(judgement))
 
     def _for_a_daemon_left_on_purpose(self) -> str:
@@ -230,7 +272,11 @@ class _LockAdviser:
 
     def _beside_a_guess(self, pids: Sequence[int]) -> Step:
         check = f"look at `ps -f {_listed(pids)}`; if that is this job's work, wait for it; if not, "
-        return self._force().after(check).followed_by(self._for_a_daemon_left_on_purpose())
+        return (
+            self._force(f"if process {_listed(pids[:3])} is not its work")
+            .after(check)
+            .followed_by(self._for_a_daemon_left_on_purpose())
+        )
 
     def _without_proof(self) -> Step:
         judgement = self._judgement
@@ -262,15 +308,15 @@ class _LockAdviser:
         return step
 
     def _force_after(self, check: str) -> Step:
-        return self._force().after(f"{check}; if that job is not running, ")
+        return self._force("if its job is not running").after(f"{check}; if that job is not running, ")
 
-    def _force(self) -> Step:
+    def _force(self, condition: str) -> Step:
         snapshot = self._judgement.snapshot
         if snapshot.unread and self._judgement.contents.format != "git":
             return Step("look at it and remove it yourself, since the reaper deletes only what it can journal")
         if snapshot.kind is FileKind.DIRECTORY and not self._judgement.contents.format:
             return Step(f"look at what is in it, and then `rm -r {shell_word(self._path)}`")
-        return self._clear("--force")
+        return self._clear("--force", condition=condition)
 
     def _users(self) -> list[int]:
         """Return the processes that have the lock open, or whose PID is in its name."""

@@ -7,6 +7,9 @@ from typing import NamedTuple
 
 from reaper import journal
 from reaper.journal import Event, Fields
+from reaper.runs import job_name
+from reaper.state import store
+from reaper.status.causes import Cause
 
 
 class Severity(IntEnum):
@@ -48,9 +51,32 @@ class ProblemKind(Enum):
         sentence="{name} holds a removal that no reaper has finished; can it write its log?",
     )
     CRASH_LOOP = Traits(
-        About.LOCK, Severity.CRITICAL, "crash loop", Event.CRASH_LOOP, "crash-loop", "{path}: {why}. Next step: {step}"
+        About.LOCK,
+        Severity.CRITICAL,
+        "crash loop",
+        Event.CRASH_LOOP,
+        "crash-loop",
+        "{path} is {cause}; {why}. Next step: {step}",
     )
-    JOB_OVERDUE = Traits(About.JOB, Severity.CRITICAL, "overdue job", Event.JOB_OVERDUE, "job-overdue", "{path}: {why}")
+    JOB_OVERDUE = Traits(
+        About.JOB,
+        Severity.CRITICAL,
+        "overdue job",
+        Event.JOB_OVERDUE,
+        "job-overdue",
+        "{path} is overdue, {cause}; {why}. Next step: {step}",
+    )
+    CRASHING = Traits(
+        About.JOB,
+        Severity.CRITICAL,
+        "crashing job",
+        Event.CRASH_LOOP,
+        "crashing",
+        "{path} is {cause}. Next step: {step}",
+    )
+    NO_DAEMON = Traits(
+        About.JOB, Severity.CRITICAL, "rule that lacks its daemon", plural="rules that lack their daemon"
+    )
     FAILED = Traits(About.LOCK, Severity.CRITICAL, "unreadable lock", Event.FAILED, sentence="{path}: {why}")
     STUCK = Traits(
         About.LOCK,
@@ -58,7 +84,7 @@ class ProblemKind(Enum):
         "stuck lock",
         Event.LONG_HELD,
         "stuck",
-        "{path} is stuck, and may have blocked others for {blocked_for}: {why}. Next step: {step}",
+        "{path} is stuck, and may have blocked others for {blocked_for}, {cause}; {why}. Next step: {step}",
     )
     LONG_HELD = Traits(
         About.LOCK,
@@ -66,7 +92,7 @@ class ProblemKind(Enum):
         "long-held lock",
         Event.LONG_HELD,
         "long-held",
-        "{path} has blocked others for {blocked_for}: {why}. Next step: {step}",
+        "{path} has blocked others for {blocked_for}, {cause}; {why}. Next step: {step}",
     )
     SILENT_HOST = Traits(
         About.WATCH,
@@ -97,6 +123,13 @@ class ProblemKind(Enum):
         "paused lock",
         Event.PROBLEM,
         sentence="{name} is paused; `reaper resume` ends that",
+    )
+    UNSAVED_STATE = Traits(
+        About.WATCH,
+        Severity.WARNING,
+        "state directory that cannot be written",
+        Event.PROBLEM,
+        sentence="it cannot be written, so what the reaper learns now is lost at a reboot; see `df {name}`",
     )
     NO_WATCHES = Traits(About.WATCH, Severity.WARNING, "config that watches nothing")
     # Its job ended well, and it may be no lock. That is worth a line in the journal, and no alarm.
@@ -144,6 +177,15 @@ class Problem(NamedTuple):
     def log(self, echo: bool = False, fallback: bool = True) -> None:
         if event := self.kind.traits.event:
             journal.log(event, self.message, self.fields, echo, fallback)
+
+
+def unsaved_state() -> list[Problem]:
+    home = store.unwritable_home()
+    return [of_watch(ProblemKind.UNSAVED_STATE, home, home)] if home else []
+
+
+def cause_fields(path: str, cause: Cause, step: str) -> Fields:
+    return {"JOB": job_name(path), "CAUSE": cause.condition, "WHY": cause.why, "NEXT_STEP": step}
 
 
 def of_watch(kind: ProblemKind, watch: str, name: str = "", why: str = "") -> Problem:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import time
 from math import inf
 
-from reaper.linux import machine, processes
-from reaper.model import JobState, Judgement, OwnerState, Reason, Rule, Unrecognised
+from reaper.linux import machine, processes, stopped
+from reaper.model import JobState, Judgement, OwnerState, Reason, Rule, Unrecognised, UsualRuns
 from reaper.owners.openers import READER_GRACE
 from reaper.status import appearance
 
@@ -64,6 +65,14 @@ def is_kept_by_another(judgement: Judgement) -> bool:
     return bool(evidence.owner.survivors) or evidence.owner.reason is Reason.IN_USE or is_kept_by_a_launcher(judgement)
 
 
+def is_held_by_a_leftover(judgement: Judgement) -> bool:
+    """Whether the run that took it has ended, and what that has left keeps it."""
+    evidence = judgement.evidence
+    if evidence.kernel_lock:
+        return evidence.kernel_lock.is_inherited
+    return bool(evidence.owner.survivors) or evidence.owner.reason is Reason.IN_USE
+
+
 def is_kept_by_a_launcher(judgement: Judgement) -> bool:
     """Whether a script that made it has crashed, while a process that started the script runs on."""
     owner = judgement.evidence.owner
@@ -100,7 +109,7 @@ def blocked_for(judgement: Judgement) -> float | None:
         return None
     # The kernel keeps no time for a lock, and the file's means nothing.
     if evidence.kernel_lock and not (is_kept_by_another(judgement) or is_never_freed(judgement)):
-        return evidence.kernel_lock.holder_age
+        return _since_it_was_taken(evidence.kernel_lock.holder_age, evidence.usual_runs)
     longest = max(evidence.quiet, evidence.owned_for)
     if judgement.contents.format:  # a heartbeat moves none of these
         now = evidence.life + evidence.age
@@ -110,22 +119,37 @@ def blocked_for(judgement: Judgement) -> float | None:
     return longest
 
 
+def _since_it_was_taken(holder_age: float | None, usual: UsualRuns | None) -> float | None:
+    """Its holder may have waited for the run before."""
+    if holder_age is None or usual is None:
+        return holder_age
+    return min(holder_age, max(time.time() - usual.last_end, 0))
+
+
 def _longest_possible_hold(judgement: Judgement) -> float:
     """A recorded start may be in another time zone, or be a program's word for none."""
     job = judgement.evidence.owner.job or judgement.evidence.owner.outlived
     return machine.uptime() - job.start_ticks / processes.TICKS_PER_SECOND if job else inf
 
 
-def is_stopped(judgement: Judgement) -> bool:
+def _is_stopped(judgement: Judgement) -> bool:
     """Of whoever holds it."""
     evidence = judgement.evidence
     return evidence.kernel_lock.is_stopped if evidence.kernel_lock else evidence.owner.is_stopped
 
 
+def is_stopped_for_good(judgement: Judgement) -> bool:
+    """And not just throttled. This may take a moment."""
+    if not _is_stopped(judgement):
+        return False
+    pid = judgement.holder or judgement.evidence.owner.live_pid
+    return pid is None or stopped.stays_stopped(pid)
+
+
 def warn_after(judgement: Judgement) -> float:
     """For how long it may block others without a warning."""
     rule = judgement.rule
-    limit = rule.warn_after or _without_a_setting(judgement)
+    limit = rule.warn_after or min(_without_a_setting(judgement), _hung_after(judgement))
     if is_kept_by_another(judgement):
         return min(limit, _limit_if_kept_by_another(judgement))
     if has_lost_its_job(judgement) and not is_only_left_behind(judgement):
@@ -143,9 +167,14 @@ def quiet_for_a_live_owner(rule: Rule) -> float:
     return min(rule.ttl or inf, rule.warn_after or STUCK_WARNING)
 
 
+def _hung_after(judgement: Judgement) -> float:
+    usual = judgement.evidence.usual_runs
+    return usual.hung_after if usual and not is_left_to_its_host(judgement) else inf
+
+
 def _without_a_setting(judgement: Judgement) -> float:
     evidence = judgement.evidence
-    if is_stopped(judgement):
+    if _is_stopped(judgement) and ((blocked_for(judgement) or 0) < STOPPED_WARNING or is_stopped_for_good(judgement)):
         return STOPPED_WARNING
     if evidence.owner.doubt:
         return DOUBT_WARNING

@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from reaper.model import Action, Judgement, Reason
 from reaper.status import problems, time_limits
-from reaper.status.lock_status import JobStatus, LockStatus
+from reaper.status.job_status import JobStatus
+from reaper.status.lock_status import LockStatus
 from reaper.status.problems import Problem, ProblemKind
 
 REAP_REASONS = (Reason.OWNER_EXITED, Reason.PID_REUSED, Reason.REBOOTED, Reason.EXPIRED, Reason.CLEARED)

@@ -22,6 +22,7 @@ from reaper.model import (
 from reaper.status import time_limits
 from reaper.text import counted, duration
 
+PRIVATE_TMP = "this command has a private /tmp, so it cannot see the locks; give its unit PrivateTmp=no"
 CROWDED = f"it fits more than the limit of {MAX_DIRECTORIES} directories, and the rest are not watched"
 
 _ENDINGS = {
@@ -154,7 +155,7 @@ def why_kept(judgement: Judgement) -> str:
     wait = duration(judgement.verdict.due or 0)
     if reason is Reason.HELD:
         holder = f"process {judgement.holder}" if judgement.holder else "a process"
-        if time_limits.is_stopped(judgement):
+        if time_limits.is_stopped_for_good(judgement):
             return f"{holder} holds a kernel lock on it, and is stopped"
         if time_limits.is_kept_by_another(judgement):
             return f"{owner_name(judgement)} has exited, but {holder} holds a kernel lock on it"

@@ -19,6 +19,7 @@ from reaper.hosts import CLOCK_SLACK
 from reaper.linux import boot, processes, snapshots
 from reaper.linux.directory import Directory
 from reaper.model import Rule
+from reaper.runs import past_runs
 from reaper.state import job_notes_writer
 from reaper.state.job_notes_writer import JobNotesWriter
 from reaper.state.own_files import FLOCK
@@ -82,7 +83,7 @@ class QuickLook:
                 doubtful.append(lock)
                 continue
             age = now - max(info.st_ctime, info.st_mtime)
-            if not rule.min_age <= max(age, 0) < quiet_up_to:
+            if not rule.min_age <= max(age, 0) < quiet_up_to or self._may_be_hung(directory, name, now - owner.began):
                 doubtful.append(lock)
                 continue
             self.live_locks += 1
@@ -145,6 +146,9 @@ class QuickLook:
             return _NamedProcess(boot.start_time(job.start_ticks), pid, job_notes_writer.seen_alive(job))
         except OSError:
             return _DOUBTFUL
+
+    def _may_be_hung(self, directory: Directory, name: str, owners_age: float) -> bool:
+        return owners_age >= past_runs.HUNG_AFTER and directory.prefix + name in self._visit.past_runs
 
     def _may_be_flocked(self, directory: Directory, name: str, info: os.stat_result) -> bool:
         if directory.may_have_own_files and FLOCK.name_for(name) in directory.listing:

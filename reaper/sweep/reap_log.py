@@ -9,6 +9,7 @@ from reaper.gate import removing
 from reaper.journal import Event
 from reaper.linux.directory import Directory
 from reaper.model import Action, Evidence, Judgement, Outcome, OwnerState, Reason, Rule, Snapshot, go
+from reaper.runs import Ending
 from reaper.state import records, writing
 from reaper.state.own_files import CLAIM, REAPS
 from reaper.status import journal_fields, wording
@@ -71,6 +72,11 @@ class ReapLog:
         fields["ID"] = reap_id
         fields["REMOVED"] = journal_fields.everything_removed(name, snapshot, companions)
         message = f"reaped {path}: {wording.why_reaped(judgement, reason)}"
+        if judgement.evidence.owner.exit_status is not None:
+            ending = Ending(judgement.evidence.owner.exit_status)
+            fields["OUTCOME"] = ending.outcome
+            fields["EXIT_STATUS"] = ending.exit_status
+            message += f"; its run ended: {ending}"
         if not ours:
             fields["RECOVERED"] = 1
             message += "; finished for another reaper"
@@ -90,8 +96,9 @@ class ReapLog:
         """The claim keeps other reapers from writing that record meanwhile."""
         name = judgement.name
         limit = judgement.rule.max_reaps
+        has_finished = judgement.evidence.owner.exit_status == 0
         try:
-            if limit and reason is not Reason.CLEARED:
+            if limit and reason is not Reason.CLEARED and not has_finished:
                 most, window = limit
                 times = [*records.reaps_of(self.directory, name, judgement.snapshot.uid).times, round(self.now(), 3)]
                 writing.write(self.directory, REAPS.name_for(name), {"times": times[-most:], "window": window})

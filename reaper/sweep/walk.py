@@ -93,7 +93,7 @@ class Sweep:
             root.close()
             raise
         self._quick_look = QuickLook(self.visit, only_counts_live_locks)
-        self._other_files = OtherFiles(self.visit)
+        self._other_files = OtherFiles(self.visit, may_store=self._access is Access.WATCH)
 
     def __enter__(self: _Self) -> _Self:
         return self
@@ -120,6 +120,8 @@ class Sweep:
         is_whole = relative_paths is None
         self.visit.warnings += beacon.conflicts(self.visit, compare_rules=is_whole)
         yield from self._walk(self.visit.root, self.visit.watch.rules, relative_paths)
+        if is_whole:
+            self._other_files.sum_up_the_jobs()
         if is_whole and self._access is Access.WATCH and not self._only_reads:
             beacon.forget_silent_hosts(self.visit, self._locks_by_host)
         self.visit.end()
@@ -226,7 +228,7 @@ class Sweep:
                 outcomes = self._to_the_gate(directory, rules, batch, notes if self._writes_job_notes else None)
             with_held_since = self._access is Access.READ and not self.visit.tracked
             may_store = self._access is Access.WATCH
-            yield inspection.statuses_of(directory, outcomes, self._context, with_held_since, may_store)
+            yield inspection.statuses_of(self.visit, directory, outcomes, self._context, with_held_since, may_store)
 
     def _to_the_gate(
         self, directory: Directory, rules: Rules, locks: Locks, notes: JobNotesWriter | None

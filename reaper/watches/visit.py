@@ -13,6 +13,8 @@ from reaper.hosts import Hosts, beacon_names
 from reaper.linux import kernel_locks
 from reaper.linux.directory import Directory
 from reaper.model import PAUSE, Config, Watch
+from reaper.runs import past_runs
+from reaper.runs.past_runs import PastRuns
 from reaper.state import own_files
 from reaper.state.own_files import EVERY_LOCK
 from reaper.text import shell_word
@@ -43,6 +45,7 @@ class Visit:
         self._lock_table = lock_table
         self.root = root
         self.watch = watch
+        self.config = config
         self.warnings: list[str] = []
         self.is_paused = False
         self._is_paused_from_above = False
@@ -67,6 +70,11 @@ class Visit:
     @cached_property
     def kernel_locks(self) -> kernel_locks.KernelLockTable:
         return self._lock_table or kernel_locks.KernelLockTable()
+
+    @cached_property
+    def past_runs(self) -> dict[str, PastRuns]:
+        """By the path of each lock."""
+        return past_runs.of_watch(self.root)
 
     def _read_the_clock(self, ask_the_server: Callable[[Visit], float | None] | None) -> float | None:
         if not (self.hosts.shared or self.root.network):

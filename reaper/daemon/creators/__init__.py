@@ -33,7 +33,7 @@ from reaper.linux.fanotify import CREATE, DELETE, MOVED_FROM, MOVED_TO, OPEN
 from reaper.linux.snapshots import Pin
 from reaper.model import Contents, JobState, Rule, Unrecognised
 from reaper.state import creator_records, creator_records_writer
-from reaper.watches.rules import Rules
+from reaper.watches.rules import Rules, rule_for
 
 _SAME_MOMENT = 0.5  # between inotify's word of a creation and fanotify's of the open that did it
 _TRIES = 3  # to read a lock while nobody changes it
@@ -51,9 +51,18 @@ class Creators:
     """Of one watch. Only its worker calls it, except where a method says otherwise."""
 
     def __init__(
-        self, listener: Listener, tree: FamilyTree | None, tracked: Container[str], recheck: Callable[[str], None]
+        self,
+        listener: Listener,
+        tree: FamilyTree | None,
+        tracked: Container[str],
+        recheck: Callable[[str], None],
+        pass_on: Callable[[str, Sequence[Notice], bool], None],
     ) -> None:
-        """`tracked` has the paths of the locks that the worker has met."""
+        """`tracked` has the paths of the locks that the worker has met.
+
+        `pass_on` gets each lock's notices, once, and whether the lock is there after them.
+        """
+        self._pass_on = pass_on
         self._tracked = tracked
         self._listener = listener
         self._tree = tree
@@ -107,12 +116,27 @@ class Creators:
     def _place_of(self, path: str) -> Place | None:
         return self._by_prefix.get(path[: path.rfind("/") + 1])
 
+    def knows_who_acts(self, path: str) -> bool:
+        """Whether the kernel names each process that makes or removes this lock."""
+        place = self._place_of(path)
+        if place is None or place.is_remote or self._tree is None:
+            return False
+        rule = rule_for(place.rules, os.path.basename(path))
+        return rule is not None and rule.owner != "content"
+
+    def hear_of_opens(self, path: str) -> None:
+        """A job that flocks its file leaves no other trace."""
+        place = self._place_of(path)
+        if place and self.knows_who_acts(path):
+            with suppress(OSError):
+                self._listener.report_opens_of(os.path.join(place.real, os.path.basename(path)))
+
     def next_look_in(self, path: str) -> float:
         file = self._files.get(path)
         return file.next_look_in if file else inf
 
-    def forget(self, path: str) -> None:
-        """Its lock has gone."""
+    def forget(self, path: str) -> bool:
+        """Its lock has gone. Return False if the next one is there already."""
         file = self._files.pop(path, None)
         place = self._place_of(path)
         self._unclaimed_creations.pop(path, None)
@@ -121,13 +145,15 @@ class Creators:
         notices = self._inbox.take(path)
         if self._is_made_anew(path, notices):  # its next look needs these
             self._put_back(path, file, notices)
-            return
+            return False
+        self._pass_on(path, notices, False)
         self._learn(path, file, notices, is_there=False)
         if file:
             file.close()
         if file and file.recorded and place:
             with suppress(OSError), Directory.open(place.real) as directory:
                 creator_records_writer.delete(directory, os.path.basename(path), file.record_name)
+        return True
 
     @staticmethod
     def _is_made_anew(path: str, notices: Sequence[Notice]) -> bool:
@@ -160,6 +186,7 @@ class Creators:
         except OSError:
             self._put_back(path, None, notices)
             raise
+        self._pass_on(path, notices, True)
         with pin:
             file = self._file_for(directory, name, pin, notices)
         if file is None:

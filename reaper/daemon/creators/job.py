@@ -51,6 +51,7 @@ class CreatorsJob:
         owner = holder if learned_depth is not None and not has_holder_finished else first
         return fields | {
             "job_state": state,
+            "job_status": self._exit_status(state, depth),
             "job_pid": owner.pid,  # not `pid`, whose end would free the lock however it came
             "job_start_ticks": owner.start_ticks,
             "job_depth": depth,
@@ -80,6 +81,11 @@ class CreatorsJob:
             return JobState.UNKNOWN
         has_ended = all(link.node is None or link.status is not None for link in self.links)
         return JobState.FINISHED if has_ended else JobState.RUNNING
+
+    def _exit_status(self, state: JobState, depth: int) -> int | None:
+        if state is JobState.CRASHED:
+            return next(link.status for link in (self.links[depth], *self.links) if link.status)
+        return 0 if state is JobState.FINISHED else None
 
     @property
     def was_killed(self) -> bool:

@@ -12,7 +12,7 @@ from contextlib import suppress
 from math import inf
 from typing import NamedTuple, Union
 
-from reaper.linux import fanotify, snapshots
+from reaper.linux import fanotify, processes, snapshots
 from reaper.linux.directory import Directory
 from reaper.linux.family_tree import FamilyTree, Node
 from reaper.linux.fanotify import DirectoryId, Event, Group
@@ -121,6 +121,9 @@ class Listener:
             if _key_of(directory) == key and key not in self._places:
                 self._groups[place.is_remote].unmark(directory.fd)
 
+    def report_opens_of(self, real_path: str) -> None:
+        self._groups[False].report_opens_of(real_path)
+
     def catch_up(self, is_remote: bool) -> bool:
         """Return whether every event until now is in its inbox."""
         if not is_remote:
@@ -179,6 +182,9 @@ class Listener:
             return
         if event.pid == self._own_pid:
             return
+        is_only_a_local_open = event.mask == fanotify.OPEN and event.fd < 0
+        if is_only_a_local_open and processes.is_a_reaper(event.pid):  # or two daemons would wake each other for ever
+            return
         for place in self._places.get(key, {}).values():
             rule = rule_for(place.rules, name)
             if rule is None or rule.owner == "content":
@@ -186,7 +192,7 @@ class Listener:
             handle = snapshots.handle_of(event.fd) if place.is_remote else None
             notice = Notice(event.mask, event.pid, self._node_of(event.pid), time.monotonic(), place, handle)
             place.inbox.put(place.prefix + name, notice)
-            if place.is_remote:
+            if place.is_remote or event.mask & fanotify.OPEN:
                 place.inbox.on_notice(place.prefix + name)
 
     def _node_of(self, pid: int) -> Node | None:

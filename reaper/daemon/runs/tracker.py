@@ -1,0 +1,189 @@
+"""See each run begin and end, and find the process whose exit status tells how it went."""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+from collections.abc import Iterator, Sequence
+from math import inf
+from typing import NamedTuple
+
+from reaper import formats
+from reaper.daemon.creators import lineage
+from reaper.daemon.creators.listener import Notice
+from reaper.linux import processes
+from reaper.linux.family_tree import FamilyTree, Node
+from reaper.linux.fanotify import CREATE, DELETE, MOVED_FROM, MOVED_TO
+from reaper.model import Action, Judgement, OwnerState, Reason
+from reaper.runs import Ending, Run
+from reaper.status.lock_status import LockStatus
+
+EXIT_GRACE = 5.0  # a job that lives on for longer after it has released its lock counts as finished
+_MOST_OPEN = 100_000
+_MOST_ENDED = 10_000
+_SECOND = 1e9
+
+
+class OpenRun:
+    """Times are monotonic."""
+
+    __slots__ = ("began", "creator", "holder", "holder_key", "is_over", "is_timed", "is_wrapped")
+
+    def __init__(self, began: float, is_timed: bool, creator: Node | None = None) -> None:
+        self.began = began
+        self.is_timed = is_timed  # we saw it begin
+        self.creator = creator
+        self.holder: Node | None = None
+        self.holder_key: tuple[int, int | None] | None = None  # the lock's inode, and the PID in it
+        self.is_over = False  # and its lock is left over
+        self.is_wrapped = False
+
+
+class _Ended(NamedTuple):
+    lock: str
+    run: OpenRun
+    at: float
+    status: int | None  # or else its holder's is still to come
+    counts_without_a_status: bool
+    left_its_lock: bool = False
+
+
+class RunTracker:
+    def __init__(self, tree: FamilyTree | None) -> None:
+        self.open: dict[str, OpenRun] = {}
+        self._tree = tree
+        self._ended: deque[_Ended] = deque(maxlen=_MOST_ENDED)
+
+    def begin(self, path: str, when: float, creator: Node | None = None) -> None:
+        if len(self.open) >= _MOST_OPEN:
+            self.open.clear()
+        if path not in self.open or self.open[path].is_over:  # a lock that is renamed over itself is the same hold
+            self.open[path] = OpenRun(when, is_timed=True, creator=creator)
+
+    def end_by_anyone(self, path: str, when: float, is_a_reap: bool) -> None:
+        """For where the kernel does not say who has removed the lock."""
+        run = self.open.pop(path, None)
+        if run and not run.is_over:
+            self.note_end(path, run, when, counts_without_a_status=not is_a_reap)
+
+    def take_notices(self, path: str, notices: Sequence[Notice], is_there: bool) -> None:
+        for notice in notices:
+            arrives = notice.mask & (CREATE | MOVED_TO)
+            leaves = notice.mask & (DELETE | MOVED_FROM)
+            is_replaced = is_there and notice is notices[-1]  # the kernel merges one process's events
+            if leaves and (is_replaced or not arrives):
+                self._end_by(path, notice)
+            if arrives:
+                self.begin(path, notice.at, notice.node)
+            if leaves and arrives and not is_replaced:
+                self._end_by(path, notice)
+
+    def _end_by(self, path: str, removal: Notice) -> None:
+        run = self.open.pop(path, None)
+        if run is None or run.is_over or self._tree is None:
+            return
+        with self._tree.guard:
+            removers_line = list(lineage.ancestry(removal.node, self._tree))
+            is_by_its_job = run.holder in removers_line
+            if not is_by_its_job and removal.mask & DELETE and not (run.holder and run.holder.status is not None):
+                common = next((node for node in self._job_line(run.creator) if node in removers_line), None)
+                is_by_its_job = common is not None
+                run.holder = common or run.holder
+        self.note_end(path, run, removal.at, counts_without_a_status=is_by_its_job)
+
+    def _job_line(self, creator: Node | None) -> Iterator[Node]:
+        """What is typed at a prompt is no run."""
+        assert self._tree
+        for node in lineage.ancestry(creator, self._tree):
+            if node.died == inf and not lineage.may_own(node.pid):
+                return
+            yield node
+            if node.leads_a_session or (not node.is_whole and processes.session_of(node.pid) == node.pid):
+                return
+
+    def note_end(self, path: str, run: OpenRun, when: float, counts_without_a_status: bool) -> None:
+        self._ended.append(_Ended(path, run, when, None, counts_without_a_status))
+
+    def see(self, lock: LockStatus) -> None:
+        judgement = lock.judgement
+        if judgement is None or lock.reason is Reason.CHANGED:
+            return
+        run = self._run_of(lock.path, judgement)
+        owner = judgement.evidence.owner
+        if owner.state is OwnerState.GONE or owner.has_ended:
+            if not run.is_over:
+                ended = run.holder.died / _SECOND if run.holder and run.holder.died < inf else time.monotonic()
+                self._ended.append(_Ended(lock.path, run, ended, owner.exit_status, False, left_its_lock=True))
+            run.is_over = True
+        elif owner.job and run.holder is None and not judgement.contents.job_state:  # that may be only a launcher
+            run.holder = self.node_of(owner.job.pid)
+        if lock.action is Action.REAPED:
+            del self.open[lock.path]
+
+    def _run_of(self, path: str, judgement: Judgement) -> OpenRun:
+        contents = judgement.contents
+        holder_key = judgement.snapshot.inode, None if contents.by_creator else contents.pid
+        run = self.open.get(path)
+        if run and _is_another_holder(run.holder_key, holder_key):  # it has been written over
+            self.end_by_anyone(path, time.monotonic(), is_a_reap=True)
+            self.begin(path, time.monotonic() - judgement.evidence.quiet)
+        elif run is None:
+            self.open[path] = OpenRun(time.monotonic() - judgement.evidence.quiet, is_timed=False)
+        run = self.open[path]
+        run.holder_key = holder_key
+        run.is_wrapped = contents.format == "metadata" and formats.blocks_by_existing(contents)
+        return run
+
+    def node_of(self, pid: int) -> Node | None:
+        if self._tree is None:
+            return None
+        with self._tree.guard:
+            return self._tree.find(pid)
+
+    def forget(self, path: str) -> None:
+        """If no event told of its end, another host removed it."""
+        self.open.pop(path, None)
+
+    @property
+    def has_ended_runs(self) -> bool:
+        return bool(self._ended)
+
+    def has_ended_a_run_of(self, path: str) -> bool:
+        return any(ended.lock == path for ended in self._ended)
+
+    def take_settled(self, is_the_last_time: bool) -> list[Run]:
+        """Return the runs whose outcome is known by now."""
+        if self._tree:
+            with self._tree.guard:
+                self._tree.catch_up()
+        waiting = list(self._ended)
+        self._ended.clear()
+        runs = []
+        for ended in waiting:
+            holder = ended.run.holder
+            may_yet_exit = ended.status is None and holder is not None and holder.died == inf
+            if may_yet_exit and not is_the_last_time and time.monotonic() < ended.at + EXIT_GRACE:
+                self._ended.append(ended)
+            elif run := _as_a_run(ended):
+                runs.append(run)
+        return runs
+
+
+def _is_another_holder(before: tuple[int, int | None] | None, now: tuple[int, int | None]) -> bool:
+    """A lock is empty for a moment before its PID is written."""
+    return before is not None and None not in (before[1], now[1]) and before[1] != now[1]
+
+
+def _as_a_run(ended: _Ended) -> Run | None:
+    run = ended.run
+    status = ended.status
+    if status is None and run.holder:
+        outlived_its_lock = run.holder.died > ended.at * _SECOND
+        if outlived_its_lock and not ended.counts_without_a_status:  # someone took its lock away
+            return None
+        status = run.holder.status
+    if status is None and not ended.counts_without_a_status:
+        return None
+    seconds = max(ended.at - run.began, 0.0) if run.is_timed else None
+    wall_time = time.time() - (time.monotonic() - ended.at)
+    return Run(ended.lock, Ending(status or 0), wall_time, seconds, ended.left_its_lock, run.is_wrapped)
