@@ -73,6 +73,14 @@ build/php-fpm/php-fpm:
 	$(NEED) --unpack $(@D) "php$$(php -r 'echo PHP_MAJOR_VERSION, ".", PHP_MINOR_VERSION;')-fpm"
 	ln -sf $(CURDIR)/$(@D)/usr/sbin/php-fpm* $@
 
+build/cronie/crond: tests/producers/build-cronie
+	$(NEED) gcc libc6-dev debian-archive-keyring
+	$< $(@D)
+
+build/faketime/ready:
+	$(NEED) --unpack $(@D) libfaketime
+	touch $@
+
 build/producers/ready: $(VENV)/ready Makefile
 	command -v npm >/dev/null || $(NEED) npm
 	$(VENV)/bin/python $(PIP) --upgrade --target build/producers/current 'filelock>=4' flufl.lock fasteners pid PySide6-Essentials
@@ -136,7 +144,7 @@ lint: $(VENV)/ready
 	$(VENV)/bin/mypy
 	$(VENV)/bin/lint-imports
 
-test-producers: build/producers/ready
+test-producers: build/producers/ready build/cronie/crond build/faketime/ready
 	$(NEED) php-cli php-symfony-lock liblockfile-bin lockfile-progs procmail mercurial git borgbackup rsnapshot sshfs openssh-sftp-server libglib2.0-0
 	$(VENV)/bin/pytest --own-hosts $(PARALLEL) tests/producers $(TESTS)
 

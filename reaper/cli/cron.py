@@ -4,17 +4,22 @@ from __future__ import annotations
 
 import gc
 import json
+import os
 import sys
+from textwrap import fill
 
 from reaper import journal
 from reaper.cli import optional_config, options, table
 from reaper.cli.parsing import Parser, explained
 from reaper.cron import suggested_rules, tables
+from reaper.cron.copies import working_programs
 from reaper.cron.guard_kinds import GuardKind
 from reaper.cron.guards import JobInspection
-from reaper.cron.job_status import CronJobStatus, CronSurvey
+from reaper.cron.job_status import CronJobStatus, CronSurvey, urgency
+from reaper.cron.jobs import Finding
 from reaper.model import DEFAULT_FILE
 from reaper.scan import config_text
+from reaper.status.problems import Severity
 from reaper.text import counted, printable
 
 _DESCRIPTION = "Lists every cron job, how it is guarded and whether it still runs. It runs nothing and changes nothing."
@@ -23,6 +28,7 @@ example:
   sudo reaper cron --suggest | sudo tee /etc/reaper/reaper.d/cron.yaml
 
 exit status: 0 done, 1 a path that you named could not be read, 2 bad usage"""
+_MOST_PLACES = 3  # that are named above one piece of advice
 
 
 def parser() -> Parser:
@@ -50,14 +56,23 @@ def main(arguments: list[str]) -> int:
         rules, left_out = suggested_rules.of(inspected, survey.is_watched)
         print(*config_text.config("cron", rules, left_out, optional_config.rules_in(config)), sep="\n")
     else:
-        jobs = [survey.status_of(entry, inspection) for entry, inspection in inspected]
-        jobs.sort(key=lambda job: -job.finding.severity)
-        for text in map(_as_json, jobs) if args.json else [*map(_described, jobs), _total(jobs)]:
-            print(text)
+        inspected += [(entry, JobInspection(entry)) for entry in found.jobs if entry.ignored]
+        jobs = survey.statuses_of(inspected)
+        jobs.sort(key=lambda job: urgency(job.finding), reverse=True)
+        if args.json:
+            for job in jobs:
+                print(_as_json(job))
+        else:
+            _show(jobs)
     sys.stdout.flush()
-    for remark in found.remarks:
+    for remark in [*found.remarks, *(_left_out(found) if args.suggest else ())]:
         journal.complain(remark)
     return int(found.has_failed)
+
+
+def _left_out(found: tables.Crontabs) -> list[str]:
+    remarks = [f"{job.file}: cron ignores a job, since {job.ignored.why}" for job in found.jobs if job.ignored]
+    return list(dict.fromkeys(remarks))
 
 
 def _as_json(job: CronJobStatus) -> str:
@@ -66,31 +81,59 @@ def _as_json(job: CronJobStatus) -> str:
         **{key: getattr(entry, key) for key in ("file", "line", "user", "schedule", "command")},
         "guard": job.inspection.kind,
         "locks": list(job.inspection.locks),
-        "verdict": job.finding.verdict or None,
+        "verdict": job.verdict or None,
         "running": job.running,
+        "problem": job.finding.problem,
+        "message": job.finding.why or None,
         "next_step": job.finding.next_step.text,
     })  # fmt: skip
 
 
-def _described(job: CronJobStatus) -> str:
-    """A command is too long for a table."""
-    entry = job.entry
-    finding = job.finding
-    guard = " ".join([job.inspection.kind, *job.inspection.locks])
-    if finding.verdict:
-        guard += f" ({finding.verdict})"
-    lines = [
-        f"{entry.file}{f':{entry.line}' if entry.line else ''}  {entry.user}  {entry.schedule}",
-        f"  Command: {entry.command}",
-        f"  Guard:   {guard}",
-        f"  Running: {job.running}",
-        f"  Next:    {finding.next_step.text}",
-    ]
-    first, *rest = (printable(line.replace("\t", " ")) for line in lines)
-    return "\n".join([table.coloured(first, finding.severity), *rest, ""])
+def _show(jobs: list[CronJobStatus]) -> None:
+    if jobs:
+        table.show(("JOB", "PROGRAM", "GUARD", "STATE"), [(job.finding.severity, _cells(job)) for job in jobs])
+        print()
+    places: dict[Finding, list[str]] = {}  # one fault in a file is that of all its jobs
+    for job in jobs:
+        for finding in job.findings:
+            if finding.severity:
+                places.setdefault(finding, []).append(job.entry.place)
+    for finding in sorted(places, key=urgency, reverse=True):
+        _advise(places[finding], finding)
+    if places:
+        print()
+    print(_total(jobs))
+
+
+def _cells(job: CronJobStatus) -> list[str]:
+    state = job.finding.state
+    if job.running and job.finding.problem is None:
+        state = "running" if job.finding.severity is Severity.OK else f"running; {state}"
+    return [job.entry.place, _program_of(job), job.inspection.kind.replace("-", " "), state]
+
+
+def _program_of(job: CronJobStatus) -> str:
+    """A whole command is too long for a table."""
+    if job.entry.line is None:
+        return os.path.basename(job.entry.file)
+    programs = working_programs(job.inspection.programs)
+    return os.path.basename(programs[0][0]) if programs else job.entry.command.replace("\t", " ")
+
+
+def _advise(places: list[str], finding: Finding) -> None:
+    subject = ", ".join(places[:_MOST_PLACES])
+    if places[_MOST_PLACES:]:
+        subject += f" and {len(places) - _MOST_PLACES} more"
+    step = finding.next_step
+    if step.command:
+        table.show_command(subject, "; ".join(filter(None, [finding.why, step.condition])), step.command)
+    else:
+        sentence = "; ".join(dict.fromkeys(filter(None, [finding.why, step.text])))
+        print(fill(printable(f"{subject}: {sentence}."), table.width(), break_on_hyphens=False))
 
 
 def _total(jobs: list[CronJobStatus]) -> str:
     kinds = [job.inspection.kind for job in jobs]
-    unguarded = kinds.count(GuardKind.NONE)
-    return f"{counted(len(jobs), 'job')}: {unguarded} with no guard, {kinds.count(GuardKind.UNKNOWN)} unknown."
+    problems = sum(job.finding.problem is not None for job in jobs)
+    guards = f"{kinds.count(GuardKind.NONE)} with no guard, {kinds.count(GuardKind.UNKNOWN)} whose guard is unknown"
+    return f"{counted(len(jobs), 'job')}: {problems} with a problem, {guards}."

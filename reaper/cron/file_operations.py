@@ -37,7 +37,10 @@ def path_from(written: str, value: str | None, directory: str | None) -> ScriptP
         value = f"{directory}/{value}" if directory else None
     if not value or "\0" in value or len(value) > 4096:
         return ScriptPath(written, None)
-    return ScriptPath(written, os.path.normpath("/" + value.lstrip("/")))
+    path = os.path.normpath("/" + value.lstrip("/"))
+    if "/../" in value and os.path.realpath(value) != os.path.realpath(path):  # `..` after a symbolic link
+        return ScriptPath(written, None)
+    return ScriptPath(written, path)
 
 
 class FileAction(Enum):

@@ -6,6 +6,7 @@ import os
 import pwd
 import stat
 from functools import cache
+from pathlib import PurePath
 from typing import NamedTuple
 
 from reaper.background import Call
@@ -27,7 +28,7 @@ class User(NamedTuple):
     home: str | None = None
 
     def may(self, right: int, path: str) -> bool:
-        """Return whether the file modes give this user `right`, which is os.R_OK or os.W_OK, and the way to `path`."""
+        """Return whether the file modes give this user `right`, such as os.R_OK, and the way to `path`."""
         if self.uid in (0, None):  # None for a table from another host, which no user here can run
             return True
         path = os.path.realpath(path)
@@ -60,10 +61,42 @@ def user(name: str) -> User:
     return User(name, account.pw_uid, frozenset(os.getgrouplist(name, account.pw_gid)), account.pw_dir)
 
 
+def is_missing(path: str) -> bool:
+    """Return True only if that is certain: not where we may not look, nor on a mount that may hang."""
+    if _may_hang(path):
+        return False
+    try:
+        os.stat(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return True
+    except (OSError, ValueError):
+        pass
+    return False
+
+
+def stat_of(path: str) -> os.stat_result | None:
+    """Return None if it is missing, or cannot be looked at without the risk of a hang."""
+    try:
+        return None if _may_hang(path) else os.stat(path)
+    except (OSError, ValueError):
+        return None
+
+
+def is_denied(user: User, right: int, path: str) -> bool:
+    """Return True only if that is certain, so not where an ACL may give more than the modes do."""
+    if stat_of(path) is None or user.may(right, path):
+        return False
+    real = PurePath(os.path.realpath(path))
+    try:
+        return not any("acl" in name for each in (real, *real.parents) for name in os.listxattr(each))
+    except OSError:
+        return False
+
+
 @cache
 def read(path: str, as_user: User | None = None) -> str:
     """Return the file's text, or only the first bytes of a compiled program. Raises Unreadable."""
-    if not any(mounts.is_within(path, point) for point in _mounts_that_may_hang()):
+    if not _may_hang(path):
         return _read(path, as_user)
     call = Call(lambda: _read(path, as_user))
     if not call.has_ended(within=_TIMEOUT):
@@ -73,6 +106,10 @@ def read(path: str, as_user: User | None = None) -> str:
 
 def is_compiled(text: str) -> bool:
     return text.startswith("\x7fELF")
+
+
+def _may_hang(path: str) -> bool:
+    return any(mounts.is_within(path, point) for point in _mounts_that_may_hang())
 
 
 @cache

@@ -25,6 +25,8 @@ class JobGuard(NamedTuple):
     lock: str | None = None  # None if its path is not known before the job runs
     names_its_owner: bool = False
     is_released: bool = True  # or the next run takes it over
+    is_a_wrapper: bool = False  # so it guards only the command that it starts
+    has_slots: bool = False  # for several copies at once
 
 
 def mentions_a_lock(code: str) -> bool:

@@ -14,8 +14,8 @@ from reaper.cron import files, languages, shell, tools
 from reaper.cron.file_operations import path_from
 from reaper.cron.files import Unreadable
 from reaper.cron.guard_kinds import GuardKind, JobGuard
+from reaper.cron.jobs import CronJob
 from reaper.cron.shell import Environment, Launch
-from reaper.cron.tables import CronJob
 from reaper.cron.tools import Word
 
 _MAX_DEPTH = 3  # scripts that call scripts
@@ -55,17 +55,20 @@ class JobInspection:
         self.guards: list[JobGuard] = []
         self.doubts: list[str] = []
         self.programs: list[list[str]] = []  # the words of each that the line starts
+        self.background_programs: list[list[str]] = []  # that its scripts start and do not wait for
+        self.outside_the_guard: list[str] = []  # programs on the line that no guard is known to cover
+        self.unread: list[str] = []  # why a program on the line may have a lock that was not found
         self.is_conditional = _SYSTEMD_TEST in entry.command
         self.is_a_shell_script = False
         self._scripts_read = 0
-        variables = {"HOME": self.user.home, "LOGNAME": entry.user, "SHELL": "/bin/sh", **dict(entry.settings)}
-        code = entry.for_the_shell if entry.line else shlex.quote(entry.command)
-        directory = variables["HOME"] if entry.line else "/"
+        self._is_under_a_guard = False
         try:
             with _processor_time_limit():
-                self._read_shell(code, Environment(tuple(variables.items()), directory), "its line", 0)
+                self._read_shell(code_of(entry), environment_of(entry), "its line", 0)
         except _TooSlow:
-            self.doubts.insert(0, f"its scripts take more than the limit of {_MAX_SECONDS}s to read")
+            too_slow = f"its scripts take more than the limit of {_MAX_SECONDS}s to read"
+            self.doubts.insert(0, too_slow)
+            self.unread.insert(0, too_slow)
 
     @property
     def kind(self) -> GuardKind:
@@ -80,22 +83,48 @@ class JobInspection:
     def _read_shell(self, code: str, environment: Environment, name: str, depth: int) -> None:
         script = _shell_script(code, environment, self.user)
         self.guards += script.guards
+        if depth == 0 and not all(guard.is_a_wrapper for guard in script.guards):
+            self._is_under_a_guard = True  # as after `flock 9` or `mkdir LOCK`
         for launch in script.launches:
-            self._follow(launch, depth)
+            if depth == 0:
+                self._follow_from_the_line(launch)
+            else:
+                self._follow(launch, depth)
         if script.doubt:
             self.doubts.append(script.doubt)
         if script.mentions_a_lock:
             self.doubts.append(f"{name} speaks of a lock or looks for a process, in a way that is not understood")
 
+    def _follow_from_the_line(self, launch: Launch) -> None:
+        """Also note what the guards that are found say nothing about."""
+        guards_before = len(self.guards)
+        doubts_before = len(self.doubts)
+        was_under_a_guard = self._is_under_a_guard
+        is_covered = was_under_a_guard or launch.is_guarded
+        self._is_under_a_guard = is_covered
+        self._follow(launch, 0)
+        self._is_under_a_guard = was_under_a_guard
+        if len(self.guards) > guards_before:
+            return
+        self.unread += self.doubts[doubts_before:]
+        name = os.path.basename(launch.words[0].value or "")
+        only_reacts = launch.follows in ("|", "||")  # to the output or the failure of another
+        is_inline_code = launch.code is not None or _code_after_c(launch.words)  # whose programs are noted themselves
+        if name and name not in tools.DO_NO_WORK and not (is_covered or only_reacts or is_inline_code):
+            self.outside_the_guard.append(name)
+
     def _follow(self, launch: Launch, depth: int) -> None:
         program = launch.words[0].value or ""
+        values = [word.value or "" for word in launch.words]
+        if depth and launch.is_in_the_background and all(values):
+            self.background_programs.append(values)
         if launch.code is not None:
             self._follow_code(Word(launch.words[1].written, launch.code or None), launch.environment, depth)
         elif program in tools.TAKE_NO_LOCK:
             self._note_program(launch.words, depth)
         elif language := _language_of(os.path.basename(program)):
             self._follow_interpreter(launch.words, language, launch.environment, depth)
-        elif depth == 0 or "/" in program:
+        elif depth == 0 or "/" in program or launch.is_guarded:
             self._follow_script(launch.words, "", launch.environment, depth)
 
     def _follow_interpreter(self, words: Sequence[Word], language: str, environment: Environment, depth: int) -> None:
@@ -139,7 +168,8 @@ class JobInspection:
     def _read_script(self, words: Sequence[Word], language: str, environment: Environment, depth: int) -> None:
         if depth >= _MAX_DEPTH or self._scripts_read >= _MAX_SCRIPTS:
             return
-        path = _path_of_program(words[0], environment, is_given_to_an_interpreter=bool(language))
+        is_given_to_an_interpreter = bool(language)
+        path = _path_of_program(words[0], environment, is_given_to_an_interpreter)
         text = files.read(path, as_user=self.user)
         if files.is_compiled(text):
             if os.path.basename(path) not in tools.TAKE_NO_LOCK:
@@ -150,19 +180,36 @@ class JobInspection:
         language = language or _language_by_first_line(text)
         if _SYSTEMD_TEST in text:
             self.is_conditional = True
+        # The kernel passes on the name as it was written, or as the shell found it on PATH.
+        called_as = words[0].value or path
+        if "/" not in called_as and not is_given_to_an_interpreter:
+            called_as = path
         if language == "sh":
             if depth == 0:
                 self.is_a_shell_script = True
             parameters = {str(number): word.value for number, word in enumerate(words[:10])}
-            parameters |= {"0": path, "BASH_SOURCE": path}
+            parameters |= {"0": called_as, "BASH_SOURCE": called_as}
             self._read_shell(text, environment.with_variables(parameters), path, depth + 1)
             return
-        script = _interpreted_script(language, text, path, environment.directory)
+        script = _interpreted_script(language, text, path, environment.directory, called_as)
         self.guards += script.guards
         if script.mentions_a_lock:
             self._doubt(depth, f"{path} speaks of a lock, in a way that is not understood")
         elif script.only_loads_other_code:
             self._doubt(depth, f"{path} leaves its work to code in other files")
+
+
+def code_of(entry: CronJob) -> str:
+    return entry.for_the_shell if entry.line else shlex.quote(entry.command)
+
+
+def environment_of(entry: CronJob) -> Environment:
+    home = files.user(entry.user).home
+    variables = {"HOME": home, "SHELL": "/bin/sh", **dict(entry.settings), "LOGNAME": entry.user}
+    directory = variables["HOME"] if entry.line else "/"
+    if directory and files.is_missing(directory):  # Debian's cron then stays where it is
+        directory = None
+    return Environment(tuple(variables.items()), directory, entry.has_all_settings)
 
 
 @cache

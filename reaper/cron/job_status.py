@@ -1,38 +1,59 @@
-"""The status of a cron job: that of its worst lock, or what its lack of a known lock means."""
+"""The status of a cron job: whether cron starts it, how it stands to other jobs, and the state of each of its locks."""
 
 from __future__ import annotations
 
 import os
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from reaper.cron import wrapping
+from reaper.cron import starting, wrapping
+from reaper.cron.conflicts import Conflicts
 from reaper.cron.copies import RunningCopies
 from reaper.cron.guard_kinds import GuardKind, JobGuard
 from reaper.cron.guards import JobInspection
-from reaper.cron.tables import CronJob
-from reaper.model import Action, Config, Rule
+from reaper.cron.jobs import CronJob, Fault, Finding, JobProblem
+from reaper.model import DEFAULT_FILE, Action, Config, Rule
 from reaper.status import wording
 from reaper.status.inspection import Hints, Inspector
+from reaper.status.lock_status import LockStatus
 from reaper.status.next_steps import NO_STEP, Step, nothing
 from reaper.status.problems import ProblemKind, Severity
+from reaper.text import shell_word
 from reaper.watches import rules
-
-
-class Finding(NamedTuple):
-    severity: Severity
-    verdict: str
-    next_step: Step
 
 
 class CronJobStatus(NamedTuple):
     entry: CronJob
     inspection: JobInspection
     running: int
+    verdict: str  # on its worst lock
+    findings: list[Finding]  # the gravest comes first
+
+    @property
+    def finding(self) -> Finding:
+        return self.findings[0]
+
+
+class _LockFinding(NamedTuple):
+    verdict: str
     finding: Finding
 
 
-_FREE = Finding(Severity.OK, "free", NO_STEP)
-_HAVE_IT_WATCHED = Step("a crash would leave its lock, so have that watched: `reaper cron --suggest`")
+_FREE = _LockFinding("free", Finding(Severity.OK, "lock is free", NO_STEP))
+_HAVE_IT_WATCHED = Step(
+    "a crash would leave its lock, so have that watched: `reaper cron --suggest`",
+    command="reaper cron --suggest",
+    condition="a crash would leave its lock; for a config that watches it",
+)
+_SCAN_FOR_IT = Step(
+    "its lock's path is not known before it runs; `reaper scan` finds it then",
+    command="reaper scan",
+    condition="the path of its lock file is not known before it runs; to find it then",
+)
+
+
+def urgency(finding: Finding) -> tuple[bool, Severity]:
+    return finding.problem is not None, finding.severity
 
 
 class CronSurvey:
@@ -44,45 +65,108 @@ class CronSurvey:
     def is_watched(self, lock: str) -> bool:
         return not rules.locate(self._config, *os.path.split(lock), Rule()).why_unwatched
 
-    def status_of(self, entry: CronJob, inspection: JobInspection) -> CronJobStatus:
-        running = self._copies.of(entry, inspection)
-        findings = [self._of_lock(lock, guard) for lock, guard in inspection.locks.items()]
-        finding = max(findings, key=lambda found: found.severity, default=None) or _without_a_lock(entry, inspection)
-        if running > 1 and not inspection.guards:
-            finding = finding._replace(severity=Severity.CRITICAL)
-        return CronJobStatus(entry, inspection, running, finding)
+    def statuses_of(self, jobs: Sequence[tuple[CronJob, JobInspection]]) -> list[CronJobStatus]:
+        faults = [entry.ignored or starting.why_it_cannot_start(entry) for entry, _ in jobs]
+        conflicts = Conflicts([job for job, fault in zip(jobs, faults) if not fault])
+        return [self._status_of(*job, fault, conflicts) for job, fault in zip(jobs, faults)]
 
-    def _of_lock(self, path: str, guard: JobGuard) -> Finding:
-        finding = self._inspect(path, guard)
+    def _status_of(
+        self, entry: CronJob, inspection: JobInspection, fault: Fault | None, conflicts: Conflicts
+    ) -> CronJobStatus:
+        copies = self._copies.of(entry, inspection)
+        locks = [self._of_lock(path, guard) for path, guard in inspection.locks.items()]
+        locks.sort(key=lambda lock: (urgency(lock.finding), lock.verdict != _FREE.verdict), reverse=True)
+        of_locks = [lock.finding for lock in locks]
+        if fault:  # advice on its guard can wait until it runs
+            findings = [_of_fault(entry, fault), *(finding for finding in of_locks if finding.problem)]
+        else:
+            is_in_use = any(lock.verdict != _FREE.verdict for lock in locks)
+            beyond = list(_beyond_the_named_locks(entry, inspection))
+            findings = [*conflicts.of(entry, inspection, copies)]
+            findings += [*of_locks, *beyond] if is_in_use else [*beyond, *of_locks]
+            findings.sort(key=urgency, reverse=True)
+        return CronJobStatus(entry, inspection, copies.running, _verdict_on(locks), findings)
+
+    def _of_lock(self, path: str, guard: JobGuard) -> _LockFinding:
+        verdict, finding = self._inspect(path, guard)
         if guard.kind is GuardKind.LOCK_FILE and not (finding.severity or self.is_watched(path)):
-            return finding._replace(severity=Severity.WARNING, next_step=_HAVE_IT_WATCHED)
-        return finding
+            state = "lock is not watched" if verdict == _FREE.verdict else finding.state
+            finding = Finding(Severity.WARNING, state, _HAVE_IT_WATCHED)
+        return _LockFinding(verdict, finding)
 
-    def _inspect(self, path: str, guard: JobGuard) -> Finding:
+    def _inspect(self, path: str, guard: JobGuard) -> _LockFinding:
         rule = Rule(format="flock") if guard.kind is GuardKind.FLOCK else Rule()
         hints = Hints(rule, is_surely_a_lock=True, is_no_flock_file=guard.kind is GuardKind.LOCK_FILE)
         try:
             lock, job, _, _ = self._inspector.inspect(path, hints)
         except OSError as error:
             failed = ProblemKind.FAILED.traits.severity
-            return Finding(failed, "unreadable", Step(wording.why_unreadable(error)))
-        finding = _FREE if lock.action is Action.ABSENT else Finding(lock.severity, lock.verdict_label, lock.next_step)
+            step = self._with_a_command(Step(wording.why_unreadable(error)), path)
+            why = f"{path}: {step.text}"
+            return _LockFinding("unreadable", Finding(failed, "lock is unreadable", step, JobProblem.LOCK, why))
+        verdict, finding = _FREE if lock.action is Action.ABSENT else self._of_present_lock(lock)
         if job and job.is_overdue:
-            step = finding.next_step if finding.severity else job.next_step
-            return Finding(job.severity, f"{finding.verdict}; OVERDUE: {job.why}", step)
-        return finding
+            step = finding.next_step if finding.severity else self._with_a_command(job.next_step, path)
+            finding = Finding(job.severity, f"OVERDUE; {finding.state}", step, JobProblem.OVERDUE, job.why)
+            verdict += f"; OVERDUE: {job.why}"
+        return _LockFinding(verdict, finding)
+
+    def _of_present_lock(self, lock: LockStatus) -> _LockFinding:
+        state = lock.verdict_label  # for the table
+        finding = Finding(lock.severity, state, lock.next_step)
+        if lock.severity:
+            step = self._with_a_command(lock.next_step, lock.path)
+            finding = finding._replace(next_step=step, problem=JobProblem.LOCK, why=f"{lock.path}: {lock.why}")
+        return _LockFinding(lock.verdict_label, finding)
+
+    def _with_a_command(self, step: Step, lock: str) -> Step:
+        if step.command:
+            return step
+        words = ["reaper explain", shell_word(lock)]
+        if self._config.file and self._config.file != DEFAULT_FILE:
+            words += ["-c", shell_word(self._config.file)]
+        return step._replace(command=" ".join(words), condition="for what to do")
 
 
-def _without_a_lock(entry: CronJob, inspection: JobInspection) -> Finding:
+def _verdict_on(locks: Sequence[_LockFinding]) -> str:
+    """A job is free only if each of its locks is."""
+    in_use = [lock for lock in locks if lock.verdict != _FREE.verdict]
+    return next((lock.verdict for lock in [*in_use, *locks]), "")
+
+
+def _of_fault(entry: CronJob, fault: Fault) -> Finding:
+    state = "cron ignores it" if entry.ignored else "cannot start"
+    why = f"{state}: {fault.why}"
+    step = Step(f"{why}; run `{fault.remedy}`", command=fault.remedy, condition="to mend that")
+    problem = JobProblem.IGNORED if entry.ignored else JobProblem.CANNOT_START
+    return Finding(Severity.CRITICAL, state, step if fault.remedy else Step(why), problem, why)
+
+
+def _beyond_the_named_locks(entry: CronJob, inspection: JobInspection) -> Iterator[Finding]:
+    """Yield what the state of the locks that are named does not tell."""
+    if not inspection.guards:
+        yield _without_a_guard(entry, inspection)
+        return
+    if inspection.outside_the_guard:
+        why = f"{inspection.outside_the_guard[0]} runs outside the lock, which covers only one command of the line"
+        step = wrapping.wrapped(entry, inspection)
+        yield Finding(Severity.WARNING, "only partly guarded", step, JobProblem.PARTLY_GUARDED, why)
+    unnamed = {guard.kind for guard in inspection.guards if not guard.lock}
+    if GuardKind.LOCK_FILE in unnamed:
+        yield Finding(Severity.WARNING, "lock file is not known", _SCAN_FOR_IT)
+    elif unnamed:
+        step = nothing("its lock's path is not known, but that kind of lock needs no reaper")
+        yield Finding(Severity.OK, "lock is not known", step)
+    if inspection.unread:
+        doubt = f"it may have another lock, since {inspection.unread[0]}; `reaper scan` finds one that is stale"
+        yield Finding(Severity.OK, "may have another lock", Step(doubt, is_needed=False))
+
+
+def _without_a_guard(entry: CronJob, inspection: JobInspection) -> Finding:
     if inspection.kind is GuardKind.NONE:
-        return Finding(Severity.WARNING, "", Step(wrapping.wrapped(entry, inspection)))
-    if inspection.kind is GuardKind.UNKNOWN and any(words[0].endswith("run-parts") for words in inspection.programs):
+        return Finding(Severity.WARNING, "no guard seen", wrapping.wrapped(entry, inspection))
+    if any(words[0].endswith("run-parts") for words in inspection.programs):
         step = nothing("it only starts the scripts of a directory, and each is a job of its own")
-        return Finding(Severity.OK, "", step)
-    if inspection.kind is GuardKind.UNKNOWN:
-        doubt = f"cannot tell, since {inspection.doubts[0]}"
-        return Finding(Severity.OK, "", Step(f"{doubt}. If it has no guard: {wrapping.wrapped(entry, inspection)}"))
-    if inspection.kind is GuardKind.LOCK_FILE:
-        step = Step("its lock's path is not known before it runs; `reaper scan` finds it then")
-        return Finding(Severity.WARNING, "", step)
-    return Finding(Severity.OK, "", nothing("its lock's path is not known, but that kind of lock needs no reaper"))
+        return Finding(Severity.OK, "starts other jobs", step)
+    doubt = f"cannot tell, since {inspection.doubts[0]}. If it has no guard: "
+    return Finding(Severity.OK, "no problem seen", wrapping.wrapped(entry, inspection).after(doubt))

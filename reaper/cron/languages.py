@@ -40,7 +40,12 @@ _LOADS_ITS_WORK = {
     "python": re.compile(r"import (?:main|cli|execute_from_command_line)\b|load_entry_point"),
     "perl": re.compile(r"(?m)^(?:require|do) +['\"$]"),
 }
-_OWN_PID = re.compile(r"getmypid|getpid|\$\$")
+_OWN_NAME = {
+    "php": ("$argv[0]", "$_SERVER['argv'][0]", "$_SERVER['SCRIPT_NAME']", "$_SERVER['PHP_SELF']"),
+    "python": ("sys.argv[0]",),
+    "perl": ("$0", "__FILE__"),
+}
+_OWN_PID = r"getmypid|getpid|\$\$"
 _GIVES_UP = re.compile(r"\b(?:exit|die|return|raise|quit|sleep)\b")
 
 
@@ -51,9 +56,10 @@ class _OpenCall(NamedTuple):
 
 
 class InterpretedScript:
-    """The guards in the `text` of the file `script`, which runs in `directory`."""
+    """The guards in the `text` of the file `script`, which runs in `directory` under the name `called_as`."""
 
-    def __init__(self, language: str, text: str, script: str, directory: str | None) -> None:
+    def __init__(self, language: str, text: str, script: str, directory: str | None, called_as: str) -> None:
+        self._called_as = called_as
         self._language = language
         self._script = script
         self._code = _without_comments(language, text)
@@ -64,6 +70,7 @@ class InterpretedScript:
         self._operations: list[FileOperation] = []
         self._open_calls: list[_OpenCall] = []
         self._variables: dict[str, str | None] = {}
+        self._own_pid = _pattern_for_own_pid(self._code)
         self._find_guards()
 
     def _find_guards(self) -> None:
@@ -106,7 +113,7 @@ class InterpretedScript:
             if _GIVES_UP.search(self._code, max(call.start() - 40, 0), call.end() + 400):
                 self._note(FileAction.TEST, arguments[0])
         elif name in _ACTION_OF_FUNCTION:
-            writes_its_pid = _OWN_PID.search("".join(arguments[1:]))
+            writes_its_pid = self._own_pid.search("".join(arguments[1:]))
             self._note(FileAction.WRITE_PID if writes_its_pid else _ACTION_OF_FUNCTION[name], arguments[0])
 
     def _read_open(self, call: re.Match[str], arguments: list[str]) -> None:
@@ -121,7 +128,7 @@ class InterpretedScript:
         if is_exclusive:
             self._note(FileAction.CREATE_EXCLUSIVE, target)
         if is_exclusive or re.search(r"""O_CREAT|['"][wc]|^['"]?\+?>(?!>)""", mode):
-            if _OWN_PID.search(self._code, call.end(), call.end() + 150):
+            if self._own_pid.search(self._code, call.end(), call.end() + 150):
                 self._note(FileAction.WRITE_PID, target)
             elif self._path(target).is_named_as_a_lock_directory:  # any other is more likely its output
                 self._note(FileAction.CREATE, target)
@@ -189,18 +196,23 @@ class InterpretedScript:
             value = self._value_of(part, depth + 1)
             if value is None or (glue and values and value.startswith("/")):
                 return None
-            values.append(value)
+            if value or not glue:  # Python joins "" and "a" to "a"
+                values.append(value)
         joined = glue.join(values)
         return joined if len(joined) < _MAX_LENGTH else None
 
     def _result_of(self, function: str, arguments: list[str], depth: int) -> str | None:
+        if function == "basename" and self._language == "php" and len(arguments) == 2:
+            name = self._result_of(function, arguments[:1], depth)
+            suffix = self._value_of(arguments[1], depth + 1)
+            return name.removesuffix(suffix) if name and suffix else None
         value = self._joined(arguments, "/", depth) if arguments else None
         if value is None or function in ("join", "Path", "str"):
             return value
         if len(arguments) != 1:
             return None
         if function == "dirname":
-            return os.path.dirname(value)
+            return os.path.dirname(value) or ("" if self._language == "python" else ".")
         if function == "basename":
             return os.path.basename(value)
         if function == "abspath" and value.startswith("/"):
@@ -229,8 +241,12 @@ class InterpretedScript:
         return "".join(filter(None, values))[:_MAX_LENGTH]
 
     def _variable(self, name: str, depth: int) -> str | None:
-        if name in ("__FILE__", "__file__", "$0"):
+        if name in _OWN_NAME[self._language]:
+            return self._called_as
+        if name == "__file__":
             return self._script
+        if name == "__FILE__":
+            return os.path.realpath(self._script)
         if name == "__DIR__":
             return os.path.dirname(os.path.realpath(self._script))
         if not re.fullmatch(_NAME, name) or len(self._variables) > 200:
@@ -259,6 +275,12 @@ class InterpretedScript:
         written = next(_split_expression(rest, ","), "")
         is_whole = re.match(r" *(?:[;)\n]|\Z)", rest.lstrip()[len(written) :])
         return written if is_whole else ""
+
+
+def _pattern_for_own_pid(code: str) -> re.Pattern[str]:
+    """It also finds a variable that holds the PID, as after `$me = getmypid()`."""
+    names = re.findall(rf"(?<![\w$])({_NAME}) *= *[\w.(]{{0,20}}(?:{_OWN_PID})", code)
+    return re.compile("|".join([_OWN_PID, *(rf"(?<![\w$.]){re.escape(name)}\b" for name in names[:20])]))
 
 
 def _without_comments(language: str, text: str) -> str:

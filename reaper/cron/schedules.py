@@ -7,7 +7,9 @@ from collections.abc import Iterator
 from datetime import datetime, timedelta
 from functools import cache
 from itertools import takewhile
+from typing import NamedTuple
 
+from reaper.cron.installed import Cron
 from reaper.text import MAX_DURATION
 
 NICKNAMES = {
@@ -20,45 +22,125 @@ NICKNAMES = {
     "@yearly": "0 0 1 1 *",
     "@annually": "0 0 1 1 *",
 }
+
+
+class _Field(NamedTuple):
+    name: str
+    lowest: int
+    highest: int
+    names: str = ""
+
+
 _FIELDS = (
-    ("minute", 0, 59, ""),
-    ("hour", 0, 23, ""),
-    ("day of the month", 1, 31, ""),
-    ("month", 1, 12, "jan feb mar apr may jun jul aug sep oct nov dec"),
-    ("day of the week", 0, 7, "sun mon tue wed thu fri sat"),
+    _Field("minute", 0, 59),
+    _Field("hour", 0, 23),
+    _Field("day of the month", 1, 31),
+    _Field("month", 1, 12, "jan feb mar apr may jun jul aug sep oct nov dec"),
+    _Field("day of the week", 0, 7, "sun mon tue wed thu fri sat"),
 )
+_ITEM = re.compile(
+    r"(?:\*|(?P<first>[a-z0-9]+)-(?P<last>[a-z0-9]+)(?![a-z0-9]))(?:/(?P<step>[a-z0-9]+)|(?!/))"
+    r"|(?P<single>[a-z0-9]+)(?![a-z0-9/-])"
+)
+_RANDOM_ITEM = re.compile(r"(?P<first>[a-z0-9]*)~(?P<last>[a-z0-9]*)")  # cronie picks one of these values
+_MONTH_LENGTHS = (31, 29, 31, 30, 31, 30, 31, 31, 30, 31, 30, 31)
 _START = datetime(2023, 12, 31, 23, 59)
 _HOUR = 3600
 _DAY = 86400
 
 
-def fault_in(schedule: str, is_cronie: bool) -> str:
+def fault_in(schedule: str, cron: Cron) -> str:
     """Return why cron would refuse the schedule, or "". cronsim cannot tell, since it takes more than cron does."""
     if schedule.startswith("@"):
         return "" if schedule in NICKNAMES else f"{schedule[:20]} is no schedule"
-    for field, (name, lowest, highest, words) in zip(schedule.split(), _FIELDS):
-        for part in field.lower().split(","):
-            ends = _ends_of(part, is_cronie)
-            if ends is None or not all(_is_within(end, lowest, highest, words) for end in ends):
-                return f"{field[:20]!r} is no {name}"
+    for text, field in zip(schedule.split(" "), _FIELDS):
+        if _values_of(text, field, cron) is None:
+            return f"{text[:20]!r} is no {field.name}"
     return ""
 
 
-def _ends_of(part: str, is_cronie: bool) -> list[str] | None:
-    """Return the values that bound one item of a field, such as 1 and 5 for `1-5/2`, or None if it is malformed."""
-    layouts = [r"(?:\*|(\w+)-(\w+))(?:/0*[1-9][0-9]{0,3})?", r"(\w+)"]
-    if is_cronie:
-        layouts.append(r"(\w*)~(\w*)")  # a moment that it picks at random
-    for layout in layouts:
-        if found := re.fullmatch(layout, part, re.ASCII):
-            return [end for end in found.groups() if end]
+def why_it_never_comes(schedule: str, cron: Cron) -> str:
+    """For a schedule that cron accepts. Return "" if it may come."""
+    if schedule.startswith("@"):
+        return ""
+    texts = schedule.split(" ")
+    values = _all_values_of(schedule, cron)
+    minutes, hours, days, months, weekdays = values
+    has_a_date = any(day <= _MONTH_LENGTHS[month - 1] for month in months for day in days)
+    # Cron takes either of the day and the weekday, unless one of them begins with a star.
+    needs_both = texts[2].startswith("*") or texts[4].startswith("*")
+    has_a_day = (has_a_date and weekdays) if needs_both else (has_a_date or weekdays)
+    if minutes and hours and months and has_a_day:
+        return ""
+    backwards = [text for text, each in zip(texts, values) if not each]
+    if not backwards:
+        return "the date in its schedule does not exist"
+    hint = "; at the end of a range, write Sunday as 7" if backwards == [texts[4]] else ""
+    return f"the range {backwards[0][:20]} runs backwards, so it is empty{hint}"
+
+
+def surely_coincide(one: str, other: str, cron: Cron) -> bool:
+    """Return whether there is a minute in which both schedules start their jobs."""
+    one = NICKNAMES.get(one, one)
+    other = NICKNAMES.get(other, other)
+    if "~" in one + other:
+        return False
+    if not (one and other):  # @reboot
+        return one == other
+    ours = _all_values_of(one, cron)
+    theirs = _all_values_of(other, cron)
+    return all(mine & yours for mine, yours in zip(ours, theirs))
+
+
+def _all_values_of(schedule: str, cron: Cron) -> list[frozenset[int]]:
+    return [_values_of(text, field, cron) or frozenset() for text, field in zip(schedule.split(" "), _FIELDS)]
+
+
+@cache
+def _values_of(text: str, field: _Field, cron: Cron) -> frozenset[int] | None:
+    """Return the values that one field stands for, or None if cron refuses it."""
+    values: set[int] = set()
+    for item in text.lower().split(","):
+        found = None if cron.is_debians else _RANDOM_ITEM.match(item)
+        found = found or _ITEM.match(item)
+        if not found:
+            return None
+        rest = item[found.end() :]
+        if rest and not cron.takes_text_after_a_field:
+            return None
+        of_item = _values_of_item(found, field, cron)
+        if of_item is None:
+            return None
+        values.update(of_item)
+        if rest:  # cron skips all that is left of the field
+            break
+    if field is _FIELDS[-1]:
+        values = {value % 7 for value in values}  # Sunday is 0 and 7
+    return frozenset(values)
+
+
+def _values_of_item(found: re.Match[str], field: _Field, cron: Cron) -> range | None:
+    parts = found.groupdict()
+    single = parts.get("single")
+    first = _number(single or parts["first"] or str(field.lowest), field)
+    last = _number(single or parts["last"] or str(field.highest), field)
+    step = parts.get("step") or "1"
+    if first is None or last is None or not re.fullmatch("0*[1-9][0-9]{0,8}", step):
+        return None
+    if first > last and "~" in found[0]:
+        return None
+    if field is _FIELDS[-1] and first > last == 0 and cron.may_end_a_range_on_sunday:
+        last = 7
+    return range(first, last + 1, int(step[-9:]))
+
+
+def _number(word: str, field: _Field) -> int | None:
+    names = field.names.split()
+    if word in names:
+        return field.lowest + names.index(word)
+    if word.isdigit() and len(word) < 9 and field.lowest <= int(word) <= field.highest:
+        return int(word)
     return None
-
-
-def _is_within(end: str, lowest: int, highest: int, words: str) -> bool:
-    if end.isdigit():
-        return len(end) < 9 and lowest <= int(end) <= highest
-    return end in words.split()
 
 
 def expect_every(schedule: str) -> float | None:

@@ -13,16 +13,18 @@ from reaper.cron import tools
 from reaper.cron.file_operations import FileAction, FileOperation, ScriptPath, lock_file_guards, path_from
 from reaper.cron.files import MISSING, Unreadable
 from reaper.cron.guard_kinds import JobGuard, mentions_a_lock
-from reaper.cron.shell_syntax import Command, commands_in, function_named_by, without_unused_functions
+from reaper.cron.shell_functions import changes_the_arguments, with_functions_in_place
+from reaper.cron.shell_syntax import Command, commands_in
 from reaper.cron.shell_words import Scope, Value
 from reaper.cron.tools import Word
 
-_ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(\+?)=(.*)", re.DOTALL)
+ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(\+?)=(.*)", re.DOTALL)
 _DECLARES = ("export", "readonly", "local", "declare", "typeset")
 _SETS_AT_RUN_TIME = ("read", "select", "getopts", "unset", "mapfile")
 _GIVES_UP = ("exit", "return", "sleep", "die", "error", "fail", "fatal", "abort")
 _WRITES_A_NOTE = ("echo", "printf", "date", "hostname", ":", "true")
 _MAX_SOURCED = 10
+_SOURCED_FILE = "_path_of_a_sourced_file"
 
 
 class Environment(NamedTuple):
@@ -42,6 +44,9 @@ class Launch(NamedTuple):
     words: Sequence[Word]
     environment: Environment
     code: str | None = None  # for a shell, in place of a script
+    is_guarded: bool = False  # by one of those wrappers
+    follows: str = ""  # the operator before it, such as && or |
+    is_in_the_background: bool = False
 
 
 class ShellScript:
@@ -57,13 +62,13 @@ class ShellScript:
         self.doubt = ""
         self._read = read
         self._directory = environment.directory
-        self._scope = Scope(dict(environment.variables), environment.knows_all)
+        self._scope = Scope(dict(environment.variables), environment.knows_all, environment.directory)
         self._files_sourced = 0
         self._operations: list[FileOperation] = []
         self._words: dict[str, Word] = {}
         self._noclobber = False
         self._open_cases = 0
-        self._commands = without_unused_functions(list(self._with_sourced_files(commands_in(code))))
+        self._commands = with_functions_in_place(list(self._with_sourced_files(commands_in(code))))
         self._directory_changes = sum(command.first_word in ("cd", "pushd") for command in self._commands)
         self.mentions_a_lock = mentions_a_lock(" ".join(word for command in self._commands for word in command.words))
         self._resolve_variables(environment)
@@ -81,6 +86,8 @@ class ShellScript:
     def _with_sourced_files(self, commands: list[Command]) -> Iterator[Command]:
         for command in commands:
             yield command
+            if command.first_word in ("cd", "pushd"):
+                self._scope.directory = None
             for name, written in _assignments(command):
                 self._scope.variables[name] = self._scope.value_of(written)
             if command.first_word in (".", "source") and command.words[1:]:
@@ -88,11 +95,14 @@ class ShellScript:
 
     def _sourced_by(self, word: str) -> list[Command]:
         path = self._scope.value_of(word)
+        if path and "/" in path:  # or the shell looks for it on PATH
+            path = path_from(word, path, self._scope.directory).value
         self._files_sourced += 1
         try:
             if not path or not path.startswith("/") or self._files_sourced > _MAX_SOURCED:
                 raise Unreadable("cannot be followed")
-            return commands_in(self._read(path))
+            # There, BASH_SOURCE is not the script's path.
+            return commands_in(self._read(path).replace("BASH_SOURCE", _SOURCED_FILE))
         except Unreadable as why:
             if str(why) == MISSING:
                 return []
@@ -102,9 +112,12 @@ class ShellScript:
     def _resolve_variables(self, environment: Environment) -> None:
         """Give a variable a value only if it can have just one, since which branch runs is not known."""
         unsure = _variables_that_vary(self._commands)
-        self._scope.variables = dict(environment.variables) | dict.fromkeys(unsure)
+        self._scope.variables = dict(environment.variables) | dict.fromkeys([*unsure, _SOURCED_FILE])
+        self._scope.directory = environment.directory
         variables = self._scope.variables
         for command in self._commands:
+            if command.first_word in ("cd", "pushd"):
+                self._scope.directory = None
             if command.first_word == "eval":
                 self._scope.knows_all = False
                 variables |= {name: None for name in variables if name not in ("0", "BASH_SOURCE")}
@@ -135,7 +148,7 @@ class ShellScript:
         written = list(command.words)
         settings = {}
         while written:
-            found = _ASSIGNMENT.fullmatch(written[0])
+            found = ASSIGNMENT.fullmatch(written[0])
             if not found:
                 break
             settings[found[1]] = self._scope.value_of(found[3])
@@ -159,7 +172,9 @@ class ShellScript:
             self._read_trap(at, words[1])
         elif not self._read_file_command(at, name, words[1:]):
             variables = (*self._inherited_variables, *settings.items())
-            self._read_launch(words, Environment(variables, self._directory, self._scope.knows_all))
+            environment = Environment(variables, self._directory, self._scope.knows_all)
+            follows = self._commands[at - 1].then if at else ""
+            self._read_launch(Launch(words, environment, follows=follows, is_in_the_background=command.then == "&"))
 
     def _is_in_a_subshell(self, at: int) -> bool:
         operators = [command.then for command in self._commands[:at]]
@@ -172,7 +187,7 @@ class ShellScript:
             self._note(FileAction.TEST, [self._word(found[1])])
 
     def _read_output_redirects(self, command: Command) -> None:
-        writes_a_pid = any(re.search(r"\$\{?(?:[$!]|BASHPID)", word) for word in command.words[1:])
+        writes_a_pid = any(self._a_pid.search(word) for word in command.words[1:] if "$" in word)
         targets = [
             self._word(redirect.target)
             for redirect in command.redirects
@@ -205,7 +220,7 @@ class ShellScript:
             self._note(FileAction.CREATE_EXCLUSIVE if is_exclusive else FileAction.CREATE, arguments)
         elif name == "ln" and "f" not in flags and self._is_checked(at):
             self._note(FileAction.CREATE_EXCLUSIVE, arguments[-1:])
-            if any("$$" in word.written for word in arguments[:-1]):
+            if any(self._a_pid.search(word.written) for word in arguments[:-1]):
                 self._note(FileAction.WRITE_PID, arguments[-1:])
         elif name in ("rm", "rmdir", "unlink"):
             self._note(FileAction.REMOVE_TREE if "r" in flags.lower() else FileAction.REMOVE, arguments)
@@ -218,7 +233,17 @@ class ShellScript:
     def _is_checked(self, at: int) -> bool:
         """Return whether the script acts on the command's exit status."""
         command = self._commands[at]
-        return command.then in ("&&", "||") or bool({"if", "while", "until", "!"}.intersection(command.keywords))
+        if command.then in ("&&", "||") or {"if", "while", "until", "!"}.intersection(command.keywords):
+            return True
+        for later in self._commands[at + 1 : at + 5]:
+            if later.keywords[:1] in (["then"], ["do"]) or any("$?" in word for word in later.words):
+                return True
+            ends_a_group = not later.words and later.keywords in ([], ["}"])  # whose status is the command's
+            if not ends_a_group or later.then == "(":
+                return False
+            if later.then in ("&&", "||"):
+                return True
+        return False
 
     def _may_give_up(self, at: int) -> bool:
         """Return whether the script may stop soon after this test, or does the rest only if it fails."""
@@ -226,6 +251,10 @@ class ShellScript:
         if "!" in command.keywords or "!" in command.words:
             return True
         return any(later.first_word in _GIVES_UP for later in self._commands[at + 1 : at + 8])
+
+    @cached_property
+    def _a_pid(self) -> re.Pattern[str]:
+        return _variables_with_a_pid(self._commands)
 
     @cached_property
     def _inherited_variables(self) -> tuple[tuple[str, Value], ...]:
@@ -236,23 +265,25 @@ class ShellScript:
             (name, value) for name, value in variables.items() if not (name.isdigit() or name == "BASH_SOURCE")
         )
 
-    def _read_launch(self, words: Sequence[Word], environment: Environment) -> None:
+    def _read_launch(self, launch: Launch) -> None:
         """Take off one wrapper after another, noting those that lock, down to the program that they start."""
-        while words:
-            name, arguments = tools.name_of(words)
+        guards_before = len(self.guards)
+        while launch.words:
+            name, arguments = tools.name_of(launch.words)
             tool = tools.TOOLS.get(name) or tools.CHANGES_THE_ENVIRONMENT.get(name)
             if tool is None:
-                self.launches.append(Launch(words, environment))
+                self.launches.append(launch)
                 return
             parsed = tools.parse_arguments(tool, arguments)
             if tool.guard:
-                self._note_guard(name, tool, parsed, environment)
-            words = parsed.command
+                self._note_guard(name, tool, parsed, launch.environment)
+            launch = launch._replace(words=parsed.command, is_guarded=len(self.guards) > guards_before)
             if name in tools.CHANGES_THE_ENVIRONMENT:
-                environment = Environment((), None, knows_all=False)
-                words = [word for word in words if not _ASSIGNMENT.fullmatch(word.written)]
+                words = [word for word in launch.words if not ASSIGNMENT.fullmatch(word.written)]
+                launch = launch._replace(words=words, environment=Environment((), None, knows_all=False))
             if parsed.code:
-                self.launches.append(Launch([Word("sh", "sh"), parsed.code], environment, parsed.code.value or ""))
+                words = [Word("sh", "sh"), parsed.code]
+                self.launches.append(launch._replace(words=words, code=parsed.code.value or ""))
 
     def _note_guard(self, name: str, tool: tools.Tool, parsed: tools.ToolArguments, environment: Environment) -> None:
         assert tool.guard
@@ -267,7 +298,14 @@ class ShellScript:
         path = self._path_in(environment.directory, lock).value if lock else None
         if path and name == "lockfile-create" and not options & {"-l", "--lock-name"}:
             path += ".lock"
-        self.guards.append(JobGuard(tool.guard, path, names_its_owner=bool(options & {"-p", "--use-pid"})))
+        guard = JobGuard(
+            tool.guard,
+            path,
+            names_its_owner=bool(options & {"-p", "--use-pid"}),
+            is_a_wrapper=bool(parsed.command or parsed.code) and name != "lockfile",  # which takes only more files
+            has_slots="--slots" in options,
+        )
+        self.guards.append(guard)
 
     def _opened_as(self, fd: Word) -> Word | None:
         """Return the one file that the code opens as this descriptor, as in `exec 9>FILE` or `exec {fd}>FILE`."""
@@ -289,9 +327,9 @@ def _assignments(command: Command) -> Iterator[tuple[str, str]]:
             yield default[1], default[0]
         return
     if first in _DECLARES:
-        matches = [_ASSIGNMENT.fullmatch(word) for word in command.words[1:]]
+        matches = [ASSIGNMENT.fullmatch(word) for word in command.words[1:]]
     elif "=" in first:
-        matches = [_ASSIGNMENT.fullmatch(word) for word in command.words]
+        matches = [ASSIGNMENT.fullmatch(word) for word in command.words]
         if not all(matches):  # they are only for the program that follows
             return
     else:
@@ -311,11 +349,18 @@ def _variables_that_vary(commands: list[Command]) -> set[str]:
             names.update(command.words[1:2])
         elif command.first_word in _SETS_AT_RUN_TIME:
             names.update(command.words[1:])
-        if _changes_the_arguments(command):
+        if changes_the_arguments(command):
             names.update("123456789")
     return names
 
 
-def _changes_the_arguments(command: Command) -> bool:
-    """Return whether $1 and its like may mean something else from here on, as they do in a function."""
-    return bool(function_named_by(command)) or command.first_word == "shift" or command.words[:2] == ["set", "--"]
+def _variables_with_a_pid(commands: list[Command]) -> re.Pattern[str]:
+    """Return a pattern for `$$` and its like, and for each variable that is made from one, as after `ME=$$`."""
+    names = ["BASHPID"]
+    pattern = re.compile(r"\$\{?(?:[$!]|BASHPID)")
+    for command in commands:
+        for assignment in filter(None, map(ASSIGNMENT.fullmatch, command.words)):
+            if pattern.search(assignment[3]) and "/" not in assignment[3] and len(names) < 20:
+                names.append(assignment[1])
+                pattern = re.compile(rf"\$\{{?(?:[$!]|(?:{'|'.join(names)})\b)")
+    return pattern

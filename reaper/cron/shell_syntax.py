@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections import Counter
 from typing import NamedTuple
 
 _SIMPLE_WORD = r"""(?:[^\s;&|()<>'"`$\\]|\$(?![({])|'[^']*'|"(?:[^"`$\\]|\$(?![({]))*")+(?=[\s;&|()<>])"""
@@ -82,35 +81,6 @@ def _next_token(code: str, at: int) -> tuple[str | None, int]:
     if token and token[0]:
         return token.lastgroup, token.end()
     return "word", _end_of_word(code, at)
-
-
-def function_named_by(command: Command) -> str:
-    """Return the name of the function whose definition this command begins, or ""."""
-    if command.first_word == "function":
-        return "".join(command.words[1:2])
-    if len(command.words) != 1 or command.then != "(":
-        return ""
-    is_an_array = "=" in command.words[0]  # as in `names=(a b)`
-    return "" if is_an_array else command.words[0]
-
-
-def without_unused_functions(commands: list[Command]) -> list[Command]:
-    """Drop the functions that nothing calls, since a sourced library may have one that takes a lock."""
-    if not any(map(function_named_by, commands)):
-        return commands
-    mentions = Counter(re.findall(r"[\w.:-]+", " ".join(word for command in commands for word in command.words)))
-    kept = []
-    depth = None  # of the braces in an unused function; None outside one
-    for command in commands:
-        if depth is None and mentions[function_named_by(command)] == 1:
-            depth = 0
-        if depth is None:
-            kept.append(command)
-            continue
-        depth += command.keywords.count("{") + command.words.count("{") - command.keywords.count("}")
-        if depth <= 0 and "}" in command.keywords:
-            depth = None
-    return kept if depth is None else commands  # its body was not in braces
 
 
 def _end_of_here_document(code: str, at: int, word: str) -> int:

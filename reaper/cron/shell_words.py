@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import os
 import re
+import shutil
 from fnmatch import fnmatchcase
 from typing import Optional
 
-from reaper.cron import shell_syntax
+from reaper.cron import files, shell_syntax, tools
 
 Value = Optional[str]
 _MAX_LENGTH = 4096
@@ -20,8 +21,9 @@ _PARAMETER = re.compile(r"(\w+)(?:(:?[-=]|##?|%%?)(.*))?", re.DOTALL)
 class Scope:
     """The shell's variables, with which words are expanded."""
 
-    def __init__(self, variables: dict[str, Value], knows_all: bool) -> None:
+    def __init__(self, variables: dict[str, Value], knows_all: bool, directory: str | None = None) -> None:
         self.variables = variables
+        self.directory = directory  # the working directory, for as long as that is certain
         self.knows_all = knows_all  # so a variable that is missing is unset
         self.may_be_unset: set[str] = set()  # since the line that sets it may not have run
 
@@ -106,14 +108,25 @@ class Scope:
         program = os.path.basename(commands[0][0])
         arguments = commands[0][1:]
         rest = commands[1:]
-        if program == "cd" and rest == [["pwd"]] and len(arguments) == 1 and arguments[0].startswith("/"):
-            return os.path.normpath(arguments[0])
+        if program == "cd" and rest == [["pwd"]] and len(arguments) == 1:
+            path = self._absolute(arguments[0])
+            return path and os.path.normpath(path)
         return None if rest else self._output_of_program(program, arguments)
 
+    def _absolute(self, path: str) -> Value:
+        if path.startswith("/"):
+            return path
+        return self.directory and os.path.join(self.directory, path)
+
     def _output_of_program(self, program: str, arguments: list[str]) -> Value:
+        if program == "hostname" or (program, arguments) == ("uname", ["-n"]):
+            return _host_name(arguments if program == "hostname" else [])
+        if [program, *arguments[:-1]] in (["which"], ["command", "-v"], ["type", "-p"], ["type", "-P"]):
+            is_a_wrapper = arguments and arguments[-1] in tools.TOOLS  # only its name matters, and not where it is
+            return shutil.which(arguments[-1]) if is_a_wrapper else None
         if program == "whoami" or (program, arguments) in (("id", ["-un"]), ("id", ["-nu"])):
             return self.variables.get("LOGNAME")
-        if program == "readlink" and arguments[:1] == ["-f"]:
+        if program == "readlink" and arguments[:1] in (["-f"], ["-e"], ["-m"]):
             program = "realpath"
             arguments = arguments[1:]
         if not arguments or arguments[0].startswith("-"):
@@ -123,7 +136,31 @@ class Scope:
             return os.path.basename(path.rstrip("/")).removesuffix("".join(more))
         if program == "dirname" and not more:
             return os.path.dirname(path.rstrip("/")) or "."
-        return os.path.realpath(path) if program == "realpath" and not more and path.startswith("/") else None
+        absolute = self._absolute(path)
+        if program == "realpath" and not more and absolute and "\0" not in absolute:
+            return os.path.realpath(absolute)
+        return None
+
+
+def _host_name(flags: list[str]) -> Value:
+    name = os.uname().nodename
+    if not flags:
+        return name
+    if flags in (["-s"], ["--short"]):
+        return name.partition(".")[0]
+    return _full_host_name(name) if flags in (["-f"], ["--fqdn"], ["--long"]) else None
+
+
+def _full_host_name(name: str) -> Value:
+    """It is known only if /etc/hosts decides it, since no name server is asked."""
+    try:
+        if not re.search(r"(?m)^hosts:\s+files\b", files.read("/etc/nsswitch.conf")):
+            return None
+        rows = [line.partition("#")[0].split() for line in files.read("/etc/hosts").splitlines()]
+    except files.Unreadable:
+        return None
+    full_names = {row[1] for row in rows if name in row[1:]}
+    return full_names.pop() if len(full_names) == 1 else None
 
 
 def _trimmed(value: str, operator: str, pattern: str) -> str:

@@ -22,10 +22,11 @@ class Tool(NamedTuple):
     operands: int = 0  # before the command; the first is the lock, if it takes one
     guard: GuardKind | None = None
     lock_option: str = ""
+    takes_code: bool = False  # for a shell, after -c
 
 
 TOOLS = {
-    "flock": Tool("-w -E --timeout --wait --conflict-exit-code", 1, GuardKind.FLOCK),
+    "flock": Tool("-w -E --timeout --wait --conflict-exit-code", 1, GuardKind.FLOCK, takes_code=True),
     "setlock": Tool(operands=1, guard=GuardKind.FLOCK),
     "withlock": Tool("-w --wait", 1, GuardKind.FLOCK),
     "with-lock-ex": Tool("-t", 1, GuardKind.FLOCK),
@@ -44,19 +45,23 @@ TOOLS = {
         guard=GuardKind.REAPER,
         lock_option="--lock",
     ),
-    **dict.fromkeys(["exec", "nohup", "setsid", "chronic", "cronic", "time", "nocache", "eatmydata"], Tool()),
+    **dict.fromkeys(["exec", "nohup", "setsid", "chronic", "cronic", "nocache", "eatmydata"], Tool()),
+    "time": Tool("-o -f --output --format"),
     "nice": Tool("-n --adjustment"),
     "ionice": Tool("-c -n --class --classdata"),
     "timeout": Tool("-s -k --signal --kill-after", 1),
     "systemd-cat": Tool("-t -p --identifier --priority"),
-    "stdbuf": Tool("-i -o -e"),
+    "stdbuf": Tool("-i -o -e --input --output --error"),
 }
+# Those that surely look for their command on PATH and run it, with no shell in between.
+START_A_PROGRAM = ("flock", "exec", "nohup", "setsid", "chronic", "time", "nice", "ionice", "timeout", "reaper run")
+_OPTIONS_OF_SU = "-s -g -G -w --shell --group --supp-group --whitelist-environment"
 # What runs below these has another user's home, directory or variables.
 CHANGES_THE_ENVIRONMENT = {
-    "env": Tool("-u -C"),
-    "sudo": Tool("-u -g -C -D"),
-    "runuser": Tool("-u -g -s"),
-    "su": Tool("-s -g", 1),
+    "env": Tool("-u -C --unset --chdir"),
+    "sudo": Tool("-u -g -C -D -p -r -t -T -R --user --group --close-from --chdir --prompt --role --type --chroot"),
+    "runuser": Tool(f"-u --user {_OPTIONS_OF_SU}", 1, takes_code=True),
+    "su": Tool(_OPTIONS_OF_SU, 1, takes_code=True),
 }
 SHELL = re.compile(r"(?:ba|da|k|z|a)?sh")
 INTERPRETER = re.compile(r"(php|python|perl)[0-9.]*")
@@ -67,6 +72,12 @@ _PLAIN_PROGRAMS = (
     "psql df du sync kill cd exit : command . source export umask ulimit wait [["
 )
 TAKE_NO_LOCK = frozenset(_PLAIN_PROGRAMS.split())
+# What a line has around its work, to prepare it, to look for it or to report on it.
+_SIDE_PROGRAMS = (
+    "true false test [ [[ echo printf sleep date cd exit : command . source export umask ulimit wait "
+    "pgrep pidof ps grep cat tee logger mail curl wget"
+)
+DO_NO_WORK = frozenset(_SIDE_PROGRAMS.split())
 
 
 class ToolArguments(NamedTuple):
@@ -94,10 +105,14 @@ def parse_arguments(tool: Tool, arguments: Sequence[Word]) -> ToolArguments:
     with_a_value = tool.options_with_a_value.split()
     while rest:
         text = rest[0].value if rest[0].value is not None else rest[0].written
-        if text in ("-c", "--command") and text not in with_a_value and rest[1:]:
+        if tool.takes_code and re.fullmatch("-[flmpP]*c|--command", text) and rest[1:]:
             return ToolArguments(options, operands, (), rest[1])
+        if tool.takes_code and text.startswith("--command="):
+            code = rest[0].value and text.partition("=")[2]
+            return ToolArguments(options, operands, (), Word(rest[0].written.partition("=")[2], code))
         if not text.startswith("-"):
-            if len(operands) == tool.operands:
+            has_its_user = tool.takes_code and options.keys() & {"-u", "--user"}  # as in `runuser -u USER COMMAND`
+            if len(operands) == tool.operands or has_its_user:
                 break
             operands.append(rest.pop(0))
             continue

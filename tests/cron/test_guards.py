@@ -192,6 +192,6 @@ def test_any_text_can_be_read(code):
     def unreadable(path):
         raise Unreadable("is not there")
 
-    scripts = [languages.InterpretedScript(language, code, "/a", "/") for language in ("php", "python", "perl")]
+    scripts = [languages.InterpretedScript(language, code, "/a", "/", "/a") for language in ("php", "python", "perl")]
     scripts.append(shell.ShellScript(code, shell.Environment((), "/"), unreadable))
     assert all(guard.lock is None or guard.lock.startswith("/") for read in scripts for guard in read.guards)
