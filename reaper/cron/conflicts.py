@@ -6,7 +6,7 @@ import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from reaper.cron import installed, schedules
+from reaper.cron import installed, schedules, wrapping
 from reaper.cron.copies import Copies, working_programs
 from reaper.cron.guards import JobInspection
 from reaper.cron.jobs import CronJob, Finding, JobProblem
@@ -47,14 +47,15 @@ class Conflicts:
             pids = [pid for pid in pids if (processes.age_of(pid) or 0) > _TIME_TO_GIVE_UP]
         if len(pids) < 2:
             return
-        look = f"ps -f {' '.join(map(str, pids[:20]))}"
-        step = Step(f"look at `{look}`", command=look, condition="to see them")
+        listed = " ".join(map(str, pids[:20]))
         state = f"{len(pids)} copies at once"
         if inspection.guards:
             why = f"{len(pids)} copies are running or waiting, although it has a guard"
+            step = Step(f"look at `ps -f {listed}`", command=f"ps -f {listed}", condition="to see them")
             yield Finding(Severity.WARNING, state, step, JobProblem.RUNS_TWICE, why)
         else:
-            yield Finding(Severity.CRITICAL, state, step, JobProblem.RUNS_TWICE, f"{len(pids)} copies are running")
+            why = f"{len(pids)} copies are running, as processes {listed}"
+            yield Finding(Severity.CRITICAL, state, wrapping.wrapped(entry, inspection), JobProblem.RUNS_TWICE, why)
 
     def _second_line(self, entry: CronJob) -> Iterator[Finding]:
         for other in self._by_work[_work_of(entry)][:_MAX_COMPARED]:

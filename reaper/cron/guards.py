@@ -109,7 +109,8 @@ class JobInspection:
         self.unread += self.doubts[doubts_before:]
         name = os.path.basename(launch.words[0].value or "")
         only_reacts = launch.follows in ("|", "||")  # to the output or the failure of another
-        is_inline_code = launch.code is not None or _code_after_c(launch.words)  # whose programs are noted themselves
+        # The programs in such code are noted by themselves.
+        is_inline_code = launch.code is not None or (tools.SHELL.fullmatch(name) and _code_after_c(launch.words))
         if name and name not in tools.DO_NO_WORK and not (is_covered or only_reacts or is_inline_code):
             self.outside_the_guard.append(name)
 

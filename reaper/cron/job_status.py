@@ -81,8 +81,9 @@ class CronSurvey:
             findings = [_of_fault(entry, fault), *(finding for finding in of_locks if finding.problem)]
         else:
             is_in_use = any(lock.verdict != _FREE.verdict for lock in locks)
-            beyond = list(_beyond_the_named_locks(entry, inspection))
-            findings = [*conflicts.of(entry, inspection, copies)]
+            findings = list(conflicts.of(entry, inspection, copies))
+            steps = [finding.next_step for finding in findings]
+            beyond = [each for each in _beyond_the_named_locks(entry, inspection) if each.next_step not in steps]
             findings += [*of_locks, *beyond] if is_in_use else [*beyond, *of_locks]
             findings.sort(key=urgency, reverse=True)
         return CronJobStatus(entry, inspection, copies.running, _verdict_on(locks), findings)

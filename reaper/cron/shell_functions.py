@@ -59,6 +59,9 @@ def with_functions_in_place(commands: list[Command]) -> list[Command]:
             kept += function.definition
     for _ in range(_MAX_DEPTH):
         kept = [each for command in kept for each in _expanded(command, moved)]
+    for name, function in moved.items():  # whose one call was in an unused function
+        if mentions[name] > 2:
+            kept += function.definition
     return kept
 
 
@@ -101,9 +104,9 @@ def _expanded(call: Command, moved: dict[str, _Function]) -> list[Command]:
         return [call]
     body = moved.pop(call.first_word).body
     prefix = re.sub(r"\W", "_", f"_argument_of_{call.first_word}_")
-    assignments = []
+    assignments = [f"{prefix}0="]  # so its name can still speak of a lock
     if call.words[1:] != ['"$@"']:
-        assignments = [f"{prefix}{number}={word}" for number, word in enumerate(call.words[1:10], 1)]
+        assignments += [f"{prefix}{number}={word}" for number, word in enumerate(call.words[1:10], 1)]
         body = [_with_arguments_renamed(command, prefix) for command in body]
     opening = Command(call.keywords, assignments, [], ";")
     closing = body[-1]._replace(redirects=body[-1].redirects + call.redirects, then=call.then)

@@ -208,7 +208,7 @@ class _Start:
                 return fault
         if parsed.code:
             return self._fault_of_inner_code(parsed.code, self._scope.variables.get("SHELL") or "")
-        if name not in tools.START_A_PROGRAM:
+        if name not in tools.START_A_PROGRAM or (name == "reaper run" and "--" not in parsed.options):
             return None
         return self._fault_of_launch(parsed.command, is_run_by_the_shell=is_built_in)
 

@@ -74,7 +74,7 @@ class Crontabs:
 
     def _name_what_is_not_read(self) -> None:
         if not installed.cron().is_known:
-            self.remarks.append("neither Debian's cron nor cronie is installed, so it is not known which jobs run")
+            self.remarks.append("neither Debian's cron nor cronie was found, so it is not known which jobs run")
         spools = [os.path.realpath(spool) for spool in _SPOOLS]
         found = [place for place, pattern in _OTHER_SCHEDULERS.items() if glob(place + pattern)]
         unread = [place for place in found if os.path.realpath(place) not in spools]

@@ -45,10 +45,11 @@ TOOLS = {
         guard=GuardKind.REAPER,
         lock_option="--lock",
     ),
-    **dict.fromkeys(["exec", "nohup", "setsid", "chronic", "cronic", "nocache", "eatmydata"], Tool()),
+    **dict.fromkeys(["nohup", "setsid", "chronic", "cronic", "nocache", "eatmydata"], Tool()),
+    "exec": Tool("-a"),
     "time": Tool("-o -f --output --format"),
     "nice": Tool("-n --adjustment"),
-    "ionice": Tool("-c -n --class --classdata"),
+    "ionice": Tool("-c -n -p -P -u --class --classdata --pid --pgid --uid"),
     "timeout": Tool("-s -k --signal --kill-after", 1),
     "systemd-cat": Tool("-t -p --identifier --priority"),
     "stdbuf": Tool("-i -o -e --input --output --error"),
@@ -118,6 +119,7 @@ def parse_arguments(tool: Tool, arguments: Sequence[Word]) -> ToolArguments:
             continue
         word = rest.pop(0)
         flag, equals, value = text.partition("=")
+        flag = _in_full(flag, with_a_value)
         last = flag if flag.startswith("--") else f"-{flag[-1]}"  # as in -xw 5
         if equals:
             options[flag] = Word(word.written.partition("=")[2], value if word.value else None)
@@ -128,3 +130,10 @@ def parse_arguments(tool: Tool, arguments: Sequence[Word]) -> ToolArguments:
         else:
             options |= {f"-{letter}": word for letter in flag[1:]}
     return ToolArguments(options, operands, rest, None)
+
+
+def _in_full(flag: str, options: list[str]) -> str:
+    """A long option may be cut short, as in `flock --time 5`."""
+    if flag in options or not flag.startswith("--") or len(flag) < len("--ab"):
+        return flag
+    return next((option for option in options if option.startswith(flag)), flag)

@@ -6,7 +6,7 @@ import re
 
 import pytest
 from support import ALICE, BOB, REAPER, as_user, dead_pid, later, put, reaper, run, tree, under, until
-from support.admin import follow
+from support.admin import commands_in, follow
 from support.crontabs import jobs_in, script, table
 from zoo.ways import CRON
 
@@ -28,16 +28,25 @@ def on_a_host(scratch, setup, command=REAPER):
     )
 
 
+def jobs_of(done):
+    return list(map(json.loads, done.stdout.splitlines()))
+
+
 def listed(done):
-    return sorted((job["file"], job["user"], job["schedule"]) for job in map(json.loads, done.stdout.splitlines()))
+    """The jobs that cron runs."""
+    return sorted((job["file"], job["user"], job["schedule"]) for job in jobs_of(done) if job["problem"] != "ignored")
+
+
+def ignored(done):
+    return {job["file"]: job["message"] for job in jobs_of(done) if job["problem"] == "ignored"}
 
 
 @pytest.mark.root
 def test_it_reads_what_debians_cron_reads_and_says_what_that_ignores(scratch, installed):
     setup = """cd /etc; for f in crontab cron.d/app cron.d/app.bak cron.d/open; do echo '1 * * * * root true' > $f; done
-        echo '@daily nosuchuser true' >> crontab; chmod 666 cron.d/open
+        chmod 666 cron.d/open
         for f in job job.sh idle .placeholder; do echo true > cron.daily/$f; done; chmod +x cron.daily/job*
-        cd /var/spool/cron/crontabs; echo '@weekly true' > nobody; chmod 700 ."""
+        cd /var/spool/cron/crontabs; echo '@weekly true' > nobody; chmod 600 nobody; chmod 700 ."""
     done = on_a_host(scratch, setup)
     assert listed(done) == [
         ("/etc/cron.d/app", "root", "1 * * * *"),
@@ -45,29 +54,50 @@ def test_it_reads_what_debians_cron_reads_and_says_what_that_ignores(scratch, in
         ("/etc/crontab", "root", "1 * * * *"),
         ("/var/spool/cron/crontabs/nobody", "nobody", "@weekly"),
     ]
-    assert re.findall(r"(?m)^reaper: /etc/(\S+): cron", done.stderr) == [
-        "crontab:2", "cron.d/app.bak", "cron.d/open", "cron.daily/idle", "cron.daily/job.sh",
-    ]  # fmt: skip
+    assert ignored(done).keys() == {"/etc/cron.d/open", "/etc/cron.daily/idle", "/etc/cron.daily/job.sh"}
+    assert re.findall(r"(?m)^reaper: /etc/(\S+): cron", done.stderr) == ["cron.d/app.bak"]
+    steps = [command for job in jobs_of(done) for command in commands_in(job["next_step"]) if "chmod" in command]
+    assert ignored(on_a_host(scratch, "\n".join([setup, *steps]))).keys() == {"/etc/cron.daily/job.sh"}
     as_alice = on_a_host(scratch, setup, as_user(ALICE) + installed)
     assert (as_alice.returncode, "nobody" in as_alice.stdout) == (0, False)
     assert "/var/spool/cron/crontabs cannot be read" in as_alice.stderr
 
 
 @pytest.mark.root
-def test_and_what_rhels_does(scratch):
-    setup = """rm /etc/debian_version
-        echo '-0~30 1 * * * root -n true' | tee /etc/cron.d/a.cron > /etc/cron.d/a.rpmsave
-        echo '@daily true' > /var/spool/cron/root"""
-    assert listed(on_a_host(scratch, setup)) == [
-        ("/etc/cron.d/a.cron", "root", "0~30 1 * * *"),
-        ("/var/spool/cron/root", "root", "@daily"),
-    ]
+def test_a_bad_line_in_etc_crontab_also_stops_the_daily_scripts(scratch):
+    setup = """cd /etc; rm -f anacrontab; install /dev/null cron.daily/job
+        printf '@daily root run-parts /etc/cron.daily\\n@daily nosuchuser true\\n' > crontab"""
+    assert "/etc/crontab:1" in ignored(on_a_host(scratch, setup))["/etc/cron.daily/job"]
+    with_anacron = f"{setup}; echo '1 5 daily run-parts /etc/cron.daily' > anacrontab"
+    assert ignored(on_a_host(scratch, with_anacron)).keys() == {"/etc/crontab"}
+
+
+@pytest.mark.root
+def test_under_another_cron_it_accuses_no_line_and_names_what_it_does_not_read(scratch):
+    setup = """mount --bind /bin/true /usr/sbin/cron; cd /etc; mkdir -p periodic/daily /var/spool/cron/tabs
+        touch anacrontab periodic/daily/job; echo '@daily job' > /var/spool/cron/tabs/root
+        printf '%s\\n' '-0~30 1 * * * root -n true' '@often root true' > cron.d/a.cron"""
+    done = on_a_host(scratch, setup)
+    assert [(job["schedule"], job["problem"]) for job in jobs_of(done)] == [("0~30 1 * * *", None), ("@daily", None)]
+    assert "neither Debian's cron nor cronie" in done.stderr
+    assert "not read: /etc/anacrontab, /etc/periodic" in done.stderr
+
+
+@pytest.mark.root
+def test_the_lists_of_red_hats_run_parts(scratch):
+    """Its run-parts is not to be had on Debian, so this shows only that the rule is applied."""
+    setup = f"""echo '# jobs.deny' > {scratch}/run-parts; mount --bind {scratch}/run-parts /bin/run-parts
+        cd /etc/cron.daily; for f in a.cron denied b.swp; do install /dev/null $f; done; echo denied > jobs.deny"""
+    done = on_a_host(scratch, setup)
+    assert listed(done) == [("/etc/cron.daily/a.cron", "root", "@daily")]
+    assert ignored(done).keys() == {"/etc/cron.daily/denied"}
 
 
 SCHEDULES = [
     "*/5 1-3,7 * jan-MAR Mon", "0 0 31 2 *", "0 0 * * 7", "09,39 * * * *", "5-1 * * * *", "@reboot", "@annually",
     "60 * * * *", "* 24 * * *", "* * 0 * *", "* * * 13 *", "* * * * 8", "*/0 * * * *", "5/10 * * * *", "* * * *",
-    "@often", "* * L * *", "a * * * *", "1,,2 * * * *",
+    "@often", "* * L * *", "a * * * *", "1,,2 * * * *", "* * * * 1#2", "0~30 * * * *",
+    "~ * * * *", "1-5/2x * * * *", "1-5#/0 * * * *", "* * * * * *", "*/ * * * *", "1- * * * *", "-1 * * * *",
 ]  # fmt: skip
 
 
@@ -77,7 +107,7 @@ def test_a_line_is_refused_just_if_cron_refuses_it(scratch):
     refused = [int(number) for number in re.findall(r":([0-9]+): cron refuses", done.stderr)]
     checked = [run("crontab", "-n", put(scratch / "one", f"{line} true\n")).returncode for line in SCHEDULES]
     assert refused == [number for number, status in enumerate(checked, 1) if status]
-    assert len(listed(done)) + len(refused) == len(SCHEDULES)
+    assert listed(done) == []  # one such line spoils the file
 
 
 @pytest.mark.parametrize(
@@ -87,7 +117,7 @@ def test_a_line_is_refused_just_if_cron_refuses_it(scratch):
      (lambda text: text.replace(" ", "\t"), "")],
 )  # fmt: skip
 def test_a_table_as_people_save_it(scratch, saved, cause):
-    file = put(scratch / "cron.d/a", saved("D = '/srv'\n# a note\n0 1 * * * root flock $D/a.lock true\n"))
+    file = put(scratch / "cron.d/a", saved("# a note\nD = '/srv'\n0 1 * * * root flock $D/a.lock true\n"))
     done = reaper("cron", "--json", file, check=True)
     assert (json.loads(done.stdout)["locks"], cause in done.stderr, bool(done.stderr)) == (
         ["/srv/a.lock"],
@@ -99,6 +129,7 @@ def test_a_table_as_people_save_it(scratch, saved, cause):
 @pytest.mark.parametrize(
     ("line", "has_a_user"),
     [("www-data php a.php", True), ("deploy /srv/job", True), ("php /srv/a.php", False), ("/srv/job root", False),
+     ("source /srv/env; job", False), ("chronic /srv/job", False), ("eval /srv/job", False),
      ("cd /srv && ./job", False), ("sync -f /srv", False)],
 )  # fmt: skip
 def test_a_file_in_no_usual_place_shows_whether_it_has_a_user_column(scratch, line, has_a_user):
@@ -119,13 +150,14 @@ def test_problems_come_first_and_it_changes_nothing(scratch, locks):
         scratch, f"[ -e {locks}/a.lock ] && exit; echo $$ > {locks}/a.lock; touch {scratch}/ran; rm {locks}/a.lock"
     )
     lock = put(locks / "a.lock", dead_pid())
-    file = table(scratch, f"flock {locks}/f.lock true", "rsync -a /a \x1b[2J/b", job)
+    file = table(scratch, f"flock {locks}/f.lock true", "cp -a /a \x1b[2J/b", job)
     before = tree(scratch)
     jobs = jobs_in(file)
     shown = reaper("cron", file, check=True).stdout
     assert [(row["line"], row["guard"]) for row in jobs] == [(3, "lock-file"), (2, "none"), (1, "flock")]
     assert jobs[0].keys() >= {"file", "line", "user", "schedule", "command", "guard", "locks", "running", "next_step"}
-    assert ("STALE: owner-exited" in shown, "\x1b" in shown, tree(scratch) == before) == (True, False, True)
+    assert (jobs[0]["verdict"], jobs[0]["problem"], jobs[1]["problem"]) == ("STALE: owner-exited", "lock", None)
+    assert (str(lock) in shown, "\x1b" in shown, tree(scratch) == before) == (True, False, True)
     follow(jobs[0]["next_step"], "no such job")
     assert not lock.exists()
 
@@ -149,7 +181,9 @@ def test_it_counts_the_copies_that_run(scratch, spawn):
     ):
         spawn(*command, ready=True)
     spawn("tail", "-f", job, "/dev/null")
-    assert [row["running"] for row in jobs_in(table(scratch, line, "/bin/true"))] == [3, 0]
+    jobs = jobs_in(table(scratch, line, "/bin/true"))
+    assert [(job["running"], job["problem"]) for job in jobs] == [(3, "runs-twice"), (0, None)]
+    assert " run --lock " in jobs[0]["next_step"]
 
 
 @pytest.mark.parametrize(
@@ -170,6 +204,8 @@ LINES = [
     "cat; echo $LOGNAME%first line%second \\% line",
     "printf '\\%s\\n' 'a\\\\b' \\' ~ {x,y}",
     'cd /; false || echo "$PWD" >&2; A=b printenv A',
+    "echo\t'a\tb' | od -c",
+    "echo 'caf\udce9 \\\t' \u00a0 | od -c",
 ]
 
 
@@ -181,11 +217,11 @@ def test_a_wrapped_line_does_under_the_real_cron_what_the_original_did(scratch, 
     )
     head = f"SHELL={shell}\nA = 'x  y'\n"
     originals = [f"@reboot root {line}" for line in LINES]
-    found = jobs_in(put(scratch / "cron.d/a", head + "\n".join([*originals, ""])))
+    found = jobs_in(put(scratch / "cron.d/a", os.fsencode(head + "\n".join([*originals, ""]))))
     wrapped = [job["next_step"].rpartition("no guard: ")[2] for job in sorted(found, key=lambda job: job["line"])]
-    assert all(" run --lock /run/lock/" in line for line in wrapped)
+    assert all(" run --lock /run/lock/" in line and line.isprintable() for line in wrapped)
     both = "".join(f"MAILTO=to-{n}\n{line}\n" for n, line in enumerate([*originals, *wrapped]))
-    put(scratch / "table", head + both)
+    put(scratch / "table", os.fsencode(head + both))
     (scratch / "sbin").mkdir()
     os.symlink(mailer, scratch / "sbin/sendmail")
     setup = f"mkdir /run/lock; cp {scratch}/table /etc/cron.d/zoo;"
@@ -193,12 +229,12 @@ def test_a_wrapped_line_does_under_the_real_cron_what_the_original_did(scratch, 
     spawn("sh", "-c", re.sub('echo "@reboot[^>]*> /etc/cron.d/zoo;', setup, CRON))
     mails = [scratch / f"to-{number}" for number in range(2 * len(LINES))]
     until(lambda: all(mail.exists() for mail in mails))
-    bodies = [mail.read_text().partition("\n\n")[2] for mail in mails]
+    bodies = [mail.read_bytes().partition(b"\n\n")[2] for mail in mails]
     assert bodies[len(LINES) :] == bodies[: len(LINES)]
 
 
 def test_the_wrapped_line_expects_its_schedule_and_is_then_known_as_guarded(scratch):
-    (job,) = jobs_in(put(scratch / "crontabs/nobody", "*/5 * * * * rsync -a /a /b > /dev/null\n"))
+    (job,) = jobs_in(put(scratch / "crontabs/nobody", "*/5 * * * * cp -a /a /b > /dev/null\n"))
     assert "--expect-every 10m -- " in job["next_step"]
     (again,) = jobs_in(put(scratch / "crontabs/nobody", job["next_step"] + "\n"))
     assert (again["guard"], again["locks"]) == ("reaper", re.findall(r"--lock (\S+)", job["next_step"]))

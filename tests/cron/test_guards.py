@@ -1,17 +1,20 @@
 """How a job is guarded, by its text. A lock that is named is never the wrong one."""
 
+import json
 import os
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import put
+from support import HOST, REAPER, put, reaper, run
 from support.crontabs import jobs_in, script, table
 from zoo.trials import HEADS
 from zoo.ways import CONTENDERS, WAYS, Way
 
 from reaper.cron import languages, shell
 from reaper.cron.files import Unreadable
+from reaper.cron.guards import JobInspection
+from reaper.cron.jobs import CronJob
 
 FLOCK = ("flock", ["/l/a"])
 FILE = ("lock-file", ["/l/a"])
@@ -32,6 +35,14 @@ ON_THE_LINE = {
     "(flock -n 9 || exit; job) 9>/l/a": FLOCK,
     "bash -lc 'flock /l/a job'": FLOCK,
     "su -s /bin/sh app -c 'flock /l/a job'": FLOCK,
+    "su -lc 'flock /l/a job' app": FLOCK,
+    "su - app --command='flock /l/a job'": FLOCK,
+    "runuser -l app -c 'flock /l/a job'": FLOCK,
+    "runuser -u app -- flock /l/a job": FLOCK,
+    "sudo --user app -H flock /l/a job": FLOCK,
+    "/usr/bin/time -o /t/times -f \\%e flock /l/a job": FLOCK,
+    "flock --time 5 /l/a job": FLOCK,
+    "setsid -c flock /l/a job": FLOCK,
     "setlock -n /l/a job": FLOCK,
     "run-one job": SOME_FLOCK,
     "flock /l/$(date +\\%F) job": SOME_FLOCK,
@@ -66,7 +77,21 @@ IN_A_SCRIPT = {
     'L=/l/a; eval "$(settings)"; flock $L job': SOME_FLOCK,
     "L=/l/a; read L; flock $L job": SOME_FLOCK,
     "L=/l/a; L+=.x; flock $L job": SOME_FLOCK,
-    "lock() { flock /l/$1 job; }; lock b": SOME_FLOCK,
+    "lock() { flock /l/$1 job; }; lock a": FLOCK,
+    "lock() { flock /l/$1 job; }; lock a; lock b": SOME_FLOCK,
+    "lock() { shift; flock /l/$1 job; }; lock b a": SOME_FLOCK,
+    'lock() {\n local f="$D/$1"\n exec 9>"$f"\n flock -n 9\n}\nmain() { lock a || exit; }\nD=/l\nmain "$@"': FLOCK,
+    'function take { mkdir "$1"; }\nif ! take /l/a; then exit; fi; work; rmdir /l/a': FILE,
+    "LOCK=/l/a; take()\n{\n mkdir $LOCK 2>&-\n}\nfree() { rmdir $LOCK; }\ntake || exit; trap free EXIT": FILE,
+    "free() { rm /l/a; }; unused() { free; }; [ -e /l/a ] && exit; touch /l/a; trap free EXIT": FILE,
+    "take_lock() { helper; }; take_lock || exit": UNKNOWN,
+    "( mkdir /l/a ) 2>/dev/null || exit; work; rmdir /l/a": FILE,
+    "if ( mkdir /l/a ); then work; rmdir /l/a; fi": FILE,
+    "mkdir /l/a\nif [ $? -ne 0 ]; then exit; fi; work; rmdir /l/a": FILE,
+    "$(command -v flock) -n /l/a job": FLOCK,
+    'F=`which flock`; "$F" -n /l/a job': FLOCK,
+    "flock /l/$(hostname -I) job": SOME_FLOCK,
+    "flock /bin/../a job": SOME_FLOCK if os.path.islink("/bin") else ("flock", ["/a"]),
     "cd /a; cd /l; flock a job": SOME_FLOCK,
     "if night; then L=/l/b; fi; flock ${L:-/l/a} job": SOME_FLOCK,
     'case "$1" in\n x) flock /l/a job;;\n y) flock /l/b job;;\nesac': SOME_FLOCK,
@@ -135,6 +160,66 @@ def test_through_arguments_sourced_files_and_other_scripts(scratch):
     assert guards(scratch, lines) == [FLOCK, SOME_FLOCK, FLOCK, ("flock", [f"{scratch}/a"])]
 
 
+OWN_NAMES = [
+    'exec 9>"{locks}/$0.lock"; flock -n 9',
+    'flock "$0.lock" true',
+    'flock "$(dirname "$(realpath "$0")")/a.lock" true',
+    'D=$(cd "$(dirname "$0")" && pwd); cd /; flock "$D/a.lock" true',
+    'cd "$(dirname "$0")" || exit; flock a.lock true',
+    '. "$(dirname "$0")/helper"; take {locks}/a.lock || exit',
+    'flock "{locks}/$(hostname)-$(uname -n)-$(hostname -s).lock" true',
+    PHP + "$f = fopen('{locks}/' . basename($argv[0], '.sh') . '.lock', 'c'); flock($f, LOCK_EX | LOCK_NB);",
+    PYTHON + "import fcntl, sys\nf = open(sys.argv[0] + '.lock', 'w')\nfcntl.flock(f, fcntl.LOCK_EX | fcntl.LOCK_NB)",
+    PERL + "open(my $f, '>', \"{locks}/$0.lock\") or die; flock($f, 6);",
+]
+
+
+@pytest.mark.parametrize("call", ["./a.sh", "../{number}/a.sh"])
+def test_the_lock_that_is_named_is_the_one_that_the_job_makes(scratch, call):
+    lines = []
+    for number, code in enumerate(OWN_NAMES):
+        home = scratch / str(number)
+        (scratch / f"locks/{number}").mkdir(parents=True)
+        code = code.replace("{locks}", f"{scratch}/locks/{number}")
+        put(home / "a.sh", code if code.startswith("#!") else f"#!/bin/sh\n{code}\n").chmod(0o755)
+        put(home / "helper", 'take() { exec 9>"$1"; flock -n 9; }\n')
+        lines.append(f"cd {home} && {call.format(number=number)}")
+    for line, (_, named) in zip(lines, guards(scratch, lines)):
+        before = set(scratch.rglob("*.lock"))
+        run("sh", "-c", line, check=True)
+        assert named == [str(lock) for lock in set(scratch.rglob("*.lock")) - before], line
+
+
+def test_a_sourced_file_is_not_taken_for_the_script(scratch):
+    helper = put(scratch / "helper", 'flock "${BASH_SOURCE[0]:-$0}.lock" job')
+    assert guards(scratch, [script(scratch, f". {helper}")]) == [SOME_FLOCK]
+
+
+@pytest.mark.root
+def test_the_full_host_name_comes_from_etc_hosts(scratch):
+    hosts = put(scratch / "hosts", f"127.0.1.1 web1.example.org {HOST}\n")
+    file = table(scratch, "flock /l/$(hostname -f) job")
+    setup = f'mount --bind {hosts} /etc/hosts; hostname -f; exec "$@"'
+    done = reaper("cron", "--json", file, command=["unshare", "--mount", "sh", "-ec", setup, "sh", *REAPER])
+    name, job = done.stdout.splitlines()
+    assert json.loads(job)["locks"] == [f"/l/{name}"]
+
+
+@pytest.mark.parametrize(
+    ("code", "names_its_owner"),
+    [
+        ("ME=$$; [ -e /l/a ] && exit; echo $ME > /l/a; rm /l/a", True),
+        ('readonly P="${BASHPID}"; N="$P on $H"; [ -e /l/a ] && exit; echo "$N" > /l/a; rm /l/a', True),
+        ("ME=$$; [ -e /l/a ] && exit; echo $MESSAGE > /l/a; rm /l/a", False),
+        (PHP + "$me = getmypid(); if (is_file('/l/a')) exit; file_put_contents('/l/a', $me); unlink('/l/a');", True),
+        (PYTHON + "me = str(os.getpid())\nwith open('/l/a', 'x') as f: f.write(me)\nos.remove('/l/a')", True),
+    ],
+)
+def test_a_pid_that_is_written_through_a_variable(scratch, code, names_its_owner):
+    job = CronJob("jobs", 1, "root", "@daily", str(script(scratch, code)))
+    assert JobInspection(job).locks["/l/a"].names_its_owner == names_its_owner
+
+
 def test_each_way_in_the_zoo(scratch):
     ways = WAYS | {name: Way(code) for name, code in CONTENDERS.items()}
     codes = (f"{HEADS[way.language].format(L='/l/a.lock', W='work', D='/d')}\n{way.code}\n" for way in ways.values())
@@ -184,6 +269,11 @@ PIECES = [
     "<<",
     "-e ",
     "reaper run ",
+    "f() { ",
+    "function f ",
+    "f ",
+    "$1",
+    "which",
 ]
 
 

@@ -21,7 +21,7 @@ def test_it_names_no_wrong_lock_and_gets_most_guards_right():
     done = run("unshare", "--mount", "sh", "-ec", OVERLAY, "sh", *REAPER, "cron", "--json", *truth, check=True)
     jobs = list(map(json.loads, done.stdout.splitlines()))
     assert {job["file"] for job in jobs} == truth.keys()
-    assert all("has no user" in line for line in done.stderr.splitlines())
+    assert all("there is no user" in line for line in done.stderr.splitlines())
     assert [job for job in jobs if not set(job["locks"]) <= set(truth[job["file"]][1])] == []
     missed = [(job["file"], job["guard"]) for job in jobs if job["guard"] != truth[job["file"]][0]]
     named = sum(bool(job["locks"]) for job in jobs), sum(bool(truth[job["file"]][1]) for job in jobs)
