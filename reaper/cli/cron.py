@@ -116,8 +116,8 @@ def _program_of(job: CronJobStatus) -> str:
     """A whole command is too long for a table."""
     if job.entry.line is None:
         return os.path.basename(job.entry.file)
-    programs = working_programs(job.inspection.programs)
-    return os.path.basename(programs[0][0]) if programs else job.entry.command.replace("\t", " ")
+    programs = working_programs([[name] for name in job.inspection.program_names])
+    return programs[0][0] if programs else job.entry.command.replace("\t", " ")
 
 
 def _advise(places: list[str], finding: Finding) -> None:

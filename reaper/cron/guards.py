@@ -55,6 +55,7 @@ class JobInspection:
         self.guards: list[JobGuard] = []
         self.doubts: list[str] = []
         self.programs: list[list[str]] = []  # the words of each that the line starts
+        self.program_names: list[str] = []  # also of those whose arguments are not known
         self.background_programs: list[list[str]] = []  # that its scripts start and do not wait for
         self.outside_the_guard: list[str] = []  # programs on the line that no guard is known to cover
         self.unread: list[str] = []  # why a program on the line may have a lock that was not found
@@ -158,6 +159,8 @@ class JobInspection:
             self._read_shell(code.value, environment.with_variables({"1": None}), "its line", depth)
 
     def _note_program(self, words: Sequence[Word], depth: int) -> None:
+        if depth == 0 and words[0].value:
+            self.program_names.append(os.path.basename(words[0].value))
         if depth == 0 and all(word.value is not None for word in words):
             self.programs.append([word.value or "" for word in words])
 

@@ -138,7 +138,7 @@ def _verdict_on(locks: Sequence[_LockFinding]) -> str:
 def _of_fault(entry: CronJob, fault: Fault) -> Finding:
     state = "cron ignores it" if entry.ignored else "cannot start"
     why = f"{state}: {fault.why}"
-    step = Step(f"{why}; run `{fault.remedy}`", command=fault.remedy, condition="to mend that")
+    step = Step(f"{why}; run `{fault.remedy}`", command=fault.remedy, condition="run")
     problem = JobProblem.IGNORED if entry.ignored else JobProblem.CANNOT_START
     return Finding(Severity.CRITICAL, state, step if fault.remedy else Step(why), problem, why)
 
