@@ -23,9 +23,8 @@ from reaper.text import counted, duration, printable
 
 _DESCRIPTION = "Tells what happened to one job and when, or sums that up for each lock. It reads this host's journal."
 _EXAMPLES = """\
-examples:
+example:
   sudo reaper report feed --since yesterday
-  sudo reaper report --since 30d /mnt/shared/locks
 
 WRONG counts the would-be reaps after which the owner released or renewed the lock.
 UNCLEAR counts those after which the lock went, but perhaps not by its owner's hand."""

@@ -9,7 +9,7 @@ from reaper.runs import job_name
 from reaper.status.job_status import JobStatus
 from reaper.status.lock_status import LockStatus
 from reaper.status.problems import Severity
-from reaper.text import printable, shell_word
+from reaper.text import printable
 
 _USUAL_WIDTH = 80
 _NARROWEST = 12  # that a column is cut to
@@ -30,8 +30,7 @@ def owner_of(lock: LockStatus) -> str:
 
 def state_of(status: LockStatus | JobStatus) -> str:
     """A problem stands out in capitals."""
-    word = status.cause.condition.replace("-", " ")
-    return word.upper() if status.severity else word
+    return status.cause.state.upper() if status.severity else status.cause.state
 
 
 def cause_as_json(status: LockStatus | JobStatus) -> dict[str, object]:
@@ -41,16 +40,11 @@ def cause_as_json(status: LockStatus | JobStatus) -> dict[str, object]:
 
 
 def show_next_steps(named: Sequence[tuple[str, LockStatus | JobStatus]]) -> None:
-    """One command for each problem. Where that will not do, it is the one that gives the longer advice."""
     problems = [(name, status) for name, status in named if status.severity and status.next_step.is_needed]
     if problems:
         print()
     for name, status in problems[:_MOST_STEPS]:
-        step = status.next_step
-        if step.command:
-            show_command(name, step.condition, step.command)
-        else:
-            show_command(name, "to see what to do", f"reaper explain {shell_word(status.path)}")
+        show_command(name, status.next_step.condition, status.next_step.command)
     if len(problems) > _MOST_STEPS:
         print(f"`reaper explain` has the steps for the other {len(problems) - _MOST_STEPS}.")
 

@@ -104,7 +104,7 @@ def write(kind: str, subject: str, fields: dict[str, Any], readers: Readers = EV
             with suppress(FileNotFoundError), _opened(place, uid) as directory:
                 os.unlink(name, dir_fd=directory)
         return
-    content = json.dumps({"version": FORMAT_VERSION, "subject": subject, kind: fields}).encode()
+    content = json.dumps({"version": FORMAT_VERSION, kind: fields, "subject": subject}).encode()
     try:
         _write(home_of(uid), name, content, readers)
     except OSError:

@@ -36,8 +36,12 @@ class Cause(NamedTuple):
     why: str
     seconds: float | None = None  # for how long it has been so
 
+    @property
+    def state(self) -> str:
+        return self.condition.replace("-", " ")
+
     def __str__(self) -> str:
-        return f"{self.condition.replace('-', ' ')}: {self.why}"
+        return f"{self.state}: {self.why}"
 
 
 def of_lock(outcome: Outcome, is_long_held: bool) -> Cause:

@@ -25,9 +25,23 @@ class LockStatus:
         """Why it stays or goes."""
         return wording.why(self._outcome)
 
+    @property
+    def verdict_label(self) -> str:
+        """The `verdict` in the JSON of `reaper cron`."""
+        if self.judgement is None:
+            return "unreadable"
+        verdict = f"{'STALE' if self.action is Action.WOULD_REAP else 'keep'}: {self.reason}"
+        if self.is_stuck:
+            return f"{verdict}, STUCK"
+        return f"{verdict}, LONG HELD" if self.is_long_held else verdict
+
     @cached_property
     def cause(self) -> Cause:
-        return causes.of_lock(self._outcome, self.is_long_held)
+        cause = causes.of_lock(self._outcome, self.is_long_held)
+        if self.held_since is None or self.judgement is None:
+            return cause
+        evidence = self.judgement.evidence
+        return cause._replace(seconds=(evidence.life or 0) + (evidence.age or 0) - self.held_since)
 
     @property
     def is_idle(self) -> bool:

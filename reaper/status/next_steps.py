@@ -78,6 +78,18 @@ def _nothing_while(condition: str) -> Step:
 
 
 def for_lock(outcome: Outcome, context: LockContext) -> Step:
+    rule = outcome.judgement.rule if outcome.judgement else Rule()
+    return with_a_command(_for_lock(outcome, context), outcome.path, _flags_for(rule, context.config_file))
+
+
+def with_a_command(step: Step, lock: str, flags: Sequence[str] = ()) -> Step:
+    """Where no single command will do, a table shows the one that gives the whole advice."""
+    if step.command or not step.is_needed:
+        return step
+    return step._replace(command=" ".join(["reaper explain", shell_word(lock), *flags]), condition="to see what to do")
+
+
+def _for_lock(outcome: Outcome, context: LockContext) -> Step:
     judgement = outcome.judgement
     if outcome.error:
         return Step(outcome.error)
@@ -109,7 +121,7 @@ def for_job(job: JobRecord, condition: Condition) -> Step:
     if job.lacks_a_daemon:
         return _to_run("systemctl start reaper", "to start the daemon").after("start the daemon: ")
     if job.damage:
-        return Step("run the job once, which writes its record anew")
+        return with_a_command(Step("run the job once, which writes its record anew"), job.path)
     retiring = "take `expect_every` out of its rule" if job.is_only_watched else "use `reaper clear`"
     if_retired = f"; if it is retired, {retiring}" if job.expect_every else ""
     if condition is Condition.NOT_STARTED:
@@ -297,18 +309,20 @@ class _LockAdviser:
             if time_limits.is_left_to_its_host(judgement):
                 return nothing(f"the reaper on {contents.host} looks after it")
             check = f"run `ps -f {contents.pid}` on {contents.host}, unless that host or container has gone"
-            return self._force_after(check)
+            return self._force_after(check)._replace(condition=f"if its job is not running on {contents.host}")
         if "git" in (contents.format, appearance.likely_format(judgement)):
             return self._force_after("no git is at work there now, but check with `pgrep -a git`")
         where = "on every host" if self._evidence.is_shared else f"in `{self._ps_of_its_user()}`"
         step = self._force_after(f"look for its job {where}")
         if appearance.is_only_empty(judgement) and not appearance.seems_to_block(judgement):
             flock = wording.setting(judgement.rule, "format", "flock")
+            step = step._replace(condition=f"{step.condition}, and no job flocks the file")
             return step.after(f"if jobs flock it, it blocks nobody: leave it, and say {flock}. Otherwise ")
         return step
 
     def _force_after(self, check: str) -> Step:
-        return self._force("if its job is not running").after(f"{check}; if that job is not running, ")
+        condition = "if its job is not running on any host" if self._evidence.is_shared else "if its job is not running"
+        return self._force(condition).after(f"{check}; if that job is not running, ")
 
     def _force(self, condition: str) -> Step:
         snapshot = self._judgement.snapshot

@@ -57,7 +57,8 @@ def test_a_hook_that_keeps_failing_is_tried_less_and_less(locks, pager):
 @pytest.mark.parametrize("ending", ["terminate", "kill"])
 def test_forty_waiting_alarms_outlast_a_restart_and_hold_up_no_on_reap(locks, scratch, daemon, pager, ending):
     reaped = scratch / "reaped"
-    hangs = put(scratch / "hangs", f"[ -e {scratch}/go ] || {{ echo >> {pager.tries}; exec sleep 3; }}; . {scratch}/page")
+    hang = f"echo >> {pager.tries}; exec sleep 3"
+    hangs = put(scratch / "hangs", f"[ -e {scratch}/go ] || {{ {hang}; }}; . {scratch}/page")
     keys = f"warn_after: 1ms, on_reap: [touch, {reaped}], on_problem: [sh, {hangs}], on_reap_timeout: 2s"
     config = put(scratch / "r.yaml", f"watch: [{{path: {locks}, {keys}}}]")
     stuck = [put(locks / f"{number}.lock", "prose").name for number in range(40)]

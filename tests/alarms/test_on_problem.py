@@ -121,7 +121,7 @@ def test_state_that_is_damaged_or_another_users_only_makes_it_tell_again(locks, 
     monkeypatch.setenv("REAPER_STATE_DIRECTORY", str(scratch / "state"))
     once = ["--once", "-w", locks, "--warn-after", "1ms"]
     reaper(*once)
-    (stored,) = (scratch / "state").iterdir()
+    (stored,) = (scratch / "state").glob("problems.*")
     assert stored.stat().st_mode & 0o077 == 0
     put(stored, "[1")
     assert [reaper(*once).stderr.count("is stuck") for _ in range(2)] == [1, 0]

@@ -196,7 +196,7 @@ def next_step(lock):
 @pytest.mark.host
 def test_the_kill_that_explain_suggests_ends_the_work_and_not_only_its_wrapper(locks, spawn):
     wrapper = spawn("flock", locks / "a.lock", "timeout", "600", "sh", "-c", "echo $$; exec sleep 600", ready=True)
-    pids = next_step(locks / "a.lock").split("`")[-2].removeprefix("kill ").split()
+    pids = next_step(locks / "a.lock").partition("`kill ")[2].partition("`")[0].split()
     assert (len(pids), pids[0], pids[-1]) == (3, str(wrapper.pid), wrapper.said)
 
 

@@ -66,7 +66,7 @@ def test_damaged_state_counts_as_none(locks, content):
     put(locks / "prose.lock", "some prose")
     expected = sweep(locks, "--warn-after", "1ms")
     stored = list(Path(store.home_of(os.geteuid())).iterdir())
-    assert len(stored) == 2
+    assert len(stored) == 3
     for file in stored:
         file.write_text(content.replace("KIND", file.stem))
     assert sweep(locks, "--warn-after", "1ms") == expected

@@ -218,7 +218,10 @@ def what_programs_rely_on(python, directory, commands):
 
     found = set(run(*python, "-c", "import reaper; print(*reaper.__all__)", check=True).stdout.split())
     for name in ([], *([each] for each in commands)):
-        found |= {(*name, flag) for flag in re.findall(r"(?<![\w-])--?[a-z][a-z-]*", said(*name, "--help").stdout)}
+        found |= {
+            (*name, flag)
+            for flag in re.findall(r"(?<![\w-])--?[a-z][a-z-]*", said(*(name or ["--once"]), "--help").stdout)
+        }
     put(directory / "dead.lock", dead_pid())
     put(directory / "foreign.lock", "elsewhere:7")
     found |= {("health", said("status", "--health", "-w", directory).returncode)}

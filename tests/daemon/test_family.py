@@ -210,7 +210,9 @@ def test_every_command_agrees_with_the_daemon_that_the_job_runs(daemon, spawn, l
     running = daemon("-w", locks)
     job = Job(spawn, locks / "a.lock", f"{TAKE}; sleep .3; setsid $W & wait")  # after the daemon's looks at the owner
     end(job.owner)
-    until(lambda: f"but its child {job.work} (sleep) is still running" in reaper("status", "-w", locks).stdout)
+    until(
+        lambda: f"but its child {job.work} (sleep) is still running" in reaper("status", "--json", "-w", locks).stdout
+    )
     running.process.send_signal(signal.SIGSTOP)
     assert f"`kill {job.work}`" in reaper("explain", job.lock).stdout
     assert sweep(locks) == {"a.lock": "kept children-running"}

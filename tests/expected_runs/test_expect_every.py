@@ -1,4 +1,4 @@
-"""A job that nobody has changed is overdue once the daemon has not seen its lock taken and released."""
+"""A job that nobody has changed is overdue once the daemon has not seen a run of it finish."""
 
 import json
 import shutil
@@ -82,7 +82,7 @@ def test_a_reboot_does_not_make_it_healthy_and_without_a_daemon_it_raises_no_ala
         f"from reaper.linux import machine; machine.boot_id = lambda: '1' * 32; {later(4000)[-1]}",
     ]
     running = daemon("-c", config, command=rebooted)
-    until(lambda: "not seen in use for 1h" in running.log())
+    until(lambda: "has not been seen to finish for 1h" in running.log())
 
 
 @pytest.mark.parametrize("keys", ["", "match: [a, b],", "match: a, depth: 2,"])

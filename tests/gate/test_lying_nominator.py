@@ -15,7 +15,7 @@ from reaper.gate.site import Site
 from reaper.hosts import Hosts, Sharing
 from reaper.linux import kernel_locks, machine, snapshots
 from reaper.linux.directory import Directory
-from reaper.model import Rule
+from reaper.model import Contents, JobState, Rule
 from reaper.sweep.reap_log import ReapLog
 
 pytestmark = pytest.mark.host
@@ -139,6 +139,13 @@ def git_at_work(at):
     print("HEAD", file=git.stdin, flush=True)
     git.stdout.readline()
     return {"rule": EAGER._replace(format="git")}
+
+
+def may_be_no_lock(at):
+    put(at.lock, "working")
+    creator = Contents("marker", dead_pid(), by_creator=True, job_state=JobState.CRASHED, may_be_no_lock=True)
+    at.monkeypatch.setattr("reaper.owners.creators.completed", lambda *arguments: creator)
+    return {}
 
 
 def second_meaning(at):

@@ -96,10 +96,9 @@ def test_hold_times_come_in_one_entry(journal, daemon, locks):
 def test_memory_is_bounded_and_the_median_is_close():
     holds, times = Holds("/w"), Times()
     for number in range(3 * MAX_NAMES):
-        holds.begin(f"/w/{number}", 0)
-        holds.end(f"/w/{number}", 1)
+        holds.add(f"/w/{number}", 1)
         times.add(number)
-    assert (len(holds._times), len(holds._since)) == (MAX_NAMES + 1, 0)
+    assert len(holds._times) == MAX_NAMES + 1
     assert times.median == pytest.approx(1500, rel=0.1)
 
 

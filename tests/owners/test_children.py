@@ -118,7 +118,8 @@ def test_status_and_explain_name_them(start, locks):
     end(owner)
     until(
         lambda: (
-            f"process {owner} has exited, but {work} (sleep) is still running" in reaper("status", "-w", locks).stdout
+            f"process {owner} has exited, but {work} (sleep) is still running"
+            in reaper("status", "--json", "-w", locks).stdout
         )
     )
     shown = reaper("explain", locks / "a.lock").stdout

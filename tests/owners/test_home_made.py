@@ -148,7 +148,7 @@ def test_emacs_with_an_at_sign_in_its_users_name(locks):
 def test_a_lock_that_names_nobody_stays_while_its_program_or_an_orphan_runs(scratch, spawn):
     lock, declared = put(scratch / "pacman/db.lck"), ["--format", "pacman"]
     assert sweep(lock.parent) == {"db.lck": "kept ambiguous"}
-    assert "`--format pacman`" in reaper("status", "-w", lock.parent).stdout
+    assert "`--format pacman`" in reaper("status", "--json", "-w", lock.parent).stdout
     (scratch / "pacman-static").symlink_to("/bin/sh")
     pacman = spawn(scratch / "pacman-static", "-c", "sleep 600 & echo in; read line", ready=True)
     wait_until_older(lock, 1)
@@ -222,7 +222,7 @@ def test_a_lock_that_names_a_containers_host(locks, spawn, name, layout, flags):
 
 def test_a_former_name_needs_the_admins_word_and_says_so(locks):
     assert verdict(locks, f"old-name:{dead_pid()}") == "kept foreign-host"
-    assert "former name of this host, say `shared: false`" in reaper("status", "-w", locks).stdout
+    assert "former name of this host, say `shared: false`" in reaper("status", "--json", "-w", locks).stdout
     beacon = put(locks / ".reaper.host.old-name", "{}")
     assert sweep(locks, *LOCAL) == {"a.lock": "kept foreign-host"}
     beacon.unlink()

@@ -71,7 +71,7 @@ def test_a_number_above_the_highest_pid(locks, monkeypatch):
 
 def test_an_installed_flag_stays_whatever_its_age(locks, monkeypatch):
     assert verdict(locks, "1", "--ttl", "1ms", name="install.lock") == "kept ambiguous"
-    assert "may be a flag" in reaper("status", "-w", locks).stdout
+    assert "may be a flag" in reaper("status", "--json", "-w", locks).stdout
     monkeypatch.setattr("reaper.hosts.Sharing.before_boot", lambda *arguments: True)
     monkeypatch.setattr("reaper.linux.boot.Boot.started_after", lambda *arguments: True)
     assert sweep_here(locks) == {"install.lock": "kept ambiguous"}
@@ -113,7 +113,7 @@ def test_no_hint_leads_to_removing_a_live_lock(locks, spawn):
     put(locks / "dir.lock/pid", os.getpid())
     hint = reaper("explain", locks / "it's [1].lock").stdout.partition("A rule that frees it")[2].splitlines()[0]
     flags = [word for quoted in hint.split("`")[1::2] for word in shlex.split(quoted)]
-    assert sweep(locks, *flags, "--ttl", "1ms") == {"it's [1].lock": "reaped expired"}
+    assert sweep(locks, *flags, "--format", "marker", "--ttl", "1ms") == {"it's [1].lock": "reaped expired"}
     # Even if only half of it is followed.
     assert sweep(locks, "--format", "marker", "--ttl", "1ms") == dict.fromkeys(
         ["live.lock", "dir.lock"], "kept overdue"

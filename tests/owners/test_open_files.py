@@ -34,7 +34,7 @@ def close(process):
 def test_it_stays_until_the_file_is_closed(spawn, locks, daemon, name, redirection):
     process = opener(spawn, put(locks / name, dead_pid()), redirection)
     assert sweep(locks) == {"a.lock": "kept in-use"}
-    assert f"process {process.pid} (sh) has the lock open" in reaper("status", "-w", locks).stdout
+    assert f"process {process.pid} (sh) has the lock open" in reaper("status", "--json", "-w", locks).stdout
     daemon("-w", locks).keeps(locks / "a.lock", "in-use", 0.2)
     close(process)
     gone(locks / "a.lock")

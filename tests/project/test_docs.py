@@ -124,7 +124,12 @@ def test_the_readmes_example_prints_what_it_shows(scratch):
         text("README.md").partition("```console\n")[2].partition("```")[0].replace("/tmp", str(scratch)).splitlines()
     )
     script = "\n".join(line[2:] for line in lines if line.startswith("$ ")).replace("60 &", "60 >/dev/null 2>&1 &")
-    shown = run("bash", "-c", script, env=os.environ | {"PATH": f"{Path(sys.executable).parent}:/usr/bin:/bin"}).stdout
+    shown = run(
+        "bash",
+        "-c",
+        script,
+        env=os.environ | {"PATH": f"{Path(sys.executable).parent}:/usr/bin:/bin", "COLUMNS": "200"},
+    ).stdout
 
     def words(output):
         return re.sub(r"\b[0-9][0-9.]*(m?s)?\b", "N", output.replace(f" on {HOST} ", " on web1 ")).split()

@@ -149,7 +149,7 @@ def test_a_helper_that_was_left_behind_is_reported(lock):
     done = under(lock, "--", "echo", "ran")
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (0, "", 1)
     assert f"its child {helper} (sleep) is still running; end that, or use `--children ignore`" in done.stderr
-    assert f"its child {helper} (sleep)" in reaper("status", "-w", lock.parent).stdout
+    assert f"held by {helper} (sleep), left by an earlier run" in reaper("status", "-w", lock.parent).stdout
 
 
 def test_or_the_lock_ends_with_the_main_process(lock, start):

@@ -106,9 +106,10 @@ def test_status_lists_the_job(lock):
     job = job_of(lock)
     expected = {"path": str(lock), "reason": "on-time", "host": HOST, "exit_status": 3, "expect_every": 3600}
     assert (expected.items() <= job.items(), job["last_success"] < job["started"], job["duration"] >= 0) == (True,) * 3
-    head, row = reaper("status", "-w", lock.parent, command=later(3700)).stdout.split("\n\n")[1].splitlines()
-    assert head.split()[:5] == ["JOB", "LAST", "START", "HOST", "RESULT"]
-    assert all(part in row for part in (str(lock), "1h1m ago", HOST, "exit 3", "every 1h, OVERDUE"))
+    head, row = reaper("status", "-w", lock.parent, command=later(3700)).stdout.splitlines()[:2]
+    assert head.split() == ["JOB", "STATE", "FOR", "WHY"]
+    assert row.split("  ") == ["job", "NOT STARTED", "1h1m", "no run was seen, and one is due every 1h"]
+    assert "its last run: exit 3" in reaper("status", "-w", lock.parent).stdout
     assert "should succeed every 1h" in reaper("explain", lock, command=later(3700), check=True).stdout
 
 

@@ -36,7 +36,7 @@ def test_a_note_is_no_lock_but_a_lock_beside_the_notes_is(locks, scratch, spawn,
     assert note.is_symlink()
 
 
-@pytest.mark.parametrize("kind", ["problems", "empty-files", "job"])
+@pytest.mark.parametrize("kind", ["problems", "empty-files", "job", "runs", "expected", "known-locks", "owed-alarms"])
 def test_nor_is_its_state(scratch, kind):
     store.write(kind, "subject", {"pid": 1})
     home = store.home_of(os.geteuid())

@@ -44,7 +44,7 @@ def test_whoever_saw_the_owner_tells_the_others(spawn, locks, seen_by):
     reaper(*seen_by.format(locks).split())
     end(job.owner)
     assert sweep(locks) == KEPT
-    assert f"{job.work} (sleep) is still running, and is probably its child" in reaper("status", locks).stdout
+    assert f"{job.work} (sleep) is still running, and is probably its child" in reaper("status", "--json", locks).stdout
     end(job.work)
     assert sweep(locks) == REAPED
     until(lambda: sweep(locks) == {} and not folder_of(locks).exists())

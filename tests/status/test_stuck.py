@@ -39,7 +39,7 @@ def test_past_a_limit_it_fails_health_and_shows_in_a_metric(locks, name, content
     assert health(locks, "--warn-after", "none")[0] == health(locks, limit, "1h", age=0)[0] == 0
     assert health(locks, limit, "1h") == (1, "REAPER WARNING: 1 stuck lock")
     assert stuck_metric(locks, limit, "1h") == 1
-    assert ", STUCK" in reaper("status", "-w", locks, limit, "1h", command=later(MONTH)).stdout
+    assert " BLOCKED " in reaper("status", "-w", locks, limit, "1h", command=later(MONTH)).stdout
 
 
 @pytest.mark.parametrize(
@@ -225,7 +225,7 @@ def test_status_shows_since_when_although_the_lock_is_touched(locks):
     lock.touch()
     said = json.loads(reaper("status", "--json", locks).stdout)
     assert said["held_since"] < taken + 0.5 < time.time() - said["age"] - 1
-    assert time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(said["held_since"])) in reaper("status", locks).stdout
+    assert float(reaper("status", locks).stdout.splitlines()[1].split()[2].removesuffix("s")) >= 2.5
 
 
 @pytest.mark.parametrize("owner", ["alive", "on another host"])

@@ -119,7 +119,7 @@ def test_bad_usage(arguments, message):
 
 def test_version_and_help():
     assert reaper("--version").stdout.startswith("reaper 0.")
-    shown = reaper("--help", check=True).stdout
+    shown = reaper("--once", "--help", check=True).stdout
     assert ("examples:" in shown, "--ownerless-ttl" in shown) == (True, True)
 
 

@@ -89,7 +89,7 @@ def test_a_slow_regex_keeps_only_that_lock(locks, scratch, daemon):
     put(locks / "slow.lock", "the quickest brownest foxes jumping over the laziest sleeping doggies!")
     put(locks / "z.lock", f"job pid {dead_pid()}")
     assert sweep(locks, *declared) == {"slow.lock": "kept unrecognised", "z.lock": "reaped owner-exited"}
-    assert "regex takes too long" in reaper("status", "-w", locks, *declared).stdout
+    assert "regex takes too long" in reaper("status", "--json", "-w", locks, *declared).stdout
     running = daemon("-w", locks, *declared)
     running.keeps(locks / "slow.lock", "unrecognised", 0)
     until(lambda: not any(map(is_running, children_of(running.process.pid))))  # its matcher leaves when idle

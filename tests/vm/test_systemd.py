@@ -72,7 +72,7 @@ def test_the_unit_follows_the_process_events_and_gives_up_the_right_to(locks, sc
     systemctl("start", "reaper")
     assert f"the daemon (process {show('MainPID')}) follows" in run("reaper", "check").stdout
     job = Job(spawn, locks / "a.lock", f"{TAKE}; setsid $W &")
-    until(lambda: f"but its child {job.work}" in run("reaper", "status").stdout)
+    until(lambda: f"but its child {job.work}" in run("reaper", "status", "--json").stdout)
     end(job.work)
     until(lambda: (scratch / "hook").exists() and (scratch / "hook").read_text())
     for status in (scratch / "hook", Path(f"/proc/{show('MainPID')}/status")):
@@ -153,7 +153,7 @@ def test_with_only_a_path_a_crashed_touch_lock_goes_after_one_ordinary_run(clien
 
     as_a_cron_job(spawn, locks / "a.lock", "touch $L; sleep 2; rm $L; sleep 1").wait()
     jobs = [as_a_cron_job(spawn, locks / name, "touch $L; sleep 600; rm $L") for name in ("a.lock", "install.lock")]
-    until(lambda: reaper("status", "-w", locks).stdout.count("owner-alive") == 2)
+    until(lambda: reaper("status", "--json", "-w", locks).stdout.count("owner-alive") == 2)
     assert version != "local" or sorted(os.listdir(locks)) == ["a.lock", "install.lock"]
     for job in jobs:
         os.killpg(job.pid, signal.SIGKILL)
@@ -167,7 +167,7 @@ def test_owner_creator_needs_no_drop_in(locks, spawn):
     systemctl("start", "reaper")
     until(lambda: "Watching 1" in show("StatusText"))
     job = spawn("php", "-r", "fclose(fopen($argv[1], 'xb')); sleep(600);", locks / SINGLETON)
-    until(lambda: "owner-alive" in reaper("status").stdout)
+    until(lambda: "owner-alive" in reaper("status", "--json").stdout)
     job.kill()
     until(lambda: not os.listdir(locks))
 

@@ -28,6 +28,9 @@ _OWN_FILES = (
     f"shm/reaper-[0-9]*/{_NOTES}/*",
     f"problems.{_DIGEST}*",
     f"empty-files.{_DIGEST}*",
+    f"known-locks.{_DIGEST}*",
+    f"owed-alarms.{_DIGEST}*",
+    f"watches-with-problems.{_DIGEST}*",
 )
 
 
@@ -74,7 +77,7 @@ def _rclone(entry: ParserInput) -> Unrecognised | None:
 
 def _state_of_a_job(entry: ParserInput) -> Unrecognised | None:
     """Protect the reaper's record of a job. Someone's lock may well have such a name, so the content decides."""
-    is_ours = re.match(r'\{"version": [0-9]+, "job": \{', entry.text or "")
+    is_ours = re.match(r'\{"version": [0-9]+, "(job|runs|expected)": \{', entry.text or "")
     return Unrecognised(Reason.PROTECTED, "one of the reaper's own files", blocks=False) if is_ours else None
 
 
@@ -209,7 +212,12 @@ ROWS = (
         "nfs", NO_LOCK, ".nfs*", "a deleted file that is still open over NFS; it goes when its last user closes it"
     ),
     _protected("reaper", NO_LOCK, " ".join(_OWN_FILES), "one of the reaper's own files"),
-    _row("reaper-state", NO_LOCK, f"job.{_DIGEST} job.{_DIGEST}.[0-9]*", protects=_state_of_a_job),
+    _row(
+        "reaper-state",
+        NO_LOCK,
+        " ".join(f"{kind}.{_DIGEST} {kind}.{_DIGEST}.[0-9]*" for kind in ("job", "runs", "expected")),
+        protects=_state_of_a_job,
+    ),
     _protected(
         "dependencies", NO_LOCK, _DEPENDENCY_LISTS.replace(" ", ".lock ") + ".lock", "a dependency list, not a lock"
     ),
