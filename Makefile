@@ -32,7 +32,7 @@ demo            real jobs, a kill -9 and the reap, without installing
 lint            ruff, strict mypy, and import-linter for the layers
 generated       the man pages, the completion, the JSON Schema and the list of files to audit
 test            the quick tests; needs the git history for the last release; those that need root skip without it
-test-long       interleavings, most crashes of a removal, a short soak and zoo, the advice, the packages
+test-long       interleavings, most crashes of a removal, a short soak and zoo, a week of alarms, the packages
 test-oldest     `test` under Python $(OLDEST_PYTHON) with the oldest dependencies; needs micromamba
 test-newest     `test` under Python $(NEWEST_PYTHON); needs micromamba
 test-container  `test` in a PID namespace with a container's capabilities; needs root
@@ -113,7 +113,8 @@ test: test-tools
 test-long: test-tools build/php-fpm/php-fpm
 	$(NEED) lintian rpm podman crun busybox-static
 	$(PYTEST) --own-hosts $(PARALLEL) -m 'long and not machine' $(TESTS)
-	$(PYTEST) -m 'long and machine' $(TESTS)
+	$(PYTEST) -m 'long and machine and not waits' $(TESTS)
+	$(PYTEST) $(PARALLEL) -m waits $(TESTS)
 
 # As a container runtime would start it: its own PIDs, and none of root's rights over the machine.
 test-container: test-tools

@@ -63,6 +63,13 @@ def is_only_empty(judgement: Judgement) -> bool:
     return judgement.verdict.reason is Reason.AMBIGUOUS and likely_format(judgement) == "marker"
 
 
+def is_an_idle_flock_file(judgement: Judgement) -> bool:
+    """Also without the record that would make that the gate's reason."""
+    if judgement.verdict.reason is Reason.KERNEL_MANAGED:
+        return True
+    return judgement.evidence.flock_file and is_only_empty(judgement)
+
+
 def seems_to_block(judgement: Judgement) -> bool:
     if is_only_empty(judgement):
         return judgement.evidence.comes_and_goes or is_named_as_a_sign_of_work(judgement.name)

@@ -66,7 +66,7 @@ def _of_judged(outcome: Outcome, judgement: Judgement, is_long_held: bool) -> tu
         return Condition.UNKNOWN, "its lock changed while it was read"
     if judgement.verdict.reap or reason is Reason.PREPARING:
         return Condition.STALE, _why_stale(judgement)
-    if reason is Reason.KERNEL_MANAGED:
+    if appearance.is_an_idle_flock_file(judgement):
         return Condition.IDLE, "its flock is free"
     if evidence.kernel_lock or evidence.owner.state is OwnerState.ALIVE:
         return _of_a_holder(judgement, is_long_held)

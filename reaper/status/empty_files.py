@@ -20,7 +20,7 @@ _FLOCKED = "flocked"
 
 
 def with_their_history(directory: Directory, outcomes: Sequence[Outcome], may_store: bool) -> Sequence[Outcome]:
-    """Mark the empty files among them that have been seen to come and go."""
+    """Mark the empty files among them that have been seen to come and go, or flocked."""
     empty = [outcome.judgement for outcome in outcomes if outcome.judgement and _is_empty(outcome.judgement)]
     if not empty:
         return outcomes
@@ -28,15 +28,19 @@ def with_their_history(directory: Directory, outcomes: Sequence[Outcome], may_st
     if os.geteuid():
         stored = store.read(KIND, directory.real, os.geteuid()) | stored
     known = dict(stored)
-    names = {judgement.name for judgement in empty if _update(known, directory, judgement) == _COMES_AND_GOES}
+    histories = {judgement.name: _update(known, directory, judgement) for judgement in empty}
     if may_store and known != stored:
         with suppress(OSError):
             _store(directory, known, stored)
-    return [_marked(outcome, names) for outcome in outcomes]
+    return [_marked(outcome, histories) for outcome in outcomes]
 
 
 def as_coming_and_going(judgement: Judgement) -> Judgement:
     return judgement._replace(evidence=judgement.evidence._replace(comes_and_goes=True))
+
+
+def as_a_flock_file(judgement: Judgement) -> Judgement:
+    return judgement._replace(evidence=judgement.evidence._replace(flock_file=True))
 
 
 def _is_empty(judgement: Judgement) -> bool:
@@ -72,7 +76,13 @@ def _store(directory: Directory, known: dict[str, Any], stored: dict[str, Any]) 
         store.write(KIND, directory.real, known)
 
 
-def _marked(outcome: Outcome, names: set[str]) -> Outcome:
-    if outcome.judgement is None or outcome.judgement.name not in names:
+def _marked(outcome: Outcome, histories: dict[str, object]) -> Outcome:
+    judgement = outcome.judgement
+    if judgement is None:
         return outcome
-    return outcome._replace(judgement=as_coming_and_going(outcome.judgement))
+    history = histories.get(judgement.name)
+    if history == _COMES_AND_GOES:
+        return outcome._replace(judgement=as_coming_and_going(judgement))
+    if history == _FLOCKED and judgement.verdict.reason is not Reason.HELD:
+        return outcome._replace(judgement=as_a_flock_file(judgement))
+    return outcome

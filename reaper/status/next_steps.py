@@ -203,7 +203,7 @@ class _LockAdviser:
             return nothing("the config excludes it")
         if self._reason is Reason.PROTECTED:
             return self._for_a_protected_file()
-        if self._reason is Reason.KERNEL_MANAGED:
+        if appearance.is_an_idle_flock_file(judgement):
             return nothing("it blocks nobody")
         if appearance.is_plainly_no_lock(judgement):
             return nothing("this is not a lock" + (", so you may `exclude` it" if self._context.is_watched else ""))
@@ -230,7 +230,7 @@ class _LockAdviser:
     def step_if_in_the_way(self) -> Step | None:
         if _holders(self._judgement):
             return _how_to_end(self._judgement).followed_by(self._for_a_daemon_left_on_purpose())
-        if self._reason is Reason.KERNEL_MANAGED:
+        if appearance.is_an_idle_flock_file(self._judgement):
             return self._force("once no job flocks it").after(
                 "`flock` has left this file; once no job flocks it any more, "
             )

@@ -21,7 +21,7 @@ def blocks_nobody(judgement: Judgement) -> bool:
     contents = judgement.evidence.contents
     if isinstance(contents, Unrecognised) and not contents.blocks:
         return True
-    return judgement.verdict.reason is Reason.KERNEL_MANAGED
+    return appearance.is_an_idle_flock_file(judgement)
 
 
 def is_never_freed(judgement: Judgement) -> bool:
@@ -169,7 +169,9 @@ def quiet_for_a_live_owner(rule: Rule) -> float:
 
 def _hung_after(judgement: Judgement) -> float:
     usual = judgement.evidence.usual_runs
-    return usual.hung_after if usual and not is_left_to_its_host(judgement) else inf
+    if usual is None or is_left_to_its_host(judgement):
+        return inf
+    return usual.hung_after if judgement.evidence.kernel_lock or appearance.seems_to_block(judgement) else inf
 
 
 def _without_a_setting(judgement: Judgement) -> float:

@@ -8,8 +8,10 @@ from reaper.linux import machine, processes, snapshots
 from reaper.linux.directory import Directory
 from reaper.model import Action, Judgement, Outcome
 from reaper.runs import past_runs
-from reaper.status import time_limits
+from reaper.status import appearance, empty_files, time_limits
 from reaper.watches.visit import Visit
+
+_EVENT_DELAY = 0.1
 
 
 def added_to(outcomes: Sequence[Outcome], directory: Directory, visit: Visit) -> list[Outcome]:
@@ -18,7 +20,11 @@ def added_to(outcomes: Sequence[Outcome], directory: Directory, visit: Visit) ->
 
 def _completed(outcome: Outcome, directory: Directory, visit: Visit) -> Outcome:
     judgement = outcome.judgement
-    if judgement is None or outcome.action is not Action.KEPT or not _may_be_held_for_long(judgement):
+    if judgement is None or outcome.action is not Action.KEPT:
+        return outcome
+    if _has_let_a_run_through(outcome.path, judgement, visit):
+        return outcome._replace(judgement=empty_files.as_a_flock_file(judgement))
+    if not _may_be_held_for_long(judgement):
         return outcome
     past = visit.past_runs.get(outcome.path)
     if past is None or past.usual is None:
@@ -26,6 +32,14 @@ def _completed(outcome: Outcome, directory: Directory, visit: Visit) -> Outcome:
     owned_for = max(judgement.evidence.owned_for, held_by_its_owner_for(directory, judgement))
     evidence = judgement.evidence._replace(usual_runs=past.usual, owned_for=owned_for)
     return outcome._replace(judgement=judgement._replace(evidence=evidence))
+
+
+def _has_let_a_run_through(path: str, judgement: Judgement, visit: Visit) -> bool:
+    """Of an empty file. Then it is a flock file, although each hold was too short to be seen."""
+    if not appearance.is_only_empty(judgement) or judgement.contents.format or judgement.evidence.comes_and_goes:
+        return False
+    past = visit.past_runs.get(path)
+    return past is not None and past.last_end > judgement.snapshot.changed + _EVENT_DELAY
 
 
 def _may_be_held_for_long(judgement: Judgement) -> bool:

@@ -10,7 +10,7 @@ from reaper.linux.directory import Directory
 from reaper.runs import Ending, job_name, past_runs
 from reaper.runs.past_runs import PastRuns
 
-pytestmark = [pytest.mark.root, pytest.mark.host, pytest.mark.machine]
+pytestmark = [pytest.mark.root, pytest.mark.host, pytest.mark.machine, pytest.mark.long, pytest.mark.waits]
 
 
 def past_of(lock):
@@ -78,7 +78,22 @@ def test_nor_is_a_look_at_a_flock_file(locks, daemon):
     reaper("explain", lock, "-c", config, check=True)
     run("cat", lock, check=True)
     run("tar", "cf", locks.parent / "backup.tar", lock, check=True)
+    run("sh", "-c", 'sleep 0; exec 3< "$0"; sleep 0.5', lock, check=True)
     assert runs("flock", lock, "sleep 0.3; exit 4")
+    until(lambda: past_of(lock).failures)
+    assert statuses(config)["a.lock"]["last_success"] is None
+
+
+@pytest.mark.parametrize("skipped", ['flock -n -E 0 "$0" true', 'exec 9> "$0"; flock -n 9 || exit 0'])
+def test_nor_is_a_run_that_was_locked_out_and_exits_0(locks, daemon, spawn, skipped):
+    lock = put(locks / "a.lock")
+    config = expecting(locks)
+    running = daemon("-c", config)
+    holder = spawn("flock", "-F", lock, "sh", "-c", "echo in; exec sleep 600", ready=True)
+    until(running.says(lock, "kept held"))
+    for _ in range(5):
+        run("sh", "-c", skipped, lock, check=True)
+    holder.kill()
     until(lambda: past_of(lock).failures)
     assert statuses(config)["a.lock"]["last_success"] is None
 

@@ -10,6 +10,7 @@ from math import inf
 from reaper.daemon.creators import lineage
 from reaper.daemon.creators.listener import Notice
 from reaper.daemon.runs.tracker import OpenRun, RunTracker
+from reaper.linux import processes
 from reaper.linux.family_tree import FamilyTree, Node
 from reaper.linux.fanotify import ATTRIB, CLOSE_WRITE, CREATE, MODIFY, OPEN
 from reaper.model import Judgement, KernelLock, Reason
@@ -18,7 +19,7 @@ from reaper.status import appearance, time_limits
 _MOST_OPENERS = 16
 _STARTING_TIME = 60.0
 _SECOND = 1e9
-_AT_ONCE = 0.02 * _SECOND
+_AT_ONCE = 0.1 * _SECOND
 
 
 def is_for(judgement: Judgement) -> bool:
@@ -32,13 +33,16 @@ class _Opener:
     def __init__(self, at: float) -> None:
         self.at = at
         self.mask = 0
+        self.is_another_program = False  # than flock(1)
 
-    def was_a_run(self, node: Node) -> bool:
+    def was_a_run(self, node: Node, may_have_got_the_lock: bool) -> bool:
         """Of one that ended before we saw it hold the file. A backup, a `scan` and a skipped run open it too."""
         if self.mask & ATTRIB:  # as `touch` does
             return False
-        starts_its_command_at_once = 0 < node.first_fork - node.last_exec < _AT_ONCE  # as flock(1) does
-        return starts_its_command_at_once or bool(self.mask & (MODIFY | CLOSE_WRITE))
+        if self.mask & (MODIFY | CLOSE_WRITE):  # as after `exec 9>FILE`
+            return may_have_got_the_lock
+        # flock(1) opens it for reading. It forks at once if it gets the lock, and not at all otherwise.
+        return not self.is_another_program and 0 < node.first_fork - node.last_exec < _AT_ONCE
 
 
 class FlockRuns:
@@ -65,23 +69,34 @@ class FlockRuns:
 
     def see(self, path: str, kernel_lock: KernelLock | None, was_closed: bool) -> None:
         """For a look that has read the kernel's locks. `was_closed` is for where we do not learn who opens it."""
-        last_holder = self._end_the_run_if_over(path, kernel_lock)
+        last_run = self._end_the_run_if_over(path, kernel_lock)
         openers = self._openers.pop(path, {})
         running = {node: opener for node, opener in openers.items() if node.died == inf}
+        ended = {node: opener for node, opener in openers.items() if node not in running}
+        self._note_short_runs(path, ended, last_run, is_held=kernel_lock is not None)
         if kernel_lock:
             self._note_held(path, kernel_lock, running)
-            return
-        if was_closed and last_holder is None:
+            if path in self._held:
+                return
+        elif was_closed and last_run is None:
             self._runs.note_end(path, OpenRun(0, is_timed=False), time.monotonic(), counts_without_a_status=True)
-        free_since = last_holder.holder.died if last_holder and last_holder.holder else -inf
-        for node, opener in openers.items():
-            if free_since < node.died < inf and opener.was_a_run(node):
-                run = OpenRun(min(opener.at, max(node.born, node.last_exec) / _SECOND), is_timed=True)
-                run.holder = node
-                self._runs.note_end(path, run, node.died / _SECOND, counts_without_a_status=True)
+        for node, opener in running.items():
+            opener.is_another_program = processes.name_of(node.pid) not in ("flock", "")
         if running:
             self._openers[path] = running
             self._await_exits(path, list(running))
+
+    def _note_short_runs(self, path: str, ended: dict[Node, _Opener], last_run: OpenRun | None, is_held: bool) -> None:
+        """Those that ended before we saw them hold the file. One that ended while another held it was skipped."""
+        seen_run = last_run or self._held.get(path)
+        last_holder = seen_run.holder if seen_run else None
+        free_since = last_holder.died if last_holder else -inf
+        for node, opener in ended.items():
+            may_have_got_it = not is_held and free_since < node.died
+            if node is not last_holder and opener.was_a_run(node, may_have_got_it):
+                run = OpenRun(min(opener.at, max(node.born, node.last_exec) / _SECOND), is_timed=True)
+                run.holder = node
+                self._runs.note_end(path, run, node.died / _SECOND, counts_without_a_status=True)
 
     def _end_the_run_if_over(self, path: str, kernel_lock: KernelLock | None) -> OpenRun | None:
         run = self._held.get(path)
@@ -101,6 +116,8 @@ class FlockRuns:
         if path in self._held or not kernel_lock.exclusive or kernel_lock.is_inherited:
             return
         holder = self._runs.node_of(kernel_lock.holder) if kernel_lock.holder else None
+        if holder is None and self._tree:  # it has just ended, and without its exit status it would pass for finished
+            return
         opener = next((node for node in self._line_of(holder) if node in openers), None)
         began = openers[opener].at if opener else time.monotonic()
         # A hung run is known by its holder's age, so a program that takes the lock again and again has no usual runs.
