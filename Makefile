@@ -114,7 +114,7 @@ test-long: test-tools build/php-fpm/php-fpm
 	$(NEED) lintian rpm podman crun busybox-static
 	$(PYTEST) --own-hosts $(PARALLEL) -m 'long and not machine' $(TESTS)
 	$(PYTEST) -m 'long and machine and not waits' $(TESTS)
-	$(PYTEST) $(PARALLEL) -m waits $(TESTS)
+	$(PYTEST) --numprocesses 4 --dist worksteal -m waits $(TESTS)
 
 # As a container runtime would start it: its own PIDs, and none of root's rights over the machine.
 test-container: test-tools
