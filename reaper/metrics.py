@@ -67,7 +67,7 @@ def _series_of(watch: WatchStatus) -> Iterator[tuple[str, float]]:
     yield f"reaper_paused{{{label}}}", min(watch.count(ProblemKind.PAUSED_WATCH, ProblemKind.PAUSED_LOCK), 1)
     for host in [host for host in watch.hosts if host.is_silent_with_locks][:_MAX_SERIES]:
         yield f"reaper_silent_host_locks{{{label},{_label('host', host.name)}}}", host.locks
-    jobs = [job for job in watch.jobs if not (job.is_only_seen or job.lacks_a_daemon)]
+    jobs = [job for job in watch.jobs if not (job.is_unscheduled or job.lacks_a_daemon)]
     for job in sorted(jobs, key=lambda job: not job.is_overdue)[:_MAX_SERIES]:
         labels = f"{label},{_label('lock', job.path)}"
         yield f"reaper_job_overdue{{{labels}}}", int(job.is_overdue)

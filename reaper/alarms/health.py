@@ -46,6 +46,6 @@ def _subjects_by_kind(
         for kind in lock.problem_kinds:
             subjects[kind][lock.path] = lock
     for job in jobs:
-        if job.problem:
-            subjects[job.problem.kind][job.path] = job
+        if job.kind:
+            subjects[job.kind][job.path] = job
     return subjects

@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 from reaper import journal
 from reaper.alarms.open_problems import OpenProblems, Place, place_of
-from reaper.alarms.outbox import Alarm, Outbox
+from reaper.alarms.outbox import Alarm, Hook, Outbox
 from reaper.journal import Event, Fields
 from reaper.linux import mounts
 from reaper.model import Config, Rule, Watch
 from reaper.state import store
-from reaper.status.problems import ALARM_KINDS, Problem
+from reaper.status.problems import ALARM_KINDS, Problem, ProblemKind
 
 _KIND = "problems"
 
@@ -40,35 +40,39 @@ def update(found: ProblemsOfAWatch, config: Config, outbox: Outbox) -> list[Prob
     with suppress(OSError):  # then the next run tells of them again; `reaper check` says why
         # First, so that a crash between the two can only repeat an alarm.
         outbox.add(filter(None, (_with_its_command(alarm, watch) for alarm in alarms)))
-        outbox.note_open_problems(watch.path, subject, _hook_for(watch, None), bool(open_problems.places()))
+        hooks = {each.path: _hook_for(watch, None if each.is_of_a_watch else each.path) for each in open_problems.all()}
+        outbox.note_open_problems(watch.path, subject, hooks)
         if begun or ended:
             _save(subject, open_problems.all())
     return begun
 
 
 def end_those_of_gone_watches(watched: Collection[str], outbox: Outbox) -> None:
-    for path, (subject, hook) in outbox.watches_with_open_problems().items():
+    for path, (subject, hooks) in outbox.watches_with_open_problems().items():
         if path in watched:
             continue
         with suppress(OSError):
             ends = [_end_of(problem, path, "it is no longer watched") for problem in _load(subject)]
-            outbox.add(alarm._replace(command=hook[0], timeout=hook[1]) for alarm in ends if hook)
+            outbox.add(filter(None, (_with_a_hook(alarm, hooks.get(alarm.path)) for alarm in ends)))
             _save(subject, ())
-            outbox.note_open_problems(path, subject, hook, has_any=False)
+            outbox.note_open_problems(path, subject, {})
 
 
 def _compare(open_problems: OpenProblems, found: ProblemsOfAWatch) -> tuple[list[Problem], list[Problem]]:
-    now = {place_of(problem): problem for problem in found.problems if problem.kind.traits.alarm}
-    places: list[Place] = list(now)
+    now: dict[Place, dict[ProblemKind, Problem]] = {}
+    for problem in found.problems:
+        if problem.kind.traits.alarm:
+            now.setdefault(place_of(problem), {})[problem.kind] = problem
+    places = list(now)
     if found.is_complete:
         places += (place for place in open_problems.places() if place not in now and _was_judged(place[1], found))
-    begun = []
+    begun: list[Problem] = []
     ended: list[Problem] = []
     for place in places:
-        changes = open_problems.update(place, [_as_stored(now[place])] if place in now else [])
+        by_kind = now.get(place, {})
+        changes = open_problems.update(place, [_as_stored(problem) for problem in by_kind.values()])
         ended += changes.ended
-        if changes.begun:
-            begun.append(now[place])
+        begun += (by_kind[problem.kind] for problem in changes.begun)
     return begun, ended
 
 
@@ -91,7 +95,10 @@ def _alarm(problem: Problem, watch: str, event: Event, message: str, fields: Fie
 
 
 def _with_its_command(alarm: Alarm, watch: Watch) -> Alarm | None:
-    hook = _hook_for(watch, alarm.lock)
+    return _with_a_hook(alarm, _hook_for(watch, alarm.lock))
+
+
+def _with_a_hook(alarm: Alarm, hook: Hook) -> Alarm | None:
     return alarm._replace(command=hook[0], timeout=hook[1]) if hook else None
 
 
@@ -101,7 +108,7 @@ def with_todays_command(alarm: Alarm, config: Config) -> Alarm | None:
     return _with_its_command(alarm, watch) if watch else alarm
 
 
-def _hook_for(watch: Watch, lock: str | None) -> tuple[tuple[str, ...], float] | None:
+def _hook_for(watch: Watch, lock: str | None) -> Hook:
     """A blind watch, or a job whose lock no rule matches, is for the first rule that has a command."""
     rules: Iterable[Rule] = watch.rules
     if lock:

@@ -109,22 +109,23 @@ class Outbox:
         except OSError:
             self._unsaved = owed
 
-    def watches_with_open_problems(self) -> dict[str, tuple[str, Hook]]:
-        """For each: the subject under which its problems are stored, and its hook."""
+    def watches_with_open_problems(self) -> dict[str, tuple[str, dict[str, Hook]]]:
+        """For each: the subject under which its problems are stored, and the hook for the path of each."""
         import json
 
         watches = {}
         for path, text in store.read(_WATCHES, self._subject, os.geteuid()).items():
-            with suppress(ValueError, TypeError, RecursionError):
-                subject, hook = json.loads(text)
-                watches[path] = str(subject), hook and (tuple(map(str, hook[0])), float(hook[1]))
+            with suppress(ValueError, TypeError, LookupError, AttributeError, RecursionError):
+                subject, stored = json.loads(text)
+                hooks = {each: hook and (tuple(map(str, hook[0])), float(hook[1])) for each, hook in stored.items()}
+                watches[path] = str(subject), hooks
         return watches
 
-    def note_open_problems(self, watch: str, subject: str, hook: Hook, has_any: bool) -> None:
+    def note_open_problems(self, watch: str, subject: str, hooks: Mapping[str, Hook]) -> None:
         """So that they can be ended if the watch goes."""
         import json
 
-        text = json.dumps([subject, hook]) if has_any else None
+        text = json.dumps([subject, hooks], sort_keys=True) if hooks else None
         if store.read(_WATCHES, self._subject, os.geteuid()).get(watch) == text:
             return
         with store.changing(_WATCHES, self._subject, store.ONLY_US) as stored:

@@ -44,7 +44,7 @@ class ProblemsOfOneRun:
             self._found[watch].append(lock.problem)
 
     def tell(self, watch: WatchStatus) -> None:
-        of_jobs = [job.problem for job in watch.jobs if job.problem]
+        of_jobs = [problem for job in watch.jobs for problem in job.problems]
         found = [*self._found[watch.path], *of_jobs, *watch.blindness]
         unjudged = self._unjudged | {job.path for job in watch.jobs if job.lacks_a_daemon}
         new = []

@@ -54,7 +54,7 @@ def main(arguments: list[str]) -> int:
     try:
         inspected = inspect(path, config, Hints(options.rule_of(args)))
         lock, job, located, _ = inspected
-        job_with_a_record = job if job and not job.record.is_only_watched else None
+        job_with_a_record = job if job and not job.record.is_from_the_daemon else None
         if lock.action is Action.ABSENT:
             if not job_with_a_record:
                 raise FileNotFoundError

@@ -68,7 +68,7 @@ def main(arguments: list[str]) -> int:
         _say(severity, line)
         return severity
     if args.json:
-        jobs = [job for job in jobs if job.kind or not job.is_only_seen]
+        jobs = [job for job in jobs if job.kind or not job.is_unscheduled]
         objects = map(_host_as_json, hosts) if args.hosts else (*map(_lock_as_json, locks), *map(_job_as_json, jobs))
         for fields in objects:
             print(json.dumps(fields))

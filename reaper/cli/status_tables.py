@@ -57,7 +57,7 @@ def _one_for_each_path(locks: Sequence[LockStatus], jobs: Sequence[JobStatus]) -
     for job in jobs:
         lock = by_path.get(job.path)
         if lock is None:
-            is_forgotten = job.is_only_seen and (job.cause.seconds or 0) > _SHOWN_WHILE_IDLE_FOR
+            is_forgotten = job.is_unscheduled and (job.cause.seconds or 0) > _SHOWN_WHILE_IDLE_FOR
             if job.kind or not is_forgotten:
                 by_path[job.path] = job
         elif job.is_overdue or job.severity > lock.severity or (isinstance(lock, LockStatus) and lock.is_idle):

@@ -26,6 +26,7 @@ Removes the locks of dead jobs. Doubt keeps the lock.
 
 usage: reaper COMMAND ...
 
+  setup                 find the jobs and their locks, and watch them
   cron                  list every cron job, and how it is guarded
   scan [DIR ...]        find the locks on this machine
   check                 check the config, and that the reaper can work here

@@ -51,7 +51,7 @@ class HistoryRecorder:
     def end_sweep(self, status: WatchStatus, locks: Iterable[str]) -> None:
         self.take_events()
         self._spared.after_sweep(self._watch, status.hosts, locks)
-        self._jobs_with_a_problem = {job.path for job in status.jobs if job.problem}
+        self._jobs_with_a_problem = {job.path for job in status.jobs if job.kind}
         crashing = {job.path: job.past_runs for job in status.jobs if job.is_crashing}
         if self._recorder.note_recoveries(crashing, self._runs.open):
             self._events.ask_for_a_sweep()

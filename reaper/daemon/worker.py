@@ -247,12 +247,12 @@ class Worker(threading.Thread):
             lock.is_in_this_sweep = False
 
     def _review_jobs(self) -> None:
-        found = {job.path: job.problem for job in self.status.jobs if job.problem}
+        found = {job.path: job.problems for job in self.status.jobs if job.kind}
         for about, path in self.open_problems.places():
             if about is About.JOB and path not in found:
                 self._update_problems(About.JOB, path, [])
-        for path, problem in found.items():
-            self._update_problems(About.JOB, path, [problem])
+        for path, its_problems in found.items():
+            self._update_problems(About.JOB, path, its_problems)
         on_time = [job.record for job in self.status.jobs if not job.is_overdue]
         self._events.jobs_on_time = {job.path for job in on_time}
         soonest = min((job.due_in for job in on_time), default=inf)

@@ -21,13 +21,13 @@ class JobRecord(NamedTuple):
     duration: float | None = None
     last_success: float | None = None
     damage: str = ""
-    is_only_watched: bool = False  # by a rule's `expect_every`; then the daemon sees how each run goes
+    is_from_the_daemon: bool = False  # and not from `reaper run`, as for a rule's `expect_every`
     lacks_a_daemon: bool = False  # and none is running
 
     @classmethod
     def of_a_seen_job(cls, path: str) -> JobRecord:
         """For one that has no record and is not expected, but that the daemon has seen run."""
-        return cls(path, time.time(), is_only_watched=True)
+        return cls(path, time.time(), is_from_the_daemon=True)
 
     @property
     def due_in(self) -> float:

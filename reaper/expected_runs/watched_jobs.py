@@ -30,7 +30,7 @@ def of(watch: Watch) -> Iterator[JobRecord]:
     for path, rule in rules_of(watch).items():
         stored = (_read(path, uid) for uid in sorted({0, os.geteuid()}))
         fields = next(filter(_has_a_running_daemon, stored), None)
-        record = JobRecord(path, now, since=now, expect_every=rule.expect_every, is_only_watched=True)
+        record = JobRecord(path, now, since=now, expect_every=rule.expect_every, is_from_the_daemon=True)
         if fields:
             yield record._replace(since=fields["since"], last_success=fields.get("last_release"))
         else:
@@ -59,7 +59,7 @@ def _may_have_run_unseen(before: dict[str, Any], rule: Rule, now: float) -> bool
 
 def note_success(path: str, when: float) -> None:
     before = _read(path, os.geteuid())
-    store.write(_KIND, path, {"since": when, **before, **_this_daemon(), "last_release": when})
+    store.write(_KIND, path, {"since": when, **before, **_this_daemon(), "last_release": when})  # the stored name
 
 
 def forget(path: str) -> None:

@@ -7,7 +7,7 @@ from reaper.text import duration
 
 
 def result_of(job: JobRecord) -> str:
-    if job.is_only_watched:
+    if job.is_from_the_daemon:
         return "released" if job.last_success else "not seen"
     if job.outcome == "exited":
         return f"exit {job.exit_status}" if job.exit_status else "success"
@@ -15,7 +15,7 @@ def result_of(job: JobRecord) -> str:
 
 
 def how_it_goes(job: JobRecord) -> str:
-    if job.is_only_watched:
+    if job.is_from_the_daemon:
         ago = duration(job.now - (job.last_success or job.since))
         summary = f"last finished {ago} ago" if job.last_success else f"has not been seen to finish for {ago}"
         return f"its job {summary}, and should run every {duration(job.expect_every or 0)}"

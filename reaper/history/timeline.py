@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from reaper.journal import Event, reader
-from reaper.runs import Ending
+from reaper.runs import Ending, RunOutcome
 from reaper.text import duration, printable
 
 Entry = Mapping[str, str]
@@ -120,7 +120,7 @@ def ending_of(entry: Entry) -> Ending | None:
     status = entry.get("REAPER_EXIT_STATUS", "")
     if not (status.isdecimal() and len(status) < 4 and int(status) < 256):
         return None
-    is_a_signal = 128 < int(status) <= 128 + 64
+    is_a_signal = 128 < int(status) <= 128 + 64 and entry.get("REAPER_OUTCOME") != RunOutcome.FAILED
     return Ending(int(status) - 128 if is_a_signal else int(status) << 8)
 
 

@@ -18,6 +18,7 @@ RUNS_TO_GO_BY = 5
 CRASHES_IN_A_ROW = 3
 RECOVERED_AFTER = 600.0  # at the soonest, if a run is still going
 _CRASHES_MATTER_FOR = 3600.0  # at the least
+_LONGEST_IN_A_LOOP = 86400.0  # a run that lasts longer ends a row of crashes
 _MOST_JOBS = 500  # in one watch
 _FORGOTTEN_AFTER = 400 * 86400.0
 
@@ -38,6 +39,10 @@ class PastRuns(NamedTuple):
             if run.seconds is None:
                 return PastRuns(self.finished, self.longest, run.ended)
             return PastRuns(self.finished + 1, max(self.longest, round(run.seconds, 3)), run.ended)
+        if run.ending.was_asked_to_stop and run.seconds is None:  # as a service is that was there before us
+            return PastRuns(self.finished, self.longest, run.ended, run.ending.status)
+        if self.failures and (run.seconds or 0) > _LONGEST_IN_A_LOOP:
+            return self.recovered().after(run)
         return self._replace(
             last_end=run.ended,
             last_status=run.ending.status,
@@ -54,7 +59,7 @@ class PastRuns(NamedTuple):
 
     @property
     def recovered_after(self) -> float:
-        return max(RECOVERED_AFTER, HUNG_FACTOR * self.longest_crashed)
+        return min(max(RECOVERED_AFTER, HUNG_FACTOR * self.longest_crashed), _LONGEST_IN_A_LOOP)
 
     @property
     def last_ending(self) -> Ending:

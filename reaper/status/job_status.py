@@ -45,9 +45,9 @@ class JobStatus:
         self._lock = lock
 
     @property
-    def is_only_seen(self) -> bool:
+    def is_unscheduled(self) -> bool:
         """Whether the daemon has merely seen it run. Nobody expects it to, and it keeps no record of its own."""
-        return self.record.is_only_watched and not self.record.expect_every
+        return self.record.is_from_the_daemon and not self.record.expect_every
 
     @property
     def kind(self) -> ProblemKind | None:
@@ -63,7 +63,7 @@ class JobStatus:
 
     @property
     def why(self) -> str:
-        return self.cause.why if self.is_only_seen or self.lacks_a_daemon else job_wording.how_it_goes(self.record)
+        return self.cause.why if self.is_unscheduled or self.lacks_a_daemon else job_wording.how_it_goes(self.record)
 
     @cached_property
     def cause(self) -> Cause:
@@ -124,12 +124,18 @@ class JobStatus:
         return next_steps.for_job(self.record, self.cause.condition)
 
     @cached_property
-    def problem(self) -> Problem | None:
-        if self.kind is None:
-            return None
+    def problems(self) -> list[Problem]:
+        """A crashing job that becomes overdue has not stopped crashing."""
+        kinds = [self.kind] if self.kind else []
+        if self.is_crashing and self.kind is not ProblemKind.CRASHING:
+            kinds.append(ProblemKind.CRASHING)
+        return [self._problem(kind) for kind in kinds]
+
+    def _problem(self, kind: ProblemKind) -> Problem:
+        cause = self._by_its_last_runs() if kind is ProblemKind.CRASHING else self.cause
         step = self.next_step.text
-        sentence = self.kind.traits.sentence.format(path=self.path, cause=self.cause, why=self.why, step=step)
-        return Problem(self.kind, self.path, sentence, cause_fields(self.path, self.cause, step))
+        sentence = kind.traits.sentence.format(path=self.path, cause=cause, why=self.why, step=step)
+        return Problem(kind, self.path, sentence, cause_fields(self.path, cause, step))
 
     def as_json(self) -> dict[str, object]:
         """With every key of a lock's object, so that a program can read both alike."""

@@ -122,7 +122,7 @@ def for_job(job: JobRecord, condition: Condition) -> Step:
         return _to_run("systemctl start reaper", "to start the daemon").after("start the daemon: ")
     if job.damage:
         return with_a_command(Step("run the job once, which writes its record anew"), job.path)
-    retiring = "take `expect_every` out of its rule" if job.is_only_watched else "use `reaper clear`"
+    retiring = "take `expect_every` out of its rule" if job.is_from_the_daemon else "use `reaper clear`"
     if_retired = f"; if it is retired, {retiring}" if job.expect_every else ""
     if condition is Condition.NOT_STARTED:
         step = _to_run("reaper cron", "to see whether cron can start it")

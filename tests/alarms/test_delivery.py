@@ -125,6 +125,14 @@ def test_a_problem_ends_with_its_watch(locks, scratch, daemon, pager, by, what):
     until(lambda: pager.story_of("a.lock") == ["stuck", "resolved"])
 
 
+def test_and_that_is_told_to_the_hook_that_heard_of_its_beginning(locks, scratch, pager):
+    put(locks / "b.lock", "prose")
+    rules = f"{{path: {locks}, match: a.lock, on_problem: ['true']}}, {{path: {locks}, warn_after: 1ms, {pager.key}}}"
+    reaper("--once", "-c", put(scratch / "r.yaml", f"watch: [{rules}]"), check=True)
+    reaper("--once", "-c", put(scratch / "r.yaml", "watch: []"), check=True)
+    assert pager.story_of("b.lock") == ["stuck", "resolved"]
+
+
 def test_passing_directories_leave_no_state(locks, pager):
     config = config_for(f"{locks}/*", pager)
     for batch in range(3):

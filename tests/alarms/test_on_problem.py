@@ -126,5 +126,5 @@ def test_state_that_is_damaged_or_another_users_only_makes_it_tell_again(locks, 
     put(stored, "[1")
     assert [reaper(*once).stderr.count("is stuck") for _ in range(2)] == [1, 0]
     shutil.copytree(scratch / "state", scratch / f"state-{ALICE}")
-    assert [reaper(*once, command=as_user(ALICE) + installed).stderr.count("is stuck") for _ in range(2)] == [1, 1]
+    assert [reaper(*once, command=as_user(ALICE) + installed).stderr.count("is stuck") for _ in range(2)] == [1, 0]
     assert "cannot write to" in reaper("check", "-w", locks, command=as_user(ALICE) + installed).stdout

@@ -28,11 +28,9 @@ def test_status_is_an_aligned_table_with_problems_first(config, locks, holder, s
     put(locks / "z-dead.lock", f"pid={dead_pid()}\nchildren=ignore")
     before = tree(scratch)
     head, *rows = reaper("status", "-c", config, command=later(120), check=True).stdout.split("\n\n")[0].splitlines()
-    assert head.split() == ["LOCK", "FORMAT", "OWNER", "HELD", "SINCE", "AGE", "VERDICT", "EXPIRES"]
-    verdicts = ["STALE: owner-exited", "keep: ambiguous", "keep: owner-alive", "keep: held"]
-    assert [row[head.index("VERDICT") : head.index("EXPIRES")].strip() for row in rows] == verdicts
-    assert "in 5" in rows[2][head.index("EXPIRES") :]
-    assert rows[3][head.index("OWNER") :].startswith(f"{holder.pid} ")
+    assert head.split() == ["JOB", "STATE", "FOR", "WHY"]
+    assert [row[head.index("STATE") : head.index("FOR")].strip() for row in rows] == ["STALE", "KEPT", *["running"] * 2]
+    assert rows[3][head.index("WHY") :].startswith(f"process {holder.pid} ")
     assert all(row.isprintable() for row in rows)
     objects = map(json.loads, reaper("-c", config, "status", "--json").stdout.splitlines())
     assert [(each["action"], each["expires_in"] is None) for each in objects][::2] == [

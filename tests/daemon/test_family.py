@@ -115,7 +115,7 @@ def test_a_container_is_followed_from_the_host(daemon, spawn, locks, owner_lives
         until(lambda: run("ps", "-o", "comm=", "--ppid", init).stdout == "timeout\n")
         running.process.send_signal(signal.SIGCONT)
     else:
-        running.keeps(job.lock, "owner-unknown", 0)
+        running.keeps(job.lock, "owner-alive", 0)
         end(*children_of(init))
     running.keeps(job.lock, "children-running", 0.1)
     if not is_brief:  # else it is only a guess, in which a busy machine's other orphans may have a part

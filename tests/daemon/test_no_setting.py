@@ -162,6 +162,17 @@ def test_a_lock_that_another_job_has_taken_over_does_not_go_with_its_creator(dae
     running.keeps(first.lock, "owner-unknown")
 
 
+@pytest.mark.parametrize("helper", ["false", "sh -c 'sleep 1.2; exit 1'", "sh -c 'kill -9 $$'"])
+def test_what_another_job_has_taught_does_not_make_a_failed_helper_the_owner(daemon, spawn, locks, helper):
+    lock = locks / "a.lock"
+    running = daemon("-w", locks)
+    teach(lock, take=": > $L")
+    job = spawn("sh", "-c", f"(exec {helper} > {lock}); echo in; read line", ready=True)
+    running.keeps(lock, "owner-alive")
+    job.kill()
+    gone(lock)
+
+
 def test_its_own_jobs_heartbeat_does_not_take_it_over(daemon, spawn, locks):
     running = daemon("-w", locks)
     teach(locks / "a.lock")

@@ -79,7 +79,7 @@ def test_a_reboot_does_not_make_it_healthy_and_without_a_daemon_it_raises_no_ala
     locks.mkdir()
     rebooted = [
         *later(4000)[:-1],
-        f"from reaper.linux import machine; machine.boot_id = lambda: '1' * 32; {later(4000)[-1]}",
+        f"from reaper.linux import machine as m; m.boot_id = lambda: '1' * 32; m.uptime = lambda: 9; {later(4000)[-1]}",
     ]
     running = daemon("-c", config, command=rebooted)
     until(lambda: "has not been seen to finish for 1h" in running.log())

@@ -126,7 +126,7 @@ def test_no_hint_leads_to_removing_a_live_lock(locks, spawn):
 @pytest.mark.parametrize("kind", ["wekafs", "panfs", "vxfs", "acfs", "fuse.sshfs"])
 def test_a_file_system_that_is_not_known_to_be_local_is_shared(locks, monkeypatch, kind):
     table = {number: mount._replace(type=kind) for number, mount in mounts.table().items()}
-    monkeypatch.setattr(mounts, "table", lambda: table)
+    monkeypatch.setattr(mounts, "table", lambda pid="self": table)
     put(locks / "a.lock", dead_pid())
     assert sweep_here(locks) == {"a.lock": "kept owner-unknown"}
 

@@ -144,6 +144,14 @@ def test_crashing_with_no_setting(server, journal, kind):
     assert here.pager.story_of("feed.lock") == ["crashing", "resolved"]
 
 
+def test_a_crashing_job_that_becomes_overdue_is_not_called_resolved(server):
+    here = server("expect_every: 6s,")
+    until(lambda: runs("pid file", here.lock, "sleep 0.2; kill -9 $$") and len(here.pager.alarms) > 1)
+    assert sorted(here.pager.story_of("feed.lock")) == ["crashing", "job-overdue"]
+    here.is_well_again("pid file")
+    until(lambda: here.pager.story_of("feed.lock").count("resolved") == 2)
+
+
 def test_a_job_that_exits_1_for_nothing_to_do_is_not_crashing(server):
     here = server()
     for _ in range(5):

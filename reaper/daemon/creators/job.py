@@ -35,10 +35,10 @@ class CreatorsJob:
         """Return what its record should say now, or None if the lock has no owner after all."""
         fields = {"pid_namespace": machine.pid_namespace(), "job_processes": [list(link[:2]) for link in self.links]}
         creator = self.links[0]
-        first = self.links[-1]
+        topmost = self.links[-1]
         if self.is_a_program:
             # Until it fails, it may be a slow helper whose script goes on without it.
-            owner = creator if creator.status else first
+            owner = creator if creator.status else topmost
             return fields | {"pid": owner.pid, "start_ticks": owner.start_ticks}
         if not any(link.node for link in self.links) and self._recorded_depth is None:
             return None  # we cannot learn how it ends
@@ -47,8 +47,7 @@ class CreatorsJob:
         state = self._state(depth, learned_depth is not None, takes_any_signal)
         if state is JobState.FINISHED and self._was_typed():
             return None
-        has_holder_finished = holder.status == 0
-        owner = holder if learned_depth is not None and not has_holder_finished else first
+        owner = holder if learned_depth is not None and self._speaks_for_its_job(holder) else topmost
         return fields | {
             "job_state": state,
             "job_status": self._exit_status(state, depth),
@@ -58,6 +57,12 @@ class CreatorsJob:
             "job_holder_runs": holder.status is None,
             "job_name": self._names.get(holder.pid),
         }
+
+    def _speaks_for_its_job(self, holder: Link) -> bool:
+        """Another job may have taught us the depth. Then this may be a helper, whose script goes on if it fails."""
+        if holder.status is None:
+            return True
+        return holder.node is not None and holder.node.was_killed and not self._is_a_helper(holder)
 
     def _depth(self, learned_depth: int | None) -> int:
         """Return the holder's index among the links."""
