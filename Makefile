@@ -200,7 +200,7 @@ install: build/vendor/ready
 	    install -m 644 config/reaper.yaml "$(DESTDIR)/etc/reaper/reaper.yaml"
 ifeq ($(DESTDIR),)
 	if test -d /run/systemd/system; then systemctl daemon-reload && journalctl --update-catalog; fi
-	@echo "Next: 'reaper cron' and 'reaper scan' find jobs and locks, and with --suggest print a config. Then 'systemctl enable --now reaper'."
+	@echo "Next: 'sudo reaper setup' finds the jobs and their locks, asks, and starts to watch them."
 endif
 
 # The config stays.

@@ -4,6 +4,7 @@
 interval: 30s                     # between two sweeps; file events and process exits act sooner
 #host_aliases: [web1-old]         # other names of this host
 #metrics_file: /var/lib/prometheus/node-exporter/reaper.prom
+#fallback_on_problem: [/usr/local/bin/notify]   # for every rule that has no on_problem
 
 #defaults:                        # keys for all rules
 #  if_alive: keep

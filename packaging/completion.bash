@@ -12,6 +12,7 @@ _reaper() {
     esac
     if [[ -z $choices && $word == -* ]]; then
         case ${COMP_WORDS[1]} in
+            setup) choices="--help --yes --mail --config --send-mail" ;;
             cron) choices="--help --json --suggest --config" ;;
             scan) choices="--help --json --suggest --config --timeout" ;;
             status) choices="--help --health --json --hosts --config --watch --match --exclude --depth --format --ttl --ownerless-ttl --if-alive --min-age --warn-after --expect-every --shared --owner --children --max-reaps --before-reap --on-reap --on-problem --on-reap-timeout --interval --host-alias --metrics-file --timeout" ;;
@@ -25,7 +26,7 @@ _reaper() {
             *) choices="--help --version --once --dry-run --json --quiet --log-format --config --watch --match --exclude --depth --format --ttl --ownerless-ttl --if-alive --min-age --warn-after --expect-every --shared --owner --children --max-reaps --before-reap --on-reap --on-problem --on-reap-timeout --interval --host-alias --metrics-file --timeout" ;;
         esac
     elif [[ $COMP_CWORD == 1 ]]; then
-        choices="cron scan status explain clear check report pause resume run"
+        choices="setup cron scan status explain clear check report pause resume run"
     fi
     mapfile -t COMPREPLY < <(compgen -W "$choices" -- "$word")
 }

@@ -18,13 +18,14 @@ import grimp
 
 from reaper import formats
 from reaper.cli.parsing import COMMANDS
-from reaper.config.keys import GLOBAL_KEYS, MAX_DEPTH, RULE_KEYS, Key
+from reaper.config.keys import FALLBACK, FALLBACK_KEY, GLOBAL_KEYS, MAX_DEPTH, RULE_KEYS, Key
 from reaper.model import DEFAULT_FILE
 
 NOTICE = "Made by `make generated`; do not edit."
 PARSERS: dict[str, argparse.ArgumentParser] = {
     name: import_module(f"reaper.cli.{name or 'watch'}").parser() for name in ("", *COMMANDS)
 }
+TOP_LEVEL_KEYS = {**GLOBAL_KEYS, FALLBACK: FALLBACK_KEY}
 FORMATS = ["auto", *formats.PARSERS]
 PATH = "an absolute path: a directory or a single lock file, with wildcards if you like"
 WATCH = "paths, or rules that start with path; for each name, the first rule that fits wins"
@@ -89,9 +90,10 @@ def config_page() -> Iterator[str]:
     yield ".SH SYNOPSIS\n" + verbatim(f"{DEFAULT_FILE}\n{Path(DEFAULT_FILE).parent}/reaper.d/*.yaml")
     example = "watch:\n  - /run/lock/myapp\n  - path: /mnt/shared/locks\n    ttl: 30m\n    if_alive: keep"
     yield f".SH EXAMPLE\n{verbatim(example)}"
-    yield ".SH TOP-LEVEL KEYS\nDrop-ins take only watch and defaults. Durations take ms, s, m, h and d, as in 1h30m."
+    yield f".SH TOP-LEVEL KEYS\nDrop-ins take only watch, defaults and {FALLBACK}."
+    yield "Durations take ms, s, m, h and d, as in 1h30m."
     yield from (item("watch", WATCH), item("defaults", DEFAULTS))
-    yield from (item(f"{name}: {key.metavar}", key.help) for name, key in GLOBAL_KEYS.items())
+    yield from (item(f"{name}: {key.metavar}", key.help) for name, key in TOP_LEVEL_KEYS.items())
     yield ".SH KEYS OF A RULE\n" + item("path", PATH)
     yield from (item(f"{name}: {key.metavar}", key.help) for name, key in RULE_KEYS.items())
     yield ".SH SEE ALSO\n\\fBreaper\\fR(1)"
@@ -141,7 +143,7 @@ def schema() -> Iterator[str]:
     top: dict[str, object] = {
         "watch": {"description": WATCH, "anyOf": [{"type": "null"}, watch, {"type": "array", "items": watch}]},
         "defaults": mapping(keys, description=DEFAULTS),
-        **{name: schema_of(key) for name, key in GLOBAL_KEYS.items()},
+        **{name: schema_of(key) for name, key in TOP_LEVEL_KEYS.items()},
     }
     definitions = {name: schema_of(key) for name, key in RULE_KEYS.items()}
     definitions["watch"] = {"anyOf": [path, mapping({"path": path, **keys}, required=["path"])]}

@@ -9,12 +9,11 @@ import sys
 from reaper import journal
 from reaper.cli import optional_config, options, table
 from reaper.cli.parsing import Parser, explained
-from reaper.cron import suggested_rules, tables
+from reaper.cron import tables
 from reaper.cron.guard_kinds import GuardKind
 from reaper.cron.guards import JobInspection
 from reaper.cron.job_status import CronJobStatus, CronSurvey
 from reaper.model import DEFAULT_FILE
-from reaper.scan import config_text
 from reaper.text import counted, printable
 
 _DESCRIPTION = "Lists every cron job, how it is guarded and whether it still runs. It runs nothing and changes nothing."
@@ -47,8 +46,9 @@ def main(arguments: list[str]) -> int:
     inspected = [(entry, JobInspection(entry)) for entry in found.entries]
     survey = CronSurvey(config)
     if args.suggest:
-        rules, left_out = suggested_rules.of(inspected, survey.is_watched)
-        print(*config_text.config("cron", rules, left_out, optional_config.rules_in(config)), sep="\n")
+        from reaper.setup import suggestions
+
+        print(*suggestions.for_cron(inspected, config), sep="\n")
     else:
         jobs = [survey.status_of(entry, inspection) for entry, inspection in inspected]
         jobs.sort(key=lambda job: -job.finding.severity)

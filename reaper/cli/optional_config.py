@@ -23,7 +23,3 @@ def config_of(command: Parser, args: Namespace) -> Config:
             command.refuse(str(error))
         journal.complain(f"going on without the config: {error}")
         return Config()
-
-
-def rules_in(config: Config) -> int:
-    return sum(len(watch.rules) for watch in config.watches)

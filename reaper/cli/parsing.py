@@ -8,7 +8,7 @@ from typing import Any, NoReturn, TypeVar
 
 from reaper.text import printable
 
-COMMANDS = ("cron", "scan", "status", "explain", "clear", "check", "report", "pause", "resume", "run")
+COMMANDS = ("setup", "cron", "scan", "status", "explain", "clear", "check", "report", "pause", "resume", "run")
 _T = TypeVar("_T")
 
 

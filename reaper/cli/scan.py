@@ -11,7 +11,7 @@ from reaper.cli import optional_config, options, table
 from reaper.cli.parsing import Parser, explained
 from reaper.config.keys import positive_duration
 from reaper.model import DEFAULT_FILE, Action
-from reaper.scan import USUAL_PLACES, Scan, config_text, suggested_rules
+from reaper.scan import USUAL_PLACES, Scan
 from reaper.scan.findings import FoundLock
 from reaper.status.lock_status import JobStatus
 from reaper.text import counted, printable
@@ -50,8 +50,9 @@ def main(arguments: list[str]) -> int:
         _overwrite("")
     found.sort(key=lambda lock: (-lock.status.severity, lock.path))
     if args.suggest:
-        rules, left_out = suggested_rules.of(found)
-        print(*config_text.config("scan", rules, left_out, optional_config.rules_in(config)), sep="\n")
+        from reaper.setup import suggestions
+
+        print(*suggestions.for_scan(found, config), sep="\n")
     elif args.json:
         for fields in (*map(_job_as_json, scan.overdue_jobs(args.directories)), *map(_lock_as_json, found)):
             print(json.dumps(fields))

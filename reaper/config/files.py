@@ -16,12 +16,24 @@ from yaml import MappingNode, Node, ScalarNode, SequenceNode
 
 from reaper import formats
 from reaper.config import MAX_BYTES, MAX_RULES, ConfigError
-from reaper.config.keys import COMMAND_KEYS, GLOBAL_KEYS, RULE_KEYS, Key, check_expectation, suggest, watch_path
+from reaper.config.keys import (
+    COMMAND_KEYS,
+    FALLBACK,
+    FALLBACK_KEY,
+    GLOBAL_KEYS,
+    RULE_KEYS,
+    Key,
+    check_expectation,
+    suggest,
+    watch_path,
+)
 from reaper.model import Config, Rule, Watch
 
 MAX_VALUES = 50_000  # with aliases expanded
 DROP_INS = "reaper.d"
-_NO_DEFAULTS = Rule()
+_TOP_LEVEL_KEYS = (*GLOBAL_KEYS, "watch", "defaults", FALLBACK)
+_NOT_SET = ("",)  # told from `on_problem: []`, which turns the fallback off
+_NO_DEFAULTS = Rule(on_problem=_NOT_SET)
 
 _SYNTAX_HINTS = {
     "alias": 'a pattern that starts with * needs quotes, like "*.lock"',
@@ -30,8 +42,8 @@ _SYNTAX_HINTS = {
 }
 
 
-def load(file: str) -> Config:
-    """Read FILE and the drop-ins beside it. A drop-in may also be given alone."""
+def load(file: str, without: str = "") -> Config:
+    """Read FILE and the drop-ins beside it, except the one at `without`. A drop-in may also be given alone."""
     directory = os.path.dirname(file)
     if os.path.basename(os.path.abspath(directory)) == DROP_INS:
         settings, rules = _ConfigFile(file).read(drop_in=True)
@@ -39,12 +51,19 @@ def load(file: str) -> Config:
         main = _ConfigFile(file)
         settings, rules = main.read(drop_in=False)
         for drop_in in _drop_ins(os.path.join(directory, DROP_INS)):
-            _, added = _ConfigFile(drop_in, file, main.defaults).read(drop_in=True)
+            if drop_in == without:
+                continue
+            its_settings, added = _ConfigFile(drop_in, file, main.defaults).read(drop_in=True)
             rules += added
+            if FALLBACK in its_settings:
+                settings.setdefault(FALLBACK, its_settings[FALLBACK])
     if len(rules) > MAX_RULES:
         raise ConfigError(f"{file}: watch: {len(rules)} rules are more than the limit of {MAX_RULES}")
+    fallback = settings.pop(FALLBACK, ())
     by_path: dict[str, list[Rule]] = {}
     for path, rule in rules:
+        if rule.on_problem is _NOT_SET:
+            rule = rule._replace(on_problem=fallback)
         by_path.setdefault(path, []).append(rule)
     watches = tuple(Watch(path, tuple(found)) for path, found in by_path.items())
     return Config(watches, file=os.path.abspath(file), **settings)
@@ -75,7 +94,8 @@ class _ConfigFile:
         root = self._compose()
         if root is None or _is_blank(root):
             return {}, []
-        nodes = self._mapping(root, [*GLOBAL_KEYS, "watch", "defaults"], "the file must hold keys such as `watch:`")
+        nodes = self._mapping(root, _TOP_LEVEL_KEYS, "the file must hold keys such as `watch:`")
+        fallback = nodes.pop(FALLBACK, None)
         watch = nodes.pop("watch", None)
         defaults = nodes.pop("defaults", None)
         if defaults is not None and not _is_blank(defaults):
@@ -84,6 +104,8 @@ class _ConfigFile:
             if drop_in:
                 raise self._error(node, key, "a drop-in only adds watches; set this in the main file")
         settings = {key: self._value(node, key, GLOBAL_KEYS[key]) for key, node in nodes.items()}
+        if fallback is not None:
+            settings[FALLBACK] = self._value(fallback, FALLBACK, FALLBACK_KEY)
         if watch is None or _is_blank(watch):
             return settings, []
         if not _items(watch):
@@ -166,7 +188,7 @@ class _ConfigFile:
                 own[key] = value
             elif key in RULE_KEYS or key == "path":
                 raise self._error(key_node, key, "belongs to one watch; indent it under `watch:` and `- path:`")
-            elif key in GLOBAL_KEYS or key == "defaults":
+            elif key in GLOBAL_KEYS or key in ("defaults", FALLBACK):
                 raise self._error(key_node, key, "belongs at the top level, not in a watch")
             else:
                 raise self._error(key_node, key[:60], f"unknown key; {suggest(key, valid)}")
@@ -176,7 +198,7 @@ class _ConfigFile:
         if key == "format" and isinstance(node, MappingNode) and node.value:
             pattern = self._mapping(node, ["regex"], "").get("regex", node)
             return self._scalar(pattern, "regex", lambda text: kind.parse(formats.REGEX + text))
-        if key in COMMAND_KEYS and isinstance(node, ScalarNode) and " " in node.value:
+        if key in (*COMMAND_KEYS, FALLBACK) and isinstance(node, ScalarNode) and " " in node.value:
             raise self._error(node, key, "takes a list and uses no shell, like [/usr/bin/logger, -t, locks]")
         if kind.many:
             return tuple(self._scalar(item, key, kind.parse) for item in _items(node))

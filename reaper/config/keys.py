@@ -124,6 +124,10 @@ def check_expectation(path: str, rule: Rule) -> None:
 
 COMMAND_KEYS = ("before_reap", "on_reap", "on_problem")
 
+# A top-level key that has no flag, and that a drop-in may set too.
+FALLBACK = "fallback_on_problem"
+FALLBACK_KEY = Key(str, "COMMAND", "the on_problem of every rule that has none, in whichever file", many=True)
+
 GLOBAL_KEYS = {
     "interval": Key(_interval, "DURATION", "time between two sweeps (default 30s)"),
     "host_aliases": Key(str.strip, "NAME", "another name of this host", many=True),

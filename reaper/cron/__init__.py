@@ -6,7 +6,7 @@
     languages         reads PHP, Python and Perl
     file_operations   tells from what either reader found which files are locks
     copies            counts a job's running copies
-    wrapping          writes the line that would guard a job, and `suggested_rules` the config for its lock
+    wrapping          writes the line that would guard a job
 
 A value that is not certain before the job runs is None throughout, so a lock that is named is never a guess.
 """

@@ -62,11 +62,14 @@ def _is_within(end: str, lowest: int, highest: int, words: str) -> bool:
 
 
 def expect_every(schedule: str) -> float | None:
-    """Return the schedule's longest gap, plus room for a slow run, a late start and a change of the clocks."""
+    """Return for how long a healthy job may go without finishing a run."""
     gap = longest_gap(schedule)
     if gap is None or gap > MAX_DURATION / 2:
         return None
-    return gap + min(gap, max(gap / 4, 2 * _HOUR))
+    # Three runs of a frequent job, and one of a daily job, whose hour a change to summer time can skip.
+    missed_runs = max(min(3 * gap, _DAY), gap / 4)
+    slow_run_or_clock_change = min(gap, 2 * _HOUR)
+    return max(gap + missed_runs + slow_run_or_clock_change, _HOUR)
 
 
 @cache

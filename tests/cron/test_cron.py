@@ -199,7 +199,7 @@ def test_a_wrapped_line_does_under_the_real_cron_what_the_original_did(scratch, 
 
 def test_the_wrapped_line_expects_its_schedule_and_is_then_known_as_guarded(scratch):
     (job,) = jobs_in(put(scratch / "crontabs/nobody", "*/5 * * * * rsync -a /a /b > /dev/null\n"))
-    assert "--expect-every 10m -- " in job["next_step"]
+    assert "--expect-every 1h -- " in job["next_step"]
     (again,) = jobs_in(put(scratch / "crontabs/nobody", job["next_step"] + "\n"))
     assert (again["guard"], again["locks"]) == ("reaper", re.findall(r"--lock (\S+)", job["next_step"]))
 
@@ -222,9 +222,9 @@ def test_the_suggestion_is_for_locks_that_do_not_exist_now(scratch, locks):
     config = put(scratch / "r.yaml", reaper("cron", "--suggest", file, check=True).stdout)
     (watch,) = load(str(config)).watches
     assert {rule.match: (rule.format, rule.expect_every) for rule in watch.rules} == {
-        ("f.lock",): ("flock", 80 * HOUR),
-        ("p",): ("auto", 80 * HOUR),
-        ("m.lock",): ("marker", 80 * HOUR),
+        ("f.lock",): ("flock", 90 * HOUR),
+        ("p",): ("auto", 90 * HOUR),
+        ("m.lock",): ("marker", 90 * HOUR),
     }
     run("sh", "-c", f"touch f.lock; mkdir m.lock; echo {dead_pid()} > p", cwd=locks)
     done = reaper("--once", "-c", config, command=later(2 * DAY), check=True)

@@ -10,7 +10,7 @@ import pytest
 from support import HOST, ROOT, reaper, run
 
 from reaper.cli.parsing import COMMANDS
-from reaper.config.keys import GLOBAL_KEYS, RULE_KEYS
+from reaper.config.keys import FALLBACK, GLOBAL_KEYS, RULE_KEYS
 from reaper.formats import PARSERS
 from reaper.formats.fields import Leftover
 from reaper.formats.programs import catalogue
@@ -35,7 +35,7 @@ def first_column(name):
 
 
 def test_config_keys():
-    keys = {*GLOBAL_KEYS, *RULE_KEYS, "watch", "path", "defaults"}
+    keys = {*GLOBAL_KEYS, *RULE_KEYS, "watch", "path", "defaults", FALLBACK}
     assert first_column("docs/config.md") == keys
     assert all(f"{key}:" in text("config/reaper.yaml") for key in keys)
 

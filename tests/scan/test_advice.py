@@ -27,6 +27,9 @@ def test_a_crashed_job_without_an_owner_fails_health_under_the_suggested_config(
     run("sh", "-c", f"{take}; kill -9 $$", cwd=locks)
     config = suggested(locks, scratch / "r.yaml")
     assert "#owner: creator" in config.read_text()
+    if take.startswith("touch"):  # it may as well be an idle flock file, so the warning is only offered
+        assert reaper("status", "--health", "-c", config, command=later(TWO_DAYS)).returncode == 0
+        put(config, config.read_text().replace("#warn_after", "warn_after"))
     assert reaper("status", "--health", "-c", config).returncode == 0
     assert "1 stuck lock" in reaper("status", "--health", "-c", config, command=later(TWO_DAYS)).stdout
 

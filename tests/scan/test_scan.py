@@ -47,11 +47,10 @@ def test_by_content_and_from_the_kernels_table(locks, spawn):
         "app/job.sh": "kernel",
     }
     assert (found["app/job.sh"]["pid"], found["app/job.sh"]["program"]) == (holder.pid, "sleep")
+    put(locks / "app/busy", f"{HOST}:{holder.pid}")
     rules = load(str(put(locks / "r.yaml", reaper("scan", locks, "--suggest").stdout))).watches
-    assert [(rule.match, rule.dry_run) for watch in rules for rule in watch.rules] == [
-        (("busy",), True),
-        (("importer",), True),
-    ]
+    assert [(rule.match, rule.dry_run) for watch in rules for rule in watch.rules] == [(("busy",), True)]
+    assert "app/run/importer: only its content looks like a lock" in (locks / "r.yaml").read_text()
 
 
 def test_what_is_plainly_no_lock(locks):

@@ -46,10 +46,10 @@ def test_getting_started_as_it_is_written(journal):
     def follow(lines):
         return run("bash", "-e", "-o", "pipefail", "-c", f'sudo() {{ "$@"; }}\n{lines}', check=True, timeout=600).stdout
 
-    assert "Guard:   lock-file /run/lock/try.lock (keep: owner-alive)" in follow("".join(steps))
-    # It also finishes any removal in which an earlier test's daemon was killed.
-    own = until(lambda: [entry for entry in journal.wait_for("reaped") if "REAPER_RECOVERED" not in entry])
-    assert [entry["REAPER_LOCK"] for entry in own] == ["/run/lock/try.lock"]
+    run("/usr/bin/reaper", "setup", input="y\n", check=True)
+    assert "+ /run/lock/try.lock" in follow("".join(steps))
+    # It may also reap what earlier tests have left.
+    until(lambda: "/run/lock/try.lock" in [entry["REAPER_LOCK"] for entry in journal.entries("reaped")])
     lock = Path("/run/lock/try.lock")
     until(lambda: lock.exists() and lock.read_text())
     follow(clean_up)

@@ -1,42 +1,34 @@
-"""The rule that each lock of a scan should have."""
+"""The rule for a file that only a scan has found. No script shows that it is a lock, so the rule never says so."""
 
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterable
 
 from reaper import formats
 from reaper.model import Judgement, Reason
-from reaper.scan.config_text import Setting, SuggestedRule, pattern_like
 from reaper.scan.findings import BY_CONTENT, BY_KERNEL, FoundLock
+from reaper.setup.config_text import FLOCK, KEEP, Setting, SuggestedRule
 from reaper.status import appearance, freeing_rules, time_limits
 from reaper.status.appearance import DirectoryIs
 from reaper.status.freeing_rules import FreeingRule
+from reaper.text import pattern_for
 
-FLOCK = Setting("format", "flock", "never removed, but a holder that is stopped is reported")
-KEEP = Setting("if_alive", "keep", "also past a time limit that the lock itself records")
+BLOCKS_NOBODY = "it blocks nobody"
+KERNEL_LOCK = "it carries a kernel lock, which cannot go stale"
 _UNSURE = Setting("dry_run", "true", "only its content looks like a lock; if it is one, delete this line")
-_EMPTY = Setting("warn_after", "1d", "an empty file; if jobs flock it, it blocks nobody, so say `format: flock`")
+_EMPTY = Setting("warn_after", "1d", "reports this empty file; only if no job flocks it", is_offered=True)
 
 
-def of(locks: Iterable[FoundLock]) -> tuple[list[SuggestedRule], list[str]]:
-    """Return the rules, and why each other lock is left out."""
-    rules = []
-    left_out = []
-    for found in sorted(locks, key=lambda found: found.path):
-        judgement = found.status.judgement
-        why = _why_left_out(found, judgement) if judgement else found.status.error
-        if judgement is None or why:
-            left_out.append(f"{found.path}: {why}")
-            continue
-        directory = os.path.dirname(found.path)
-        rules.append(
-            SuggestedRule(directory, _pattern(found, judgement), _what(found, judgement), _settings(found, judgement))
-        )
-    return rules, left_out
+def rule_for(found: FoundLock, path: str) -> SuggestedRule:
+    """For one that is not left out. `path` is how the rule is to spell its directory."""
+    judgement = found.status.judgement
+    assert judgement
+    return SuggestedRule(path, _pattern(found, judgement), _what(found, judgement), _settings(found, judgement))
 
 
-def offered(freeing: FreeingRule, settings: Iterable[Setting]) -> tuple[Setting, ...]:
+def _with_offers(freeing: FreeingRule, settings: Iterable[Setting]) -> tuple[Setting, ...]:
     """Return those settings and, commented out, the keys of the freeing rule. No key comes twice."""
     kept = [setting for setting in settings if freeing.keys.get(setting.key, setting.value) == setting.value]
     comment = f"frees it after a crash, {freeing.condition}"
@@ -47,22 +39,35 @@ def offered(freeing: FreeingRule, settings: Iterable[Setting]) -> tuple[Setting,
     return tuple(kept)
 
 
-def _why_left_out(found: FoundLock, judgement: Judgement) -> str:
-    if found.status.context.is_watched:
-        return "it is watched already"
+def why_left_out(found: FoundLock) -> str:
+    judgement = found.status.judgement
+    if judgement is None:
+        return found.status.error or "it cannot be read"
     if judgement.verdict.reason is Reason.EXCLUDED:
         return found.status.why
     if judgement.verdict.reason is Reason.KERNEL_MANAGED:
-        return "it blocks nobody"
+        return BLOCKS_NOBODY
     if time_limits.blocks_nobody(judgement):
         return found.status.why
     if found.found_by == BY_KERNEL:
-        return "it carries a kernel lock, which cannot go stale"
+        return KERNEL_LOCK
     if found.status.context.directory_is is DirectoryIs.THE_LOCK:
         return "it is part of a lock directory, which must go as a whole"
     if found.status.context.directory_is is DirectoryIs.EITHER:
         return "if its job makes the directory as its lock, watch that with `format: dir`; if not, watch this file"
+    # A rule for either of these would raise an alarm, on nothing but a guess.
+    if found.found_by == BY_CONTENT and judgement.verdict.reap:
+        return "only its content looks like a lock; if it is one, add its path to the config"
+    if _may_be_meant_to_stay(found, judgement):
+        return "it names no owner and may be meant to stay; if it blocks a job, see `reaper explain`"
     return ""
+
+
+def _may_be_meant_to_stay(found: FoundLock, judgement: Judgement) -> bool:
+    contents = judgement.contents
+    if found.program or contents.pid or contents.host or contents.format == "git" or judgement.evidence.kernel_lock:
+        return False
+    return found.status.is_stuck or "install" in os.path.basename(found.path).lower()
 
 
 def _what(found: FoundLock, judgement: Judgement) -> str:
@@ -85,11 +90,18 @@ def _settings(found: FoundLock, judgement: Judgement) -> tuple[Setting, ...]:
     if appearance.is_only_empty(judgement) and not appearance.seems_to_block(judgement):
         settings.append(_EMPTY)
     freeing = freeing_rules.for_lock(judgement)
-    return offered(freeing, settings) if freeing else tuple(settings)
+    return _with_offers(freeing, settings) if freeing else tuple(settings)
 
 
 def _pattern(found: FoundLock, judgement: Judgement) -> str:
     """The next lock of such a program has another name."""
     if found.program and found.program.name in ("unison", "rclone", "filelock", "restic", "R", "libreoffice"):
         return found.program.names[0].rpartition("/")[2]
-    return pattern_like(judgement.name)
+    return _pattern_like(judgement.name)
+
+
+def _pattern_like(name: str) -> str:
+    """Return a pattern that also fits this name with another date or number. A long run of hex digits stays."""
+    # The parts come in threes: plain text, a digest, a number.
+    parts = re.split(r"((?<![0-9a-zA-Z])[0-9a-fA-F]{16,})|([0-9]+(?:[._:T-][0-9]+)*)", name)
+    return "".join("[0-9]*" if at % 3 == 2 else pattern_for(part) for at, part in enumerate(parts) if part)
