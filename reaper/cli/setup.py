@@ -33,6 +33,7 @@ example:
 exit status: 0 done, 1 you said no or a step failed, 2 bad usage or a bad config"""
 _SCAN_TIMEOUT = 10.0
 _NO_MAIL = "none"
+_ONLY_THE_JOURNAL = "Problems will go only to the journal. `reaper setup --mail ADDRESS` has them mailed."
 
 
 def parser() -> Parser:
@@ -91,7 +92,7 @@ def _set_up(args: Namespace) -> int:
 
     _show(summary.of_changes(file.rules, rules) if file.text else summary.of_rules(rules))
     _show(summary.of_left_out(suggestion.left_out))
-    _show([f"Problems are mailed to {address}." if address else "Problems go to the journal; --mail has them mailed."])
+    _show([f"Problems will be mailed to {address}." if address else _ONLY_THE_JOURNAL])
     if text != file.text or (has_a_unit and not service.is_active(also_at_boot=True)):
         question = f"Write {file.path}" + (f", and have {service.UNIT} use it?" if has_a_unit else "?")
         if not (args.yes or _is_confirmed(question)):

@@ -77,7 +77,8 @@ def config(suggestions: Sequence[SuggestedRule], left_out: Sequence[LeftOut], ru
     notes = [f"a name in {rule.path} that is too long" for rule in suggestions if not _fits_a_config(rule)]
     notes += [f"{what}: {why}" for what, why in left_out]
     max_rules = max(MAX_RULES - rules_in_use, 1)
-    texts = _rule_texts(list(filter(_fits_a_config, suggestions)), max_rules)
+    may_widen = not rules_in_use  # a wider rule could take over a name that another rule matches or excludes
+    texts = _rule_texts(list(filter(_fits_a_config, suggestions)), max_rules, may_widen)
     yield f"{_OWN_DEFAULTS}\nwatch:" if texts else "watch: []"
     room = MAX_BYTES * 3 // 4
     for number, text in enumerate(texts):
@@ -115,15 +116,15 @@ def _fits_a_config(suggestion: SuggestedRule) -> bool:
     return 0 < len(suggestion.pattern) <= _MAX_PATTERN_LENGTH
 
 
-def _rule_texts(suggestions: list[SuggestedRule], max_rules: int) -> list[str]:
+def _rule_texts(suggestions: list[SuggestedRule], max_rules: int, may_widen: bool) -> list[str]:
     """The first rule that fits wins, so those of jobs come before any with a wildcard."""
     of_jobs = [
         _rule_text(_RuleKey(rule.path, rule.settings, rule.depth), [(rule.pattern, rule.what)])
         for rule in suggestions
         if rule.is_a_jobs
     ]
-    rules = _grouped(rule for rule in suggestions if not rule.is_a_jobs)
-    while len(rules) > max_rules // 2:
+    rules = _in_order(_grouped(rule for rule in suggestions if not rule.is_a_jobs), may_widen)
+    while may_widen and len(rules) > max_rules // 2:
         merged = _one_level_up(rules)
         if merged == rules:
             break
@@ -144,12 +145,12 @@ def _grouped(suggestions: Iterable[SuggestedRule]) -> _Rules:
     for suggestion in sorted(suggestions):
         rule_key = _RuleKey(suggestion.path, suggestion.settings, suggestion.depth)
         rules.setdefault(rule_key, {})[suggestion.pattern] = suggestion.what
-    return _in_order(rules)
+    return rules
 
 
-def _in_order(rules: _Rules) -> _Rules:
+def _in_order(rules: _Rules, may_widen: bool) -> _Rules:
     """Sort the rules. The first that fits wins, so one that never removes comes first, and a `*.ending` last."""
-    short = {rule_key: _by_ending(patterns) for rule_key, patterns in rules.items()}
+    short = {rule_key: _by_ending(patterns) if may_widen else patterns for rule_key, patterns in rules.items()}
 
     def rank(rule_key: _RuleKey) -> tuple[str, bool, bool]:
         never_removes = any(
@@ -183,7 +184,7 @@ def _one_level_up(rules: _Rules) -> _Rules:
         if rule_key.directory.count("/") == deepest > 1 and rule_key.depth < MAX_DEPTH:
             rule_key = _RuleKey(os.path.dirname(rule_key.directory), rule_key.settings, rule_key.depth + 1)
         merged.setdefault(rule_key, {}).update(patterns)
-    return _in_order(merged)
+    return _in_order(merged, may_widen=True)
 
 
 def _rule_text(rule_key: _RuleKey, patterns: Iterable[tuple[str, str]]) -> str:

@@ -17,7 +17,7 @@ from reaper.text import shell_word
 NAME = "zz-setup.yaml"  # it is read last, so that the admin's own rules come first
 _HEADER = """\
 # Made by `reaper setup`, which updates this file when you run it again. It removes a lock only once its whole job
-# is proven dead. To change a rule, copy it into another file in this directory. That one then wins."""
+# is proven dead. To change a rule, copy it into another file in this directory, and run `reaper setup` again."""
 _CHECKSUM = "# Checksum: "
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from fnmatch import fnmatchcase
 
 from reaper.config import paths
@@ -18,10 +19,18 @@ class OtherRules:
         self.config = paths.expanded(written, paths.PLAIN_PATIENCE)
         self.count = sum(len(watch.rules) for watch in written.watches)
         self._paths = {watch.path for watch in written.watches}
+        self._with_numbers = {watch.path for watch in self.config.watches if any(map(_has_a_number, watch.rules))}
         self._wildcards = [watch for watch in written.watches if paths.has_wildcard(watch.path)]
 
     def names_directory(self, directory: str) -> bool:
         return pattern_for(directory) in self._paths
+
+    def tells_numbers_apart(self, directory: str) -> bool:
+        """Return whether a rule may cover or exclude `job1.lock` there, and not `job2.lock`."""
+        if not self._with_numbers:
+            return False
+        reaching, _ = rules.reaching(self.config, [directory])
+        return not self._with_numbers.isdisjoint(reaching)
 
     def why_left_out(self, lock: str) -> str:
         """Return why the lock must get no new rule, or ""."""
@@ -38,6 +47,10 @@ class OtherRules:
             if fits and watch.path != only_while_it_exists(directory):  # a directory's own rule replaces a wildcard's
                 return f"a rule for it would replace that of {watch.rules[0].source}; add its name there"
         return ""
+
+
+def _has_a_number(rule: Rule) -> bool:
+    return any(re.search(r"[0-9?]", pattern) for pattern in (*rule.match, *rule.exclude))
 
 
 def only_while_it_exists(directory: str) -> str:

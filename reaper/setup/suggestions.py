@@ -60,7 +60,11 @@ class Suggestion:
             elif why := self._why_left_out(found.path) or found_rules.why_left_out(found):
                 self.left_out.append(LeftOut(found.path, why))
             else:
-                self._add(found_rules.rule_for(found, self._path_for_found(os.path.dirname(found.path))))
+                directory, name = os.path.split(found.path)
+                rule = found_rules.rule_for(found, self._path_for_found(directory))
+                if self._others.tells_numbers_apart(directory):
+                    rule = rule._replace(pattern=pattern_for(name))
+                self._add(rule)
 
     def keep_what_was_found_earlier(self) -> None:
         """A scan sees only the locks that exist at that moment."""
@@ -70,6 +74,8 @@ class Suggestion:
             if self._jobs.real_path(rule.lock) in self._jobs.claims or self._why_left_out(rule.lock):
                 continue
             directory = os.path.dirname(rule.lock)
+            if "*" in rule.pattern and self._others.tells_numbers_apart(directory):
+                continue
             if rule.path in (pattern_for(directory), only_while_it_exists(directory)):
                 rule = rule._replace(path=self._path_for_found(directory))
             now = self._rules.get((rule.path, rule.pattern))

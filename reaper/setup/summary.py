@@ -36,7 +36,7 @@ def of_rules(rules: Sequence[SuggestedRule]) -> Iterator[str]:
 def of_changes(before: Sequence[SuggestedRule], after: Sequence[SuggestedRule]) -> Iterator[str]:
     old = {rule.lock: rule for rule in before}
     new = {rule.lock: rule for rule in after}
-    rows = [(f"- {lock}", "no longer needs this rule") for lock in old if lock not in new]
+    rows = [(f"- {lock}", "its job or directory has gone, or your rules cover it") for lock in old if lock not in new]
     for lock, rule in new.items():
         if lock not in old:
             rows.append((f"+ {lock}", _effect(rule)))

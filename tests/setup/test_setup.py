@@ -55,17 +55,17 @@ def test_a_second_run_shows_what_changed_and_forgets_no_lock(host, locks):
 
 def test_what_the_admin_wrote_stays_in_force(host, locks):
     (locks / "app").mkdir()
-    own = f"[{{path: {locks}, match: a.lock, exclude: b.lock, min_age: 7s}}, '{locks}/a*']"
+    own = f"[{{path: {locks}, match: a.lock, exclude: [b.lock, found1.lock], min_age: 7s}}, '{locks}/a*']"
     put(host.config, f"defaults: {{ttl: 1m, format: marker}}\nwatch: {own}")
     before = rules_in(host.config)
     host.jobs(*(f"@daily root {touching(locks / name)}" for name in ("a.lock", "b.lock", "c.lock", "app/busy")))
-    put(locks / "found.lock")
+    put(locks / "found2.lock")
     assert "would replace that of" in host.setup("--yes").stdout
     after = rules_in(host.config)
     assert {name: after.pop(name) for name in before} == before
     assert {name: (rule.format, rule.ttl) for name, rule in after.items()} == {
         "c.lock": ("marker", None),
-        "found.lock": ("auto", None),
+        "found2.lock": ("auto", None),
     }
 
     edited = put(host.drop_in, host.drop_in.read_text().replace("2d2h", "3d")).read_text()
