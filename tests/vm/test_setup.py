@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 from support import ROOT, put, run, until
 
+from vm.cluster import EXPORT, SQUASHED
 from vm.units import CONFIG, show, systemctl
 
 REAPER = "/usr/bin/reaper"
@@ -45,9 +46,9 @@ HEALTHY = f"""\
 
 @pytest.fixture(scope="module", autouse=True)
 def package():
-    """In place of what `make install` put there, and of what earlier tests have taught it."""
+    """In place of what `make install` put there, and without the state and the locks that earlier tests have left."""
     run("make", "-C", ROOT, "uninstall", check=True)
-    for directory in ("/etc/reaper", "/var/lib/reaper"):
+    for directory in ("/etc/reaper", "/var/lib/reaper", *EXPORT.glob("*"), *SQUASHED.glob("*")):
         shutil.rmtree(directory, ignore_errors=True)
     run("dpkg", "--install", *(ROOT / "dist").glob("*.deb"), check=True)
     yield
