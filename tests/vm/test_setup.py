@@ -36,6 +36,7 @@ CRASHING = {
     "noclobber": ("jobs", "L=/var/tmp/report.lock; (set -C; echo $$ > $L) || exit; WORK; rm $L"),
     "flock": ("root", "exec 9> /run/lock/flock.lock; flock -n 9 || exit; WORK"),
 }
+LOCK_FILES = {"import.pid", "touch.lock", "trap.lock", "mkdir.lock", "sync.lock", "report.lock", "php.lock"}
 HEALTHY = f"""\
 * * * * * root flock -n /run/lock/queue.lock sleep 3600
 * * * * * root L=/run/lock/quick.lock; [ -e $L ] && exit; touch $L; echo >> {APP}/quick; rm $L
@@ -60,6 +61,12 @@ def package():
 def sessions_of(job):
     file = APP / "runs" / job
     return file.read_text().split() if file.exists() else []
+
+
+def reaped(journal):
+    """Of the jobs' locks. An earlier test may have left a service's pid file."""
+    names = {Path(entry["REAPER_LOCK"]).name for entry in journal.entries("reaped")}
+    return names & {*LOCK_FILES, "flock.lock", "queue.lock", "quick.lock"}
 
 
 @pytest.fixture
@@ -91,12 +98,12 @@ def test_one_command_guards_a_dozen_jobs(a_dozen_jobs, journal):
     systemctl("start", "cron")
     until(lambda: all(map(sessions_of, a_dozen_jobs)), timeout=180)
     time.sleep(3)
-    assert journal.entries("reaped") == []
+    assert reaped(journal) == set()
     put(APP / "crashed")
     for job in a_dozen_jobs:
         run("pkill", "-KILL", "--session", sessions_of(job)[0], check=True)
     until(lambda: all(len(sessions_of(job)) > 1 for job in a_dozen_jobs), timeout=180)
-    assert len(journal.wait_for("reaped", 7)) == 7  # all but the flock
+    assert reaped(journal) == LOCK_FILES
     until(lambda: len((APP / "quick").read_text()) > 1)
 
     daemon = show("MainPID")
@@ -116,7 +123,7 @@ def mailer(request):
     run("debconf-set-selections", input=answers, check=True)
     packages = sorted(Path("/var/cache/mailers", request.param).glob("*.deb"))
     unattended = os.environ | {"DEBIAN_FRONTEND": "noninteractive"}
-    run("dpkg", "--force-unsafe-io", "--install", *packages, env=unattended, check=True)
+    run("dpkg", "--force-unsafe-io", "--install", *packages, env=unattended, check=True, timeout=600)
     unit = request.param.partition("-")[0]
     systemctl("start", unit)
     yield
@@ -129,7 +136,7 @@ def mailer(request):
 def mail_about(words):
     def look():
         box = mailbox.mbox("/var/mail/jobs", create=False) if os.path.exists("/var/mail/jobs") else []
-        return [mail for mail in box if words in mail["Subject"]]
+        return [mail for mail in box if words in mail.get("Subject", "")]
 
     return until(look)
 
