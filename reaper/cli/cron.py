@@ -11,14 +11,13 @@ from textwrap import fill
 from reaper import journal
 from reaper.cli import optional_config, options, table
 from reaper.cli.parsing import Parser, explained
-from reaper.cron import suggested_rules, tables
+from reaper.cron import tables
 from reaper.cron.copies import working_programs
 from reaper.cron.guard_kinds import GuardKind
 from reaper.cron.guards import JobInspection
 from reaper.cron.job_status import CronJobStatus, CronSurvey, urgency
 from reaper.cron.jobs import Finding
 from reaper.model import DEFAULT_FILE
-from reaper.scan import config_text
 from reaper.status.problems import Severity
 from reaper.text import counted, printable
 
@@ -53,8 +52,9 @@ def main(arguments: list[str]) -> int:
     inspected = [(entry, JobInspection(entry)) for entry in found.entries]
     survey = CronSurvey(config)
     if args.suggest:
-        rules, left_out = suggested_rules.of(inspected, survey.is_watched)
-        print(*config_text.config("cron", rules, left_out, optional_config.rules_in(config)), sep="\n")
+        from reaper.setup import suggestions
+
+        print(*suggestions.for_cron(inspected, config), sep="\n")
     else:
         inspected += [(entry, JobInspection(entry)) for entry in found.jobs if entry.ignored]
         jobs = survey.statuses_of(inspected)

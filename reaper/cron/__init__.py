@@ -10,7 +10,7 @@
     file_operations   tells from what either reader found which files are locks
     conflicts         finds jobs that run twice or share a lock, and `copies` counts a job's running copies
     job_status        puts all of that together with the state of each lock
-    wrapping          writes the line that would guard a job, and `suggested_rules` the config for its lock
+    wrapping          writes the line that would guard a job
 
 A value that is not certain before the job runs is None throughout, so neither a lock nor a fault is ever a guess.
 """

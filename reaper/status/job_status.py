@@ -135,7 +135,7 @@ class JobStatus:
         cause = self._by_its_last_runs() if kind is ProblemKind.CRASHING else self.cause
         step = self.next_step.text
         sentence = kind.traits.sentence.format(path=self.path, cause=cause, why=self.why, step=step)
-        return Problem(kind, self.path, sentence, cause_fields(self.path, cause, step))
+        return Problem(kind, self.path, sentence, cause_fields(cause, step))
 
     def as_json(self) -> dict[str, object]:
         """With every key of a lock's object, so that a program can read both alike."""

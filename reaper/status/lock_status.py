@@ -146,7 +146,7 @@ class LockStatus:
         step = ""
         if kind.traits.alarm or kind is ProblemKind.LEFT_BEHIND:
             step = self.next_step.text
-            details |= cause_fields(self.path, self.cause, step)
+            details |= cause_fields(self.cause, step)
         blocked_for = duration(self.blocked_for or 0)
         words = {"path": self.path, "cause": self.cause, "why": self.why, "step": step, "blocked_for": blocked_for}
         sentence = kind.traits.sentence.format(**words)

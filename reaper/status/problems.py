@@ -168,7 +168,7 @@ class Problem(NamedTuple):
         alarm = self.kind.traits.alarm or None
         if self.is_of_a_watch:
             return {"WATCH": self.path, "PROBLEM": alarm}
-        return {"LOCK": self.path, "PROBLEM": alarm}
+        return {"LOCK": self.path, "JOB": job_name(self.path), "PROBLEM": alarm}
 
     @property
     def fields(self) -> Fields:
@@ -184,8 +184,8 @@ def unsaved_state() -> list[Problem]:
     return [of_watch(ProblemKind.UNSAVED_STATE, home, home)] if home else []
 
 
-def cause_fields(path: str, cause: Cause, step: str) -> Fields:
-    return {"JOB": job_name(path), "CAUSE": cause.condition, "WHY": cause.why, "NEXT_STEP": step}
+def cause_fields(cause: Cause, step: str) -> Fields:
+    return {"CAUSE": cause.condition, "WHY": cause.why, "NEXT_STEP": step}
 
 
 def of_watch(kind: ProblemKind, watch: str, name: str = "", why: str = "") -> Problem:
