@@ -28,7 +28,8 @@ def path_for(command: Parser, config: Config, word: str, known_otherwise: Iterab
     }
     if any(os.path.realpath(path) == os.path.realpath(here) for path in fitting) or not fitting:
         return here
-    if os.path.lexists(here):
+    is_its_script = os.path.isfile(here) and os.access(here, os.X_OK)
+    if os.path.lexists(here) and not is_its_script:
         fitting.add(here)
     if len(fitting) > 1:
         journal.complain(f"{word} could be any of these, so nothing was done; give the path:")

@@ -61,7 +61,7 @@ class Lifetimes:
         if judgement is None:
             return None
         evidence = judgement.evidence
-        if evidence.kernel_lock or evidence.owner.live_pid or self._copies.of(entry, inspection):
+        if evidence.kernel_lock or evidence.owner.live_pid or self._copies.of(entry, inspection).running:
             return time_limits.blocked_for(judgement) or 0.0
         return None
 

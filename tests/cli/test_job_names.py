@@ -29,6 +29,14 @@ def test_a_name_that_fits_several_lists_them_and_does_nothing(locks, command):
     assert sorted(locks.iterdir()) == both
 
 
+def test_a_file_of_that_name_here_may_be_meant_unless_it_is_a_program(locks, scratch):
+    put(locks / "feed.lock", dead_pid())
+    here = put(scratch / "feed")
+    assert str(here) in reaper("explain", "feed", "-w", locks, cwd=scratch).stderr
+    here.chmod(0o755)
+    reaper("explain", "feed", "-w", locks, cwd=scratch, check=True)
+
+
 def test_a_free_lock_is_known_by_its_jobs_record(locks):
     under(locks / "feed.lock", "--expect-every", "1ms", "true")
     assert "not started" in reaper("explain", "feed", "-w", locks, check=True).stdout
