@@ -98,7 +98,7 @@ $(RELEASE)/ready: | $(VENV)/ready
 	touch $@
 
 demo: $(VENV)/ready
-	@$(NEED) php-cli
+	@$(NEED) procps
 	@PATH="$(CURDIR)/$(VENV)/bin:$$PATH" docs/examples/demo.sh
 
 test-tools: $(VENV)/ready build/vendor/ready $(RELEASE)/ready build/promtool/usr/bin/promtool build/sshd/usr/sbin/sshd

@@ -1,4 +1,5 @@
 import os
+import re
 import shutil
 import sys
 
@@ -54,10 +55,16 @@ def test_make_install_keeps_the_admins_config_and_uninstall_leaves_only_that(scr
     assert [path for path in root.rglob("*") if path.is_file()] == [config]
 
 
-def test_the_demo_shows_a_reap_and_cleans_up(scratch):
-    shown = run("make", "-C", ROOT, "demo", env=os.environ | {"TMPDIR": str(scratch)}, check=True).stdout
-    assert "import.lock: owner" in shown.partition("reaper: reaped")[2]
-    assert shown.count("\nkept  ") == 4
+@pytest.mark.root
+@pytest.mark.host
+@pytest.mark.machine
+@pytest.mark.long
+@pytest.mark.waits
+def test_the_demo_shows_two_reaps_a_kept_lock_and_a_hung_job_and_cleans_up(scratch):
+    shown = run("make", "-sC", ROOT, "demo", env=os.environ | {"TMPDIR": str(scratch)}, check=True).stdout
+    assert re.findall(r"reaped\s+\S+/(\w+)\.lock", shown) == ["import", "feed"]
+    assert re.search(r"(?m)^rates +HUNG .*\nbackup +leftover ", shown)
+    assert max(map(len, shown.splitlines())) <= 80
     assert (os.listdir(scratch), run("pgrep", "-f", scratch).stdout) == ([], "")
 
 
