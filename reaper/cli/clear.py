@@ -50,7 +50,7 @@ def main(arguments: list[str]) -> int:
         from reaper.cli.clear_host import clear_host
 
         return clear_host(options.load_or_exit(command, args), args.host, args.force, args.yes)
-    config, path = one_lock.config_and_path(command, args)
+    config, path = one_lock.config_and_path(command, args, is_for_a_change=True)
     try:
         inspected = inspect(path, config, Hints(options.rule_of(args)))
         lock, job, located, _ = inspected

@@ -33,7 +33,7 @@ def parser() -> Parser:
 def main(arguments: list[str]) -> int:
     command = parser()
     args = command.parse_args(arguments)
-    config, path = one_lock.config_and_path(command, args)
+    config, path = one_lock.config_and_path(command, args, is_for_a_change=False)
     hints = Hints(options.rule_of(args))
     path_in_its_watch = inspection.locate(config, *os.path.split(path), hints.rule).path
     history = _history({path, path_in_its_watch})

@@ -18,18 +18,22 @@ _PATIENCE = 5.0
 _MOST_LISTED = 20
 
 
-def path_for(command: Parser, config: Config, word: str, known_otherwise: Iterable[str] = ()) -> str:
-    """Return the absolute path that the word stands for. If it fits several locks, list them and exit."""
+def path_for(
+    command: Parser, config: Config, word: str, is_for_a_change: bool, in_the_journal: Iterable[str] = ()
+) -> str:
+    """Return the absolute path that the word stands for. If it fits several locks, list them and exit.
+
+    For a change, any file of that name in this directory may be meant too, although it is more likely the job's script.
+    """
     here = os.path.abspath(word)
     if "/" in word or word in ("", ".", ".."):
         return here
     fitting = {
-        path for path in (*known_locks(config), *known_otherwise) if word in (job_name(path), os.path.basename(path))
+        path for path in (*known_locks(config), *in_the_journal) if word in (job_name(path), os.path.basename(path))
     }
     if any(os.path.realpath(path) == os.path.realpath(here) for path in fitting) or not fitting:
         return here
-    is_its_script = os.path.isfile(here) and os.access(here, os.X_OK)
-    if os.path.lexists(here) and not is_its_script:
+    if is_for_a_change and os.path.lexists(here):
         fitting.add(here)
     if len(fitting) > 1:
         journal.complain(f"{word} could be any of these, so nothing was done; give the path:")

@@ -31,9 +31,9 @@ def add_to(parser: Parser, optional: bool = False) -> None:
     options.add_to(parser, timeout=False)
 
 
-def config_and_path(parser: Parser, args: Namespace) -> tuple[Config, str]:
+def config_and_path(parser: Parser, args: Namespace, is_for_a_change: bool) -> tuple[Config, str]:
     config = options.load_or_exit(parser, args, needs_watches=False) if options.names_a_config(args) else Config()
-    path = job_names.path_for(parser, config, args.lock)
+    path = job_names.path_for(parser, config, args.lock, is_for_a_change)
     if not args.lock or not os.path.basename(path):
         parser.error("LOCK must be the path of a lock")
     if is_a_watch(config, path):

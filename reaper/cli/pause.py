@@ -45,7 +45,7 @@ def find_pause_file(command: Parser, args: Namespace) -> tuple[Config, str, str]
     except ValueError as error:
         command.error(f"argument PATH: {error}")
     config = options.load_or_exit(command, args, needs_watches=False) if options.names_a_config(args) else Config()
-    args.path = job_names.path_for(command, config, args.path)
+    args.path = job_names.path_for(command, config, args.path, is_for_a_change=True)
     parent, name = os.path.split(args.path)
     is_a_lock = not os.path.isdir(args.path)
     if not is_a_lock and not rules.is_a_watch(config, args.path):

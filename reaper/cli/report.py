@@ -53,7 +53,10 @@ def main(arguments: list[str]) -> int:
     start, period = _start_of(command, args.since)
     found = totals.since(start)
     config = optional_config.config_of(command, args) if any("/" not in word for word in args.paths) else Config()
-    paths = [printable(job_names.path_for(command, config, word, found)) for word in args.paths]
+    paths = [
+        printable(job_names.path_for(command, config, word, is_for_a_change=False, in_the_journal=found))
+        for word in args.paths
+    ]
     if paths:
         found = {lock: total for lock, total in found.items() if any(mounts.is_within(lock, path) for path in paths)}
     if args.json:

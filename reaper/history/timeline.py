@@ -62,7 +62,8 @@ def _told(entries: Sequence[Entry], lock: str) -> Iterator[tuple[float, str]]:
             text = "" if problem in open_problems else _alarm(entry)
             open_problems.add(problem)
         elif _is(entry, Event.RESOLVED):
-            text = "in order again" if problem in open_problems else ""
+            is_news = problem in open_problems and not _is_followed_by_a_reap(entry, entries[index + 1 : index + 3])
+            text = "in order again" if is_news else ""
             open_problems.discard(problem)
         elif _is(entry, Event.RUN_FAILED) and _is_told_by_a_reap(entry, entries[max(index - 20, 0) : index]):
             text = ""
@@ -79,6 +80,11 @@ def _alarm(entry: Entry) -> str:
         return entry.get("MESSAGE", "")
     overdue = "overdue, " if _is(entry, Event.JOB_OVERDUE) else ""
     return f"{overdue}{entry.get('REAPER_CAUSE', '').replace('-', ' ')}: {entry['REAPER_WHY']}"
+
+
+def _is_followed_by_a_reap(entry: Entry, later: Sequence[Entry]) -> bool:
+    """The daemon sees the lock go before `reaper clear` has logged that."""
+    return any(_is(each, Event.REAPED) and _time_of(each) < _time_of(entry) + 1 for each in later)
 
 
 def _is_told_by_a_reap(run: Entry, earlier: Sequence[Entry]) -> bool:

@@ -29,12 +29,11 @@ def test_a_name_that_fits_several_lists_them_and_does_nothing(locks, command):
     assert sorted(locks.iterdir()) == both
 
 
-def test_a_file_of_that_name_here_may_be_meant_unless_it_is_a_program(locks, scratch):
-    put(locks / "feed.lock", dead_pid())
+def test_a_file_of_that_name_here_holds_up_only_a_change(locks, scratch):
+    lock = put(locks / "feed.lock", dead_pid())
     here = put(scratch / "feed")
-    assert str(here) in reaper("explain", "feed", "-w", locks, cwd=scratch).stderr
-    here.chmod(0o755)
-    reaper("explain", "feed", "-w", locks, cwd=scratch, check=True)
+    assert str(here) in reaper("clear", "--yes", "feed", "-w", locks, cwd=scratch).stderr
+    assert str(lock) in reaper("explain", "feed", "-w", locks, cwd=scratch, check=True).stdout
 
 
 def test_a_free_lock_is_known_by_its_jobs_record(locks):

@@ -70,12 +70,14 @@ def test_nor_is_a_removal_by_hand(locks, daemon, spawn, kind, removal):
     assert statuses(config)["a.lock"]["last_success"] is None
 
 
-def test_nor_is_a_look_at_a_flock_file(locks, daemon):
+def test_nor_is_a_look_at_a_flock_file(locks, daemon, journal):
     lock = put(locks / "a.lock")
     config = expecting(locks, "format: flock")
     daemon("-c", config)
     reaper("scan", locks, check=True)
     reaper("explain", lock, "-c", config, check=True)
+    for _ in range(5):
+        reaper("report", "a", "-c", config, check=True)
     run("cat", lock, check=True)
     run("tar", "cf", locks.parent / "backup.tar", lock, check=True)
     run("sh", "-c", 'sleep 0; exec 3< "$0"; sleep 0.5', lock, check=True)

@@ -4,6 +4,7 @@ The witness is independent of the reaper and of the lock: the work takes a flock
 """
 
 import contextlib
+import json
 import os
 import re
 import shutil
@@ -246,10 +247,11 @@ def fate(cage, watcher):
         if not os.path.lexists(cage.lock) or cage.try_again():
             return "freed"
         time.sleep(SETTLE / 3)
-    shown = cage.reaper("status")
-    if f"\n{cage.lock}: " not in shown:
+    statuses = map(json.loads, cage.reaper("status", "--json").splitlines())
+    status = next((each for each in statuses if each["path"] == str(cage.lock)), None)
+    if status is None or status["next_step"].startswith("none"):
         return "STUCK"
-    return "kept" if "children-running" in shown else "reported"
+    return "kept" if status["reason"] == "children-running" else "reported"
 
 
 def contend(cage, code, watcher, seconds, work):

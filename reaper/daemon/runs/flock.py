@@ -19,7 +19,7 @@ from reaper.status import appearance, time_limits
 _MOST_OPENERS = 16
 _STARTING_TIME = 60.0
 _SECOND = 1e9
-_AT_ONCE = 0.1 * _SECOND
+_AT_ONCE = 0.02 * _SECOND  # too soon for an interpreter, such as that of `reaper report`
 
 
 def is_for(judgement: Judgement) -> bool:
@@ -73,7 +73,9 @@ class FlockRuns:
         openers = self._openers.pop(path, {})
         running = {node: opener for node, opener in openers.items() if node.died == inf}
         ended = {node: opener for node, opener in openers.items() if node not in running}
-        self._note_short_runs(path, ended, last_run, is_held=kernel_lock is not None)
+        was_held_throughout = kernel_lock and last_run is None and (path in self._held or kernel_lock.is_inherited)
+        if not was_held_throughout:
+            self._note_short_runs(path, ended, last_run, is_held=kernel_lock is not None)
         if kernel_lock:
             self._note_held(path, kernel_lock, running)
             if path in self._held:
@@ -88,8 +90,7 @@ class FlockRuns:
 
     def _note_short_runs(self, path: str, ended: dict[Node, _Opener], last_run: OpenRun | None, is_held: bool) -> None:
         """Those that ended before we saw them hold the file. One that ended while another held it was skipped."""
-        seen_run = last_run or self._held.get(path)
-        last_holder = seen_run.holder if seen_run else None
+        last_holder = last_run.holder if last_run else None
         free_since = last_holder.died if last_holder else -inf
         for node, opener in ended.items():
             may_have_got_it = not is_held and free_since < node.died
