@@ -128,7 +128,8 @@ def _find(directories: list[str], others: OtherRules, earlier: list[SuggestedRul
     suggestion.keep_what_was_found_earlier()
     suggestion.left_out += [LeftOut(path, why) for path, why in scan.failures]
     for point in scan.other_mounts:
-        suggestion.left_out.append(LeftOut(point, "another file system, which `reaper setup DIR` searches"))
+        if not point.startswith("/run/"):  # systemd's own, such as credentials
+            suggestion.left_out.append(LeftOut(point, "another file system, which `reaper setup DIR` searches"))
     for remark in crontabs.remarks:
         journal.complain(remark)
     return suggestion

@@ -123,7 +123,10 @@ def mailer(request):
     run("debconf-set-selections", input=answers, check=True)
     packages = sorted(Path("/var/cache/mailers", request.param).glob("*.deb"))
     unattended = os.environ | {"DEBIAN_FRONTEND": "noninteractive"}
-    run("dpkg", "--force-unsafe-io", "--install", *packages, env=unattended, check=True, timeout=600)
+    libraries = [package for package in packages if package.name.startswith("lib")]
+    programs = [package for package in packages if package not in libraries]
+    for batch in filter(None, (libraries, programs)):  # dpkg does not put a pre-dependency first
+        run("dpkg", "--force-unsafe-io", "--install", *batch, env=unattended, check=True, timeout=600)
     unit = request.param.partition("-")[0]
     systemctl("start", unit)
     yield
