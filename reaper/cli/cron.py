@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import json
 import os
 import sys
@@ -24,7 +23,7 @@ from reaper.text import counted, printable
 _DESCRIPTION = "Lists every cron job, how it is guarded and whether it still runs. It runs nothing and changes nothing."
 _EXAMPLES = """\
 example:
-  sudo reaper cron --suggest | sudo tee /etc/reaper/reaper.d/cron.yaml
+  sudo reaper cron /etc/cron.d/shop
 
 exit status: 0 done, 1 a path that you named could not be read, 2 bad usage"""
 _MOST_PLACES = 3  # that are named above one piece of advice
@@ -45,11 +44,10 @@ def parser() -> Parser:
 def main(arguments: list[str]) -> int:
     command = parser()
     args = command.parse_intermixed_args(arguments)
-    gc.set_threshold(50_000)  # reading scripts makes many small lists and few cycles
     config = optional_config.config_of(command, args)
     found = tables.Crontabs()
     found.read(args.paths)
-    inspected = [(entry, JobInspection(entry)) for entry in found.entries]
+    inspected = [(entry, JobInspection(entry)) for entry in found.active_jobs]
     survey = CronSurvey(config)
     if args.suggest:
         from reaper.setup import suggestions

@@ -142,7 +142,7 @@ def _systemctl(*arguments: str) -> str | None:
 def _cron_jobs() -> Iterator[RunningReaper]:
     crontabs = tables.Crontabs()
     crontabs.read([])
-    for entry in crontabs.entries:
+    for entry in crontabs.active_jobs:
         home = cron_files.user(entry.user).home
         environment = shell.Environment((("HOME", home), *entry.settings), home if entry.line else "/")
         with suppress(cron_files.Unreadable):

@@ -33,7 +33,7 @@ example:
 exit status: 0 done, 1 you said no or a step failed, 2 bad usage or a bad config"""
 _SCAN_TIMEOUT = 10.0
 _NO_MAIL = "none"
-_ONLY_THE_JOURNAL = "Problems will go only to the journal. `reaper setup --mail ADDRESS` has them mailed."
+_NOT_MAILED = "Problems go to the journal, and to any hook of yours. `reaper setup --mail ADDRESS` has them mailed."
 
 
 def parser() -> Parser:
@@ -42,7 +42,7 @@ def parser() -> Parser:
     where = "besides reading the cron jobs, look for locks below this (default: where `reaper scan` looks)"
     add("directories", metavar="DIR", nargs="*", type=explained(options.path_of), help=where)
     add("-y", "--yes", action="store_true", help="do not ask")
-    mails = f"mail problems and their ends there, and send a test mail; `{_NO_MAIL}` stops that"
+    mails = f"mail this address when a problem starts or ends, and send a test mail; `{_NO_MAIL}` stops that"
     add("--mail", metavar="ADDRESS", type=explained(mail.address), help=mails)
     beside = f"put the rules in the reaper.d beside this (default {DEFAULT_FILE})"
     add("-c", "--config", metavar="FILE", type=explained(options.path_of), default=DEFAULT_FILE, help=beside)
@@ -81,7 +81,9 @@ def _check_usage(command: Parser, args: Namespace) -> None:
 def _set_up(args: Namespace) -> int:
     file = DropIn(args.config)
     others = files.load(args.config, without=file.path) if os.path.lexists(args.config) else Config()
-    address = None if args.mail == _NO_MAIL else args.mail or file.mail_address
+    address = args.mail or file.mail_address
+    if address == _NO_MAIL:
+        address = None
     if address and args.mail:
         mail.find_sendmail()
     suggestion = _find(args.directories, OtherRules(others), file.rules)
@@ -92,7 +94,7 @@ def _set_up(args: Namespace) -> int:
 
     _show(summary.of_changes(file.rules, rules) if file.text else summary.of_rules(rules))
     _show(summary.of_left_out(suggestion.left_out))
-    _show([f"Problems will be mailed to {address}." if address else _ONLY_THE_JOURNAL])
+    _show([f"Problems will be mailed to {address}." if address else _NOT_MAILED])
     if text != file.text or (has_a_unit and not service.is_active(also_at_boot=True)):
         question = f"Write {file.path}" + (f", and have {service.UNIT} use it?" if has_a_unit else "?")
         if not (args.yes or _is_confirmed(question)):
@@ -127,6 +129,9 @@ def _find(directories: list[str], others: OtherRules, earlier: list[SuggestedRul
     suggestion.add_found(scan.run(directories))
     suggestion.keep_what_was_found_earlier()
     suggestion.left_out += [LeftOut(path, why) for path, why in scan.failures]
+    for job in crontabs.jobs:
+        if job.ignored:
+            suggestion.left_out.append(LeftOut(job.place, f"cron ignores it, since {job.ignored.why}"))
     for point in scan.other_mounts:
         if not point.startswith("/run/"):  # systemd's own, such as credentials
             suggestion.left_out.append(LeftOut(point, "another file system, which `reaper setup DIR` searches"))
@@ -183,11 +188,14 @@ def _blocked_now(config: Config, rules: list[SuggestedRule]) -> Iterator[str]:
     """The daemon frees a lock that names nobody only if it has seen it made."""
     inspector = Inspector(config)
     for rule in rules:
+        if not rule.is_job_lock:
+            continue
         with suppress(OSError):
-            if rule.is_a_jobs and (lock := inspector.inspect(rule.lock).lock).is_never_freed:
+            status = inspector.inspect(rule.lock).lock
+            if status.is_never_freed:
                 yield f"{rule.lock} is there already, and only its job or you can free it."
-                yield f"  {lock.next_step.condition}:"
-                yield f"    {lock.next_step.command}"
+                yield f"  {status.next_step.condition}:"
+                yield f"    {status.next_step.command}"
 
 
 def _not_mailed(config: Config, mail_hook: list[str]) -> Iterator[str]:

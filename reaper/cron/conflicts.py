@@ -16,7 +16,7 @@ from reaper.status.problems import Severity
 
 _MAX_COMPARED = 50  # lines with the same command
 _TIME_TO_GIVE_UP = 1.0  # seconds, for a copy that finds the lock taken
-_CHANGE_NO_JOB = ("MAILTO", "MAILFROM", "SHELL", "PATH")
+_SETTINGS_NOT_COMPARED = ("MAILTO", "MAILFROM", "SHELL", "PATH")
 
 
 class Conflicts:
@@ -68,8 +68,8 @@ class Conflicts:
     def _shared_locks(self, entry: CronJob, inspection: JobInspection) -> Iterator[Finding]:
         work = _work_of(entry)
         for lock in inspection.locks:
-            users = self._by_lock[_one_name_for(lock)]
-            if other := next((job for its_work, job in users.items() if its_work != work), None):
+            jobs_by_work = self._by_lock[_one_name_for(lock)]
+            if other := next((job for its_work, job in jobs_by_work.items() if its_work != work), None):
                 why = f"{other.place} also takes {lock}, so each keeps the other from running"
                 step = Step("unless that is meant, give each job a lock of its own")
                 yield Finding(Severity.WARNING, "shares its lock", step, JobProblem.SHARES_LOCK, why)
@@ -78,8 +78,10 @@ class Conflicts:
 
 def _work_of(entry: CronJob) -> object:
     """Return what two lines have in common if they are one job."""
-    settings = frozenset(setting for setting in entry.settings if setting[0] not in _CHANGE_NO_JOB)
-    return entry.user, entry.command, settings, entry.has_all_settings or entry.place
+    settings = frozenset(setting for setting in entry.settings if setting[0] not in _SETTINGS_NOT_COMPARED)
+    if not entry.has_all_settings:  # they were cut short, so it cannot be compared
+        return entry.place
+    return entry.user, entry.command, settings
 
 
 def _one_name_for(lock: str) -> str:

@@ -88,7 +88,7 @@ def fault_of_crontab(path: str, owner: str) -> Fault | None:
 
 def _why_a_bad_mode(mode: int, is_a_users: bool) -> str:
     if mode & 0o022:
-        return "others than its file's owner may write to that"
+        return "its file is writable by its group or by others"
     if installed.cron().is_debians:
         return f"its file has mode {mode:03o}, and not 600" if is_a_users and mode != 0o600 else ""
     if mode & 0o111:

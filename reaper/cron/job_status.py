@@ -40,9 +40,9 @@ class _LockFinding(NamedTuple):
 
 _FREE = _LockFinding("free", Finding(Severity.OK, "lock is free", NO_STEP))
 _HAVE_IT_WATCHED = Step(
-    "a crash would leave its lock, so have that watched: `reaper cron --suggest`",
-    command="reaper cron --suggest",
-    condition="a crash would leave its lock; for a config that watches it",
+    "a crash would leave its lock, so have that watched: `sudo reaper setup`",
+    command="sudo reaper setup",
+    condition="a crash would leave its lock; to have it watched",
 )
 _SCAN_FOR_IT = Step(
     "its lock's path is not known before it runs; `reaper scan` finds it then",
@@ -83,6 +83,7 @@ class CronSurvey:
             findings = list(conflicts.of(entry, inspection, copies))
             steps = [finding.next_step for finding in findings]
             beyond = [each for each in _beyond_the_named_locks(entry, inspection) if each.next_step not in steps]
+            # Among equals the first leads, so a lock that is in use comes before a doubt.
             findings += [*of_locks, *beyond] if is_in_use else [*beyond, *of_locks]
             findings.sort(key=urgency, reverse=True)
         return CronJobStatus(entry, inspection, copies.running, _verdict_on(locks), findings)

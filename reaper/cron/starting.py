@@ -202,7 +202,7 @@ class _Start:
         if name == "flock" and parsed.operands and (parsed.command or parsed.code):
             after_the_lock = arguments[arguments.index(parsed.operands[0]) + 1].value or ""
             if after_the_lock.startswith("-") and after_the_lock not in ("-c", "--command"):
-                return Fault(f"flock takes {after_the_lock} for its command; put the options before the lock")
+                return Fault(f"flock would run {after_the_lock} as the command; put the options before the lock")
             lock = self._path(parsed.operands[0])
             if lock and (fault := self._fault_of_new_file(lock, "its lock")):
                 return fault
@@ -313,6 +313,6 @@ def _works_all_the_same(commands: Sequence[Command]) -> bool:
     for command, later in zip(commands, commands[1:]):
         if command.then not in ("&&", "|"):
             goes_on = True
-        if goes_on and os.path.basename(later.first_word) not in tools.DO_NO_WORK:
+        if goes_on and os.path.basename(later.first_word) not in tools.SURELY_DO_NO_WORK:
             return True
     return False

@@ -45,7 +45,7 @@ class Crontabs:
         self._reads_the_host = False
 
     @property
-    def entries(self) -> list[CronJob]:
+    def active_jobs(self) -> list[CronJob]:
         """The jobs that cron runs."""
         return [job for job in self.jobs if not job.ignored]
 
@@ -60,7 +60,7 @@ class Crontabs:
 
     def _ignore_scripts_that_nothing_starts(self) -> None:
         """A script in cron.daily runs only if the line that starts run-parts does."""
-        commands = [job.command for job in self.entries if job.line]
+        commands = [job.command for job in self.active_jobs if job.line]
         with suppress(Unreadable):
             commands.append(files.read(_ANACRONTAB))
         for name in _SCRIPT_DIRECTORIES:

@@ -79,6 +79,7 @@ _SIDE_PROGRAMS = (
     "pgrep pidof ps grep cat tee logger mail curl wget"
 )
 DO_NO_WORK = frozenset(_SIDE_PROGRAMS.split())
+SURELY_DO_NO_WORK = DO_NO_WORK - {"curl", "wget"}  # fetching a page can be the whole job
 
 
 class ToolArguments(NamedTuple):

@@ -28,7 +28,7 @@ class Setting(NamedTuple):
     key: str
     value: str
     comment: str = ""
-    is_offered: bool = False  # only as a comment
+    is_commented_out: bool = False
 
 
 FLOCK = Setting("format", "flock", "never removed, but a holder that is stopped is reported")
@@ -42,13 +42,13 @@ class SuggestedRule(NamedTuple):
     pattern: str
     what: str  # the lock is, for a comment
     settings: tuple[Setting, ...]
-    is_a_jobs: bool = False  # then it may declare a lock, so it must never be widened to other names
+    is_job_lock: bool = False  # then it may declare a lock, so it must never be widened to other names
     depth: int = 1
 
     @property
     def keys(self) -> dict[str, str]:
         """Those that are in force."""
-        return {setting.key: setting.value for setting in self.settings if not setting.is_offered}
+        return {setting.key: setting.value for setting in self.settings if not setting.is_commented_out}
 
     @property
     def lock(self) -> str:
@@ -97,14 +97,14 @@ def config(suggestions: Sequence[SuggestedRule], left_out: Sequence[LeftOut], ru
 def rules_in(text: str) -> list[SuggestedRule]:
     """Read what `config` has written, with its comments, which a YAML parser would drop."""
     rules = []
-    for section, is_a_jobs in zip(text.split(f"\n{_OF_A_SCAN}\n"), (True, False)):
+    for section, is_job_lock in zip(text.split(f"\n{_OF_A_SCAN}\n"), (True, False)):
         for block in re.split(r"(?m)^  - path: ", section)[1:]:
             path = _unquoted(re.findall(_QUOTED, block)[0])
             lines = re.findall(r"(?m)^    (#?)(\w+): (\S+)(?:  # (.*))?$", block)
             depth = next((int(value) for _, key, value, _ in lines if key == "depth"), 1)
             settings = tuple(Setting(key, value, why, bool(mark)) for mark, key, value, why in lines if key != "depth")
             for pattern, what in re.findall(rf"(?m)^      - {_QUOTED}  # (.*)$", block):
-                rules.append(SuggestedRule(path, _unquoted(pattern), what, settings, is_a_jobs, depth))
+                rules.append(SuggestedRule(path, _unquoted(pattern), what, settings, is_job_lock, depth))
     return rules
 
 
@@ -121,9 +121,9 @@ def _rule_texts(suggestions: list[SuggestedRule], max_rules: int, may_widen: boo
     of_jobs = [
         _rule_text(_RuleKey(rule.path, rule.settings, rule.depth), [(rule.pattern, rule.what)])
         for rule in suggestions
-        if rule.is_a_jobs
+        if rule.is_job_lock
     ]
-    rules = _in_order(_grouped(rule for rule in suggestions if not rule.is_a_jobs), may_widen)
+    rules = _in_order(_grouped(rule for rule in suggestions if not rule.is_job_lock), may_widen)
     while may_widen and len(rules) > max_rules // 2:
         merged = _one_level_up(rules)
         if merged == rules:
@@ -194,8 +194,8 @@ def _rule_text(rule_key: _RuleKey, patterns: Iterable[tuple[str, str]]) -> str:
     lines += [f"      - {yaml_word(pattern)}  # {printable(what)[:100]}" for pattern, what in patterns]
     if rule_key.depth > 1:
         lines.append(f"    depth: {rule_key.depth}")
-    for key, value, comment, is_offered in rule_key.settings:
-        line = f"#{key}: {value}" if is_offered else f"{key}: {value}"
+    for key, value, comment, is_commented_out in rule_key.settings:
+        line = f"#{key}: {value}" if is_commented_out else f"{key}: {value}"
         if comment:
             line += f"  # {printable(comment)}"
         lines.append(f"    {line}")

@@ -17,8 +17,8 @@ from reaper.text import pattern_for
 
 BLOCKS_NOBODY = "it blocks nobody"
 KERNEL_LOCK = "it carries a kernel lock, which cannot go stale"
-_UNSURE = Setting("dry_run", "true", "only its content looks like a lock; if it is one, delete this line")
-_EMPTY = Setting("warn_after", "1d", "reports this empty file; only if no job flocks it", is_offered=True)
+_UNSURE = Setting("dry_run", "true", "only its content looks like a lock; if it is one, use the rule without this line")
+_EMPTY = Setting("warn_after", "1d", "reports this empty file; only if no job flocks it", is_commented_out=True)
 
 
 def rule_for(found: FoundLock, path: str) -> SuggestedRule:
@@ -34,7 +34,7 @@ def _with_offers(freeing: FreeingRule, settings: Iterable[Setting]) -> tuple[Set
     comment = f"frees it after a crash, {freeing.condition}"
     for key, value in freeing.keys.items():
         if all(setting.key != key for setting in kept):
-            kept.append(Setting(key, value, comment, is_offered=True))
+            kept.append(Setting(key, value, comment, is_commented_out=True))
             comment = ""
     return tuple(kept)
 

@@ -67,7 +67,8 @@ class JobLocks:
                     self.left_out.append(LeftOut(lock, why))
                 else:
                     by_lock.setdefault(self.real_path(lock), []).append(claim)
-        for lock in sorted(by_lock, key=lambda lock: (min(map(_rank, by_lock[lock])), lock)):
+        best_first = sorted((min(map(_rank, claims)), lock) for lock, claims in by_lock.items())
+        for _, lock in best_first:
             self._accept(lock, by_lock[lock])
 
     def real_path(self, lock: str) -> str:
@@ -97,7 +98,7 @@ class JobLocks:
         if not user.may(os.W_OK, directory):
             return f"{user.name} may not write to its directory"
         if owner not in (None, user.uid) and _owner_of(os.path.realpath(directory)) != user.uid:
-            return f"it is another user's than {user.name}'s"
+            return f"it belongs to a user other than {user.name}"
         return ""
 
     def _accept(self, lock: str, claims: list[Claim]) -> None:
@@ -121,11 +122,12 @@ class JobLocks:
         """`known_to_end` has the locks whose jobs an earlier run of `reaper setup` found to be no workers."""
         claims = self.claims[lock]
         guards = [claim.guard for claim in claims]
-        if lock in self._contested and len({guard._replace(lock=None) for guard in guards}) > 1:
+        ways_of_locking = {guard._replace(lock=None) for guard in guards}
+        if lock in self._contested and len(ways_of_locking) > 1:
             return (KEEP,)  # it declares nothing, and the daemon learns what the file is
         if any(guard.kind is GuardKind.FLOCK for guard in guards):  # removing it would let two of them in
             return (FLOCK, *self._expectation(claims, lock in known_to_end))
-        if any(guard.kind is GuardKind.REAPER for guard in guards):  # it has `--expect-every`
+        if any(guard.kind is GuardKind.REAPER for guard in guards):  # `reaper run` has its own --expect-every
             return (KEEP,)
         if not all(guard.is_released for guard in guards):
             return (KEEP,)
@@ -147,7 +149,7 @@ class JobLocks:
         # Any of the jobs releases the lock, so the most frequent counts. But no user may shorten another's limit.
         limit = max(limits) if len({claim.entry.user for claim in claims}) > 1 else min(limits)
         comment = condition or "its schedule, with room for missed runs"
-        return [Setting("expect_every", duration(limit), comment, is_offered=bool(condition))]
+        return [Setting("expect_every", duration(limit), comment, is_commented_out=bool(condition))]
 
 
 def _rank(claim: Claim) -> int:

@@ -18,7 +18,7 @@ from reaper.setup import SetupError, service
 from reaper.text import printable
 
 _PLACES = "/usr/sbin:/usr/lib:/usr/local/sbin:/usr/bin:/usr/local/bin"
-_TIMEOUT = 25  # less than the daemon gives a hook, which could not end a unit
+_TIMEOUT = 25  # shorter than the hook's, since killing the hook would not stop sendmail's unit
 _MAX_SUBJECT = 200
 
 

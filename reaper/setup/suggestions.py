@@ -19,7 +19,7 @@ from reaper.setup.job_rules import Job, JobLocks, place_of
 from reaper.setup.other_rules import OtherRules, only_while_it_exists
 from reaper.text import pattern_for
 
-_EMPTIED_AT_BOOT = ("/run/", "/tmp/", "/dev/shm/", "/var/tmp/")
+_TEMPORARY_PLACES = ("/run/", "/tmp/", "/dev/shm/", "/var/tmp/")
 _DATE = r"(?<=/)20[0-9]{2}-?[01][0-9]-?[0-3][0-9](?=/|$)"
 _HEADER = """\
 # Made by `reaper {0} --suggest`. It removes a lock only once its whole job is proven dead,
@@ -69,7 +69,7 @@ class Suggestion:
     def keep_what_was_found_earlier(self) -> None:
         """A scan sees only the locks that exist at that moment."""
         for rule in self._earlier:
-            if rule.is_a_jobs or not glob.glob(rule.path):
+            if rule.is_job_lock or not glob.glob(rule.path):
                 continue
             if self._jobs.real_path(rule.lock) in self._jobs.claims or self._why_left_out(rule.lock):
                 continue
@@ -79,12 +79,12 @@ class Suggestion:
             if rule.path in (pattern_for(directory), only_while_it_exists(directory)):
                 rule = rule._replace(path=self._path_for_found(directory))
             now = self._rules.get((rule.path, rule.pattern))
-            if now is None or FLOCK not in now.settings:  # to have seen it flocked is to know better
+            if now is None or FLOCK not in now.settings:  # the earlier rule stays, unless this scan saw a flock
                 self._add(rule)
 
     def _add(self, rule: SuggestedRule) -> None:
         known = self._rules.get((rule.path, rule.pattern))
-        if known is None or not known.is_a_jobs:
+        if known is None or not known.is_job_lock:
             self._rules[rule.path, rule.pattern] = rule
 
     def _add_job_lock(self, real: str) -> None:
@@ -96,7 +96,7 @@ class Suggestion:
         directory, name = os.path.split(lock)
         where = place_of(self._jobs.claims[real][0].entry)
         settings = self._jobs.settings_for(real, self._known_to_end)
-        self._add(SuggestedRule(self._path_for(directory), pattern_for(name), where, settings, is_a_jobs=True))
+        self._add(SuggestedRule(self._path_for(directory), pattern_for(name), where, settings, is_job_lock=True))
 
     def _why_left_out(self, path: str) -> str:
         if self._jobs.is_within_a_lock(self._jobs.real_path(path)):
@@ -110,8 +110,8 @@ class Suggestion:
 
     def _path_for(self, directory: str) -> str:
         """Only a job's lasting directory is an alarm when it is missing. Any other may come and go."""
-        is_a_jobs = directory in self._job_directories and not directory.startswith(_EMPTIED_AT_BOOT)
-        is_lasting = (is_a_jobs or directory in USUAL_PLACES) and os.path.isdir(directory)
+        is_job_directory = directory in self._job_directories and not directory.startswith(_TEMPORARY_PLACES)
+        is_lasting = (is_job_directory or directory in USUAL_PLACES) and os.path.isdir(directory)
         if is_lasting or self._others.names_directory(directory):
             return pattern_for(directory)
         return only_while_it_exists(directory)
@@ -123,7 +123,7 @@ class Suggestion:
 
 
 def jobs_in(crontabs: tables.Crontabs) -> list[Job]:
-    return [(entry, JobInspection(entry)) for entry in crontabs.entries]
+    return [(entry, JobInspection(entry)) for entry in crontabs.active_jobs]
 
 
 def for_cron(jobs: Iterable[Job], config: Config) -> list[str]:

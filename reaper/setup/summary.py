@@ -11,6 +11,7 @@ from reaper.text import counted
 _MOST_LINES = 20  # of one list
 _MOST_NAMES = 3  # on one line
 _WIDEST_COLUMN = 44
+_WHY_DROPPED = "cron no longer runs its job, its directory has gone, or your rules cover it"
 _ONLY_COUNTED = {
     job_rules.NO_LOCK: ("job", "with no lock; `reaper cron` shows how to add one"),
     job_rules.UNKNOWN_LOCK: ("job", "whose lock, if there is one, is not known; `reaper cron` says why"),
@@ -21,8 +22,8 @@ _ONLY_COUNTED = {
 
 
 def of_rules(rules: Sequence[SuggestedRule]) -> Iterator[str]:
-    of_jobs = [rule for rule in rules if rule.is_a_jobs]
-    others = [rule.lock for rule in rules if not rule.is_a_jobs]
+    of_jobs = [rule for rule in rules if rule.is_job_lock]
+    others = [rule.lock for rule in rules if not rule.is_job_lock]
     if of_jobs:
         yield f"To watch, {counted(len(of_jobs), 'lock')} of cron jobs:"
         yield from _columns([(rule.lock, _effect(rule)) for rule in of_jobs])
@@ -36,7 +37,7 @@ def of_rules(rules: Sequence[SuggestedRule]) -> Iterator[str]:
 def of_changes(before: Sequence[SuggestedRule], after: Sequence[SuggestedRule]) -> Iterator[str]:
     old = {rule.lock: rule for rule in before}
     new = {rule.lock: rule for rule in after}
-    rows = [(f"- {lock}", "its job or directory has gone, or your rules cover it") for lock in old if lock not in new]
+    rows = [(f"- {lock}", _WHY_DROPPED) for lock in old if lock not in new]
     for lock, rule in new.items():
         if lock not in old:
             rows.append((f"+ {lock}", _effect(rule)))
@@ -71,13 +72,13 @@ def _effect(rule: SuggestedRule) -> str:
         effect = "a flock, which frees itself"
     elif "dry_run" in keys:
         effect = "only reported"
-    elif rule.is_a_jobs:
+    elif rule.is_job_lock and ("format" in keys or "owner" in keys):
         effect = "freed after a crash"
     else:
-        effect = "freed only if known to be a dead process's"
+        effect = "freed if it is known to be a dead process's"
     if "expect_every" in keys:
         return f"{effect}; alarm after {keys['expect_every']} without a run"
-    return f"{effect}; no alarm for missed runs" if rule.is_a_jobs else effect
+    return f"{effect}; no alarm for missed runs" if rule.is_job_lock else effect
 
 
 def _columns(rows: list[tuple[str, str]]) -> list[str]:

@@ -13,7 +13,7 @@ from reaper.cron.copies import RunningCopies
 from reaper.cron.guard_kinds import GuardKind
 from reaper.cron.guards import JobInspection
 from reaper.cron.tables import CronJob
-from reaper.model import Config
+from reaper.model import Config, Judgement
 from reaper.status import time_limits
 from reaper.status.inspection import Inspector
 
@@ -43,7 +43,10 @@ class Lifetimes:
             return Lifetime.WORKER
         if gap <= 3600 and _reads_like_a_worker(entry, inspection):
             return Lifetime.WORKER
-        held_for = self._held_for(entry, inspection, lock)
+        judgement = self._judgement_of(lock)
+        if judgement and judgement.evidence.usual_runs:  # its earlier runs have finished, so a long one is a hang
+            return Lifetime.ENDS
+        held_for = self._held_for(entry, inspection, judgement) if judgement else None
         if held_for is not None and held_for > gap:
             return Lifetime.WORKER
         # A flock file stays, so without one the job has not been tried yet.
@@ -52,14 +55,14 @@ class Lifetimes:
             return Lifetime.UNKNOWN
         return Lifetime.ENDS
 
-    def _held_for(self, entry: CronJob, inspection: JobInspection, lock: str) -> float | None:
-        """Return for how long the running job has had its lock, or None if it is not running."""
+    def _judgement_of(self, lock: str) -> Judgement | None:
         try:
-            judgement = self._inspector.inspect(lock).lock.judgement
+            return self._inspector.inspect(lock).lock.judgement
         except OSError:
             return None
-        if judgement is None:
-            return None
+
+    def _held_for(self, entry: CronJob, inspection: JobInspection, judgement: Judgement) -> float | None:
+        """Return for how long the running job has had its lock, or None if it is not running."""
         evidence = judgement.evidence
         if evidence.kernel_lock or evidence.owner.live_pid or self._copies.of(entry, inspection).running:
             return time_limits.blocked_for(judgement) or 0.0

@@ -50,6 +50,7 @@ def test_a_job_that_may_start_is_not_accused(scratch):
         "bash -lc nosuchjob",
         "$APP/job",
         "/no/*/job",
+        "cd /no; curl -s http://localhost/cron",
         "sudo -i -u app nosuchjob",
         "timeout $OPTIONS 5 true",
         "ionice -c 3 -p 4194304",

@@ -1,5 +1,6 @@
 """The suggested `expect_every` raises no alarm for a healthy job."""
 
+import time
 from datetime import datetime, timedelta, timezone
 from zoneinfo import ZoneInfo
 
@@ -10,6 +11,8 @@ from support.crontabs import script, table
 
 from reaper.config.files import load
 from reaper.cron import schedules
+from reaper.linux.directory import Directory
+from reaper.runs import past_runs
 
 HOUR = 3600
 
@@ -44,3 +47,12 @@ def test_a_worker_is_not_expected_to_end(scratch, locks, spawn):
     (watch,) = load(str(put(scratch / "r.yaml", reaper("cron", "--suggest", file, check=True).stdout))).watches
     assert len(watch.rules) == 6
     assert {rule.match: rule.expect_every for rule in watch.rules if rule.expect_every} == {("idle",): HOUR}
+
+
+def test_a_job_that_hangs_after_runs_that_finished_is_no_worker(scratch, locks, spawn):
+    file = table(scratch, f"flock -n {put(locks / 'a.lock')} work")
+    with Directory.open(str(locks)) as root:
+        finished = past_runs.PastRuns(finished=5, longest=1.0, last_end=time.time())
+        past_runs.change(root, {f"{locks}/a.lock": lambda _: finished}, time.time())
+    spawn("flock", locks / "a.lock", "sh", "-c", "echo in; read x", ready=True)
+    assert "\n    expect_every: 1h" in reaper("cron", "--suggest", file, check=True).stdout
