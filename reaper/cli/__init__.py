@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import io
 import os
 import sys
@@ -16,6 +17,7 @@ _CONFIG_FLAGS_WITH_A_VALUE = ("-c", "--config=", "-w", "--watch=")
 
 
 def main() -> NoReturn:
+    gc.set_threshold(50_000)  # imports, sweeps and scripts make many small objects and few cycles
     _fill_closed_streams()
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):

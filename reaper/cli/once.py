@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import os
 import sys
 from argparse import Namespace
@@ -36,7 +35,6 @@ class SingleRun:
         self._has_failed = False
 
     def run(self) -> int:
-        gc.set_threshold(20_000)  # a sweep makes many small tuples and few cycles
         wants_every_lock = self._is_at_a_terminal or self._args.json or self._spared
         once = SweepOnce(
             self._config,

@@ -7,17 +7,18 @@ ambiguous until the admin declares its format.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from fnmatch import fnmatchcase
-from functools import lru_cache
+from functools import cache, lru_cache
+from typing import NamedTuple
 
 from reaper.formats import generic, programs
 from reaper.formats.fields import Format, Leftover, ParserInput, looks_like_a_lock
 from reaper.formats.generic import directory, pids, regex
 from reaper.formats.programs import catalogue
 from reaper.model import STOP, Contents, FileKind, Reason, Snapshot, Unrecognised
-from reaper.text import matcher
 
 REGEX = "regex:"
 TABLE = {row.name: row for row in (*generic.ROWS, *programs.ROWS, *catalogue.ROWS)}
@@ -25,44 +26,55 @@ TABLE = {row.name: row for row in (*generic.ROWS, *programs.ROWS, *catalogue.ROW
 PARSERS = {name: row.parse for name, row in TABLE.items() if row.parse and (row.runs_as or row not in catalogue.ROWS)}
 
 
-def _usual_names() -> Iterator[tuple[str, str, Format]]:
-    """Yield the directory pattern, which may be empty, the name pattern and the row of each program's file."""
+class _UsualName(NamedTuple):
+    """The name of a program's file. Both parts are patterns in lower case."""
+
+    place: str  # the end of its directory's path, or empty
+    name: str
+    program: Format
+
+
+def _usual_names() -> Iterator[_UsualName]:
     for row in TABLE.values():
         for pattern in row.names:
             place, _, name = pattern.lower().rpartition("/")
-            yield place, name, row
+            yield _UsualName(place, name, row)
 
 
 _USUAL_NAMES = list(_usual_names())
-_LITERAL_NAMES = {name for _, name, _ in _USUAL_NAMES if not set("*?[") & set(name)}
+_LITERAL_NAMES = {usual.name for usual in _USUAL_NAMES if not set("*?[") & set(usual.name)}
 
 
-def _ends_with(directory: str, place: str) -> bool:
-    """Return whether `directory` ends with the pattern `place`. Its plain part is tried first, which is much faster."""
-    plain_part = place.lstrip("*").partition("*")[0].partition("[")[0]
-    return plain_part in directory and fnmatchcase(directory, f"*/{place}")
+@cache
+def _plain_part(pattern: str) -> str:
+    """Return the longest text that all that fits the pattern must contain."""
+    parts: list[str] = re.split(r"[*?]|\[.*?\]", pattern)
+    return max(parts, key=len)
+
+
+def _fits(text: str, pattern: str) -> bool:
+    """The plain part is tried first, since compiling all the patterns would take a tenth of a short command's time."""
+    return _plain_part(pattern) in text and fnmatchcase(text, pattern)
 
 
 @lru_cache(maxsize=256)
-def _usual_in(directory: str) -> tuple[list[tuple[str, Format]], tuple[str, ...]]:
-    """The names that programs use in this directory, and those of them that are patterns."""
+def _usual_in(directory: str) -> tuple[list[_UsualName], re.Pattern[str]]:
+    """Return the names that programs use in this directory, and a search for the plain parts of their patterns."""
     lowered = directory.lower()
-    here = [(name, row) for place, name, row in _USUAL_NAMES if not place or _ends_with(lowered, place)]
-    return here, tuple(name for name, _ in here if name not in _LITERAL_NAMES)
+    here = [usual for usual in _USUAL_NAMES if not usual.place or _fits(lowered, f"*/{usual.place}")]
+    plain_parts = {_plain_part(usual.name) for usual in here if usual.name not in _LITERAL_NAMES}
+    return here, re.compile("|".join(map(re.escape, sorted(plain_parts))))
 
 
 def named(directory: str, name: str) -> Format | None:
     """Return the program that uses this name in such a directory, if any."""
     if name == STOP:
         return catalogue.STOP_FILE
-    usual_names, patterns = _usual_in(directory)
+    usual_names, plain_parts = _usual_in(directory)
     lowered = name.lower()
-    if lowered not in _LITERAL_NAMES and not matcher(patterns)(lowered):
+    if lowered not in _LITERAL_NAMES and not plain_parts.search(lowered):
         return None
-    for usual, row in usual_names:
-        if usual == lowered or (usual not in _LITERAL_NAMES and fnmatchcase(lowered, usual)):
-            return row
-    return None
+    return next((usual.program for usual in usual_names if _fits(lowered, usual.name)), None)
 
 
 def may_name_one_lock(directory: str, name: str) -> bool:

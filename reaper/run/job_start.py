@@ -1,4 +1,4 @@
-"""Execute the command of `reaper run`, with the signals and the environment that its caller would have variables it."""
+"""Execute the command of `reaper run`, with the signals and the environment that its caller would have given it."""
 
 from __future__ import annotations
 
