@@ -56,7 +56,7 @@ def test_a_second_run_shows_what_changed_and_forgets_no_lock(host, locks):
 def test_it_names_a_job_that_cron_has_come_to_ignore(host, locks):
     host.jobs(f"@daily root flock {locks}/a true")
     host.setup("--yes")
-    shutil.copy("/bin/true", host.root / "sbin/cron")  # the rules are those of the cron that is installed
+    shutil.copy("/usr/sbin/cron", host.root / "sbin")  # the rules are those of the cron that is installed
     (host.root / "cron.d/jobs").chmod(0o666)
     assert "/etc/cron.d/jobs:1: cron ignores it, since its file is writable" in host.setup("--yes").stdout
 
