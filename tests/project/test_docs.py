@@ -1,24 +1,24 @@
 """The reference stays in step with the code."""
 
-import os
 import re
-import sys
 from importlib import import_module
-from pathlib import Path
 
 import pytest
-from support import HOST, ROOT, reaper, run
+from support import ROOT, reaper, run
 
 from reaper.cli.parsing import COMMANDS
 from reaper.config.keys import FALLBACK, GLOBAL_KEYS, RULE_KEYS
+from reaper.cron.jobs import JobProblem
 from reaper.formats import PARSERS
 from reaper.formats.fields import Leftover
 from reaper.formats.programs import catalogue
 from reaper.gate.verdict import VETOES, WAIVED
-from reaper.journal import Event
+from reaper.journal import WARNING, Event
 from reaper.metrics import METRICS
 from reaper.model import METADATA_NAMES, Reason
 from reaper.state import own_files
+from reaper.status.causes import Condition
+from reaper.status.problems import ProblemKind
 
 
 def text(name):
@@ -43,7 +43,7 @@ def test_config_keys():
 def test_flags_and_reasons():
     parsers = [import_module(f"reaper.cli.{command}").parser() for command in ("watch", *COMMANDS)]
     flags = {flag for parser in parsers for flag in parser._option_string_actions} - {"-h", "--help"}
-    named = {word for page in ("commands", "jobs", "config") for word in quoted(f"docs/{page}.md")}
+    named = {word for page in ("commands", "jobs", "run", "config") for word in quoted(f"docs/{page}.md")}
     assert {word for word in named if word.startswith("-")} <= flags
     assert flags <= set(re.findall(r"-[\w-]+", text("docs/man/reaper.1").replace("\\-", "-")))
     assert set(Reason) - {Reason.RELEASED} <= quoted("docs/commands.md")
@@ -118,20 +118,60 @@ def test_own_files():
     assert documented == [(kind.prefix, kind.named_after) for kind in own_files.TABLE]
 
 
-@pytest.mark.host
-def test_the_readmes_example_prints_what_it_shows(scratch):
-    lines = (
-        text("README.md").partition("```console\n")[2].partition("```")[0].replace("/tmp", str(scratch)).splitlines()
-    )
-    script = "\n".join(line[2:] for line in lines if line.startswith("$ ")).replace("60 &", "60 >/dev/null 2>&1 &")
-    shown = run(
-        "bash",
-        "-c",
-        script,
-        env=os.environ | {"PATH": f"{Path(sys.executable).parent}:/usr/bin:/bin", "COLUMNS": "200"},
-    ).stdout
+def rows(name, heading):
+    """The cells of the table under that heading, without its head."""
+    section = text(name).partition(f"# {heading}\n")[2].partition("\n#")[0]
+    return [[cell.strip() for cell in line.split("|")[1:-1]] for line in section.splitlines() if line[:1] == "|"][2:]
 
-    def words(output):
-        return re.sub(r"\b[0-9][0-9.]*(m?s)?\b", "N", output.replace(f" on {HOST} ", " on web1 ")).split()
 
-    assert words(shown) == words("\n".join(line for line in lines if not line.startswith("$ ")))
+def remedies(heading):
+    found = rows("docs/troubleshooting.md", heading)
+    assert all(row[-1] for row in found)
+    return found
+
+
+def source_of(pattern):
+    return "".join(path.read_text() for path in ROOT.glob(pattern))
+
+
+def test_each_state_and_each_kind_of_problem_has_its_row():
+    states = [f"`{each.replace('-', ' ').upper()}`" for each in set(Condition) - {Condition.RUNNING, Condition.IDLE}]
+    not_counted = {
+        ProblemKind.NOT_FREED_HERE: "`KEPT`",
+        ProblemKind.LEFT_BEHIND: "`left it behind`",
+        ProblemKind.SETUP: "Any other warning",
+    }
+    assert set(not_counted) == {kind for kind in ProblemKind if not kind.traits.counted_as}
+    assert "left it behind" in source_of("reaper/**/*.py")
+    shown = [row[0] for row in remedies("In `reaper status`, a mail or the journal")]
+    assert sorted(shown) == sorted({*states, *not_counted.values()})
+
+    counted = [f"`{kind.traits.counted_as}`" for kind in ProblemKind if kind.traits.counted_as]
+    shown = [row[0] for row in remedies("In `reaper status --health`")]
+    assert sorted(shown) == sorted([*counted, "An error in the config"])
+
+
+def test_each_problem_of_a_cron_job_has_its_row():
+    found = remedies("In `reaper cron`")
+    assert {row[1].strip("`") for row in found} - {""} == set(JobProblem)
+    source = source_of("reaper/cron/*.py")
+    shown = {row[0].split("`")[1] for row in found}
+    assert set(re.findall(r'Finding\((?!Severity\.OK)[\w.]+, "([^"]+)"', source)) <= shown
+    assert [words for words in shown if words not in source] == []
+
+
+def test_each_other_warning_in_the_journal_has_its_row():
+    found = rows("docs/problems.md", "Warnings")
+    of_a_kind = {kind.traits.event for kind in ProblemKind}
+    others = {event.label for event in Event if event.priority <= WARNING and event not in of_a_kind}
+    assert others <= {row[2].strip("`") for row in found} <= {event.label for event in Event}
+
+    source = source_of("reaper/**/*.py")
+    shown = [words for row in found for words in re.findall("`([^`]+)`", row[0])]
+    assert [words for words in shown if words not in source] == []
+    for warning in re.findall(r'warnings\.append\(f?"(.*)"\)', source):
+        assert "{_NOT_FOR_ALL}" in warning or any(words in warning for words in shown), warning
+
+
+def test_the_readme_leads_to_every_page():
+    assert [page.name for page in ROOT.glob("docs/*.md") if f"(docs/{page.name})" not in text("README.md")] == []

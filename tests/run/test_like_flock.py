@@ -213,7 +213,7 @@ def test_a_suspended_job_ends_with_its_terminal(tool):
     until(tool.is_free)
 
 
-# The differences that are meant. docs/jobs.md lists them.
+# The differences that are meant. docs/run.md lists them.
 
 
 def test_a_signal_to_the_wrapper_alone_reaches_the_main_process_alone(start):
