@@ -152,7 +152,7 @@ def explore(monkeypatch):
         world, table = World(Path(tempfile.mkdtemp(dir="/dev/shm")), switched_off), mounts.table()
         for name in REAL:
             monkeypatch.setattr(os, name, world.gate(name))
-        monkeypatch.setattr(mounts, "table", lambda: table)
+        monkeypatch.setattr(mounts, "table", lambda pid="self": table)
         monkeypatch.setattr(processes, "look", world.look)
         monkeypatch.setattr(TABLE, "nested", dict)
         monkeypatch.setattr(Children, "of", lambda *arguments: Survivors())
