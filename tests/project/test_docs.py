@@ -119,9 +119,10 @@ def test_own_files():
 
 
 def rows(name, heading):
-    """The cells of the table under that heading, without its head."""
+    """The cells of the tables under that heading, without their heads."""
     section = text(name).partition(f"# {heading}\n")[2].partition("\n#")[0]
-    return [[cell.strip() for cell in line.split("|")[1:-1]] for line in section.splitlines() if line[:1] == "|"][2:]
+    lines = re.findall(r"(?m)^\| (.*) \|$(?!\n\|-)", section)
+    return [[cell.strip() for cell in line.split("|")] for line in lines]
 
 
 def remedies(heading):
@@ -157,6 +158,7 @@ def test_each_problem_of_a_cron_job_has_its_row():
     source = source_of("reaper/cron/*.py")
     shown = {row[0].split("`")[1] for row in found}
     assert set(re.findall(r'Finding\((?!Severity\.OK)[\w.]+, "([^"]+)"', source)) <= shown
+    assert set(re.findall(r'state = f?"(?:\{.*?\} )?([^"]+)"', source_of("reaper/cron/[cj]o*.py"))) <= shown
     assert [words for words in shown if words not in source] == []
 
 
@@ -164,10 +166,11 @@ def test_each_other_warning_in_the_journal_has_its_row():
     found = rows("docs/problems.md", "Warnings")
     of_a_kind = {kind.traits.event for kind in ProblemKind}
     others = {event.label for event in Event if event.priority <= WARNING and event not in of_a_kind}
-    assert others <= {row[2].strip("`") for row in found} <= {event.label for event in Event}
+    shown = {words for row in found for words in re.findall("`([^`]+)`", row[0])}
+    assert others <= shown
 
     source = source_of("reaper/**/*.py")
-    shown = [words for row in found for words in re.findall("`([^`]+)`", row[0])]
+    shown -= {event.label for event in Event}
     assert [words for words in shown if words not in source] == []
     for warning in re.findall(r'warnings\.append\(f?"(.*)"\)', source):
         assert "{_NOT_FOR_ALL}" in warning or any(words in warning for words in shown), warning

@@ -89,7 +89,7 @@ echo 'defaults: {shared: true}' >> /etc/reaper/reaper.yaml  # as NFS would be
 daemon reaper
 daemon unshare --uts sh -c 'hostname web2; exec reaper'
 start sh -c 'echo web1:$$ > /mnt/locks/backup.lock; exec sleep 600'
-echo web2:4182 > /mnt/locks/import.lock
+start sh -c 'echo web2:$$ > /mnt/locks/import.lock; exec sleep 600'
 """
 
 STAGES = {

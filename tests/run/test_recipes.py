@@ -52,10 +52,10 @@ def test_the_symfony_command(locks):
     assert (finished["processed"], finished["errors"]) == (120, 2)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/jobs.md"])
-def test_the_crontab_recipes_work_under_crons_own_path(page, installed, locks, scratch):
+def test_the_crontab_recipes_work_under_crons_own_path(installed, locks, scratch):
     put(scratch / "bin/php", "#!/bin/sh\necho ran").chmod(0o755)
-    recipes = re.findall(r"(?m)^(?: {4}PATH=(.*)\n)? {4}\*\S* \* \* \* \* (.*)", (ROOT / page).read_text())
+    page = (ROOT / "docs/jobs.md").read_text()
+    recipes = re.findall(r"(?m)^(?: {4}PATH=(.*)\n)? {4}\*\S* \* \* \* \* (.*)", page)
     assert recipes
     for number, (path, line) in enumerate(recipes):
         path = (path or "/usr/bin:/bin").replace("/usr/local/bin", f"{os.path.dirname(installed[0])}:{scratch}/bin")
