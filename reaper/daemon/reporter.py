@@ -24,7 +24,14 @@ from reaper.status.wording import why_hung
 from reaper.text import counted, printable
 
 HUNG_AFTER = 10.0
+_SLOW_FOR_TOO_LONG = 60.0
 _THE_STORE = ""  # in place of a path
+
+
+def _is_hung(worker: Worker) -> bool:
+    """On an overloaded host a worker may only be waiting for a processor, which is no alarm unless it lasts."""
+    stalled_for = worker.stalled_for()
+    return stalled_for > _SLOW_FOR_TOO_LONG or (stalled_for > HUNG_AFTER and worker.may_wait_for_its_mount())
 
 
 class Reporter:
@@ -41,7 +48,7 @@ class Reporter:
 
     def report(self, config: Config, workers: Mapping[str, Worker], unwatched: Mapping[str, str], gaps: int) -> None:
         """`unwatched` has the reason for each watch without a worker. `gaps` counts those in the process events."""
-        hung = [path for path, worker in workers.items() if worker.stalled_for() > HUNG_AFTER]
+        hung = [path for path, worker in workers.items() if _is_hung(worker)]
         watches = {path: worker.status for path, worker in workers.items()}
         for path in hung:
             watches[path] = watches[path]._replace(unreadable=why_hung(HUNG_AFTER))

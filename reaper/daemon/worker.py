@@ -91,16 +91,19 @@ class Worker(threading.Thread):
 
     def is_wedged(self, after: float) -> bool:
         """Whether it is stuck for a reason that a restart could cure, which a hung mount is not."""
-        if self.stalled_for() < after or self._is_remote:
-            return False
+        return self.stalled_for() >= after and not self.may_wait_for_its_mount()
+
+    def may_wait_for_its_mount(self) -> bool:
+        if self._is_remote:
+            return True
         try:
             network_mounts = (mount for mount in mounts.table().values() if mount.network)
             if any(mounts.is_within(self._watch.path, mount.point) for mount in network_mounts):
-                return False
+                return True
             state = machine.read(f"/proc/self/task/{self.native_id}/stat").rpartition(b") ")[2]
         except OSError:
-            return False
-        return not state.startswith(b"D")
+            return True
+        return state.startswith(b"D")
 
     def run(self) -> None:
         try:

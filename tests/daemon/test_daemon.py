@@ -256,6 +256,13 @@ def test_the_watchdog_starves_when_a_worker_is_stuck(daemon, locks):
     until(is_starved_for_a_second)
 
 
+@pytest.mark.long
+def test_a_local_watch_that_is_only_slow_is_not_called_hung(daemon, locks):
+    running = daemon("-w", locks, "--interval", "1s", command=with_fault("time.sleep(13)"))
+    gone(put(locks / "a.lock", dead_pid()))
+    assert "no answer" not in running.log()
+
+
 def test_a_stall_in_the_middle_of_a_visit_is_an_outage_too(daemon, locks):
     lock = locks / "a.lock"
     stall = f"open('{lock}', 'w').write('0'); time.sleep(3); print(time.monotonic(), flush=True)"
