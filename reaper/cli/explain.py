@@ -90,7 +90,8 @@ def _history(paths: set[str]) -> list[evidence.Row]:
     with suppress(OSError):
         for entry in reader.entries(*(f"REAPER_LOCK={printable(path)}" for path in paths), "--lines=5"):
             when = wording.moment(int(entry["__REALTIME_TIMESTAMP"]) / 1e6)
-            line = f"{when} {entry.get('MESSAGE', '')[:300]}"
+            message = entry.get("MESSAGE", "")
+            line = f"{when} {message[:300]}" + "..." * (len(message) > 300)
             if uid := int(entry.get("_UID", 0)):
                 line += f" [logged by {one_lock.user_name(uid)}]"
             rows.append(("" if rows else "History", line))

@@ -21,7 +21,7 @@ from reaper.text import counted, printable
 _DESCRIPTION = "Finds locks, and says whose each is and what to do about it. It needs no config and changes nothing."
 _EXAMPLES = """\
 example:
-  sudo reaper scan --suggest | sudo tee /etc/reaper/reaper.d/scan.yaml
+  sudo reaper scan /srv /var/www
 
 exit status: 0 done, 1 a directory was missing or did not answer, 2 bad usage"""
 _HEADINGS = ("LOCK", "PROGRAM", "STATE", "WHY")
@@ -116,5 +116,5 @@ def _show_table(found: list[FoundLock], jobs: list[JobStatus], entries: int) -> 
     files = "1 file" if entries == 1 else f"{entries:,} files"
     total = f"{counted(len(found), 'lock')} among {files}, {stale} stale."
     if not all(lock.status.context.is_watched for lock in found):
-        total += "\n`reaper scan --suggest` prints a config that watches them."
+        total += "\n`sudo reaper setup` has them watched, and --suggest prints its rules."
     print(total)

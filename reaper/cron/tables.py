@@ -79,7 +79,7 @@ class Crontabs:
         found = [place for place, pattern in _OTHER_SCHEDULERS.items() if glob(place + pattern)]
         unread = [place for place in found if os.path.realpath(place) not in spools]
         if unread:
-            self.remarks.append(f"these may hold more jobs, and are not read: {', '.join(unread)}")
+            self.remarks.append(f"note: other schedulers' jobs are not read: {', '.join(unread)}")
 
     def _read(self, path: str, is_in_a_listing: bool) -> None:
         try:

@@ -145,7 +145,7 @@ class Terminal:
         until(lambda: done.exists() or self._shell.poll() is not None)
         assert done.exists(), output.read_text()
         shown = output.read_text().replace(f"{self._top}/tmp/", "/tmp/")
-        shown = re.sub("reaper: these may hold more jobs.*\n", "", shown)  # the machine's own timers
+        shown = re.sub("reaper: note: other schedulers.*\n", "", shown)  # the machine's own timers
         return re.sub(r"(?m)^bash: line \d+: +\d+ Killed .*", "Killed", shown)  # as at a prompt
 
 
