@@ -195,6 +195,8 @@ class Owners:
             return _unknown("it has exited, but /proc is another PID namespace's, so its children cannot be looked for")
         if lock.job and lock.family and lock.family.is_surely_over() and not processes.group_exists(lock.job.pid):
             return gone
+        if self._predates_our_container(lock):
+            return gone  # the kernel ended all of the earlier one with its first process
         notes = self._notes.of(lock.name, lock.snapshot, lock.contents)
         survivors = self._children.of(DeadOwner(pid, lock, self._clock(lock), gone.reason is Reason.PID_REUSED, notes))
         found = tuple(survivors.pids)
@@ -214,6 +216,16 @@ class Owners:
             outlived=survivors.job,
             is_stopped=processes.look(found[0]).is_stopped,
         )
+
+    def _predates_our_container(self, lock: OpenLock) -> bool:
+        """Only if no job outside it writes to the directory."""
+        if not (machine.in_container() and lock.sharing.declared_local):
+            return False
+        ticks = self._look(1).start_ticks
+        this_boot = lock.sharing.boot
+        if ticks is None or this_boot is None:
+            return False
+        return this_boot.started_after(ticks, lock.snapshot.changed + CLOCK_SLACK)
 
     def _of_another_boot(self, pid: int, lock: OpenLock) -> Owner:
         sharing = lock.sharing
@@ -271,6 +283,8 @@ class Owners:
             return None
         if _is_bare_init(lock) and not lock.sharing.declared_local:
             return _ANY_INIT
+        if _is_a_thread_of_a_sidecar(process, lock):
+            return _CONTAINED
         return self._alive(pid)
 
     def _younger_by(self, ticks: int, lock: OpenLock) -> float:
@@ -374,6 +388,13 @@ def _is_no_job(process: Process, lock: OpenLock) -> bool:
     if process.is_the_kernels:
         return True
     return _is_bare_init(lock) and lock.sharing.declared_local and not machine.in_container()
+
+
+def _is_a_thread_of_a_sidecar(process: Process, lock: OpenLock) -> bool:
+    """With PIDs of its own, its threads have the same low numbers as the jobs of other containers."""
+    if process.leader != 1 or lock.contents.pid_namespace is not None or lock.sharing.declared_local:
+        return False
+    return machine.in_container() and processes.is_a_reaper(1)
 
 
 def _is_bare_init(lock: OpenLock) -> bool:
