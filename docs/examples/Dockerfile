@@ -1,7 +1,8 @@
-# The reaper as a sidecar. Build it from the top of the checkout; docs/hosts.md has the flags to run it with.
-# No image has been built from this file.
+# The reaper as a sidecar. docs/hosts.md has the flags to run it with. Build it from the top of the checkout:
+#     podman build -f docs/examples/Dockerfile -t reaper .
 FROM python:3.13-slim
-COPY . /src
+COPY pyproject.toml README.md LICENSE /src/
+COPY reaper /src/reaper
 RUN pip install --no-cache-dir /src
 ENTRYPOINT ["reaper", "--log-format", "json"]
 CMD ["--watch", "/locks"]
