@@ -31,6 +31,10 @@ class Mount(NamedTuple):
     def network(self) -> bool:
         return self.type not in _LOCAL_TYPES
 
+    @property
+    def is_smb(self) -> bool:
+        return self.type in ("cifs", "smb3")
+
     def origin_of(self, real_path: str) -> Origin:
         return self.device, _moved(real_path, self.point, self.root)
 

@@ -151,7 +151,10 @@ def _read_file(fd: int, info: os.stat_result, links_here: LinkCounter, limit: in
         info = os.fstat(fd)  # a writer's temporary name may have gone meanwhile
         if info.st_nlink > 1:
             return describe(info, "it has a hard link outside this directory")
-    content = os.read(fd, limit + 1) if info.st_size <= limit else None
+    try:
+        content = os.read(fd, limit + 1) if info.st_size <= limit else None
+    except PermissionError:
+        return describe(info, "its server refuses to read it, as SMB does while a job has it flocked")
     if content is None or len(content) > limit:
         return describe(info, f"it is larger than the limit of {limit // 1024} KiB")
     return Snapshot(

@@ -37,7 +37,7 @@ def move(slot: Slot, name: str, pin: Pin, reason: Reason, companions: Sequence[s
     if unless_opened and _has_writer(directory, entry, pin):
         slot.undo(entry, along)
         return False
-    return slot.settle(entry, along, pin.snapshot.kind)
+    return slot.settle(entry, along, pin.snapshot)
 
 
 def _has_writer(directory: Directory, entry: SlotEntry, pin: Pin) -> bool:

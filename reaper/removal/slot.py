@@ -24,6 +24,7 @@ from reaper.state.own_files import ASIDE, GONE, LONGEST_NAME, LOST
 
 _COMPANION = "with"
 _REASONS = (Reason.OWNER_EXITED, Reason.PID_REUSED, Reason.REBOOTED, Reason.EXPIRED, Reason.CLEARED, Reason.RELEASED)
+_OWNER_HAS_GONE = (Reason.OWNER_EXITED, Reason.PID_REUSED)
 _ENTRY = rf"(?s)({'|'.join([*_REASONS, _COMPANION])})\.([0-9a-f]{{32}})\.(.*)"
 _PLACEHOLDER_MODE = stat.S_ISVTX  # no job makes a lock that nobody may read
 
@@ -67,6 +68,18 @@ def _essence(name: str, snapshot: Snapshot) -> bytes:
     return own + b"".join(_essence(*entry) for entry in snapshot.entries) if snapshot.entries else own
 
 
+def _without_late_write_times(arrived: Snapshot, judged: Snapshot) -> Snapshot:
+    """An SMB client closes a dead process's files late, or at our move, and that gives each written file a new mtime.
+
+    Such a file is still told from any other by its content.
+    """
+    if arrived.content:
+        return arrived._replace(mtime=judged.mtime)
+    pairs = zip(arrived.entries, judged.entries)
+    entries = tuple((name, _without_late_write_times(now, before)) for (name, now), (_, before) in pairs)
+    return arrived._replace(entries=entries) if len(entries) == len(arrived.entries) else arrived
+
+
 class Slot:
     def __init__(self, context: RemovalLog, fd: int) -> None:
         self._context = context
@@ -100,8 +113,8 @@ class Slot:
         with suppress(OSError):  # still full, or gone
             os.rmdir(entry.label, dir_fd=self.fd)
 
-    def settle(self, entry: SlotEntry, companions: Sequence[SlotEntry], judged: FileKind | None = None) -> bool:
-        """Returns whether the entry was the lock that had been judged. `judged` is its kind, if we judged it."""
+    def settle(self, entry: SlotEntry, companions: Sequence[SlotEntry], judged: Snapshot | None = None) -> bool:
+        """Returns whether the entry was the lock that had been judged. `judged` is that lock, if we judged it."""
         if not entry.boxed:
             return self._settle(self.fd, entry.label, entry, companions, judged)
         with self._place_of(entry) as (fd, name):
@@ -113,10 +126,12 @@ class Slot:
         self._return_companions(companions)
 
     def _settle(
-        self, fd: int, name: str, entry: SlotEntry, companions: Sequence[SlotEntry], judged: FileKind | None
+        self, fd: int, name: str, entry: SlotEntry, companions: Sequence[SlotEntry], judged: Snapshot | None
     ) -> bool:
         # Its other links were counted when it was judged.
-        arrived = snapshots.take(fd, name, snapshots.any_links, judged is FileKind.FILE)
+        arrived = snapshots.take(fd, name, snapshots.any_links, judged is not None and judged.kind is FileKind.FILE)
+        if judged and self.directory.mount.is_smb and entry.reason in _OWNER_HAS_GONE:
+            arrived = _without_late_write_times(arrived, judged)
         inside = [inner for inner, _ in arrived.entries]
         # Anyone can forge an entry in a slot. So a directory that holds more than metadata goes back to be judged anew.
         unknown_files = judged is None and any(inner.lower() not in METADATA_NAMES for inner in inside)
@@ -314,7 +329,9 @@ def made(directory: Directory, dir_fd: int, name: str) -> Iterator[int]:
     """A new private directory. Whoever can write to its parent could swap it before we open it, so check."""
     os.mkdir(name, 0o700, dir_fd=dir_fd)
     with opened(dir_fd, name) as fd:
-        if os.listdir(fd) or not (directory.network or os.fstat(fd).st_uid == os.geteuid()):
+        with opened(fd, ".") as listed:  # CIFS cannot move a directory while one that was listed in it is open
+            is_empty = not os.listdir(listed)
+        if not is_empty or not (directory.network or os.fstat(fd).st_uid == os.geteuid()):
             raise FileNotFoundError(errno.ENOENT, "our own directory was swapped")
         yield fd
 

@@ -97,16 +97,15 @@ class Lease:
         content = json.dumps(fields).encode() + b"\n"
         before = machine.uptime()
         # A link appears whole or not at all, and is exclusive on NFS too.
-        with writing.new_file(directory.fd, content) as (temporary, _):
-            with suppress(FileExistsError, FileNotFoundError):
-                os.link(temporary, self._name, src_dir_fd=directory.fd, dst_dir_fd=directory.fd)
-            # NFS may repeat a link that worked and report the failure, so go by what is there.
-            # Its content tells, since sshfs gives each link an inode number of its own.
-            directory.refresh()
-            found = directory.lstat(self._name)
-            self.content = content
-            if not (found and found.st_size == len(content) and self.beat(directory, touch=False)):
-                return False
+        with writing.new_file(directory.fd, content) as (temporary, _), suppress(FileExistsError, FileNotFoundError):
+            os.link(temporary, self._name, src_dir_fd=directory.fd, dst_dir_fd=directory.fd)
+        # NFS may repeat a link that worked and report the failure, so go by what is there. Its content tells, since
+        # sshfs gives each link an inode number of its own. CIFS cannot open it until the temporary name has gone.
+        directory.refresh()
+        found = directory.lstat(self._name)
+        self.content = content
+        if not (found and found.st_size == len(content) and self.beat(directory, touch=False)):
+            return False
         self._state[_CONFIRMED] = before
         if machine.uptime() > before + self.ttl * BEAT:  # slow enough that the lease may be running out
             before = machine.uptime()

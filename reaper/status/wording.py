@@ -41,7 +41,7 @@ def cause(error: OSError, directory: Directory | None = None) -> str:
     text = error.strerror or str(error)
     if isinstance(error, PermissionError) and os.geteuid() != 0:
         return f"{text}; run the reaper as root, or as the user who owns the locks"
-    if isinstance(error, PermissionError) and (directory is None or directory.network):
+    if isinstance(error, PermissionError) and (directory is None or directory.mount.type.startswith("nfs")):
         server = "the file server treats" if directory else "if this is NFS, the server probably treats"
         return f"{text}: {server} root as nobody (root_squash); run reaper@USER.service as the jobs' user"
     return text

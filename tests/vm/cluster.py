@@ -13,6 +13,7 @@ from pathlib import Path
 from support import REAPER, ROOT, put, run, until
 
 EXPORT, SQUASHED = Path("/srv/locks"), Path("/srv/squashed")
+HEARTBEAT = 'echo "$(cat /proc/sys/kernel/hostname):$$" > "$1"; echo in; while sleep 1; do touch -c "$1"; done'
 
 
 def start_server():
@@ -75,9 +76,9 @@ class Client:
 class Share:
     """One directory, as the clients and as the server see it."""
 
-    def __init__(self, version):
+    def __init__(self, served, mounted):
         name = uuid.uuid4().hex[:8]
-        self.on_server, self.path = EXPORT / name, Path(f"/mnt/{version}/{name}")
+        self.on_server, self.path = served / name, mounted / name
         self.on_server.mkdir()
 
     def has(self, name):
@@ -95,3 +96,17 @@ class Share:
 
         until(is_gone)
         return ages[-1]
+
+
+def nfs_share(version):
+    return Share(EXPORT, Path("/mnt", version))
+
+
+def beating(spawn, prefix, lock):
+    return spawn(*prefix, "sh", "-c", HEARTBEAT, "sh", lock, ready=True)
+
+
+def looked_at(running, shares, after=0):
+    """The condition that the daemon has judged each share's lock, no sooner than so many seconds from now."""
+    since = time.monotonic() + after
+    return lambda: all(running.outcomes(share.path / "a.lock", since) for share in shares)

@@ -1,7 +1,7 @@
 import pytest
 from support import Journal, run
 
-from vm.cluster import Client, Share, start_server
+from vm.cluster import Client, nfs_share, start_server
 
 
 def pytest_runtest_logreport(report):
@@ -20,7 +20,7 @@ def clients():
 
 @pytest.fixture(params=["3", "4.2"])
 def share(request, clients):
-    return Share(request.param)
+    return nfs_share(request.param)
 
 
 @pytest.fixture

@@ -30,20 +30,9 @@ from support import (
 from support.processes import kill
 from support.tries import refused
 
-from vm.cluster import Share
+from vm.cluster import beating, looked_at, nfs_share
 
 TTL = 10
-HEARTBEAT = 'echo "$(cat /proc/sys/kernel/hostname):$$" > "$1"; echo in; while sleep 1; do touch -c "$1"; done'
-
-
-def beating(spawn, prefix, lock):
-    return spawn(*prefix, "sh", "-c", HEARTBEAT, "sh", lock, ready=True)
-
-
-def looked_at(running, shares, after=0):
-    """The condition that the daemon has judged each share's lock, no sooner than so many seconds from now."""
-    since = time.monotonic() + after
-    return lambda: all(running.outcomes(share.path / "a.lock", since) for share in shares)
 
 
 def test_a_heartbeat_from_another_client_keeps_the_lock_until_it_stops(clients, share, spawn, daemon):
@@ -187,7 +176,7 @@ def test_expiring_reapers_race_for_each_lock_and_only_one_wins(clients, share, s
 @pytest.fixture
 def shares(clients):
     """Both versions at once, for tests that mostly wait."""
-    return [Share("3"), Share("4.2")]
+    return [nfs_share("3"), nfs_share("4.2")]
 
 
 def watches(shares):

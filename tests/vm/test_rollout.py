@@ -7,14 +7,14 @@ import time
 import pytest
 from support import REAPER, RELEASE_VERSION, RELEASED_REAPER, dead_pid, names, put, reaper, stays, sweep, until
 
-from vm.cluster import Share
+from vm.cluster import nfs_share
 
 RULE = "watch: [{{path: {}, ttl: {}, if_alive: {}, dry_run: {}}}]"
 
 
 def test_observe_report_switch_on_and_roll_back(clients, scratch, spawn, daemon, journal):
     one, two, three = clients
-    share = Share("4.2")
+    share = nfs_share("4.2")
     version = reaper("--version", check=True).stdout.split()[-1]
 
     def config(client, if_alive, dry_run):
@@ -78,7 +78,7 @@ def test_observe_report_switch_on_and_roll_back(clients, scratch, spawn, daemon,
 
 @pytest.mark.parametrize("version", ["3", "4.2"])
 def test_one_host_at_a_time_runs_before_reap(clients, scratch, spawn, version):
-    share, began = Share(version), put(scratch / "began")
+    share, began = nfs_share(version), put(scratch / "began")
     put(share.on_server / "a.lock", f"gone:{dead_pid()}")
     script = f"hostname >> {began}; until [ -e {scratch}/go ]; do sleep 0.2; done"
     flags = ["--ttl", "1ms", "--on-reap-timeout", "5m", "--before-reap", shlex.join(["sh", "-c", script])]
