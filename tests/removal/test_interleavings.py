@@ -136,7 +136,10 @@ class World:
             for root, directories, names in os.walk(self.directory)
             for name in directories + names
         )
-        return tuple(files), tuple((tuple(actor.history), actor.dead) for actor in self.actors)
+        one, two, *jobs = (repr((actor.history, actor.dead)) for actor in self.actors)
+        # The two reapers are alike, so a state and its mirror image count as one.
+        mirrored_files = sorted((mirrored(name), content) for name, content in files)
+        return repr(min([files, one, two, jobs], [mirrored_files, mirrored(two), mirrored(one), jobs]))
 
     def movers(self):
         return [index for index, actor in enumerate(self.actors) if not actor.dead and actor.can_move()]
@@ -144,6 +147,11 @@ class World:
 
 def plain(name):
     return re.sub(r"\.[0-9a-f]{32}\.", ".", name)
+
+
+def mirrored(text):
+    """With the two reapers' numbers swapped in their tokens."""
+    return text.replace("0-1-", "0-x-").replace("0-2-", "0-1-").replace("0-x-", "0-2-")
 
 
 @pytest.fixture
