@@ -1,12 +1,16 @@
 """Runs last, since it takes the place of what `make install` put there."""
 
+import json
 import re
 import shutil
 from pathlib import Path
 
+import pytest
 from support import RELEASE_DIRECTORY, ROOT, dead_pid, gone, put, run, until
 
 from vm.units import CONFIG, show, systemctl
+
+CAP_SYS_ADMIN = 21
 
 
 def test_install_upgrade_and_removal(locks, scratch):
@@ -60,42 +64,70 @@ def test_getting_started_as_it_is_written(journal):
     assert not Path("/var/lib/reaper").exists()
 
 
-def test_an_upgrade_from_the_last_release_while_it_runs(locks, spawn, journal):
+CREATE = "fclose(fopen($argv[1], 'xb')); echo 'in', PHP_EOL; sleep(3600);"
+DROP_IN = Path("/etc/systemd/system/reaper.service.d/creator.conf")
+UPGRADED_RULES = """
+defaults: {{on_problem: [sh, -c, 'echo "$REAPER_EVENT $REAPER_LOCK" >> {told}']}}
+watch:
+  - {{path: {locks}, match: stuck.lock, warn_after: 1s}}
+  - {{path: {locks}, match: nightly.lock, expect_every: 30h}}
+  - {{path: {locks}, match: made.lock, format: marker, owner: creator}}
+  - {locks}
+"""
+
+
+def jobs_last_success(lock):
+    rows = map(json.loads, run("/usr/bin/reaper", "status", "--json").stdout.splitlines())
+    return next((row["last_success"] for row in rows if (row["action"], row["path"]) == ("job", str(lock))), None)
+
+
+@pytest.fixture
+def the_last_release(locks, scratch):
     run("dpkg", "--purge", "lock-reaper")
     shutil.rmtree("/etc/reaper", ignore_errors=True)
     run("dpkg", "--install", RELEASE_DIRECTORY.with_suffix(".deb"), check=True)
-    edited = put(CONFIG, f"{CONFIG.read_text()}  - {locks}\n").read_text()
+    put(CONFIG, UPGRADED_RULES.format(locks=locks, told=put(scratch / "told")))
+    put(DROP_IN, Path("/usr/share/reaper/creator.conf").read_text())
+    systemctl("daemon-reload")
     systemctl("enable", "--now", "reaper")
+    yield
+    run("dpkg", "--purge", "lock-reaper", check=True)
+    shutil.rmtree(DROP_IN.parent)
+
+
+def test_an_upgrade_from_the_last_release_loses_nothing(the_last_release, locks, scratch, spawn, journal):
+    def told():
+        return (scratch / "told").read_text().splitlines()
+
     owner = spawn()
-    put(locks / "a.lock", owner.pid)
-    job = spawn(
-        "/usr/bin/reaper",
-        "run",
-        "--lock",
-        locks / "b.lock",
-        "--expect-every",
-        "1h",
-        "sh",
-        "-c",
-        "echo in; read x",
-        ready=True,
-    )
-    before = show("MainPID")
+    put(locks / "pid.lock", owner.pid)
+    creator = spawn("php", "-r", CREATE, locks / "made.lock", ready=True)
+    wrapping = ["/usr/bin/reaper", "run", "--lock", locks / "run.lock", "--expect-every", "1h"]
+    wrapped = spawn(*wrapping, "sh", "-c", "echo in; read x", ready=True)
+    run("/usr/bin/reaper", "pause", locks / "paused.lock", check=True)
+    put(locks / "paused.lock", dead_pid())
+    run("sh", "-c", f"echo $$ > {locks}/nightly.lock; sleep 5; rm {locks}/nightly.lock", check=True)
+    put(locks / "stuck.lock", "prose")
+    (alarm,) = until(told)
+    last_success = until(lambda: jobs_last_success(locks / "nightly.lock"))
+    config, old_daemon = CONFIG.read_text(), show("MainPID")
 
     run("dpkg", "--force-confold", "--install", *(ROOT / "dist").glob("*.deb"), check=True)
-    assert (CONFIG.read_text(), show("MainPID") in (before, "0")) == (edited, False)
+    assert (CONFIG.read_text(), show("MainPID") in (old_daemon, "0")) == (config, False)
     assert "follows the kernel's process events, so it knows" in run("/usr/bin/reaper", "check", check=True).stdout
-    assert (locks / "a.lock").exists()
-    job.communicate("\n")
-    assert (job.returncode, (locks / "b.lock").exists()) == (0, False)
-    assert "success" in run("/usr/bin/reaper", "status", check=True).stdout
-    owner.kill()
-    gone(locks / "a.lock")
-    assert len(journal.wait_for("reaped")) == 1
+    capabilities = re.findall(r"CapPrm:\s(\w+)", Path(f"/proc/{show('MainPID')}/status").read_text())
+    assert not int(capabilities[0], 16) & 1 << CAP_SYS_ADMIN
+    assert jobs_last_success(locks / "nightly.lock") == pytest.approx(last_success, abs=1)
+    assert journal.entries("reaped") == []
 
-    heard = locks / "heard"
-    put(CONFIG, f"watch: [{{path: {locks}, warn_after: 1s, on_problem: [touch, {heard}]}}]")
-    systemctl("reload", "reaper")
-    put(locks / "c.lock", "prose")
-    until(lambda: heard.exists() and list(Path("/var/lib/reaper").glob("problems.*")))
-    run("dpkg", "--purge", "lock-reaper", check=True)
+    wrapped.communicate("\n")
+    assert (wrapped.returncode, (locks / "run.lock").exists()) == (0, False)
+    assert jobs_last_success(locks / "run.lock")
+    owner.kill()
+    creator.kill()
+    gone(locks / "pid.lock")
+    gone(locks / "made.lock")
+    assert (len(journal.wait_for("reaped", 2)), (locks / "paused.lock").exists()) == (2, True)
+    assert told() == [alarm]
+    (locks / "stuck.lock").unlink()
+    assert until(lambda: told()[1:]) == [f"resolved {locks}/stuck.lock"]
