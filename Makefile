@@ -37,7 +37,7 @@ test-oldest     `test` under Python $(OLDEST_PYTHON) with the oldest dependencie
 test-newest     `test` under Python $(NEWEST_PYTHON); needs micromamba
 test-container  `test` in a PID namespace with a container's capabilities; needs root
 test-producers  each format against the real tool, and `reaper cron` against Debian's jobs; needs micromamba
-test-programs   the catalogue against the real programs; needs root, and 4.5 GB in ~/.cache/lock-reaper
+test-programs   the catalogue against the real programs, and the sidecar under podman; needs root, and 4.5 GB in ~/.cache/lock-reaper
 test-vm         the units, the package and NFS in an emulated Debian 12 guest; one at a time, 30 minutes or more
 test-all        lint and every test target
 zoo, soak       the whole zoo, and the long soak (RECOVERIES=100000)
@@ -153,6 +153,7 @@ root-tools:
 	$(NEED) mmdebstrap debian-archive-keyring iproute2 e2fsprogs
 
 test-programs: $(VENV)/ready build/vendor/ready root-tools
+	$(NEED) podman runc
 	test -d $(PROGRAMS_ROOT) || tests/programs/build-root $(PROGRAMS_ROOT)
 	PROGRAMS_ROOT=$(PROGRAMS_ROOT) $(VENV)/bin/pytest tests/programs $(TESTS)
 
