@@ -1,6 +1,6 @@
 # Install the package, watch a directory and run the daemon. Ansible has only checked the syntax of these tasks.
 - name: Copy the reaper's package
-  ansible.builtin.copy: {src: lock-reaper_0.3.0_all.deb, dest: /var/tmp/lock-reaper.deb, mode: "644"}
+  ansible.builtin.copy: {src: lock-reaper_0.4.0_all.deb, dest: /var/tmp/lock-reaper.deb, mode: "644"}
 - name: Install it
   ansible.builtin.apt: {deb: /var/tmp/lock-reaper.deb}
 - name: Watch the locks
