@@ -9,6 +9,8 @@ import signal
 import sys
 from collections.abc import Callable
 from enum import Enum
+from functools import cache
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 # A Python that was built for an old C library, as conda's is, lacks these names. Their values are fixed in the kernel.
@@ -35,6 +37,15 @@ def digest(data: bytes) -> str:
     from _blake2 import blake2b
 
     return blake2b(data, digest_size=16, usedforsecurity=False).hexdigest()
+
+
+@cache
+def own_sha256() -> Any:
+    """Return Python's own function where it has one, since hashlib loads OpenSSL, which takes 2 ms."""
+    try:
+        return import_module("_sha2" if sys.version_info >= (3, 12) else "_sha256").sha256
+    except ImportError:  # Red Hat leaves it out
+        return import_module("hashlib").sha256
 
 
 class StrEnum(str, Enum):

@@ -111,10 +111,10 @@ class Outbox:
 
     def watches_with_open_problems(self) -> dict[str, tuple[str, dict[str, Hook]]]:
         """For each: the subject under which its problems are stored, and the hook for the path of each."""
-        import json
-
         watches = {}
         for path, text in store.read(_WATCHES, self._subject, os.geteuid()).items():
+            import json  # most runs have none
+
             with suppress(ValueError, TypeError, LookupError, AttributeError, RecursionError):
                 subject, stored = json.loads(text)
                 hooks = {each: hook and (tuple(map(str, hook[0])), float(hook[1])) for each, hook in stored.items()}
@@ -123,9 +123,11 @@ class Outbox:
 
     def note_open_problems(self, watch: str, subject: str, hooks: Mapping[str, Hook]) -> None:
         """So that they can be ended if the watch goes."""
-        import json
+        text = None
+        if hooks:
+            import json
 
-        text = json.dumps([subject, hooks], sort_keys=True) if hooks else None
+            text = json.dumps([subject, hooks], sort_keys=True)
         if store.read(_WATCHES, self._subject, os.geteuid()).get(watch) == text:
             return
         with store.changing(_WATCHES, self._subject, store.ONLY_US) as stored:
@@ -160,10 +162,10 @@ def _first_due(owed: Mapping[int, Alarm], now: float, skipped: Collection[int]) 
 
 
 def _parsed(stored: Mapping[str, Any]) -> dict[int, Alarm]:
-    import json
-
     owed = {}
     for number, text in stored.items():
+        import json  # most runs have none
+
         with suppress(ValueError, TypeError, AttributeError, RecursionError):
             watch, lock, entry, command, timeout, raised, failures, not_before = json.loads(text)
             entry = {str(name): str(value) for name, value in entry.items()}

@@ -11,7 +11,6 @@ from reaper.alarms.single_run import ProblemsOfOneRun
 from reaper.history import dry_runs
 from reaper.history.dry_runs import SparedLocks
 from reaper.hooks import Hooks
-from reaper.metrics import MetricsFile, measure
 from reaper.model import Action, Config
 from reaper.status import problems
 from reaper.status.lock_status import LockStatus
@@ -98,6 +97,8 @@ class SingleRun:
             self._spared.after_sweep(watch.path, watch.hosts, self._paths_met)
 
     def _write_metrics(self, path: str, watches: list[WatchStatus]) -> None:
+        from reaper.metrics import MetricsFile, measure
+
         try:
             MetricsFile(path, self._config.file).write(measure(watches, self._hooks.failures))
         except OSError as error:

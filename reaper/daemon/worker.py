@@ -58,7 +58,7 @@ class Worker(threading.Thread):
         self._events = FileEvents(self._agenda.wake, self._hear_of_a_name)
         self._creators = Creators(kernel.files, kernel.tree, locks, self._events.mark, self._pass_on_notices)
         new_family = partial(Family, kernel.tree) if kernel.tree else None
-        self.tracked = TrackedWatch(locks, new_family, self._creators.update_record)
+        self.tracked = TrackedWatch(locks, new_family, self._creators.read_and_record)
         self._history = HistoryRecorder(watch, self._events, kernel.tree, self._creators)
         self._before_reap = BeforeReapHooks(config.interval, self._agenda.wake)
         self._warnings: list[str] = []  # of the present sweep

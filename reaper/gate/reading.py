@@ -15,6 +15,7 @@ from reaper.model import NOTHING, Contents, FileKind, Reason, Rule, Snapshot, Un
 from reaper.owners import creators, git
 
 _MOUNTED = Snapshot(FileKind.SPECIAL, 0, 0, 0, 1, 0, 0.0, 0, unread="something is mounted on it or inside it")
+_LOCKED_BY_SMB = "the SMB server lets nobody read it, as while a job has it flocked"
 
 Lock = tuple[Pin, Union[Contents, Unrecognised]]
 
@@ -38,7 +39,12 @@ def read_content(directory: Directory, name: str, rule: Rule) -> Lock:
         return pin, Unrecognised(Reason.PROTECTED, program.advice, blocks=formats.may_block(program, pin.snapshot))
     if rule.format == "flock" or (program and program.leftover is Leftover.KERNEL_LOCK):
         return _unopened(directory, name), Contents("flock")
-    pin = snapshots.pin(directory.fd, name, directory.count_links, directory.lists_as_file(name))
+    try:
+        pin = snapshots.pin(directory.fd, name, directory.count_links, directory.lists_as_file(name))
+    except snapshots.ReadRefused:
+        if not directory.mount.is_smb:
+            raise
+        return _unopened(directory, name), Unrecognised(Reason.UNRECOGNISED, _LOCKED_BY_SMB)
     try:
         parsed = formats.recognise(name, pin.snapshot, rule.format, program)
         return pin, _in_its_place(directory, name, rule, pin, parsed)

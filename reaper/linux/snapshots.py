@@ -33,6 +33,10 @@ _MAX_HANDLE = 128
 LinkCounter = Callable[[int], int]  # how many names in the directory lead to this inode
 
 
+class ReadRefused(PermissionError):
+    """The file could be opened, but not read."""
+
+
 class Pin:
     """An open lock. While it is open, no other file on a local disk can get its inode number."""
 
@@ -153,8 +157,8 @@ def _read_file(fd: int, info: os.stat_result, links_here: LinkCounter, limit: in
             return describe(info, "it has a hard link outside this directory")
     try:
         content = os.read(fd, limit + 1) if info.st_size <= limit else None
-    except PermissionError:
-        return describe(info, "its server refuses to read it, as SMB does while a job has it flocked")
+    except PermissionError as error:
+        raise ReadRefused(error.errno, error.strerror) from None
     if content is None or len(content) > limit:
         return describe(info, f"it is larger than the limit of {limit // 1024} KiB")
     return Snapshot(

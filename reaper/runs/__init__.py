@@ -15,6 +15,7 @@ from reaper.compat import StrEnum
 _LOCK_ENDING = re.compile(r"(?i)[._-](lock|lck|pid|lockdir|lockfile|pidfile|lk)(\.d)?\Z")
 # A shell, and flock(1), exit with 128 plus the signal that killed their command.
 _FATAL_SIGNALS = (signal.SIGKILL, signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS)
+_SIGNAL_NAMES = {each.value: each.name for each in signal.Signals}
 _REQUESTS_TO_STOP = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
@@ -61,8 +62,7 @@ class Ending(NamedTuple):
 
     def __str__(self) -> str:
         if self.signal:
-            names = {each.value: each.name for each in signal.Signals}
-            return f"killed ({names.get(self.signal, f'signal {self.signal}')})"
+            return f"killed ({_SIGNAL_NAMES.get(self.signal, f'signal {self.signal}')})"
         return f"failed (exit status {self.exit_status})" if self.status else "finished"
 
 

@@ -15,6 +15,7 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
+from reaper import compat
 from reaper.state import job_notes, own_files
 from reaper.state.own_files import FORMAT_VERSION
 
@@ -53,9 +54,8 @@ def _refuge_of(uid: int) -> str:
 
 
 def digest(text: str) -> str:
-    from hashlib import sha256
-
-    return sha256(os.fsencode(text)).hexdigest()[:32]
+    sha256 = compat.own_sha256()
+    return str(sha256(os.fsencode(text)).hexdigest())[:32]
 
 
 @contextmanager

@@ -6,7 +6,6 @@ from functools import partial
 from typing import NamedTuple
 
 from reaper.compat import cached_property
-from reaper.gate import reading
 from reaper.gate.nomination import FindKernelLock, Grounds, JobIsDead, Nomination, PredatesBoot, TtlIsOver
 from reaper.gate.verdict import Failure
 from reaper.linux import kernel_locks, machine, processes
@@ -66,9 +65,7 @@ class Nominations:
 
     def _add_as_it_is_now(self, name: str, rule: Rule, watch: TrackedWatch) -> None:
         visit = self._visit
-        if watch.update_record:
-            watch.update_record(self._directory, name, rule, visit.site)
-        pin, parsed = reading.read(self._directory, name, rule)
+        pin, parsed = watch.read_lock(self._directory, name, rule, visit.site)
         pin.close()
         contents = parsed if isinstance(parsed, Contents) else NOTHING
         tracked = watch.track(self._directory.prefix + name)

@@ -67,6 +67,7 @@ class QuickLook:
         dead = []
         doubtful = []
         noted = self._noted[directory.real]
+        hung_if_begun_by = now - past_runs.HUNG_AFTER
         last_rule = None
         quiet_up_to = 0.0
         for lock in locks:
@@ -83,7 +84,8 @@ class QuickLook:
                 doubtful.append(lock)
                 continue
             age = now - max(info.st_ctime, info.st_mtime)
-            if not rule.min_age <= max(age, 0) < quiet_up_to or self._may_be_hung(directory, name, now - owner.began):
+            may_be_hung = owner.began <= hung_if_begun_by and directory.prefix + name in self._visit.past_runs
+            if may_be_hung or not rule.min_age <= max(age, 0) < quiet_up_to:
                 doubtful.append(lock)
                 continue
             self.live_locks += 1
@@ -146,9 +148,6 @@ class QuickLook:
             return _NamedProcess(boot.start_time(job.start_ticks), pid, job_notes_writer.seen_alive(job))
         except OSError:
             return _DOUBTFUL
-
-    def _may_be_hung(self, directory: Directory, name: str, owners_age: float) -> bool:
-        return owners_age >= past_runs.HUNG_AFTER and directory.prefix + name in self._visit.past_runs
 
     def _may_be_flocked(self, directory: Directory, name: str, info: os.stat_result) -> bool:
         if directory.may_have_own_files and FLOCK.name_for(name) in directory.listing:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from math import inf
 from typing import TYPE_CHECKING, NamedTuple
 
+from reaper.gate import reading
 from reaper.gate.nomination import Grounds, JobIsDead, PredatesBoot, TtlIsOver
 from reaper.model import Contents, Judgement, OwnerProcess, OwnerState, Reason, Rule, Snapshot
 
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
     from reaper.linux.directory import Directory
     from reaper.owners.family import Family
 
-    UpdateRecord = Callable[[Directory, str, Rule, Site], None]
+    ReadLock = Callable[[Directory, str, Rule, Site], reading.Lock]
 
 OUTAGE = 2.0  # a stall or a clock step longer than this may have kept owners from showing life
 
@@ -110,10 +111,10 @@ class TrackedWatch:
         self,
         locks: dict[str, TrackedLock] | None = None,
         new_family: Callable[[], Family] | None = None,
-        update_record: UpdateRecord | None = None,
+        read_lock: ReadLock = lambda directory, name, rule, site: reading.read(directory, name, rule),
     ) -> None:
         self.new_family = new_family  # where the daemon has the kernel's process events
-        self.update_record = update_record  # of who made a lock, just before that is judged
+        self.read_lock = read_lock  # the daemon's also brings the record of who made that lock up to date
         self.locks = {} if locks is None else locks
         self.beacon_names: Sequence[str] | None = None  # spares a recheck the listing
         self._outage_ended = -inf

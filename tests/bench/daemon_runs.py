@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import itertools
 import os
 import random
 import signal
@@ -86,11 +87,21 @@ def recoveries(locks, chance):
     return first, second
 
 
-def one_storm(locks):
+def named_by_its_parent(lock):
+    """As with `$!`, which makes the daemon follow the writer too."""
+    owner = start_owner()
+    Path(lock).write_text(f"{owner}\n")
+    return owner
+
+
+def naming_itself(lock):
+    return start_owner("/bin/sh", "-c", 'echo $$ > "$0"; exec cat', lock)
+
+
+def one_storm(locks, start):
     """How long until all were freed, and that as a multiple of the time to kill them."""
-    doomed = {str(locks / f"doomed-{number}.lock"): start_owner() for number in range(1000)}
-    for lock, owner in doomed.items():
-        Path(lock).write_text(f"{owner}\n")
+    paths = [str(locks / f"doomed-{number}.lock") for number in range(1000)]
+    doomed = {path: start(path) for path in paths}
     time.sleep(2)
     began = time.perf_counter()
     for owner in doomed.values():
@@ -108,13 +119,14 @@ def one_storm(locks):
 
 def storm(scratch):
     locks = scratch / "locks"
+    ways = {"echo $$": naming_itself, "echo $!": named_by_its_parent}
     print("1000 owners die at once, beside 10000 live locks of 10000 processes")
     with owners(10_000) as pids:
         fill(locks, 10_000, pids)
-        for name, reaper in BOTH.items():
+        for (how, start), (name, reaper) in itertools.product(ways.items(), BOTH.items()):
             with daemon(locks, reaper):
-                freed, ratio = median(one_storm(locks) for _ in range(7))
-            row(name, f"all freed in {freed:.2f} s, {ratio:.1f} x the time to kill and collect them")
+                freed, ratio = map(median, zip(*(one_storm(locks, start) for _ in range(7))))
+            row(f"{name}, {how}", f"all freed in {freed:.2f} s, {ratio:.1f} x the time to kill and collect them")
 
 
 def cpu_seconds(pid):

@@ -49,9 +49,10 @@ def journald():
             shutil.rmtree(directory)
 
 
-def start_owner():
+def start_owner(*command):
     """It reads a pipe that only we can write to, and so ends when we do."""
-    return os.posix_spawn("/bin/cat", ["cat"], {}, file_actions=[(os.POSIX_SPAWN_DUP2, _LIFELINE[0], 0)])
+    command = command or ("/bin/cat",)
+    return os.posix_spawn(command[0], command, {}, file_actions=[(os.POSIX_SPAWN_DUP2, _LIFELINE[0], 0)])
 
 
 def end_owner(pid):

@@ -32,6 +32,7 @@ from reaper.linux.family_tree import FamilyTree
 from reaper.linux.fanotify import CREATE, DELETE, MOVED_FROM, MOVED_TO, OPEN
 from reaper.linux.snapshots import Pin
 from reaper.model import Contents, JobState, Rule, Unrecognised
+from reaper.owners import creators
 from reaper.state import creator_records, creator_records_writer
 from reaper.watches.rules import Rules, rule_for
 
@@ -169,35 +170,43 @@ class Creators:
         if self._learning and any(notice.mask & DELETE for notice in notices):
             self._learning.learn_from(os.path.basename(path), file, notices, is_there)
 
-    def update_record(self, directory: Directory, name: str, rule: Rule, site: Site) -> None:
-        """Call it just before the lock is judged."""
+    def read_and_record(self, directory: Directory, name: str, rule: Rule, site: Site) -> reading.Lock:
+        """Read a lock as `reading.read` does, once its record is up to date. Call it just before the lock is judged."""
         path = directory.prefix + name
-        if rule.owner == "content" or directory.prefix not in self._by_prefix:
-            return
-        if not self._listener.catch_up(directory.network):
-            return
+        is_followed = rule.owner != "content" and directory.prefix in self._by_prefix
+        if not (is_followed and self._listener.catch_up(directory.network)):
+            return reading.read(directory, name, rule)
         notices = self._inbox.take(path)
         is_new = path not in self._tracked
         may_have_a_record = is_new and (directory.may_have_own_files or creator_records.has_a_note(directory, name))
         if not (notices or path in self._files or may_have_a_record):
-            return
+            return reading.read(directory, name, rule)
         try:
             pin, parsed = self._read_while_unchanged(directory, name, rule, notices)
         except OSError:
             self._put_back(path, None, notices)
             raise
-        self._pass_on(path, notices, True)
-        with pin:
-            file = self._file_for(directory, name, pin, notices)
+        try:
+            self._pass_on(path, notices, True)
+            age = max(site.clock() - pin.snapshot.changed, 0)
+            is_shared = site.sharing(rule, pin.snapshot.uid).shared
+            look = Look(directory, name, rule, pin.snapshot, parsed, notices, age, is_shared, self._inbox.lost_at)
+            self._update_the_record(look, pin)
+            if pin.fd < 0:  # it kept changing, or is never opened
+                return reading.read(directory, name, rule)
+            return pin, creators.completed(directory, name, rule, pin, parsed)
+        except BaseException:
+            pin.close()
+            raise
+
+    def _update_the_record(self, look: Look, pin: Pin) -> None:
+        file = self._file_for(look.directory, look.name, pin, look.notices)
         if file is None:
             return
-        age = max(site.clock() - pin.snapshot.changed, 0)
-        is_shared = site.sharing(rule, pin.snapshot.uid).shared
-        look = Look(directory, name, rule, pin.snapshot, parsed, notices, age, is_shared, self._inbox.lost_at)
         with suppress(OSError):  # an earlier record is of another state of the lock, or keeps it
             self._record(file, file.fields(look), look)
         if not (file.recorded or file.job):
-            self._files.pop(path).close()
+            self._files.pop(look.directory.prefix + look.name).close()
 
     def _read_while_unchanged(
         self, directory: Directory, name: str, rule: Rule, notices: list[Notice]
