@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _blake2
 import errno
 import os
 import re
@@ -34,9 +35,7 @@ OWN_PROCESS_GROUP: dict[str, Any] = {"process_group": 0} if sys.version_info >= 
 def digest(data: bytes) -> str:
     """Return a short hash. Names in shared directories hold it, so every release must compute it alike."""
     # Under FIPS, hashlib has OpenSSL's function, which knows no digest_size, and Python's own must be told its use.
-    from _blake2 import blake2b
-
-    return blake2b(data, digest_size=16, usedforsecurity=False).hexdigest()
+    return _blake2.blake2b(data, digest_size=16, usedforsecurity=False).hexdigest()
 
 
 @cache

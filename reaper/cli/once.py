@@ -5,11 +5,10 @@ from __future__ import annotations
 import os
 import sys
 from argparse import Namespace
+from typing import TYPE_CHECKING
 
 from reaper import journal
 from reaper.alarms.single_run import ProblemsOfOneRun
-from reaper.history import dry_runs
-from reaper.history.dry_runs import SparedLocks
 from reaper.hooks import Hooks
 from reaper.model import Action, Config
 from reaper.status import problems
@@ -18,6 +17,9 @@ from reaper.status.watch_status import WatchStatus
 from reaper.sweep.once import SweepOnce
 from reaper.sweep.walk import Access
 from reaper.text import counted, printable
+
+if TYPE_CHECKING:
+    from reaper.history.dry_runs import SparedLocks
 
 
 class SingleRun:
@@ -29,7 +31,9 @@ class SingleRun:
         self._problems = ProblemsOfOneRun(config, self._hooks, args.quiet, self._is_at_a_terminal)
         self._spared: SparedLocks | None = None
         if any(rule.dry_run for watch in config.watches for rule in watch.rules):
-            self._spared = SparedLocks({} if args.dry_run else dry_runs.from_the_journal(), echo=False)
+            from reaper.history import dry_runs
+
+            self._spared = dry_runs.SparedLocks({} if args.dry_run else dry_runs.from_the_journal(), echo=False)
         self._paths_met: list[str] = []
         self._has_failed = False
 

@@ -10,7 +10,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from fnmatch import fnmatchcase
+from fnmatch import fnmatchcase, translate
 from functools import cache, lru_cache
 from typing import NamedTuple
 
@@ -57,24 +57,34 @@ def _fits(text: str, pattern: str) -> bool:
     return _plain_part(pattern) in text and fnmatchcase(text, pattern)
 
 
+class _UsualNamesHere(NamedTuple):
+    all: list[_UsualName]
+    patterns: list[_UsualName]
+    hints: re.Pattern[str]  # it rules out most of the names that fit none of the patterns
+
+
 @lru_cache(maxsize=256)
-def _usual_in(directory: str) -> tuple[list[_UsualName], re.Pattern[str]]:
-    """Return the names that programs use in this directory, and a search for the plain parts of their patterns."""
+def _usual_in(directory: str) -> _UsualNamesHere:
     lowered = directory.lower()
     here = [usual for usual in _USUAL_NAMES if not usual.place or _fits(lowered, f"*/{usual.place}")]
-    plain_parts = {_plain_part(usual.name) for usual in here if usual.name not in _LITERAL_NAMES}
-    return here, re.compile("|".join(map(re.escape, sorted(plain_parts))))
+    patterns = [usual for usual in here if usual.name not in _LITERAL_NAMES]
+    hints = [re.escape(_plain_part(usual.name)) or f"^{translate(usual.name)}" for usual in patterns]
+    return _UsualNamesHere(here, patterns, re.compile("|".join(hints)))
 
 
 def named(directory: str, name: str) -> Format | None:
     """Return the program that uses this name in such a directory, if any."""
     if name == STOP:
         return catalogue.STOP_FILE
-    usual_names, plain_parts = _usual_in(directory)
+    here = _usual_in(directory)
     lowered = name.lower()
-    if lowered not in _LITERAL_NAMES and not plain_parts.search(lowered):
+    if lowered in _LITERAL_NAMES:
+        candidates = here.all
+    elif here.hints.search(lowered):
+        candidates = here.patterns
+    else:
         return None
-    return next((usual.program for usual in usual_names if _fits(lowered, usual.name)), None)
+    return next((usual.program for usual in candidates if _fits(lowered, usual.name)), None)
 
 
 def may_name_one_lock(directory: str, name: str) -> bool:

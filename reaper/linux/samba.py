@@ -16,7 +16,7 @@ _HOMES = "/home"
 _HERE = -100  # AT_FDCWD
 _YES = ("yes", "true", "on", "1")
 _SYNONYMS = {"directory": "path", "printok": "printable", "writeable": "writable", "writeok": "writable"}
-_SECTION_OR_SETTING = re.compile(r"^[ \t]*(?:\[(.*?)\]|(\w[\w \t]*)=(.*))", re.MULTILINE)
+_SECTION_OR_SETTING = r"(?m)^[ \t]*(?:\[(.*?)\]|(\w[\w \t]*)=(.*))"
 
 Share = dict[str, str]
 
@@ -66,7 +66,7 @@ def _settings(file: str, including: tuple[str, ...] = ()) -> Iterator[tuple[str,
         text = os.fsdecode(machine.read(file))
     except (FileNotFoundError, NotADirectoryError, IsADirectoryError, PermissionError):
         return
-    for heading, key, value in _SECTION_OR_SETTING.findall(re.sub(r"\\\r?\n[ \t]*", "", text)):
+    for heading, key, value in re.findall(_SECTION_OR_SETTING, re.sub(r"\\\r?\n[ \t]*", "", text)):
         key = "".join(key.lower().split())
         value = value.strip().strip('"')
         if key != "include":

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from reaper.compat import StrEnum
 
-_LOCK_ENDING = re.compile(r"(?i)[._-](lock|lck|pid|lockdir|lockfile|pidfile|lk)(\.d)?\Z")
+_LOCK_ENDING = r"(?i)[._-](lock|lck|pid|lockdir|lockfile|pidfile|lk)(\.d)?\Z"
 # A shell, and flock(1), exit with 128 plus the signal that killed their command.
 _FATAL_SIGNALS = (signal.SIGKILL, signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS)
 _SIGNAL_NAMES = {each.value: each.name for each in signal.Signals}
@@ -24,7 +24,7 @@ def job_name(lock_path: str) -> str:
     directory, name = os.path.split(lock_path)
     if name.lower().lstrip(".") in ("lock", "pid"):
         return os.path.basename(directory) or name
-    return _LOCK_ENDING.sub("", name) or name
+    return re.sub(_LOCK_ENDING, "", name) or name
 
 
 class RunOutcome(StrEnum):
