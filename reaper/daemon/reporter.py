@@ -28,10 +28,12 @@ _SLOW_FOR_TOO_LONG = 60.0
 _THE_STORE = ""  # in place of a path
 
 
-def _is_hung(worker: Worker) -> bool:
+def _is_hung(worker: Worker, was_hung: bool) -> bool:
     """On an overloaded host a worker may only be waiting for a processor, which is no alarm unless it lasts."""
     stalled_for = worker.stalled_for()
-    return stalled_for > _SLOW_FOR_TOO_LONG or (stalled_for > HUNG_AFTER and worker.may_wait_for_its_mount())
+    if stalled_for <= HUNG_AFTER:
+        return False
+    return was_hung or stalled_for > _SLOW_FOR_TOO_LONG or worker.may_be_stuck_on_io()
 
 
 class Reporter:
@@ -45,17 +47,18 @@ class Reporter:
         self._metrics_writer: Call[None] | None = None
         self._status_line = ""
         self._gaps = 0
+        self._hung: set[str] = set()  # watches
 
     def report(self, config: Config, workers: Mapping[str, Worker], unwatched: Mapping[str, str], gaps: int) -> None:
         """`unwatched` has the reason for each watch without a worker. `gaps` counts those in the process events."""
-        hung = [path for path, worker in workers.items() if _is_hung(worker)]
+        self._hung = {path for path, worker in workers.items() if _is_hung(worker, was_hung=path in self._hung)}
         watches = {path: worker.status for path, worker in workers.items()}
-        for path in hung:
+        for path in self._hung:
             watches[path] = watches[path]._replace(unreadable=why_hung(HUNG_AFTER))
         for path, why in unwatched.items():
             watches[path] = WatchStatus.unswept(path, unreadable=why)
         for path in workers:
-            found = watches[path].blindness if path in hung else []
+            found = watches[path].blindness if path in self._hung else []
             self._open_problems.update((About.ACCESS, path), found).log(ending="{path} answers again")
         if gaps > self._gaps:
             self._gaps = gaps

@@ -91,9 +91,9 @@ class Worker(threading.Thread):
 
     def is_wedged(self, after: float) -> bool:
         """Whether it is stuck for a reason that a restart could cure, which a hung mount is not."""
-        return self.stalled_for() >= after and not self.may_wait_for_its_mount()
+        return self.stalled_for() >= after and not self.may_be_stuck_on_io()
 
-    def may_wait_for_its_mount(self) -> bool:
+    def may_be_stuck_on_io(self) -> bool:
         if self._is_remote:
             return True
         try:

@@ -60,7 +60,7 @@ def _fits(text: str, pattern: str) -> bool:
 class _UsualNamesHere(NamedTuple):
     all: list[_UsualName]
     patterns: list[_UsualName]
-    hints: re.Pattern[str]  # it rules out most of the names that fit none of the patterns
+    prefilter: re.Pattern[str]  # it rules out most of the names that fit none of the patterns
 
 
 @lru_cache(maxsize=256)
@@ -68,8 +68,8 @@ def _usual_in(directory: str) -> _UsualNamesHere:
     lowered = directory.lower()
     here = [usual for usual in _USUAL_NAMES if not usual.place or _fits(lowered, f"*/{usual.place}")]
     patterns = [usual for usual in here if usual.name not in _LITERAL_NAMES]
-    hints = [re.escape(_plain_part(usual.name)) or f"^{translate(usual.name)}" for usual in patterns]
-    return _UsualNamesHere(here, patterns, re.compile("|".join(hints)))
+    parts = [re.escape(_plain_part(usual.name)) or f"^{translate(usual.name)}" for usual in patterns]
+    return _UsualNamesHere(here, patterns, re.compile("|".join(parts)))
 
 
 def named(directory: str, name: str) -> Format | None:
@@ -80,7 +80,7 @@ def named(directory: str, name: str) -> Format | None:
     lowered = name.lower()
     if lowered in _LITERAL_NAMES:
         candidates = here.all
-    elif here.hints.search(lowered):
+    elif here.prefilter.search(lowered):
         candidates = here.patterns
     else:
         return None

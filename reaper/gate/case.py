@@ -14,6 +14,7 @@ from reaper.gate.site import Site
 from reaper.hosts import Sharing
 from reaper.linux import machine
 from reaper.linux.directory import Directory
+from reaper.linux.kernel_locks import HeldKernelLock
 from reaper.linux.open_files import OpenFiles
 from reaper.linux.snapshots import Pin
 from reaper.model import (
@@ -152,7 +153,10 @@ class Case:
     @cached_property
     def kernel_lock(self) -> KernelLock | None:
         find = self.nomination.find_kernel_lock
-        return find(self.directory, self.snapshot) if find else None
+        listed = find(self.directory, self.snapshot) if find else None
+        if listed is None and self.parsed is reading.LOCKED_BY_SMB:
+            return HeldKernelLock(exclusive=True, listed_pid=0, find_opener=lambda: None)
+        return listed
 
     @cached_property
     def is_flock_file(self) -> bool:

@@ -15,7 +15,7 @@ from reaper.model import NOTHING, Contents, FileKind, Reason, Rule, Snapshot, Un
 from reaper.owners import creators, git
 
 _MOUNTED = Snapshot(FileKind.SPECIAL, 0, 0, 0, 1, 0, 0.0, 0, unread="something is mounted on it or inside it")
-_LOCKED_BY_SMB = "the SMB server lets nobody read it, as while a job has it flocked"
+LOCKED_BY_SMB = Unrecognised(Reason.UNRECOGNISED, "the SMB server refuses reads while a job has it flocked")
 
 Lock = tuple[Pin, Union[Contents, Unrecognised]]
 
@@ -44,7 +44,7 @@ def read_content(directory: Directory, name: str, rule: Rule) -> Lock:
     except snapshots.ReadRefused:
         if not directory.mount.is_smb:
             raise
-        return _unopened(directory, name), Unrecognised(Reason.UNRECOGNISED, _LOCKED_BY_SMB)
+        return _unopened(directory, name), LOCKED_BY_SMB
     try:
         parsed = formats.recognise(name, pin.snapshot, rule.format, program)
         return pin, _in_its_place(directory, name, rule, pin, parsed)

@@ -71,7 +71,7 @@ def _essence(name: str, snapshot: Snapshot) -> bytes:
 def _without_late_write_times(arrived: Snapshot, judged: Snapshot) -> Snapshot:
     """An SMB client closes a dead process's files late, or at our move, and that gives each written file a new mtime.
 
-    Such a file is still told from any other by its content.
+    Such a file must still have the same inode and content.
     """
     if arrived.content:
         return arrived._replace(mtime=judged.mtime)
@@ -329,7 +329,7 @@ def made(directory: Directory, dir_fd: int, name: str) -> Iterator[int]:
     """A new private directory. Whoever can write to its parent could swap it before we open it, so check."""
     os.mkdir(name, 0o700, dir_fd=dir_fd)
     with opened(dir_fd, name) as fd:
-        with opened(fd, ".") as listed:  # CIFS cannot move a directory while one that was listed in it is open
+        with opened(fd, ".") as listed:  # CIFS cannot rename a directory while a listed subdirectory is open
             is_empty = not os.listdir(listed)
         if not is_empty or not (directory.network or os.fstat(fd).st_uid == os.geteuid()):
             raise FileNotFoundError(errno.ENOENT, "our own directory was swapped")

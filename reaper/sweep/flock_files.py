@@ -37,6 +37,8 @@ def remember(visit: Visit, directory: Directory, judgement: Judgement, may_write
                 _record(visit, directory, judgement)
             if tracked and may_write:  # from now on the record tells
                 tracked.is_flock_file = False
+    except snapshots.ReadRefused:  # on SMB, where nothing then tells a job's lock from a reaper's test
+        return
     except OSError as error:
         if error.errno not in snapshots.VANISHED:
             visit.warnings.append(f"cannot record that jobs flock {name}: {wording.cause(error, directory)}")

@@ -63,7 +63,7 @@ def test_a_heartbeat_from_another_client_keeps_the_lock_until_it_stops(two_clien
     assert share.wait_until_gone("a.lock") > TTL - 2
 
 
-def test_a_kernel_lock_on_another_client_is_respected(two_clients, share, spawn):
+def test_a_kernel_lock_on_another_client_is_respected(two_clients, share, spawn, journal):
     one, two = two_clients
     takers = {"exclusive": "flock(f, LOCK_EX)", "shared": "flock(f, LOCK_SH)", "posix": "lockf(f, LOCK_EX, 1, 9)"}
     script = "from fcntl import *\n"
@@ -72,12 +72,10 @@ def test_a_kernel_lock_on_another_client_is_respected(two_clients, share, spawn)
         script += f"f = {name} = open('{share.path}/{name}.lock', 'r+'); {take}\n"
     spawn(*one.enter, sys.executable, "-c", script + "print('in', flush=True); input()", ready=True)
     apart = [*two.enter, "unshare", "--pid", "--fork", "--mount-proc", *REAPER]
-    unread = "kept unrecognised"  # SMB enforces an exclusive lock against readers
-    kept = {"exclusive.lock": unread, "posix.lock": unread, "shared.lock": "kept held"}
-    assert sweep(share.path, "--ttl", "1ms", command=apart) == kept
-    assert sweep(share.path, "--ttl", "1ms", "--format", "marker", command=apart) == kept
     for command in (apart, one.reaper):
-        reaper("status", "--health", "-w", share.path, command=command, check=True)
+        assert sweep(share.path, "--ttl", "1ms", command=command) == {f"{name}.lock": "kept held" for name in takers}
+        reaper("status", "--health", "-w", share.path, "--ttl", "1h", command=command, check=True)
+    assert [entry["MESSAGE"] for entry in journal.entries("problem") if "cannot" in entry["MESSAGE"]] == []
 
 
 def test_a_lock_that_its_owner_had_open_until_it_died_goes_without_an_alarm(two_clients, share, spawn, daemon, journal):
