@@ -1,6 +1,7 @@
 """Two clients of a real Samba server, with the default mount options."""
 
 import os
+import shutil
 import sys
 import uuid
 from collections import Counter
@@ -31,6 +32,7 @@ def two_clients(clients):
         client.shell(f"umount --lazy {MOUNTED}")
     systemctl("stop", "smbd")
     put(CONFIG, "")
+    shutil.rmtree(SERVED)  # or a later `reaper setup` would watch the locks that are left
 
 
 @pytest.fixture
