@@ -301,6 +301,16 @@ def test_it_goes_at_once_if_the_child_was_killed_or_was_dead_already(daemon, spa
     gone(locks / "dead.lock")
 
 
+@pytest.mark.parametrize("earlier", ["sh -c 'echo $$ > $L; rm $L'", "echo 0 > $L; rm $L", "touch $L; mv $L $L.old"])
+def test_a_job_that_wrote_its_own_pid_is_not_taken_for_a_child_that_was_named(daemon, spawn, locks, earlier):
+    """The daemon hears of an earlier lock of that name and of this one in the same batch."""
+    running = daemon("-w", locks)
+    running.process.send_signal(signal.SIGSTOP)
+    job = Job(spawn, locks / "a.lock", f"{earlier}; sh -c 'echo $$ > $L; sleep .1'; $W")
+    running.process.send_signal(signal.SIGCONT)
+    gone(job.lock)
+
+
 def test_a_script_that_ends_before_its_child_does_not_take_the_lock_over(daemon, spawn, locks, scratch):
     running = daemon("-w", locks)
     child = f"until [ -e {scratch}/go ]; do sleep .01; done"

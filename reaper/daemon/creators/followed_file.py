@@ -161,7 +161,7 @@ class FollowedFile:
         says_it_all = contents.start_ticks is not None or contents.pid_namespace is not None
         if says_it_all or look.age > lineage.FRESH:
             return
-        writers = [notice for notice in changes if notice.mask & _WRITES]
+        writers = [notice for notice in _since_the_last_arrival(changes) if notice.mask & _WRITES]
         if not look.is_shared and look.lost_at < changes[0].at:
             self._container = self._container_of_all(changes, contents, look.directory, tree)
         with tree.guard:
@@ -217,6 +217,12 @@ class FollowedFile:
             self._awaited = set(filter(None, nodes))
             for node in self._awaited:
                 node.tell_of_its_exit(self._on_exit)
+
+
+def _since_the_last_arrival(notices: Sequence[Notice]) -> Sequence[Notice]:
+    """Those before it are of an earlier file with this name."""
+    arrivals = [at for at, notice in enumerate(notices) if notice.mask & (CREATE | MOVED_TO)]
+    return notices[arrivals[-1] :] if arrivals else notices
 
 
 def _has_open_for_writing(pid: int, real_path: str) -> bool:
