@@ -144,6 +144,17 @@ def test_crashing_with_no_setting(server, journal, kind):
     assert here.pager.story_of("feed.lock") == ["crashing", "resolved"]
 
 
+def test_a_crash_counts_also_if_it_comes_between_the_record_and_the_verdict(locks, daemon, journal):
+    slow_verdicts = """import time, reaper.gate.verdict as verdict
+def slow(*arguments, real=verdict.judge):
+    time.sleep(0.5)
+    return real(*arguments)
+verdict.judge = slow"""
+    daemon("-w", locks, command=hurried(before=slow_verdicts))
+    assert runs("mkdir", locks / "feed.lock", "sleep 0.3; kill -SEGV $$")
+    until(lambda: any("a run ended: killed (SIGSEGV)" in entry["MESSAGE"] for entry in journal.entries()))
+
+
 def test_a_crashing_job_that_becomes_overdue_is_not_called_resolved(server):
     here = server("expect_every: 6s,")
     until(lambda: runs("pid file", here.lock, "sleep 0.2; kill -9 $$") and len(here.pager.alarms) > 1)

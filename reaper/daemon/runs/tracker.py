@@ -14,7 +14,7 @@ from reaper.daemon.creators.listener import Notice
 from reaper.linux import processes
 from reaper.linux.family_tree import FamilyTree, Node
 from reaper.linux.fanotify import CREATE, DELETE, MOVED_FROM, MOVED_TO
-from reaper.model import Action, Judgement, OwnerState, Reason
+from reaper.model import Action, JobState, Judgement, OwnerState, Reason
 from reaper.runs import Ending, Run
 from reaper.status.lock_status import LockStatus
 
@@ -110,7 +110,9 @@ class RunTracker:
             return
         run = self._run_of(lock.path, judgement)
         owner = judgement.evidence.owner
-        if owner.state is OwnerState.GONE or owner.has_ended:
+        # A job can end between the update of its lock's record and the verdict. The next look then has its status.
+        is_record_behind = owner.has_ended and judgement.contents.job_state is JobState.RUNNING
+        if (owner.state is OwnerState.GONE or owner.has_ended) and not is_record_behind:
             if not run.is_over:
                 ended = run.holder.died / _SECOND if run.holder and run.holder.died < inf else time.monotonic()
                 self._ended.append(_Ended(lock.path, run, ended, owner.exit_status, False, left_its_lock=True))
