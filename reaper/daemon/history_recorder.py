@@ -17,7 +17,7 @@ from reaper.daemon.runs.tracker import RunTracker
 from reaper.history import dry_runs
 from reaper.history.dry_runs import SparedLocks
 from reaper.linux.family_tree import FamilyTree
-from reaper.model import Action, Config, Reason, Watch
+from reaper.model import Action, Config, JobState, Reason, Watch
 from reaper.status.lock_status import LockStatus
 from reaper.status.watch_status import WatchStatus
 from reaper.watches.visit import Visit
@@ -109,7 +109,9 @@ class HistoryRecorder:
         self.take_events(until=visit.began)
         judgement = lock.judgement
         if judgement is None or not flock.is_for(judgement):
-            self._flock_runs.forget(lock.path)
+            may_yet_be_flocked = judgement is not None and judgement.contents.job_state is JobState.RUNNING
+            if not may_yet_be_flocked:  # as after `exec 9>FILE` has made it
+                self._flock_runs.forget(lock.path)
             self._runs.see(lock)
         elif not visit.skips_kernel_locks:
             kernel_lock = judgement.evidence.kernel_lock
