@@ -71,7 +71,8 @@ def test_a_removal_by_a_reaper_is_no_release(journal, daemon, config, locks):
     until(lambda: counts(journal) == {"a.lock": (1, 0, 1)})
 
 
-def test_hold_times_come_in_one_entry(journal, daemon, locks):
+@pytest.mark.host
+def test_hold_times_come_in_one_entry(journal, daemon, spawn, locks):
     running = daemon("-w", locks)
     for seconds in (0, 0, 0, 0, 1):
         taken = time.monotonic()
@@ -81,7 +82,10 @@ def test_hold_times_come_in_one_entry(journal, daemon, locks):
         wait_until_older(lock, seconds)
         lock.unlink()
     for _ in range(2):
-        gone(put(locks / "crashes.lock", dead_pid()))
+        killed = spawn()  # one that exits with 0 has finished, and its hold counts
+        killed.kill()
+        killed.wait()
+        gone(put(locks / "crashes.lock", killed.pid))
     until(lambda: running.outcomes(locks / "crashes.lock").count("reaped owner-exited") == 2)
     running.stop()
     found = report(journal, locks)
