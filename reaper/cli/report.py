@@ -148,7 +148,9 @@ def _cells(row: dict[str, object]) -> list[str]:
 
 def _conclusion(found: Mapping[str, Total]) -> str:
     sums = {key: sum(len(total.ids[event]) for total in found.values()) for key, event in _COUNTS.items()}
-    would_reap, wrong, unclear = sums["would_reap"], sums["wrong"], sums["unclear"]
+    would_reap = sums["would_reap"]
+    wrong = sums["wrong"]
+    unclear = sums["unclear"]
     if wrong:
         finding = f"{wrong} of {counted(would_reap, 'would-be reap')} would have been wrong"
         return f"{finding}. Raise the ttl, or say `if_alive: keep`."

@@ -29,7 +29,7 @@ from reaper.gate.site import Site
 from reaper.linux import snapshots
 from reaper.linux.directory import Directory
 from reaper.linux.family_tree import FamilyTree
-from reaper.linux.fanotify import CREATE, DELETE, MOVED_FROM, MOVED_TO, OPEN
+from reaper.linux.fanotify import ARRIVES, CREATE, DELETE, MOVED_TO, OPEN
 from reaper.linux.snapshots import Pin
 from reaper.model import Contents, JobState, Rule, Unrecognised
 from reaper.owners import creators
@@ -38,8 +38,6 @@ from reaper.watches.rules import Rules, rule_for
 
 _SAME_MOMENT = 0.5  # between inotify's word of a creation and fanotify's of the open that did it
 _TRIES = 3  # to read a lock while nobody changes it
-_ARRIVES = CREATE | MOVED_TO
-_LEAVES = DELETE | MOVED_FROM
 
 
 def why_unavailable(error: OSError, directory: Directory) -> str:
@@ -158,7 +156,7 @@ class Creators:
 
     @staticmethod
     def _is_made_anew(path: str, notices: Sequence[Notice]) -> bool:
-        return any(notice.mask & _ARRIVES for notice in notices) and os.path.lexists(path)
+        return any(notice.mask & ARRIVES for notice in notices) and os.path.lexists(path)
 
     def _put_back(self, path: str, file: FollowedFile | None, notices: Sequence[Notice]) -> None:
         if file:
@@ -245,13 +243,13 @@ class Creators:
             self._note_a_remote_creation(path, file, notices)
         elif earlier is not file:
             file.creation = self._only_creation_among(notices)
-        if earlier is None and not any(notice.mask & _ARRIVES for notice in notices):
+        if earlier is None and not any(notice.mask & ARRIVES for notice in notices):
             self._resume(file, directory, name, pin)
         return file
 
     def _only_creation_among(self, notices: Sequence[Notice]) -> Notice | None:
         """The kernel merges a process's events, so with two arrivals their order is lost."""
-        arrivals = [notice for notice in notices if notice.mask & _ARRIVES]
+        arrivals = [notice for notice in notices if notice.mask & ARRIVES]
         if len(arrivals) != 1 or arrivals[0].mask & MOVED_TO or self._may_have_lost_some_after(arrivals[0]):
             return None
         return arrivals[0]

@@ -17,12 +17,12 @@ from reaper.daemon.creators.writer import Container, NamedChild
 from reaper.linux import machine
 from reaper.linux.directory import Directory
 from reaper.linux.family_tree import FamilyTree, Node
-from reaper.linux.fanotify import ATTRIB, CLOSE_WRITE, CREATE, MODIFY, MOVED_TO
+from reaper.linux.fanotify import ARRIVES, ATTRIB, CLOSE_WRITE, MODIFY
 from reaper.model import Contents, FileKind, JobState, Rule, Snapshot, Unrecognised
 from reaper.owners import creators
 from reaper.state import known_locks
 
-_WRITES = CREATE | MOVED_TO | MODIFY
+_WRITES = ARRIVES | MODIFY
 _SECOND = 1e9
 
 
@@ -221,7 +221,7 @@ class FollowedFile:
 
 def _since_the_last_arrival(notices: Sequence[Notice]) -> Sequence[Notice]:
     """Those before it are of an earlier file with this name."""
-    arrivals = [at for at, notice in enumerate(notices) if notice.mask & (CREATE | MOVED_TO)]
+    arrivals = [at for at, notice in enumerate(notices) if notice.mask & ARRIVES]
     return notices[arrivals[-1] :] if arrivals else notices
 
 

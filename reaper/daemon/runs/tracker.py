@@ -13,7 +13,7 @@ from reaper.daemon.creators import lineage
 from reaper.daemon.creators.listener import Notice
 from reaper.linux import processes
 from reaper.linux.family_tree import FamilyTree, Node
-from reaper.linux.fanotify import CREATE, DELETE, MOVED_FROM, MOVED_TO
+from reaper.linux.fanotify import ARRIVES, DELETE, LEAVES
 from reaper.model import Action, JobState, Judgement, OwnerState, Reason
 from reaper.runs import Ending, Run
 from reaper.status.lock_status import LockStatus
@@ -68,8 +68,8 @@ class RunTracker:
 
     def take_notices(self, path: str, notices: Sequence[Notice], is_there: bool) -> None:
         for notice in notices:
-            arrives = notice.mask & (CREATE | MOVED_TO)
-            leaves = notice.mask & (DELETE | MOVED_FROM)
+            arrives = notice.mask & ARRIVES
+            leaves = notice.mask & LEAVES
             is_replaced = is_there and notice is notices[-1]  # the kernel merges one process's events
             if leaves and (is_replaced or not arrives):
                 self._end_by(path, notice)
