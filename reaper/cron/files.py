@@ -108,6 +108,7 @@ def is_compiled(text: str) -> bool:
     return text.startswith("\x7fELF")
 
 
+@cache
 def _may_hang(path: str) -> bool:
     return any(mounts.is_within(path, point) for point in _mounts_that_may_hang())
 

@@ -65,6 +65,8 @@ class CronSurvey:
         return not rules.locate(self._config, *os.path.split(lock), Rule()).why_unwatched
 
     def statuses_of(self, jobs: Sequence[tuple[CronJob, JobInspection]]) -> list[CronJobStatus]:
+        locks = [(path, _hints_for(guard)) for _, inspection in jobs for path, guard in inspection.locks.items()]
+        self._inspector.read_ahead(locks)
         faults = [entry.ignored or starting.why_it_cannot_start(entry) for entry, _ in jobs]
         conflicts = Conflicts([job for job, fault in zip(jobs, faults) if not fault])
         return [self._status_of(*job, fault, conflicts) for job, fault in zip(jobs, faults)]
@@ -96,10 +98,8 @@ class CronSurvey:
         return _LockFinding(verdict, finding)
 
     def _inspect(self, path: str, guard: JobGuard) -> _LockFinding:
-        rule = Rule(format="flock") if guard.kind is GuardKind.FLOCK else Rule()
-        hints = Hints(rule, is_surely_a_lock=True, is_no_flock_file=guard.kind is GuardKind.LOCK_FILE)
         try:
-            lock, job, _, _ = self._inspector.inspect(path, hints)
+            lock, job, _, _ = self._inspector.inspect(path, _hints_for(guard))
         except OSError as error:
             failed = ProblemKind.FAILED.traits.severity
             step = next_steps.with_a_command(Step(wording.why_unreadable(error)), path)
@@ -120,6 +120,11 @@ class CronSurvey:
             why = f"{lock.path}: {lock.cause.why}"
             finding = finding._replace(state=finding.state.upper(), problem=JobProblem.LOCK, why=why)
         return _LockFinding(lock.verdict_label, finding)
+
+
+def _hints_for(guard: JobGuard) -> Hints:
+    rule = Rule(format="flock") if guard.kind is GuardKind.FLOCK else Rule()
+    return Hints(rule, is_surely_a_lock=True, is_no_flock_file=guard.kind is GuardKind.LOCK_FILE)
 
 
 def _verdict_on(locks: Sequence[_LockFinding]) -> str:

@@ -21,8 +21,9 @@ from reaper.cron.tools import Word
 ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(\+?)=(.*)", re.DOTALL)
 _DECLARES = ("export", "readonly", "local", "declare", "typeset")
 _SETS_AT_RUN_TIME = ("read", "select", "getopts", "unset", "mapfile")
-_GIVES_UP = ("exit", "return", "sleep", "die", "error", "fail", "fatal", "abort")
+_GIVES_UP = {"exit", "return", "sleep", "die", "error", "fail", "fatal", "abort"}
 _WRITES_A_NOTE = ("echo", "printf", "date", "hostname", ":", "true")
+_TESTS_OF_EXISTENCE = ("-e", "-f", "-d", "-s", "-r", "-L", "-h")
 _MAX_SOURCED = 10
 _SOURCED_FILE = "_path_of_a_sourced_file"
 
@@ -69,7 +70,8 @@ class ShellScript:
         self._noclobber = False
         self._open_cases = 0
         self._commands = with_functions_in_place(list(self._with_sourced_files(commands_in(code))))
-        self._directory_changes = sum(command.first_word in ("cd", "pushd") for command in self._commands)
+        self._first_words = [command.first_word for command in self._commands]
+        self._directory_changes = self._first_words.count("cd") + self._first_words.count("pushd")
         self.mentions_a_lock = mentions_a_lock(" ".join(word for command in self._commands for word in command.words))
         self._resolve_variables(environment)
         self._read_commands()
@@ -207,23 +209,22 @@ class ShellScript:
 
     def _read_file_command(self, at: int, name: str, arguments: list[Word]) -> bool:
         """Note what a command such as `test`, `mkdir` or `rm` does to files. Return False for any other command."""
-        flags = "".join(word.written for word in arguments if word.written.startswith("-"))
         if name in ("[", "[[", "test"):
-            pairs = zip(arguments, arguments[1:])
-            tested = [path for flag, path in pairs if re.fullmatch("-[efdsrLh]", flag.written)]
             if self._may_give_up(at):
-                self._note(FileAction.TEST, tested)
+                pairs = zip(arguments, arguments[1:])
+                self._note(FileAction.TEST, [path for flag, path in pairs if flag.written in _TESTS_OF_EXISTENCE])
         elif name == "touch":
             self._note(FileAction.CREATE, arguments)
         elif name == "mkdir":
-            is_exclusive = "p" not in flags and self._is_checked(at)
+            is_exclusive = "p" not in _flags_among(arguments) and self._is_checked(at)
             self._note(FileAction.CREATE_EXCLUSIVE if is_exclusive else FileAction.CREATE, arguments)
-        elif name == "ln" and "f" not in flags and self._is_checked(at):
+        elif name == "ln" and "f" not in _flags_among(arguments) and self._is_checked(at):
             self._note(FileAction.CREATE_EXCLUSIVE, arguments[-1:])
             if any(self._a_pid.search(word.written) for word in arguments[:-1]):
                 self._note(FileAction.WRITE_PID, arguments[-1:])
         elif name in ("rm", "rmdir", "unlink"):
-            self._note(FileAction.REMOVE_TREE if "r" in flags.lower() else FileAction.REMOVE, arguments)
+            is_recursive = "r" in _flags_among(arguments).lower()
+            self._note(FileAction.REMOVE_TREE if is_recursive else FileAction.REMOVE, arguments)
         elif name in ("kill", "ps"):
             self._read_substitution(at, " ".join(word.written for word in arguments))
         else:
@@ -250,7 +251,7 @@ class ShellScript:
         command = self._commands[at]
         if "!" in command.keywords or "!" in command.words:
             return True
-        return any(later.first_word in _GIVES_UP for later in self._commands[at + 1 : at + 8])
+        return not _GIVES_UP.isdisjoint(self._first_words[at + 1 : at + 8])
 
     @cached_property
     def _a_pid(self) -> re.Pattern[str]:
@@ -317,6 +318,10 @@ class ShellScript:
             if redirect.fd in names and "&" not in redirect.operator
         }
         return self._word(targets.pop()) if len(targets) == 1 else None
+
+
+def _flags_among(arguments: Sequence[Word]) -> str:
+    return "".join(word.written for word in arguments if word.written.startswith("-"))
 
 
 def _assignments(command: Command) -> Iterator[tuple[str, str]]:

@@ -5,15 +5,22 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
-_SIMPLE_WORD = r"""(?:[^\s;&|()<>'"`$\\]|\$(?![({])|'[^']*'|"(?:[^"`$\\]|\$(?![({]))*")+(?=[\s;&|()<>])"""
+_PLAIN_CHARACTER = r"""[^\s;&|()<>'"`$\\]"""
+_QUOTED_OR_DOLLAR = r"""\$(?![({])|'[^']*'|"[^"`$\\]*(?:\$(?![({])[^"`$\\]*)*\""""
+_END_OF_WORD = r"[\s;&|()<>]"
+# It has no substitution and no backslash.
+_SIMPLE_WORD = (
+    rf"(?!{_END_OF_WORD}){_PLAIN_CHARACTER}*(?:(?:{_QUOTED_OR_DOLLAR}){_PLAIN_CHARACTER}*)*(?={_END_OF_WORD})"
+)
 _TOKEN = re.compile(
     r"[ \t]*(?:(?P<skip>\r|\\\n|#[^\n]*)"
     r"|(?P<redirect>(?:[0-9]+|\{\w+\}|&)?(?:<<<|<<-?|>>|>\||<>|[<>]&|[<>]))"
     r"|(?P<operator>&&|\|\||;;|[;&|()\n])"
     rf"|(?P<word>{_SIMPLE_WORD})"
-    r"|(?P<blank>))"  # before a word with a substitution in it
+    r"|)"  # before any other word
 )
-_PLAIN = re.compile(r"""[^\s;&|()<>'"`$\\]+""")
+_PLAIN = re.compile(f"{_PLAIN_CHARACTER}+")
+_BEFORE_THE_OPERATOR = re.compile("^[^<>]*")
 _CLOSERS = {"'": "'", '"': '"', "`": "`", "$(": ")", "${": "}", "(": ")"}
 _MARK = re.compile(r"""\\.|\$[({]|['"`()}]""", re.DOTALL)
 _KEYWORDS = {"if", "then", "elif", "else", "fi", "while", "until", "do", "done", "!", "{", "}", "esac"}
@@ -46,11 +53,9 @@ def commands_in(code: str) -> list[Command]:
     code += "\n"
     at = 0
     while at < len(code):
-        kind, end = _next_token(code, at)
-        text = code[at:end].lstrip(" \t")
-        at = end
+        kind, text, at = _next_token(code, at)
         if kind == "word" and open_redirect:
-            operator = re.sub("^[^<>]*", "", open_redirect)
+            operator = _BEFORE_THE_OPERATOR.sub("", open_redirect)
             redirects.append(Redirect(open_redirect.removesuffix(operator), operator, text))
             if operator in ("<<", "<<-"):
                 here_documents.append(text)
@@ -75,12 +80,14 @@ def commands_in(code: str) -> list[Command]:
     return commands
 
 
-def _next_token(code: str, at: int) -> tuple[str | None, int]:
-    """Return the kind of the token that begins at `at`, which is a group of _TOKEN, and where it ends."""
+def _next_token(code: str, at: int) -> tuple[str, str, int]:
+    """Return the kind of the token that begins at `at`, which is a group of _TOKEN, its text, and where it ends."""
     token = _TOKEN.match(code, at)
-    if token and token[0]:
-        return token.lastgroup, token.end()
-    return "word", _end_of_word(code, at)
+    assert token
+    if kind := token.lastgroup:
+        return kind, token[kind], token.end()
+    end = _end_of_word(code, token.end())
+    return "word", code[token.end() : end], end
 
 
 def _end_of_here_document(code: str, at: int, word: str) -> int:

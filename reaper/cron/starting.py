@@ -10,6 +10,7 @@ import os
 import re
 import stat
 from collections.abc import Sequence
+from functools import cache
 
 from reaper.cron import files, installed, tools
 from reaper.cron.file_operations import path_from
@@ -119,7 +120,7 @@ class _Start:
         return None if path is None or path.startswith(_NOT_PLAIN_FILES) else path
 
     def _fault_of_command(self, command: Command, shell: str) -> Fault | None:
-        is_dash = os.path.basename(os.path.realpath(shell)) == "dash"
+        is_dash = _is_dash(shell)
         words = list(command.words)
         while words and (found := ASSIGNMENT.fullmatch(words[0])):
             if len(words) > 1 and found[1] in ("PATH", "BASH_ENV"):
@@ -275,7 +276,8 @@ class _Start:
                 return None
             if not files.is_missing(candidate):
                 candidates.append(candidate)
-        if len({os.path.realpath(each) for each in candidates if files.stat_of(each)}) > 1:
+        different_files = {(info.st_dev, info.st_ino) for info in map(files.stat_of, candidates) if info}
+        if len(different_files) > 1:
             return None  # the shell goes on to the next if it cannot run one
         return candidates[0] if candidates else ""
 
@@ -305,6 +307,11 @@ class _Start:
         if wanted and self._found_on_path(wanted) == "":
             return Fault(f"{path} needs {wanted}, which is not on its PATH, {self._scope.variables['PATH']}")
         return None
+
+
+@cache
+def _is_dash(shell: str) -> bool:
+    return os.path.basename(os.path.realpath(shell)) == "dash"
 
 
 def _works_all_the_same(commands: Sequence[Command]) -> bool:

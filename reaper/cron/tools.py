@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -91,11 +90,10 @@ class ToolArguments(NamedTuple):
 
 def name_of(words: Sequence[Word]) -> tuple[str, Sequence[Word]]:
     """Return the program's name and its arguments. `reaper run` counts as one name."""
-    name = os.path.basename(words[0].value or "")
-    values = [word.value for word in words[1:4]]
-    if name.startswith("python") and values == ["-m", "reaper", "run"]:
+    name = (words[0].value or "").rpartition("/")[2]
+    if name.startswith("python") and [word.value for word in words[1:4]] == ["-m", "reaper", "run"]:
         return "reaper run", words[4:]
-    if name == "reaper" and values[:1] == ["run"]:
+    if name == "reaper" and words[1:] and words[1].value == "run":
         return "reaper run", words[2:]
     return name, words[1:]
 

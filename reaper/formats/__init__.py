@@ -10,7 +10,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from fnmatch import fnmatchcase, translate
+from fnmatch import fnmatchcase
 from functools import cache, lru_cache
 from typing import NamedTuple
 
@@ -27,7 +27,7 @@ PARSERS = {name: row.parse for name, row in TABLE.items() if row.parse and (row.
 
 
 class _UsualName(NamedTuple):
-    """The name of a program's file. Both parts are patterns in lower case."""
+    """The name of a program's file. `place` and `name` are patterns in lower case."""
 
     place: str  # the end of its directory's path, or empty
     name: str
@@ -42,49 +42,50 @@ def _usual_names() -> Iterator[_UsualName]:
 
 
 _USUAL_NAMES = list(_usual_names())
-_LITERAL_NAMES = {usual.name for usual in _USUAL_NAMES if not set("*?[") & set(usual.name)}
+
+
+class _Outline(NamedTuple):
+    """What all that fits a pattern has. It is tried first, since compiling each pattern would slow every start."""
+
+    plain_part: str
+    least_length: int
 
 
 @cache
-def _plain_part(pattern: str) -> str:
-    """Return the longest text that all that fits the pattern must contain."""
-    parts: list[str] = re.split(r"[*?]|\[.*?\]", pattern)
-    return max(parts, key=len)
-
-
-def _fits(text: str, pattern: str) -> bool:
-    """The plain part is tried first, since compiling all the patterns would take a tenth of a short command's time."""
-    return _plain_part(pattern) in text and fnmatchcase(text, pattern)
-
-
-class _UsualNamesHere(NamedTuple):
-    all: list[_UsualName]
-    patterns: list[_UsualName]
-    prefilter: re.Pattern[str]  # it rules out most of the names that fit none of the patterns
+def _outline_of(pattern: str) -> _Outline:
+    simplified = re.sub(r"\[.*?\]", "?", pattern)
+    plain_parts = simplified.replace("*", "?").split("?")
+    return _Outline(max(plain_parts, key=len), len(simplified.replace("*", "")))
 
 
 @lru_cache(maxsize=256)
-def _usual_in(directory: str) -> _UsualNamesHere:
+def _usual_in(directory: str) -> list[_UsualName]:
     lowered = directory.lower()
-    here = [usual for usual in _USUAL_NAMES if not usual.place or _fits(lowered, f"*/{usual.place}")]
-    patterns = [usual for usual in here if usual.name not in _LITERAL_NAMES]
-    parts = [re.escape(_plain_part(usual.name)) or f"^{translate(usual.name)}" for usual in patterns]
-    return _UsualNamesHere(here, patterns, re.compile("|".join(parts)))
+    places = {usual.place for usual in _USUAL_NAMES if _outline_of(usual.place).plain_part in lowered}
+    fitting = {place for place in places if not place or fnmatchcase(lowered, f"*/{place}")}
+    return [usual for usual in _USUAL_NAMES if usual.place in fitting]
+
+
+@lru_cache(maxsize=1024)
+def _candidates(directory: str, length: int) -> list[tuple[str, _UsualName]]:
+    """Return the usual names there that can fit a name of this length, each after its plain part."""
+    candidates = []
+    for usual in _usual_in(directory):
+        plain_part, least_length = _outline_of(usual.name)
+        if length == least_length or (length > least_length and "*" in usual.name):
+            candidates.append((plain_part, usual))
+    return candidates
 
 
 def named(directory: str, name: str) -> Format | None:
     """Return the program that uses this name in such a directory, if any."""
     if name == STOP:
         return catalogue.STOP_FILE
-    here = _usual_in(directory)
     lowered = name.lower()
-    if lowered in _LITERAL_NAMES:
-        candidates = here.all
-    elif here.prefilter.search(lowered):
-        candidates = here.patterns
-    else:
-        return None
-    return next((usual.program for usual in candidates if _fits(lowered, usual.name)), None)
+    for plain_part, usual in _candidates(directory, len(lowered)):
+        if plain_part in lowered and fnmatchcase(lowered, usual.name):
+            return usual.program
+    return None
 
 
 def may_name_one_lock(directory: str, name: str) -> bool:

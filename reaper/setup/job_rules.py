@@ -71,6 +71,9 @@ class JobLocks:
         for _, lock in best_first:
             self._accept(lock, by_lock[lock])
 
+    def read_the_locks_ahead(self) -> None:
+        self._lifetimes.read_ahead(claim.lock for claims in self.claims.values() for claim in claims)
+
     def real_path(self, lock: str) -> str:
         directory, name = os.path.split(lock)
         with suppress(OSError):
@@ -81,7 +84,8 @@ class JobLocks:
         return any(directory in self.claims for directory in _directories_above(real_path))
 
     def _is_on_a_network(self, lock: str) -> bool:
-        return any(mounts.is_within(self.real_path(lock), point) for point in self._network_mounts)
+        real = self.real_path(lock)
+        return any(mounts.is_within(real, point) for point in self._network_mounts)
 
     def _why_refused(self, claim: Claim) -> str:
         if self._is_on_a_network(claim.lock) and not Call(lambda: os.path.lexists(claim.lock)).has_ended(_TIMEOUT):

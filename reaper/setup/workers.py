@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from enum import Enum, auto
 from functools import cached_property
@@ -15,7 +16,7 @@ from reaper.cron.guards import JobInspection
 from reaper.cron.tables import CronJob
 from reaper.model import Config, Judgement
 from reaper.status import time_limits
-from reaper.status.inspection import Inspector
+from reaper.status.inspection import Hints, Inspector
 
 _KEEP_ALIVE_GAP = 300  # a line that restarts a worker runs at least this often
 _WORKER_WORDS = re.compile(r"(?i)(?<![a-z])(workers?|daemon|consumer?|listen(er)?|horizon|queue:work|nohup)(?![a-z])")
@@ -36,6 +37,9 @@ class Lifetimes:
     @cached_property
     def _inspector(self) -> Inspector:
         return Inspector(Config())
+
+    def read_ahead(self, locks: Iterable[str]) -> None:
+        self._inspector.read_ahead((lock, Hints()) for lock in locks)
 
     def of(self, entry: CronJob, inspection: JobInspection, lock: str) -> Lifetime:
         gap = schedules.longest_gap(entry.schedule) or 0

@@ -7,8 +7,8 @@ has walked to its locks already, joins in at `outcome_of` and `statuses_of`.
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, suppress
 from typing import NamedTuple
 
 from reaper import formats
@@ -69,8 +69,23 @@ class Inspector:
         self._config = config
         self._on_judged = on_judged
         self.kernel_locks = lock_table or kernel_locks.KernelLockTable()
+        self._read_ahead: dict[tuple[str, Hints], Inspection] = {}
+
+    def read_ahead(self, locks: Iterable[tuple[str, Hints]]) -> None:
+        """Spare `inspect` a listing of the directory for each of these paths. An error comes again there."""
+        names_by_directory: dict[str, dict[str, Hints]] = {}
+        for path, hints in locks:
+            directory, name = os.path.split(path)
+            names_by_directory.setdefault(directory, {})[name] = hints
+        for directory, names in names_by_directory.items():
+            with suppress(OSError):
+                for inspection in self.inspect_all(directory, names):
+                    name = inspection.located.name
+                    self._read_ahead[os.path.join(directory, name), names[name]] = inspection
 
     def inspect(self, path: str, hints: Hints = _NO_HINTS) -> Inspection:
+        if (path, hints) in self._read_ahead:
+            return self._read_ahead[path, hints]
         directory, name = os.path.split(path)
         (inspection,) = self.inspect_all(directory, {name: hints})
         return inspection
