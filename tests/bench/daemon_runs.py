@@ -20,11 +20,20 @@ def daemon(locks, reaper=REAPER):
     with journald():
         process = subprocess.Popen([reaper, "--watch", locks], stderr=subprocess.DEVNULL)
         try:
-            time.sleep(5)
+            wait_until_idle(process.pid)
             yield process.pid
         finally:
             process.terminate()
             process.wait()
+
+
+def wait_until_idle(pid):
+    """The first sweep of many locks takes seconds, and is no part of any measure."""
+    while True:
+        before = cpu_seconds(pid)
+        time.sleep(1)
+        if cpu_seconds(pid) - before < 0.01:
+            return
 
 
 def kill_to_gone(owner, lock):
