@@ -22,7 +22,7 @@ from reaper.setup import SetupError, config_text, drop_in, mail, service, sugges
 from reaper.setup.config_text import LeftOut, SuggestedRule
 from reaper.setup.drop_in import DropIn
 from reaper.setup.other_rules import OtherRules
-from reaper.status.inspection import Inspector
+from reaper.status.inspection import Hints, Inspector
 from reaper.text import counted, printable
 
 _DESCRIPTION = "Finds the cron jobs and the locks, asks, writes rules for them, and starts or reloads the daemon."
@@ -187,13 +187,13 @@ def _how_to_run(config: Config) -> Iterator[str]:
 def _blocked_now(config: Config, rules: list[SuggestedRule]) -> Iterator[str]:
     """The daemon frees a lock that names nobody only if it has seen it made."""
     inspector = Inspector(config)
-    for rule in rules:
-        if not rule.is_job_lock:
-            continue
+    locks = [rule.lock for rule in rules if rule.is_job_lock]
+    inspector.read_ahead((lock, Hints()) for lock in locks)
+    for lock in locks:
         with suppress(OSError):
-            status = inspector.inspect(rule.lock).lock
+            status = inspector.inspect(lock).lock
             if status.is_never_freed:
-                yield f"{rule.lock} is there already, and only its job or you can free it."
+                yield f"{lock} is there already, and only its job or you can free it."
                 yield f"  {status.next_step.condition}:"
                 yield f"    {status.next_step.command}"
 

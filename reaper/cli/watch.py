@@ -11,6 +11,7 @@ from reaper.cli.parsing import Parser
 
 _USAGE = """\
 reaper [-c FILE | -w DIR ...]          watch for stale locks, as a daemon
+       reaper setup                           find the jobs and their locks, and watch them
        reaper cron [FILE|DIR ...]             every cron job, and how it is guarded
        reaper scan [DIR ...]                  find the locks on this machine
        reaper --once [...]                    one sweep, for cron

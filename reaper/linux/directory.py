@@ -6,6 +6,7 @@ import errno
 import os
 import stat
 import time
+from collections.abc import Mapping
 
 from reaper.compat import cached_property
 from reaper.linux import mounts, symlinks
@@ -26,7 +27,9 @@ def _parents(path: str) -> list[str]:
 
 
 class Directory:
-    def __init__(self, fd: int, path: str, real: str, table: dict[int, Mount], parent: Directory | None = None) -> None:
+    def __init__(
+        self, fd: int, path: str, real: str, table: Mapping[int, Mount], parent: Directory | None = None
+    ) -> None:
         self.fd = fd
         self.parent = parent
         self.depth: int = parent.depth + 1 if parent else 1

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from functools import lru_cache
 from typing import NamedTuple
 
 from reaper.linux import machine, samba, symlinks
@@ -39,9 +40,14 @@ class Mount(NamedTuple):
         return self.device, _moved(real_path, self.point, self.root)
 
 
-def table(pid: int | str = "self") -> dict[int, Mount]:
+def table(pid: int | str = "self") -> Mapping[int, Mount]:
+    return _parsed(machine.read(f"/proc/{pid}/mountinfo"))
+
+
+@lru_cache(maxsize=2)  # it is read before each reap, and seldom changes
+def _parsed(mountinfo: bytes) -> Mapping[int, Mount]:
     mounts = {}
-    for line in machine.read(f"/proc/{pid}/mountinfo").split(b"\n")[:-1]:
+    for line in mountinfo.split(b"\n")[:-1]:
         fields = line.split(b" ")
         device = os.makedev(*map(int, fields[2].split(b":")))
         kind = fields[fields.index(b"-", 6) + 1].decode(errors="replace")

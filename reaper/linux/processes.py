@@ -57,6 +57,8 @@ def look(pid: int) -> Process:
     except OSError:  # also for a thread's id
         return _without_pidfd(pid)
     try:
+        if has_exited(pidfd):
+            return _EXITED
         # Read first: if the process still runs afterwards, the ticks are its own.
         process = _running(pid)
         return _EXITED if has_exited(pidfd) else process
