@@ -83,7 +83,7 @@ class HistoryRecorder:
             self._events.ask_for_a_sweep()
 
     def take_notices(self, path: str, notices: Sequence[Notice], is_there: bool) -> None:
-        if self._knows_who_acts(path):
+        if notices and self._knows_who_acts(path):
             self._runs.take_notices(path, notices, is_there)
             self._flock_runs.take_notices(path, notices)
 

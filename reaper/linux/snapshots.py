@@ -8,6 +8,7 @@ from __future__ import annotations
 import errno
 import os
 import stat
+import struct
 import time
 from collections.abc import Callable
 from functools import cache
@@ -28,6 +29,8 @@ _FILE = FileKind.FILE
 _AT_EMPTY_PATH = 0x1000
 _AT_SYMLINK_NOFOLLOW = 0x100
 _STATX_BTIME = 0x800
+_STATX_SIZE = 256
+_STATX_BIRTH = struct.Struct("=I76xqI")  # stx_mask and stx_btime
 _MAX_HANDLE = 128
 
 LinkCounter = Callable[[int], int]  # how many names in the directory lead to this inode
@@ -133,12 +136,12 @@ def birth_of(fd: int, name: str = "") -> float | None:
     """When the file, or that name in it, was made, where its file system keeps that."""
     import ctypes
 
-    answer = (ctypes.c_int64 * 32)()
+    answer = (ctypes.c_char * _STATX_SIZE)()
     statx = getattr(_libc(), "statx", None)
-    known = statx and statx(fd, os.fsencode(name), _AT_EMPTY_PATH | _AT_SYMLINK_NOFOLLOW, _STATX_BTIME, answer) == 0
-    if not (known and ctypes.c_uint32.from_buffer(answer).value & _STATX_BTIME):
+    if not statx or statx(fd, os.fsencode(name), _AT_EMPTY_PATH | _AT_SYMLINK_NOFOLLOW, _STATX_BTIME, answer) != 0:
         return None
-    return float(answer[10] + (ctypes.c_uint32 * 64).from_buffer(answer)[22] / 1e9)
+    filled_in, seconds, nanoseconds = _STATX_BIRTH.unpack_from(answer)
+    return seconds + nanoseconds / 1e9 if filled_in & _STATX_BTIME else None
 
 
 def single_link(inode: int) -> int:
