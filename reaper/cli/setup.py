@@ -188,7 +188,7 @@ def _blocked_now(config: Config, rules: list[SuggestedRule]) -> Iterator[str]:
     """The daemon frees a lock that names nobody only if it has seen it made."""
     inspector = Inspector(config)
     locks = [rule.lock for rule in rules if rule.is_job_lock]
-    inspector.read_ahead((lock, Hints()) for lock in locks)
+    inspector.inspect_in_advance((lock, Hints()) for lock in locks)
     for lock in locks:
         with suppress(OSError):
             status = inspector.inspect(lock).lock

@@ -66,7 +66,7 @@ class CronSurvey:
 
     def statuses_of(self, jobs: Sequence[tuple[CronJob, JobInspection]]) -> list[CronJobStatus]:
         locks = [(path, _hints_for(guard)) for _, inspection in jobs for path, guard in inspection.locks.items()]
-        self._inspector.read_ahead(locks)
+        self._inspector.inspect_in_advance(locks)
         faults = [entry.ignored or starting.why_it_cannot_start(entry) for entry, _ in jobs]
         conflicts = Conflicts([job for job, fault in zip(jobs, faults) if not fault])
         return [self._status_of(*job, fault, conflicts) for job, fault in zip(jobs, faults)]

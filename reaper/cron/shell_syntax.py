@@ -8,7 +8,7 @@ from typing import NamedTuple
 _PLAIN_CHARACTER = r"""[^\s;&|()<>'"`$\\]"""
 _QUOTED_OR_DOLLAR = r"""\$(?![({])|'[^']*'|"[^"`$\\]*(?:\$(?![({])[^"`$\\]*)*\""""
 _END_OF_WORD = r"[\s;&|()<>]"
-# It has no substitution and no backslash.
+# A word without `$(`, `${`, a backtick or an escape.
 _SIMPLE_WORD = (
     rf"(?!{_END_OF_WORD}){_PLAIN_CHARACTER}*(?:(?:{_QUOTED_OR_DOLLAR}){_PLAIN_CHARACTER}*)*(?={_END_OF_WORD})"
 )
@@ -17,10 +17,10 @@ _TOKEN = re.compile(
     r"|(?P<redirect>(?:[0-9]+|\{\w+\}|&)?(?:<<<|<<-?|>>|>\||<>|[<>]&|[<>]))"
     r"|(?P<operator>&&|\|\||;;|[;&|()\n])"
     rf"|(?P<word>{_SIMPLE_WORD})"
-    r"|)"  # before any other word
+    r"|)"  # an empty match leaves the word to _end_of_word
 )
 _PLAIN = re.compile(f"{_PLAIN_CHARACTER}+")
-_BEFORE_THE_OPERATOR = re.compile("^[^<>]*")
+_FD_PREFIX = re.compile("^[^<>]*")
 _CLOSERS = {"'": "'", '"': '"', "`": "`", "$(": ")", "${": "}", "(": ")"}
 _MARK = re.compile(r"""\\.|\$[({]|['"`()}]""", re.DOTALL)
 _KEYWORDS = {"if", "then", "elif", "else", "fi", "while", "until", "do", "done", "!", "{", "}", "esac"}
@@ -55,7 +55,7 @@ def commands_in(code: str) -> list[Command]:
     while at < len(code):
         kind, text, at = _next_token(code, at)
         if kind == "word" and open_redirect:
-            operator = _BEFORE_THE_OPERATOR.sub("", open_redirect)
+            operator = _FD_PREFIX.sub("", open_redirect)
             redirects.append(Redirect(open_redirect.removesuffix(operator), operator, text))
             if operator in ("<<", "<<-"):
                 here_documents.append(text)

@@ -120,7 +120,7 @@ class _Start:
         return None if path is None or path.startswith(_NOT_PLAIN_FILES) else path
 
     def _fault_of_command(self, command: Command, shell: str) -> Fault | None:
-        is_dash = _is_dash(shell)
+        is_dash = os.path.basename(_real_path(shell)) == "dash"
         words = list(command.words)
         while words and (found := ASSIGNMENT.fullmatch(words[0])):
             if len(words) > 1 and found[1] in ("PATH", "BASH_ENV"):
@@ -276,8 +276,7 @@ class _Start:
                 return None
             if not files.is_missing(candidate):
                 candidates.append(candidate)
-        different_files = {(info.st_dev, info.st_ino) for info in map(files.stat_of, candidates) if info}
-        if len(different_files) > 1:
+        if len({_real_path(each) for each in candidates if files.stat_of(each)}) > 1:
             return None  # the shell goes on to the next if it cannot run one
         return candidates[0] if candidates else ""
 
@@ -310,8 +309,9 @@ class _Start:
 
 
 @cache
-def _is_dash(shell: str) -> bool:
-    return os.path.basename(os.path.realpath(shell)) == "dash"
+def _real_path(program: str) -> str:
+    """Most jobs start the same few programs."""
+    return os.path.realpath(program)
 
 
 def _works_all_the_same(commands: Sequence[Command]) -> bool:

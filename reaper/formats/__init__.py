@@ -21,6 +21,7 @@ from reaper.formats.programs import catalogue
 from reaper.model import STOP, Contents, FileKind, Reason, Snapshot, Unrecognised
 
 REGEX = "regex:"
+_BRACKETS = re.compile(r"\[.*?\]")
 TABLE = {row.name: row for row in (*generic.ROWS, *programs.ROWS, *catalogue.ROWS)}
 # What `format:` can name. Any other parser is only for its program's usual names.
 PARSERS = {name: row.parse for name, row in TABLE.items() if row.parse and (row.runs_as or row not in catalogue.ROWS)}
@@ -44,36 +45,36 @@ def _usual_names() -> Iterator[_UsualName]:
 _USUAL_NAMES = list(_usual_names())
 
 
-class _Outline(NamedTuple):
-    """What all that fits a pattern has. It is tried first, since compiling each pattern would slow every start."""
+class _Requirements(NamedTuple):
+    """What a name must have to fit a pattern. It is tested first, since compiling every pattern would slow a start."""
 
-    plain_part: str
-    least_length: int
+    literal: str  # the longest part without a wildcard
+    min_length: int
 
 
 @cache
-def _outline_of(pattern: str) -> _Outline:
-    simplified = re.sub(r"\[.*?\]", "?", pattern)
-    plain_parts = simplified.replace("*", "?").split("?")
-    return _Outline(max(plain_parts, key=len), len(simplified.replace("*", "")))
+def _requirements_of(pattern: str) -> _Requirements:
+    simplified = _BRACKETS.sub("?", pattern)
+    literals = simplified.replace("*", "?").split("?")
+    return _Requirements(max(literals, key=len), len(simplified.replace("*", "")))
 
 
 @lru_cache(maxsize=256)
 def _usual_in(directory: str) -> list[_UsualName]:
     lowered = directory.lower()
-    places = {usual.place for usual in _USUAL_NAMES if _outline_of(usual.place).plain_part in lowered}
+    places = {usual.place for usual in _USUAL_NAMES if _requirements_of(usual.place).literal in lowered}
     fitting = {place for place in places if not place or fnmatchcase(lowered, f"*/{place}")}
     return [usual for usual in _USUAL_NAMES if usual.place in fitting]
 
 
 @lru_cache(maxsize=1024)
 def _candidates(directory: str, length: int) -> list[tuple[str, _UsualName]]:
-    """Return the usual names there that can fit a name of this length, each after its plain part."""
+    """Return the usual names there that can fit a name of this length, each paired with its literal."""
     candidates = []
     for usual in _usual_in(directory):
-        plain_part, least_length = _outline_of(usual.name)
-        if length == least_length or (length > least_length and "*" in usual.name):
-            candidates.append((plain_part, usual))
+        literal, min_length = _requirements_of(usual.name)
+        if length == min_length or (length > min_length and "*" in usual.name):
+            candidates.append((literal, usual))
     return candidates
 
 
@@ -82,8 +83,8 @@ def named(directory: str, name: str) -> Format | None:
     if name == STOP:
         return catalogue.STOP_FILE
     lowered = name.lower()
-    for plain_part, usual in _candidates(directory, len(lowered)):
-        if plain_part in lowered and fnmatchcase(lowered, usual.name):
+    for literal, usual in _candidates(directory, len(lowered)):
+        if literal in lowered and fnmatchcase(lowered, usual.name):
             return usual.program
     return None
 

@@ -44,7 +44,7 @@ def table(pid: int | str = "self") -> Mapping[int, Mount]:
     return _parsed(machine.read(f"/proc/{pid}/mountinfo"))
 
 
-@lru_cache(maxsize=2)  # it is read before each reap, and seldom changes
+@lru_cache(maxsize=2)  # ours and one other; ours is read before each reap, and seldom changes
 def _parsed(mountinfo: bytes) -> Mapping[int, Mount]:
     mounts = {}
     for line in mountinfo.split(b"\n")[:-1]:

@@ -140,8 +140,8 @@ def birth_of(fd: int, name: str = "") -> float | None:
     statx = getattr(_libc(), "statx", None)
     if not statx or statx(fd, os.fsencode(name), _AT_EMPTY_PATH | _AT_SYMLINK_NOFOLLOW, _STATX_BTIME, answer) != 0:
         return None
-    filled_in, seconds, nanoseconds = _STATX_BIRTH.unpack_from(answer)
-    return seconds + nanoseconds / 1e9 if filled_in & _STATX_BTIME else None
+    mask, seconds, nanoseconds = _STATX_BIRTH.unpack_from(answer)
+    return seconds + nanoseconds / 1e9 if mask & _STATX_BTIME else None
 
 
 def single_link(inode: int) -> int:

@@ -71,8 +71,8 @@ class JobLocks:
         for _, lock in best_first:
             self._accept(lock, by_lock[lock])
 
-    def read_the_locks_ahead(self) -> None:
-        self._lifetimes.read_ahead(claim.lock for claims in self.claims.values() for claim in claims)
+    def inspect_in_advance(self) -> None:
+        self._lifetimes.inspect_in_advance(claim.lock for claims in self.claims.values() for claim in claims)
 
     def real_path(self, lock: str) -> str:
         directory, name = os.path.split(lock)

@@ -49,7 +49,7 @@ class Suggestion:
 
     def add_jobs(self) -> None:
         self.left_out += self._jobs.left_out
-        self._jobs.read_the_locks_ahead()
+        self._jobs.inspect_in_advance()
         for lock in self._jobs.claims:
             self._add_job_lock(lock)
 

@@ -38,8 +38,8 @@ class Lifetimes:
     def _inspector(self) -> Inspector:
         return Inspector(Config())
 
-    def read_ahead(self, locks: Iterable[str]) -> None:
-        self._inspector.read_ahead((lock, Hints()) for lock in locks)
+    def inspect_in_advance(self, locks: Iterable[str]) -> None:
+        self._inspector.inspect_in_advance((lock, Hints()) for lock in locks)
 
     def of(self, entry: CronJob, inspection: JobInspection, lock: str) -> Lifetime:
         gap = schedules.longest_gap(entry.schedule) or 0

@@ -16,7 +16,7 @@ from reaper.expected_runs import JobRecord, copies, job_records, watched_jobs
 from reaper.gate import reading, verdict
 from reaper.gate.nomination import Nomination
 from reaper.gate.verdict import Failure, Result
-from reaper.linux import kernel_locks, snapshots
+from reaper.linux import kernel_locks, machine, snapshots
 from reaper.linux.directory import Directory
 from reaper.model import Action, Config, FileKind, Judgement, Outcome, Reason, Rule, Snapshot, Watch
 from reaper.state import own_files
@@ -29,6 +29,7 @@ from reaper.watches.rules import Located
 from reaper.watches.visit import Visit
 
 _BATCH = 128  # locks that are open at once
+_DESCRIPTORS_FOR_A_VERDICT = 16
 _ON_ANOTHER_MOUNT = "it is on another mount than its watch; give it a watch of its own"
 _DEFAULT_RULE = Rule()
 
@@ -69,10 +70,10 @@ class Inspector:
         self._config = config
         self._on_judged = on_judged
         self.kernel_locks = lock_table or kernel_locks.KernelLockTable()
-        self._read_ahead: dict[tuple[str, Hints], Inspection] = {}
+        self._in_advance: dict[tuple[str, Hints], Inspection] = {}
 
-    def read_ahead(self, locks: Iterable[tuple[str, Hints]]) -> None:
-        """Spare `inspect` a listing of the directory for each of these paths. An error comes again there."""
+    def inspect_in_advance(self, locks: Iterable[tuple[str, Hints]]) -> None:
+        """List each directory only once, and keep the answers for `inspect`. After an error, that tries for itself."""
         names_by_directory: dict[str, dict[str, Hints]] = {}
         for path, hints in locks:
             directory, name = os.path.split(path)
@@ -81,11 +82,11 @@ class Inspector:
             with suppress(OSError):
                 for inspection in self.inspect_all(directory, names):
                     name = inspection.located.name
-                    self._read_ahead[os.path.join(directory, name), names[name]] = inspection
+                    self._in_advance[os.path.join(directory, name), names[name]] = inspection
 
     def inspect(self, path: str, hints: Hints = _NO_HINTS) -> Inspection:
-        if (path, hints) in self._read_ahead:
-            return self._read_ahead[path, hints]
+        if (path, hints) in self._in_advance:
+            return self._in_advance[path, hints]
         directory, name = os.path.split(path)
         (inspection,) = self.inspect_all(directory, {name: hints})
         return inspection
@@ -114,8 +115,9 @@ class Inspector:
                     raise OSError(_ON_ANOTHER_MOUNT)
                 directory = stack.enter_context(child)
             names = list(locks)
-            for start in range(0, len(names), _BATCH):
-                batch = names[start : start + _BATCH]
+            size = _batch_size(len(names))
+            for start in range(0, len(names), size):
+                batch = names[start : start + size]
                 find = self.kernel_locks.find
                 nominations = [Nomination(name, locks[name].rule, find_kernel_lock=find) for name in batch]
                 for result in verdict.judge(visit.site, directory, nominations):
@@ -154,6 +156,12 @@ class Inspector:
 
     def _absent(self, located: Located) -> LockStatus:
         return LockStatus(Outcome(located.path, Action.ABSENT, Reason.CHANGED), self._context(located))
+
+
+def _batch_size(locks: int) -> int:
+    if locks == 1:  # which spares the daemon a count of its many descriptors
+        return 1
+    return max(min(_BATCH, machine.spare_descriptors() - _DESCRIPTORS_FOR_A_VERDICT), 1)
 
 
 def locate(config: Config, directory: str, name: str, default: Rule) -> Located:

@@ -29,11 +29,12 @@ def daemon(locks, reaper=REAPER):
 
 def wait_until_idle(pid):
     """The first sweep of many locks takes seconds, and is no part of any measure."""
-    while True:
+    for _ in range(60):
         before = cpu_seconds(pid)
         time.sleep(1)
         if cpu_seconds(pid) - before < 0.01:
             return
+    raise TimeoutError("the daemon stays busy")
 
 
 def kill_to_gone(owner, lock):

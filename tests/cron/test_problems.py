@@ -1,5 +1,6 @@
 """What `reaper cron` says is wrong with a job. tests/producers/test_real_crons.py has real crons start the jobs."""
 
+import json
 import os
 import re
 
@@ -124,6 +125,33 @@ def test_one_free_lock_does_not_make_a_job_safe(scratch, locks, spawn):
     assert (stale["problem"], stale["verdict"], held["verdict"]) == ("lock", "STALE: owner-exited", "keep: held")
     assert "path is not known" in unnamed["next_step"]
     assert all("may have another lock" in job["next_step"] for job in unread)
+
+
+@pytest.mark.host
+def test_each_of_many_locks_in_one_directory_gets_its_own_verdict_even_with_few_descriptors(scratch, locks):
+    alive, dead = os.getpid(), dead_pid()
+    verdicts = {}
+    for number in range(100):
+        lock = locks / f"{number}.pid"
+        owner, verdict = [(alive, "keep: owner-alive"), (dead, "STALE: owner-exited"), (None, "free")][number % 3]
+        if owner:
+            put(lock, owner)
+        verdicts[f"[ -e {lock} ] && exit; echo $$ > {lock}; rm {lock}"] = verdict
+    verdicts[f"flock -n {locks}/1.pid true"] = "keep: kernel-managed"
+    verdicts[f"flock -n {locks}/{'long' * 70} true"] = "unreadable"
+    file = table(scratch, *verdicts)
+    done = reaper("cron", "--json", file, command=["prlimit", "--nofile=40", *REAPER], check=True)
+    assert {job["command"]: job["verdict"] for job in map(json.loads, done.stdout.splitlines())} == verdicts
+
+
+@pytest.mark.root
+def test_a_program_that_its_user_reaches_only_later_on_the_path_can_start(scratch):
+    hidden = script(scratch, "true", "job")
+    hidden.parent.chmod(0o700)
+    (scratch / "open").mkdir()
+    os.link(hidden, scratch / "open/job")
+    file = put(scratch / "cron.d/jobs", f"PATH={hidden.parent}:{scratch}/open\n* * * * * nobody job\n")
+    assert [job["problem"] for job in jobs_in(file)] == [None]
 
 
 @pytest.mark.root
