@@ -1,4 +1,4 @@
-"""All that differs between the versions and builds of Python that we run on."""
+"""All that differs between the versions and builds of Python that we run on, and stand-ins for parts of its library."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import os
 import re
 import signal
 import sys
+from collections import namedtuple
 from collections.abc import Callable
 from enum import Enum
 from functools import cache
@@ -54,7 +55,22 @@ class StrEnum(str, Enum):
 
 if TYPE_CHECKING:
     from functools import cached_property as cached_property
+    from typing import NamedTuple as NamedTuple
 else:
+
+    class _MakesNamedTuples(type):
+        def __new__(cls, name: str, bases: tuple[type, ...], body: dict[str, Any]) -> type:
+            if not bases:
+                return super().__new__(cls, name, bases, body)
+            fields = body.get("__annotations__", {})
+            defaults = [body.pop(field) for field in fields if field in body]
+            named_tuple = namedtuple(name, fields, defaults=defaults)
+            for attribute, value in body.items():
+                setattr(named_tuple, attribute, value)
+            return named_tuple
+
+    class NamedTuple(metaclass=_MakesNamedTuples):
+        """Like typing's, which compiles the annotation of every field and so takes a tenth of the time to start."""
 
     class cached_property:
         """Before 3.12, functools has one lock for all instances, with which a hung mount would hold up every watch."""

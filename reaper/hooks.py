@@ -7,11 +7,11 @@ import signal
 import threading
 from collections import deque
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 from reaper import journal
 from reaper.background import Call
-from reaper.compat import OWN_PROCESS_GROUP
+from reaper.compat import OWN_PROCESS_GROUP, NamedTuple
 from reaper.journal import Event
 from reaper.linux import machine
 from reaper.model import Rule

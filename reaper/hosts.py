@@ -9,8 +9,8 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
 
+from reaper.compat import NamedTuple
 from reaper.linux import boot, machine, mounts
 from reaper.linux.directory import Directory
 from reaper.model import FileKind, Rule, Snapshot

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
-from reaper.compat import StrEnum
+from reaper.compat import NamedTuple, StrEnum
 from reaper.text import matcher
 
 OWN_PREFIX = ".reaper."

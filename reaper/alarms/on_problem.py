@@ -5,11 +5,11 @@ from __future__ import annotations
 import os
 from collections.abc import Collection, Iterable
 from contextlib import suppress
-from typing import NamedTuple
 
 from reaper import journal
 from reaper.alarms.open_problems import OpenProblems, Place, place_of
 from reaper.alarms.outbox import Alarm, Hook, Outbox
+from reaper.compat import NamedTuple
 from reaper.journal import Event, Fields
 from reaper.linux import mounts
 from reaper.model import Config, Rule, Watch

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
 
 from reaper import journal
+from reaper.compat import NamedTuple
 from reaper.journal import Event
 from reaper.status.problems import About, Problem, ProblemKind
 

@@ -6,8 +6,9 @@ import os
 import time
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
-from typing import Any, NamedTuple, Optional
+from typing import Any, Optional
 
+from reaper.compat import NamedTuple
 from reaper.state import store
 
 _OWED = "owed-alarms"

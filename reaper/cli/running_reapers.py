@@ -8,9 +8,9 @@ import re
 import subprocess
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from typing import NamedTuple
 
 from reaper.cli import split_command
+from reaper.compat import NamedTuple
 from reaper.config import ConfigError, files, paths
 from reaper.cron import files as cron_files
 from reaper.cron import shell, tables

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
-from typing import NamedTuple
 
 from reaper.cli import table
+from reaper.compat import NamedTuple
 from reaper.runs import job_name
 from reaper.status.job_status import JobStatus
 from reaper.status.lock_status import LockStatus

@@ -5,9 +5,10 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterable
 from math import inf
-from typing import Any, NamedTuple
+from typing import Any
 
 from reaper import formats
+from reaper.compat import NamedTuple
 from reaper.formats.generic.regex import check_regex
 from reaper.model import Rule
 from reaper.text import parse_duration

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
-from typing import NamedTuple
 
+from reaper.compat import NamedTuple
 from reaper.cron import tools
 from reaper.cron.guards import JobInspection
 from reaper.cron.jobs import CronJob

@@ -6,8 +6,8 @@ import os
 import re
 from collections.abc import Sequence
 from enum import Enum
-from typing import NamedTuple
 
+from reaper.compat import NamedTuple
 from reaper.cron.guard_kinds import GuardKind, JobGuard
 
 _LOCK_VARIABLE = r"""(?i)["$@{]*\w*(?:(?<![bc])lock|lck|pid)\w*[}"]*"""

@@ -7,9 +7,9 @@ import pwd
 import stat
 from functools import cache
 from pathlib import PurePath
-from typing import NamedTuple
 
 from reaper.background import Call
+from reaper.compat import NamedTuple
 from reaper.linux import mounts
 
 MAX_BYTES = 1024 * 1024

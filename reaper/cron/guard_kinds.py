@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import re
-from typing import NamedTuple
 
-from reaper.compat import StrEnum
+from reaper.compat import NamedTuple, StrEnum
 
 _LOCK_WORDS = re.compile(
     r"(?i)(?<![bc])(?<!dead)lock|\blck|\.lck|(?<!--)pid_?file|\bpgrep\b|\bpidof\b|mutex|withoutOverlap"

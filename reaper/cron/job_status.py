@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
+from reaper.compat import NamedTuple
 from reaper.cron import starting, wrapping
 from reaper.cron.conflicts import Conflicts
 from reaper.cron.copies import RunningCopies

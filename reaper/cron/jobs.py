@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import re
-from typing import NamedTuple
 
-from reaper.compat import StrEnum
+from reaper.compat import NamedTuple, StrEnum
 from reaper.cron import installed
 from reaper.status.next_steps import Step
 from reaper.status.problems import Severity

@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterator
-from typing import NamedTuple
 
+from reaper.compat import NamedTuple
 from reaper.cron.file_operations import FileAction, FileOperation, ScriptPath, lock_file_guards, path_from
 from reaper.cron.guard_kinds import GuardKind, JobGuard, mentions_a_lock
 

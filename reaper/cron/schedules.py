@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from datetime import datetime, timedelta
 from functools import cache
 from itertools import takewhile
-from typing import NamedTuple
 
+from reaper.compat import NamedTuple
 from reaper.cron.installed import Cron
 from reaper.text import MAX_DURATION
 

@@ -6,9 +6,8 @@ import os
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
 
-from reaper.compat import cached_property
+from reaper.compat import NamedTuple, cached_property
 from reaper.cron import tools
 from reaper.cron.file_operations import FileAction, FileOperation, ScriptPath, lock_file_guards, path_from
 from reaper.cron.files import MISSING, Unreadable

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from typing import NamedTuple
 
+from reaper.compat import NamedTuple
 from reaper.cron.shell_syntax import Command
 
 _MAX_DEPTH = 8  # functions that call functions

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from typing import NamedTuple
+
+from reaper.compat import NamedTuple
 
 _PLAIN_CHARACTER = r"""[^\s;&|()<>'"`$\\]"""
 _QUOTED_OR_DOLLAR = r"""\$(?![({])|'[^']*'|"[^"`$\\]*(?:\$(?![({])[^"`$\\]*)*\""""

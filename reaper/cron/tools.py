@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from typing import NamedTuple
 
+from reaper.compat import NamedTuple
 from reaper.cron.guard_kinds import GuardKind
 
 

@@ -7,9 +7,9 @@ import os
 import resource
 import select
 import time
-from typing import NamedTuple
 
 from reaper import compat
+from reaper.compat import NamedTuple
 from reaper.linux import processes
 from reaper.linux.processes import Presence
 from reaper.linux.wakeup import Wakeup

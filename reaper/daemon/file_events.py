@@ -7,8 +7,8 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import NamedTuple
 
+from reaper.compat import NamedTuple
 from reaper.daemon.inotify import (
     ARRIVES,
     CLOSED,

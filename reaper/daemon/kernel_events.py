@@ -6,8 +6,8 @@ import select
 import threading
 import time
 from contextlib import suppress
-from typing import NamedTuple
 
+from reaper.compat import NamedTuple
 from reaper.daemon.creators.listener import Listener
 from reaper.linux import capabilities
 from reaper.linux.family_tree import FamilyTree

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import time
 from math import inf
-from typing import NamedTuple
+
+from reaper.compat import NamedTuple
 
 
 class JobRecord(NamedTuple):

@@ -12,8 +12,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from functools import cache, lru_cache
-from typing import NamedTuple
 
+from reaper.compat import NamedTuple
 from reaper.formats import generic, programs
 from reaper.formats.fields import Format, Leftover, ParserInput, looks_like_a_lock
 from reaper.formats.generic import directory, pids, regex

@@ -6,9 +6,8 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 from enum import Enum
-from typing import NamedTuple
 
-from reaper.compat import extended_iso
+from reaper.compat import NamedTuple, extended_iso
 from reaper.model import Contents, FileKind, Snapshot, Unrecognised
 
 MAX_PID = 2**22  # the kernel's own limit; a larger number is a timestamp or a counter

@@ -8,8 +8,9 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from math import inf
-from typing import TYPE_CHECKING, NamedTuple, Optional, Union
+from typing import TYPE_CHECKING, Optional, Union
 
+from reaper.compat import NamedTuple
 from reaper.linux.directory import Directory
 from reaper.model import KernelLock, OwnerProcess, Rule, Snapshot
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from enum import IntEnum
-from typing import NamedTuple, Optional, Union
+from typing import Optional, Union
 
+from reaper.compat import NamedTuple
 from reaper.gate import reading
 from reaper.gate.case import Batch, Case
 from reaper.gate.nomination import (

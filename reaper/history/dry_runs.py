@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from typing import NamedTuple
 
 from reaper import journal
+from reaper.compat import NamedTuple
 from reaper.journal import Event, reader
 from reaper.model import Action, Judgement, OwnerState, Reason
 from reaper.status import journal_fields

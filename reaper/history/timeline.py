@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
 
+from reaper.compat import NamedTuple
 from reaper.journal import Event, reader
 from reaper.runs import Ending, RunOutcome
 from reaper.text import duration, printable

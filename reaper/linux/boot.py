@@ -10,8 +10,8 @@ import math
 import os
 import time
 from functools import cache
-from typing import NamedTuple
 
+from reaper.compat import NamedTuple
 from reaper.linux import machine, mounts, processes
 
 RESOLUTION = 0.03  # start ticks and file times are each a little coarse

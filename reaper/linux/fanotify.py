@@ -8,8 +8,8 @@ import os
 import struct
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import NamedTuple
 
+from reaper.compat import NamedTuple
 from reaper.linux import machine, snapshots
 
 MODIFY = 0x2

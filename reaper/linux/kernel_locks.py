@@ -8,10 +8,9 @@ import struct
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import NamedTuple
 
 from reaper.background import Call
-from reaper.compat import F_OFD_GETLK, cached_property
+from reaper.compat import F_OFD_GETLK, NamedTuple, cached_property
 from reaper.linux import machine, processes
 from reaper.linux.directory import Directory
 from reaper.linux.open_files import Opener

@@ -6,8 +6,8 @@ import os
 import re
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
-from typing import NamedTuple
 
+from reaper.compat import NamedTuple
 from reaper.linux import machine, samba, symlinks
 
 # Any other may be a cluster's, and nobody can tell where a FUSE file system keeps its files.

@@ -8,9 +8,8 @@ import os
 import signal
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from typing import NamedTuple
 
-from reaper.compat import F_SETLEASE, F_SETSIG, cached_property
+from reaper.compat import F_SETLEASE, F_SETSIG, NamedTuple, cached_property
 from reaper.linux import machine, mounts, processes, snapshots
 from reaper.linux.directory import Directory
 from reaper.linux.snapshots import Pin

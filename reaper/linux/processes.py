@@ -14,9 +14,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from enum import Enum
 from functools import cache
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from reaper import compat
+from reaper.compat import NamedTuple
 from reaper.linux import machine
 from reaper.linux.machine import readable
 from reaper.model import OwnerProcess

@@ -5,8 +5,8 @@ from __future__ import annotations
 import time
 from collections import deque
 from math import inf
-from typing import NamedTuple
 
+from reaper.compat import NamedTuple
 from reaper.linux import processes
 
 _WATCHED_FOR = 0.3  # cpulimit lets a process go on ten times a second

@@ -5,8 +5,9 @@ liveness.py answers whether an owner lives, and asks children.py, which alone sa
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
+from reaper.compat import NamedTuple
 from reaper.hosts import Sharing
 from reaper.linux import machine
 from reaper.linux.snapshots import Pin

@@ -6,9 +6,7 @@ and the order of the PIDs. The kernel hands those out in a circle, so in time th
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
-from reaper.compat import cached_property
+from reaper.compat import NamedTuple, cached_property
 from reaper.hosts import CLOCK_SLACK
 from reaper.linux import boot, machine, processes, snapshots
 from reaper.linux.process_table import ProcessRow

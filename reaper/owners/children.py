@@ -9,9 +9,8 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Collection, Sequence
-from typing import NamedTuple
 
-from reaper.compat import cached_property
+from reaper.compat import NamedTuple, cached_property
 from reaper.linux import boot, machine, processes
 from reaper.linux.directory import Directory
 from reaper.linux.process_table import TABLE

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
+from reaper.compat import NamedTuple
 from reaper.linux import kernel_locks, processes
 from reaper.linux.directory import Directory
 from reaper.linux.open_files import Opener, OpenFiles

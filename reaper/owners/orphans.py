@@ -6,9 +6,8 @@ import os
 import re
 import time
 from collections.abc import Callable, Collection, Iterable
-from typing import NamedTuple
 
-from reaper.compat import cached_property
+from reaper.compat import NamedTuple, cached_property
 from reaper.linux import launchers, mounts, processes
 from reaper.linux.mounts import Origin
 from reaper.linux.process_table import TABLE, ProcessRow

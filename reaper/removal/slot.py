@@ -13,9 +13,10 @@ import re
 import stat
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from reaper import compat
+from reaper.compat import NamedTuple
 from reaper.linux import snapshots
 from reaper.linux.directory import OPEN_DIRECTORY, Directory
 from reaper.model import METADATA_NAMES, FileKind, Reason, Snapshot

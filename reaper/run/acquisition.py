@@ -13,10 +13,10 @@ import time
 from contextlib import suppress
 from functools import partial
 from math import inf
-from typing import NamedTuple
 
 from reaper import journal
 from reaper.background import Call
+from reaper.compat import NamedTuple
 from reaper.journal import Event
 from reaper.linux import machine, processes
 from reaper.owners import children

@@ -9,9 +9,9 @@ import time
 from contextlib import suppress
 from functools import partial
 from math import inf
-from typing import NamedTuple
 
 from reaper import journal
+from reaper.compat import NamedTuple
 from reaper.journal import Event
 from reaper.linux import machine, processes, snapshots
 from reaper.model import ProcessIdentity

@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
 from math import inf
-from typing import NamedTuple
 
 from reaper import journal
 from reaper.background import Call
+from reaper.compat import NamedTuple
 from reaper.expected_runs import JobRecord, copies, job_records, job_records_writer
 from reaper.journal import Event
 from reaper.linux import machine

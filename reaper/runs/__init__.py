@@ -8,9 +8,8 @@ from __future__ import annotations
 import os
 import re
 import signal
-from typing import NamedTuple
 
-from reaper.compat import StrEnum
+from reaper.compat import NamedTuple, StrEnum
 
 _LOCK_ENDING = r"(?i)[._-](lock|lck|pid|lockdir|lockfile|pidfile|lk)(\.d)?\Z"
 # A shell, and flock(1), exit with 128 plus the signal that killed their command.

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
 
+from reaper.compat import NamedTuple
 from reaper.linux.directory import Directory
 from reaper.model import UsualRuns
 from reaper.runs import Ending, Run, RunOutcome

@@ -6,9 +6,9 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import closing, suppress
-from typing import NamedTuple
 
 from reaper import formats
+from reaper.compat import NamedTuple
 from reaper.formats.fields import MAX_PID, Format, Leftover, is_named_as_a_sign_of_work
 from reaper.linux import processes, snapshots
 from reaper.model import NOTHING, Action, Contents, FileKind, Judgement, OwnerState, Reason

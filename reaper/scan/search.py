@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 from collections import deque
 from collections.abc import Container, Iterator
-from typing import NamedTuple
 
 from reaper import formats
+from reaper.compat import NamedTuple
 from reaper.formats.fields import may_be_a_locks_name
 from reaper.model import OWN_PREFIX
 from reaper.state.own_files import JOB

@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
 
+from reaper.compat import NamedTuple
 from reaper.config import MAX_BYTES, MAX_RULES
 from reaper.config.keys import MAX_DEPTH
 from reaper.formats.fields import looks_like_a_lock

@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 from collections.abc import Container, Iterable
 from contextlib import suppress
-from typing import NamedTuple
 
 from reaper.background import Call
+from reaper.compat import NamedTuple
 from reaper.cron import schedules
 from reaper.cron.guard_kinds import GuardKind, JobGuard
 from reaper.cron.guards import JobInspection

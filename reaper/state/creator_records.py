@@ -7,9 +7,10 @@ the lock's file handle, which unlike its name and its inode number is never used
 from __future__ import annotations
 
 import os
-from typing import Any, NamedTuple
+from typing import Any
 
 from reaper import compat
+from reaper.compat import NamedTuple
 from reaper.linux import snapshots
 from reaper.linux.directory import Directory
 from reaper.linux.snapshots import Pin

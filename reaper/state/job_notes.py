@@ -11,9 +11,8 @@ import errno
 import os
 from contextlib import ExitStack, suppress
 from functools import lru_cache
-from typing import NamedTuple
 
-from reaper.compat import StrEnum, cached_property
+from reaper.compat import NamedTuple, StrEnum, cached_property
 from reaper.linux import machine
 from reaper.linux.directory import Directory
 from reaper.model import OWN_PREFIX, Contents, OwnerProcess, Snapshot

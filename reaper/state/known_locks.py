@@ -9,9 +9,9 @@ from __future__ import annotations
 import os
 import re
 import time
-from typing import NamedTuple
 
 from reaper.background import shared_lock
+from reaper.compat import NamedTuple
 from reaper.state import store
 
 _KIND = "known-locks"

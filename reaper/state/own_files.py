@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import os
 import stat
-from typing import Any, NamedTuple
+from typing import Any
 
+from reaper.compat import NamedTuple
 from reaper.linux import snapshots
 from reaper.linux.directory import Directory
 from reaper.model import OWN_PREFIX, FileKind, Snapshot

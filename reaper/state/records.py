@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from math import inf
-from typing import NamedTuple
 
+from reaper.compat import NamedTuple
 from reaper.linux.directory import Directory
 from reaper.state import own_files
 from reaper.state.own_files import FLOCK, REAPS

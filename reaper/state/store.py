@@ -13,9 +13,10 @@ import threading
 import time
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 from reaper import compat
+from reaper.compat import NamedTuple
 from reaper.state import job_notes, own_files
 from reaper.state.own_files import FORMAT_VERSION
 

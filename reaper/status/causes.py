@@ -6,9 +6,8 @@
 from __future__ import annotations
 
 from math import inf
-from typing import NamedTuple
 
-from reaper.compat import StrEnum
+from reaper.compat import NamedTuple, StrEnum
 from reaper.linux import processes
 from reaper.model import Action, Doubt, JobState, Judgement, Outcome, OwnerState, Reason, Unrecognised
 from reaper.runs import Ending

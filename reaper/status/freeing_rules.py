@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 from reaper import formats
+from reaper.compat import NamedTuple
 from reaper.formats.generic import directory
 from reaper.linux import machine
 from reaper.model import Contents, FileKind, Judgement, OwnerState, Reason

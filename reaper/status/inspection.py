@@ -9,9 +9,9 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
-from typing import NamedTuple
 
 from reaper import formats
+from reaper.compat import NamedTuple
 from reaper.expected_runs import JobRecord, copies, job_records, watched_jobs
 from reaper.gate import reading, verdict
 from reaper.gate.nomination import Nomination

@@ -12,9 +12,9 @@ from collections.abc import Sequence
 from functools import lru_cache
 from itertools import islice
 from math import ceil
-from typing import NamedTuple
 
 from reaper import formats
+from reaper.compat import NamedTuple
 from reaper.expected_runs import JobRecord
 from reaper.formats.fields import Format
 from reaper.linux import open_files, processes

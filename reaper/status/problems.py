@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from enum import Enum, IntEnum, auto, unique
-from typing import NamedTuple
 
 from reaper import journal
+from reaper.compat import NamedTuple
 from reaper.journal import Event, Fields
 from reaper.runs import job_name
 from reaper.state import store

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from math import inf
-from typing import NamedTuple
 
+from reaper.compat import NamedTuple
 from reaper.model import Action, Judgement, Reason
 from reaper.status import problems, time_limits
 from reaper.status.job_status import JobStatus

@@ -11,10 +11,10 @@ import threading
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
 
 from reaper import hooks, journal
 from reaper.background import Call
+from reaper.compat import NamedTuple
 from reaper.gate.removing import digest
 from reaper.journal import Event
 from reaper.linux import snapshots

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import NamedTuple
 
-from reaper.compat import cached_property
+from reaper.compat import NamedTuple, cached_property
 from reaper.gate.nomination import FindKernelLock, Grounds, JobIsDead, Nomination, PredatesBoot, TtlIsOver
 from reaper.gate.verdict import Failure
 from reaper.linux import kernel_locks, machine, processes

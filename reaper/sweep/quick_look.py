@@ -11,9 +11,9 @@ import stat
 from collections import defaultdict
 from collections.abc import Sequence
 from math import inf
-from typing import NamedTuple
 
 from reaper import formats
+from reaper.compat import NamedTuple
 from reaper.formats.fields import MAX_PID
 from reaper.hosts import CLOCK_SLACK
 from reaper.linux import boot, processes, snapshots

@@ -10,10 +10,10 @@ import os
 import time
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from typing import NamedTuple
 
 from reaper import formats
 from reaper.background import shared_lock
+from reaper.compat import NamedTuple
 from reaper.linux import mounts
 from reaper.linux.directory import Directory
 from reaper.linux.mounts import Origin

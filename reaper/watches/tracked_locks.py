@@ -5,8 +5,9 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Sequence
 from math import inf
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
+from reaper.compat import NamedTuple
 from reaper.gate import reading
 from reaper.gate.nomination import Grounds, JobIsDead, PredatesBoot, TtlIsOver
 from reaper.model import Contents, Judgement, OwnerProcess, OwnerState, Reason, Rule, Snapshot

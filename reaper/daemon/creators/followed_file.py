@@ -7,8 +7,9 @@ import stat
 import time
 from collections.abc import Callable, Iterable, Sequence
 from math import inf
-from typing import Any, NamedTuple
+from typing import Any
 
+from reaper.compat import NamedTuple
 from reaper.daemon.creators import lineage, writer
 from reaper.daemon.creators.job import CreatorsJob
 from reaper.daemon.creators.lineage import Link

@@ -7,8 +7,8 @@ import signal
 import time
 from collections.abc import Iterator, Sequence
 from math import inf
-from typing import NamedTuple
 
+from reaper.compat import NamedTuple
 from reaper.linux import launchers, machine, processes
 from reaper.linux.family_tree import FamilyTree, Node
 from reaper.linux.processes import Presence

@@ -10,8 +10,9 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from math import inf
-from typing import NamedTuple, Union
+from typing import Union
 
+from reaper.compat import NamedTuple
 from reaper.linux import fanotify, processes, snapshots
 from reaper.linux.directory import Directory
 from reaper.linux.family_tree import FamilyTree, Node

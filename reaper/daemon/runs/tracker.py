@@ -6,9 +6,9 @@ import time
 from collections import deque
 from collections.abc import Iterator, Sequence
 from math import inf
-from typing import NamedTuple
 
 from reaper import formats
+from reaper.compat import NamedTuple
 from reaper.daemon.creators import lineage
 from reaper.daemon.creators.listener import Notice
 from reaper.linux import processes
