@@ -51,6 +51,7 @@ $(VENV)/ready: pyproject.toml
 	$(NEED) python3-venv python3-dev gcc libc6-dev pkg-config libsystemd-dev
 	$(PYTHON) -m venv $(VENV)
 	$(VENV)/bin/python $(PIP) $(EDITABLE) '.[journal,test,lint]'
+	rm -f $(VENV)/lib/*/site-packages/distutils-precedence.pth # setuptools' own hook slows each start too
 	touch $@
 
 # Distributions lack these or have untested versions, so an installed reaper has copies that run on every Python.

@@ -6,6 +6,7 @@ import re
 
 import pytest
 from support import ALICE, BOB, dead_pid, gone, names, put, reaper, stays, sweep, until
+from support.marks import long_after
 
 pytestmark = pytest.mark.host
 
@@ -51,7 +52,7 @@ def test_on_each_reason(locks, content, flags, reason):
 
 @pytest.mark.machine
 @pytest.mark.parametrize("witness", ["daemon", "--once"])
-@pytest.mark.parametrize("name", ["a.lock", "я" * 125 + ".lock"], ids=["short", "long"])
+@pytest.mark.parametrize("name", long_after(1, ["a.lock", "я" * 125 + ".lock"]), ids=["short", "long"])
 def test_a_path_that_one_reaper_saw_flocked_stays_for_all(daemon, spawn, locks, witness, name):
     lock = locks / name
     job = flock_job(spawn, lock)

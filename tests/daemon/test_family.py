@@ -25,6 +25,7 @@ from support import (
     until,
 )
 from support.jobs import AS_CRON_DOES, BECOME_THE_WORK, LIKE_TINI, START_AN_AGENT, TAKE, Job, end, with_clone_parent
+from support.marks import long_after
 from support.processes import children_of, kill
 
 pytestmark = [pytest.mark.root, pytest.mark.host, pytest.mark.machine]
@@ -124,7 +125,7 @@ def test_a_container_is_followed_from_the_host(daemon, spawn, locks, owner_lives
         gone(job.lock)
 
 
-@pytest.mark.parametrize("start", ["setsid -f $W", 'su -s /bin/sh nobody -c "$W &"'])
+@pytest.mark.parametrize("start", long_after(1, ["setsid -f $W", 'su -s /bin/sh nobody -c "$W &"']))
 def test_work_that_started_like_a_daemon_long_ago(daemon, spawn, locks, start):
     running = daemon("-w", locks)
     job = Job(spawn, locks / "a.lock", f"{TAKE}; {start}; exec sleep 600")
@@ -299,6 +300,7 @@ def test_a_daemon_that_was_frozen_until_it_would_forget_the_owner(daemon, spawn,
     gone(job.lock)
 
 
+@pytest.mark.long
 def test_a_daemon_that_was_frozen_until_its_buffer_filled_says_so_and_guesses(daemon, spawn, locks):
     running = daemon("-w", locks, "--interval", "1s")
     job = Job(spawn, locks / "a.lock", f"{TAKE}; echo $$; read go; $W")

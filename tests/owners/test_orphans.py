@@ -263,6 +263,7 @@ def test_work_that_hidepid_hides_keeps_the_lock_and_is_reported(spawn, locks, in
     assert sweep(locks, command=hidden) == REAPED
 
 
+@pytest.mark.long
 @pytest.mark.root
 def test_also_if_the_kernel_has_gone_round_since(spawn, locks, installed):
     spawn("sleep", "600")  # by its PID, it is older than the owner
@@ -277,7 +278,7 @@ def test_also_if_the_kernel_has_gone_round_since(spawn, locks, installed):
         f"import sys; sys.path.insert(0, '{library}'); {rounds}; import reaper.__main__",
     ]
     command = ["unshare", "-m", "sh", "-c", script, "sh", *as_user(ALICE), *python]
-    assert sweep(locks, command=command) == {"a.lock": "kept owner-unknown"}
+    assert sweep(locks, "--timeout", "4m", command=command) == {"a.lock": "kept owner-unknown"}
 
 
 @pytest.mark.parametrize("inner", ["other/a.lock -- $W", "other/b.lock -- $W a.lock"])

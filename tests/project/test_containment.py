@@ -27,6 +27,7 @@ def test_a_process_that_left_its_session_is_ended_too():
     assert not is_running(helper)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("flags", [[], ["--noconftest"]])
 def test_the_guests_tests_refuse_to_load_outside_it(flags, monkeypatch):
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")  # they take most of the time

@@ -23,7 +23,8 @@ def clone(scratch):
     return scratch / "clone"
 
 
-@pytest.mark.parametrize("way", ["wheel", pytest.param("git", marks=pytest.mark.long)])
+@pytest.mark.long
+@pytest.mark.parametrize("way", ["wheel", "git"])
 def test_pip_needs_no_compiler_and_the_result_reaps(clone, scratch, locks, daemon, spawn, way):
     run(sys.executable, "-m", "venv", scratch / "venv", check=True)
     pip, source = scratch / "venv/bin/pip", f"git+file://{clone}"

@@ -12,6 +12,7 @@ import time
 import pytest
 from support import ALICE, BOB, names, put, sweep
 from support.inprocess import before, check_that_all_faults_fired, sweep_here
+from support.marks import long_after
 
 from reaper import journal
 from reaper.gate import reading, removing
@@ -152,12 +153,8 @@ def kernel_lock_of(frozen):
         return next((line.split()[1] for line in table if frozen is not True and f"WRITE {frozen} " in line), None)
 
 
-def long_but_for_a_file(layouts):
-    return [each if each == "file" else pytest.param(each, marks=pytest.mark.long) for each in layouts]
-
-
-@pytest.mark.parametrize("fault", FAULTS)
-@pytest.mark.parametrize("layout", long_but_for_a_file(LAYOUTS))
+@pytest.mark.parametrize("fault", long_after(3, FAULTS))
+@pytest.mark.parametrize("layout", long_after(1, LAYOUTS))
 def test_a_stale_lock_is_reaped_and_logged_and_its_successor_stays(locks, reaps, monkeypatch, layout, fault):
     if fault == "freeze":
         monkeypatch.setattr(tokens, "PATIENCE", -1)
@@ -187,7 +184,7 @@ def test_a_stale_lock_is_reaped_and_logged_and_its_successor_stays(locks, reaps,
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-@pytest.mark.parametrize("layout", long_but_for_a_file(["file", "directory", "long name"]))
+@pytest.mark.parametrize("layout", long_after(1, ["file", "directory", "long name"]))
 def test_a_lock_replaced_at_the_last_moment_comes_back(locks, reaps, monkeypatch, layout, fault):
     if fault == "freeze":
         monkeypatch.setattr(tokens, "PATIENCE", -1)
@@ -237,7 +234,7 @@ def test_what_cannot_go_back_is_kept_and_logged_as_critical(locks, reaps, monkey
 @pytest.mark.root
 @pytest.mark.parametrize(
     ("mode", "first", "second"),
-    [(0o770, ALICE, BOB), (0o770, 0, BOB), (0o770, BOB, 0), (0o1777, BOB, 0), (0o1777, BOB, BOB)],
+    long_after(1, [(0o770, ALICE, BOB), (0o770, 0, BOB), (0o770, BOB, 0), (0o1777, BOB, 0), (0o1777, BOB, BOB)]),
 )
 @pytest.mark.parametrize("replaced", [False, True])
 def test_reapers_of_different_users_recover_each_other(locks, reaps, mode, first, second, replaced):

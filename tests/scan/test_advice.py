@@ -9,6 +9,7 @@ import pytest
 from support import HOST, dead_pid, later, names, put, reaper, run, sweep, under, until
 from support.admin import commands_in, follow, paste, scan, suggested
 from support.containers import as_pid, container, end
+from support.marks import long_after
 
 from reaper.config.files import load
 
@@ -34,7 +35,7 @@ def test_a_crashed_job_without_an_owner_fails_health_under_the_suggested_config(
     assert "1 stuck lock" in reaper("status", "--health", "-c", config, command=later(TWO_DAYS)).stdout
 
 
-@pytest.mark.parametrize("content", ["prose", "", "0", "far:7", "1", 1700000000, None])
+@pytest.mark.parametrize("content", long_after(2, ["prose", "", "0", "far:7", "1", 1700000000, None]))
 def test_every_command_gives_the_same_step_and_checks_before_force(locks, scratch, content):
     lock = put(locks / "a.lock", content or "") if content is not None else put(locks / "a.lock/data", "x").parent
     config = put(scratch / "r.yaml", f"watch: [{{path: {locks}, warn_after: 1ms}}]")

@@ -8,6 +8,7 @@ import re
 import pytest
 from support import HOST, dead_pid, put, reaper, until
 from support.admin import scan
+from support.marks import long_after
 
 pytestmark = pytest.mark.host
 DIRECTORIES = ("", "a", "a/b", "a/b/c", "d")
@@ -58,7 +59,7 @@ def count_in_health(line, what):
     return sum(map(int, re.findall(rf"(\d+) {what}", line)))
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", long_after(2, range(8)))
 def test_on_the_verdict_the_problem_and_the_next_step(scratch, locks, spawn, daemon, seed):
     chance, metrics = random.Random(seed), scratch / "m.prom"
     rules = lay_out(chance, locks, spawn().pid)

@@ -107,6 +107,8 @@ def test_it_stays_alone_if_its_reaper_dies(locks, scratch, spawn):
     flags = before(waiting(scratch))
     first = spawn(*REAPER, "--once", "-w", locks, *flags)
     until(lambda: begun(scratch))
+    # This sweep also notes that the job is over. Or the orphaned command might be taken for a part of it.
+    assert sweep(locks, *flags) == {"a.lock": "kept preparing"}
     first.kill()
     assert sweep(locks, *flags) == {"a.lock": "kept preparing"}
     put(scratch / "go")
