@@ -51,6 +51,8 @@ def package():
     run("make", "-C", ROOT, "uninstall", check=True)
     for directory in ("/etc/reaper", "/var/lib/reaper", *EXPORT.glob("*"), *SQUASHED.glob("*")):
         shutil.rmtree(directory, ignore_errors=True)
+    systemctl("stop", "cron")
+    Path("/run/crond.pid").unlink(missing_ok=True)  # or the NFS tests' orphans would count as its possible children
     run("dpkg", "--install", *(ROOT / "dist").glob("*.deb"), check=True)
     yield
     run("dpkg", "--purge", "lock-reaper", check=True)
