@@ -85,6 +85,7 @@ def a_dozen_jobs():
         run("crontab", "-u", user, "-", input="\n".join([*table, ""]), check=True)
     put(Path("/etc/cron.d/healthy"), HEALTHY)
     yield [*CRASHING, "php"]
+    print(run(REAPER, "status").stdout)  # shown if the test fails
     systemctl("kill", "--signal=KILL", "cron")
     systemctl("stop", "cron")
     for user in lines:
