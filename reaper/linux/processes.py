@@ -60,8 +60,8 @@ def look(pid: int) -> Process:
     try:
         if has_exited(pidfd):
             return _EXITED
-        # Read first: if the process still runs afterwards, the ticks are its own.
         process = _running(pid)
+        # Ask again: only if it still runs after that read are the ticks surely its own.
         return _EXITED if has_exited(pidfd) else process
     finally:
         os.close(pidfd)
