@@ -129,11 +129,13 @@ class _Listener:
         self._rules = rules
         self._depth = directory.depth
 
-    def __call__(self, name: str, mask: int) -> None:
+    def __call__(self, name: str, mask: int) -> bool:
+        """Return whether the name is a lock's."""
         events = self._events
         if mask & CLOSED:
             if _counts_closes(rule_for(self._rules, name)):
                 events.note_close(self._prefix + name)
+                return True
         elif not name:
             if mask & LOST or (self._depth == 1 and mask & ITSELF_GOES):
                 events.ask_for_a_sweep()
@@ -153,12 +155,16 @@ class _Listener:
             if joined and name.partition("@")[0] != own_beacon_names()[0]:
                 events.ask_for_a_sweep()
         elif rule_for(self._rules, name):
-            if mask & (ARRIVES | LEAVES):
-                events.turnover.append(
-                    Turnover(self._prefix + name, time.monotonic(), mask, self._prefix in events.claimed)
-                )
-            if mask & (CREATED | DELETED):
-                events.on_name(self._prefix + name, bool(mask & CREATED))
-            events.mark(self._prefix + name)
+            self._hear_of_a_lock(self._prefix + name, mask)
+            return True
         elif mask & ARRIVES and mask & IS_DIRECTORY and rules_below(self._rules, self._depth, name):
             events.mark(self._prefix + name)
+        return False
+
+    def _hear_of_a_lock(self, path: str, mask: int) -> None:
+        events = self._events
+        if mask & (ARRIVES | LEAVES):
+            events.turnover.append(Turnover(path, time.monotonic(), mask, self._prefix in events.claimed))
+        if mask & (CREATED | DELETED):
+            events.on_name(path, bool(mask & CREATED))
+        events.mark(path)

@@ -33,7 +33,8 @@ _GATHERING = 0.002  # seconds
 _HEAD = struct.Struct("iIII")  # watch, mask, cookie, length of the name
 _LIMITS = {errno.ENOSPC: "raise fs.inotify.max_user_watches", errno.EMFILE: "raise fs.inotify.max_user_instances"}
 
-Listener = Callable[[str, int], None]  # gets a name, or "" for the directory itself, and a mask
+# It gets a name, or "" for the directory itself, and a mask. It returns whether that name is a lock's.
+Listener = Callable[[str, int], bool]
 Subscription = tuple[int, Listener]
 
 
@@ -89,17 +90,24 @@ class _Inotify:
     def _read(self, fd: int) -> None:
         """With no queue of our own, the kernel's bounds the backlog and reports an overflow."""
         while True:
-            data = os.read(fd, 65536)
-            offset = 0
-            while offset < len(data):
-                descriptor, mask, _, length = _HEAD.unpack_from(data, offset)
-                offset += _HEAD.size + length
-                name = os.fsdecode(data[offset - length : offset].rstrip(b"\0"))
-                for each in list(self._listeners) if mask & LOST else (descriptor,):
-                    for listener in self._listeners.get(each, ()):
-                        listener(name, mask)
-            if mask & MOVED_AWAY:  # as at a reap: in a row of them, waking for each would hold up the worker
+            may_be_taking_a_lock = self._deliver(os.read(fd, 65536))
+            if not may_be_taking_a_lock:  # waking for each reap, or each unrelated file, costs more than handling it
                 time.sleep(_GATHERING)
+
+    def _deliver(self, data: bytes) -> bool:
+        """Return whether a job may be taking a lock. A short job must be seen at once, while it still runs."""
+        may_be_taking_a_lock = False
+        offset = 0
+        while offset < len(data):
+            descriptor, mask, _, length = _HEAD.unpack_from(data, offset)
+            offset += _HEAD.size + length
+            name = os.fsdecode(data[offset - length : offset].rstrip(b"\0"))
+            for each in list(self._listeners) if mask & LOST else (descriptor,):
+                for listener in self._listeners.get(each, ()):
+                    is_a_lock = listener(name, mask)
+                    if is_a_lock:
+                        may_be_taking_a_lock = not mask & MOVED_AWAY
+        return may_be_taking_a_lock
 
 
 INOTIFY = _Inotify()

@@ -305,7 +305,6 @@ class Worker(threading.Thread):
             if lock.action is Action.REAPED:
                 self._forget(lock.path, is_reaped=True)
                 self._events.mark(lock.path)  # if it came from a slot, its successor may be here already
-                self._on_change()
                 continue
             if lock.reason is Reason.CLAIM_BUSY:
                 self._before_reap.try_again(lock.path)
@@ -315,6 +314,8 @@ class Worker(threading.Thread):
             if lock.judgement:
                 self._plan_the_next_look(lock.reason, lock.judgement, tracked, visit)
             self._review_lock(lock, visit)
+        if any(lock.action is Action.REAPED for lock in locks):
+            self._on_change()
 
     def _plan_the_next_look(self, reason: Reason, judgement: Judgement, tracked: TrackedLock, visit: Visit) -> None:
         owner = judgement.evidence.owner
