@@ -81,7 +81,7 @@ else:
 
         def __get__(self, instance: object, owner: object = None) -> Any:
             value = self._compute(instance)
-            instance.__dict__[self._name] = value
+            setattr(instance, self._name, value)
             return value
 
 

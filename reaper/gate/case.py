@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from reaper import formats
@@ -74,8 +73,10 @@ class Batch:
     def look_up_the_owners(self) -> None:
         """In one go, which is quicker than between two removals. An error comes again when its lock is judged."""
         for case in self.cases:
-            with suppress(OSError):
+            try:
                 _ = case.owner
+            except OSError:
+                pass
 
     @cached_property
     def owners(self) -> Owners:
@@ -128,7 +129,7 @@ class Case:
         self.quiet = max(self.age or 0.0, self.watched.unchanged_for)
         self.ttl = self.rule.ttl_for(self.contents)
 
-    @property
+    @cached_property
     def sharing(self) -> Sharing:
         return self.site.sharing(self.rule, self.snapshot.uid)
 

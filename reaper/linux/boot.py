@@ -43,9 +43,10 @@ def start_time(ticks: int) -> float:
 
 def latest_start_time(ticks: int) -> float:
     """The latest that our clock can have shown when it began, however it has been stepped since."""
-    if _oldest_stamp() == -math.inf:
+    oldest_stamp = _oldest_stamp()
+    if oldest_stamp == -math.inf:
         return math.inf
-    latest_boot = max(time.time() - machine.uptime(), _began_when_first_asked(), _oldest_stamp())
+    latest_boot = max(time.time() - machine.uptime(), _began_when_first_asked(), oldest_stamp)
     return latest_boot + ticks / processes.TICKS_PER_SECOND
 
 

@@ -89,10 +89,9 @@ class UnknownStart:
         self._circle = circle
         self._slack = CLOCK_SLACK if clock.is_remote else 0.0
         self.alive_at = pin.snapshot.changed - clock.skew + self._slack
-        made = time_of_making(pin) - clock.skew
-        # The uptime when the lock was made, if the clock has not been stepped, and the least that it can have been.
-        self._made = made + self._slack - boot.start_time(0)
-        self._earliest_made = made - self._slack - boot.latest_start_time(0)
+        self._made_at = time_of_making(pin) - clock.skew
+        # The least uptime at which the lock can have been made, however the clock has been stepped.
+        self._earliest_made = self._made_at - self._slack - boot.latest_start_time(0)
 
     def surely_follows(self, process: ProcessRow) -> bool:
         if process.start_ticks is None:
@@ -108,7 +107,7 @@ class UnknownStart:
         if sure_head_start > self._circle.seconds_in_order:
             return True
         distances = self._distances(process, self._pid)
-        head_start = self._made - began
+        head_start = self._made_at + self._slack - boot.start_time(process.start_ticks)
         if max(distances) >= 0 or head_start < -boot.RESOLUTION:
             return False
         # A long-lived owner's PID says nothing, and it may well start a child just as it makes its lock.

@@ -41,6 +41,17 @@ class Survivors(NamedTuple):
     are_hidden: bool = False  # /proc does not show them to us
 
 
+class _Noted(NamedTuple):
+    """What the notes of other commands say for sure about a job."""
+
+    job: OwnerProcess | None = None
+    is_over: bool = False
+    outlived: Sequence[JobNote] = ()  # these list its children
+
+
+_NOTHING_NOTED = _Noted()
+
+
 class Children:
     """Answers for owners that had all exited before it was made."""
 
@@ -62,17 +73,17 @@ class Children:
 
     def of(self, owner: DeadOwner) -> Survivors:
         family = owner.lock.family
-        trusted = [each for each in owner.notes if each.is_sure]
-        job = owner.lock.job or next((each.job for each in trusted if each.job), None)
+        noted = _what_is_sure(owner.notes)
+        job = owner.lock.job or noted.job
         members = family.members() if family else []
         if family and members and family.is_sure_of(members):
             return Survivors(members, Doubt.NONE, job)
-        if not members and any(each.stage is JobStage.OVER for each in trusted):
+        if not members and noted.is_over:
             return Survivors()
         found = set(members)
         if not (family and members and family.is_followed):
             found = self._guess(owner, job, members)
-        known_children = _still_running([each for each in trusted if each.stage is JobStage.OUTLIVED])
+        known_children = _still_running(noted.outlived)
         if known_children:
             return Survivors(known_children, Doubt.NONE, job, is_complete=False)
         doubt = Doubt.PROBABLY if job else Doubt.POSSIBLY
@@ -157,6 +168,17 @@ def left_by(job: OwnerProcess, lock_path: str) -> set[int]:
     profile = JobProfile(None, start, job, machine.pid_namespace(), audit_sessions=(job.audit_session,))
     return _without_agents(
         orphans.with_all_below(orphans.OrphanSearch().orphans_of(profile), os.path.realpath(lock_path))
+    )
+
+
+def _what_is_sure(notes: Sequence[JobNote]) -> _Noted:
+    if not notes:
+        return _NOTHING_NOTED
+    trusted = [each for each in notes if each.is_sure]
+    return _Noted(
+        job=next((each.job for each in trusted if each.job), None),
+        is_over=any(each.stage is JobStage.OVER for each in trusted),
+        outlived=[each for each in trusted if each.stage is JobStage.OUTLIVED],
     )
 
 

@@ -114,6 +114,8 @@ class OrphanSearch:
         """Return those that no fact rules out."""
         for _ in range(_SEARCHES):
             candidates = [self._orphan(row) for row in self._rows_for(profile) if not profile.start.surely_follows(row)]
+            if not candidates:
+                return []
             ended = [each.pid for each in candidates if not each.is_running]
             if not ended:
                 break

@@ -23,7 +23,10 @@ def everything_removed(name: str, lock: Snapshot, companions: dict[str, Snapshot
     """As JSON, from which docs/examples/put-back.py makes the files again."""
     import json
 
-    files = [(name, lock), *((f"{name}/{inner}", entry) for inner, entry in lock.entries), *companions.items()]
+    files = [(name, lock)]
+    for inner, entry in lock.entries:
+        files.append((f"{name}/{inner}", entry))
+    files += companions.items()
     described = []
     for path, snapshot in files:
         linked = snapshot is not lock and snapshot.inode == lock.inode
