@@ -29,7 +29,7 @@ LEAVES = In.IN_DELETE | In.IN_MOVED_FROM
 ITSELF_GOES = In.IN_DELETE_SELF | In.IN_MOVE_SELF | In.IN_UNMOUNT
 CLOSED = In.IN_CLOSE_WRITE | In.IN_CLOSE_NOWRITE  # only for files that we never open, or we would wake ourselves
 _MASK = ARRIVES | LEAVES | In.IN_MODIFY | In.IN_ATTRIB | In.IN_DELETE_SELF | In.IN_MOVE_SELF
-_GATHERING = 0.002  # seconds
+_GATHERING = 0.005  # seconds
 _HEAD = struct.Struct("iIII")  # watch, mask, cookie, length of the name
 _LIMITS = {errno.ENOSPC: "raise fs.inotify.max_user_watches", errno.EMFILE: "raise fs.inotify.max_user_instances"}
 

@@ -37,6 +37,8 @@ _RETRY_UNREADABLE = 1.0
 _SHORTEST_INTERVAL = 1.0  # however soon a job says that it is due
 _CLAIM_WAIT = 0.02  # for another reaper's claim; after that, the lock is rechecked
 
+_Batches = list[tuple[list[LockStatus], Visit]]
+
 
 class Worker(threading.Thread):
     def __init__(
@@ -277,25 +279,47 @@ class Worker(threading.Thread):
             self._on_change()
 
     def _recheck(self, paths: Collection[str], skips_kernel_locks: bool) -> None:
+        """In a row of crashes, free all the locks first. Taking in their reaps can wait until the row ends."""
+        postponed: _Batches = []
+        try:
+            exited = self._take_to_the_gate(paths, skips_kernel_locks, postponed)
+            while exited and postponed:
+                exited = self._take_to_the_gate(exited, skips_kernel_locks=True, postponed=postponed)
+        finally:
+            self._take_in_all(postponed)
+        for path in exited:
+            self._events.mark(path)
+
+    def _take_to_the_gate(self, paths: Collection[str], skips_kernel_locks: bool, postponed: _Batches) -> list[str]:
+        """Add to `postponed` while every lock is reaped. Return the locks whose owners have exited meanwhile."""
         if not paths or self._is_stopping or self._root is None:
-            return
+            return []
         missing = set(paths)
         exited = []
         with self._begin(skips_kernel_locks, is_whole=False) as sweep:
             root = sweep.visit.root
             if (root.info.st_dev, root.info.st_ino) != self._root:
                 self._events.ask_for_a_sweep()
-                return
+                return []
             for locks in sweep.run([path.removeprefix(root.prefix) for path in missing]):
-                self._take_in(locks, sweep.visit)
+                self._note_progress()
+                postponed.append((locks, sweep.visit))
+                if any(lock.action is not Action.REAPED for lock in locks):
+                    self._take_in_all(postponed)
                 missing.difference_update(lock.path for lock in locks)
                 if self._is_stopping:
-                    return
+                    return []
                 exited += self._agenda.take_exits(0)
+        if missing:
+            self._take_in_all(postponed)
         for path in missing:
             self._forget(path)
-        for path in exited:
-            self._events.mark(path)
+        return exited
+
+    def _take_in_all(self, batches: _Batches) -> None:
+        """In their order, since a lock may follow the reap of another with its name."""
+        while batches:
+            self._take_in(*batches.pop(0))
 
     def _take_in(self, locks: list[LockStatus], visit: Visit) -> None:
         self._note_progress()

@@ -65,6 +65,11 @@ class FollowedFile:
     def close(self) -> None:
         self._await_exits(())
 
+    @property
+    def has_no_more_to_tell(self) -> bool:
+        """Whether it was followed only for the script behind a `$!`, which counts no more once its child is killed."""
+        return self._child is not None and self._child.child.was_killed and not (self._container or self.job)
+
     def fields(self, look: Look) -> dict[str, Any] | None:
         """Return what its record should say now, or None if it should have none."""
         self.uid = look.snapshot.uid
