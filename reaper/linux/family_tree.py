@@ -70,22 +70,29 @@ class FamilyTree:
         self.events = events
         self.interests: WeakSet[Interest] = WeakSet()
         self.gaps = 0
+        self.latest_exit = -inf
         self._began = time.monotonic_ns()
         self._forgotten_until = -inf
         self._latest: dict[int, Node] = {}  # by PID
         self._ended: list[Node] = []
         self._ended_before: list[Node] = []
         self._births = 0  # of processes and threads
+        self._count_agreed_at = -inf  # the kernel's count of births, with ours
         self._begin_anew()
 
     @property
     def unbroken_since(self) -> float:
         return inf if self._has_a_gap else self._listed_at
 
-    @property
-    def has_heard_of_every_birth(self) -> bool:
+    def has_heard_of_every_birth(self, until: float) -> bool:
         """By the kernel's own count. It is also False if a process was born just now, or while we last began anew."""
-        return machine.forks() - self._births == self._unheard_births
+        if until < self._count_agreed_at:  # that count is slow to read, the more so with many processors
+            return True
+        now = time.monotonic_ns()
+        if machine.forks() - self._births != self._unheard_births:
+            return False
+        self._count_agreed_at = now
+        return True
 
     def may_have_forgotten(self, alive_at: float) -> bool:
         """Of a process that was alive then, and that it does not know."""
@@ -188,6 +195,7 @@ class FamilyTree:
         node.died = when
         node.status = status
         self._ended.append(node)
+        self.latest_exit = max(self.latest_exit, when)
         for tell in node.on_exit or ():
             tell()
         while not node.children and node.died != inf and node.parent and node.parent.children:

@@ -103,7 +103,7 @@ class Family:
                     return working
                 passed_over |= unasked
 
-    def _first_generation(self, owners: list[Node]) -> list[Node]:
+    def _first_generation(self, owners: Iterable[Node]) -> list[Node]:
         nodes = list(self._found)
         for owner in owners:
             nodes += owner.children or ()
@@ -142,7 +142,15 @@ class Family:
     def is_surely_over(self) -> bool:
         """Where no birth has been missed, a search of /proc could find nobody whom the tree would not rule out."""
         with self._tree.guard:
-            return not self.members() and self.is_known_from_birth and self._tree.has_heard_of_every_birth
+            if self.members() or not self.is_known_from_birth:
+                return False
+            return self._tree.has_heard_of_every_birth(until=self._ended_by())
+
+    def _ended_by(self) -> float:
+        """A time after which no process of the job can have forked."""
+        if any(owner.died == inf for owner in self._owners) or self._first_generation(self._owners):
+            return inf  # the event of an exit is still to come
+        return self._tree.latest_exit
 
     def not_ruled_out(self, orphans: Collection[int], owners_pid: int, may_be_in_a_container: bool) -> list[int]:
         """Return those that may be of the job, although they are not among its members."""

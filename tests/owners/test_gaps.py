@@ -6,6 +6,7 @@ import signal
 import socket
 from contextlib import closing
 from functools import partial
+from math import inf
 
 import pytest
 from support import until
@@ -97,6 +98,29 @@ def test_a_lost_event(visit, tree, spawn, locks, monkeypatch, lost, shows):
     assert visit() == f"{KEPT} probably"
     end(job.work)
     until(lambda: visit() != f"{KEPT} probably")
+
+
+@pytest.mark.parametrize("hears_exits", [True, False])
+def test_an_earlier_count_of_the_births_does_not_cover_a_later_loss(
+    visit, tree, spawn, locks, monkeypatch, hears_exits
+):
+    def counts_anew():
+        tree.note_gap()
+        tree.catch_up()
+        return tree.has_heard_of_every_birth(until=inf)
+
+    def is_lost(message):
+        kind, child = message[2], message[8]
+        return (kind == process_events.FORK and child == job.work) or (kind == process_events.EXIT and not hears_exits)
+
+    until(counts_anew)
+    job = Job(spawn, locks / "a.lock", ON_A_WORD)
+    assert visit() == "kept owner-alive"
+    monkeypatch.setattr(tree, "latest_exit", -inf)  # as on a host where nothing has exited since that count
+    start_the_work(job)
+    end(job.owner)
+    lose(monkeypatch, tree, is_lost, shows=False)
+    assert visit() == f"{KEPT} probably"
 
 
 def test_a_gap_shows_in_the_numbering_alone(tree, spawn, monkeypatch):
