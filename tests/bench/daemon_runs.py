@@ -2,13 +2,13 @@
 
 import contextlib
 import fcntl
-import itertools
 import os
 import random
 import signal
 import subprocess
 import sys
 import time
+from collections import defaultdict
 from pathlib import Path
 from statistics import median, quantiles
 
@@ -25,6 +25,12 @@ def daemon(locks, reaper=REAPER):
         finally:
             process.terminate()
             process.wait()
+
+
+def in_turn(rounds):
+    """This code and the release, each going first by turns, so that a slow minute of the machine hits both alike."""
+    for number in range(rounds):
+        yield from reversed(BOTH.items()) if number % 2 else BOTH.items()
 
 
 def wait_until_idle(pid):
@@ -74,27 +80,26 @@ def recovery(scratch):
     locks, chance = scratch / "locks", random.Random(1)
     print("kill -9 to lock gone, beside 10000 live locks of 10000 processes, against a 1 s poll")
     report("the kernel hands over an flock", [flock_handover(scratch / "flock") for _ in range(200)])
+    pairs = defaultdict(list)
     with owners(10_000) as pids:
         fill(locks, 10_000, pids)
-        for name, reaper in BOTH.items():
+        for name, reaper in in_turn(rounds=2):
             with daemon(locks, reaper):
-                first, second = recoveries(locks, chance)
-            report("the kernel ends the owner", [ended for ended, _ in first + second])
-            report(name, [gone for _, gone in first])
-            report(f"{name}, right after another reap", [gone for _, gone in second])
-            report(f"{name}, from the owner's end", [gone - ended for ended, gone in first + second])
+                pairs[name] += [two_recoveries(locks, chance) for _ in range(200)]  # enough to run into a sweep
+    for name in BOTH:
+        first, second = zip(*pairs[name])
+        report("the kernel ends the owner", [ended for ended, _ in first + second])
+        report(name, [gone for _, gone in first])
+        report(f"{name}, right after another reap", [gone for _, gone in second])
+        report(f"{name}, from the owner's end", [gone - ended for ended, gone in first + second])
 
 
-def recoveries(locks, chance):
-    first, second = [], []
-    for _ in range(300):  # long enough to run into sweeps
-        pair = {locks / name: start_owner() for name in ("a.lock", "b.lock")}
-        for lock, owner in pair.items():
-            lock.write_text(f"{owner}\n")
-        time.sleep(chance.uniform(0.02, 0.3))
-        for times, (lock, owner) in zip((first, second), pair.items()):
-            times.append(kill_to_gone(owner, lock))
-    return first, second
+def two_recoveries(locks, chance):
+    pair = {locks / name: start_owner() for name in ("a.lock", "b.lock")}
+    for lock, owner in pair.items():
+        lock.write_text(f"{owner}\n")
+    time.sleep(chance.uniform(0.02, 0.3))
+    return [kill_to_gone(owner, lock) for lock, owner in pair.items()]
 
 
 def named_by_its_parent(lock):
@@ -131,12 +136,16 @@ def storm(scratch):
     locks = scratch / "locks"
     ways = {"echo $$": naming_itself, "echo $!": named_by_its_parent}
     print("1000 owners die at once, beside 10000 live locks of 10000 processes")
+    storms = defaultdict(list)
     with owners(10_000) as pids:
         fill(locks, 10_000, pids)
-        for (how, start), (name, reaper) in itertools.product(ways.items(), BOTH.items()):
+        for name, reaper in in_turn(rounds=4):
             with daemon(locks, reaper):
-                freed, ratio = map(median, zip(*(one_storm(locks, start) for _ in range(7))))
-            row(f"{name}, {how}", f"all freed in {freed:.2f} s, {ratio:.1f} x the time to kill and collect them")
+                for how, start in list(ways.items()) * 3:
+                    storms[how, name].append(one_storm(locks, start))
+    for (how, name), measured in sorted(storms.items()):
+        freed, ratio = map(median, zip(*measured))
+        row(f"{name}, {how}", f"all freed in {freed:.3f} s, {ratio:.1f} x the time to kill and collect them")
 
 
 def cpu_seconds(pid):
