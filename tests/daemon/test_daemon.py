@@ -26,6 +26,25 @@ def test_an_exit_is_enough_and_nothing_is_left_open(daemon, spawn, locks):
 
 
 @pytest.mark.host
+def test_in_a_row_of_crashes_each_reap_counts_once_and_a_successor_is_followed(daemon, spawn, locks):
+    jobs = {locks / f"{number}.lock": spawn() for number in range(200)}  # more than one batch
+    for lock, job in jobs.items():
+        put(lock, job.pid)
+    running, successor = daemon("-w", locks), spawn()
+    until(lambda: "200 locks" in running.status())
+    for number, job in enumerate(jobs.values()):
+        job.kill()
+        if number == 150:
+            gone(locks / "0.lock")
+            put(locks / "0.lock", successor.pid)
+    until(lambda: names(locks) == ["0.lock"])
+    running.keeps(locks / "0.lock", "owner-alive", 0)
+    successor.kill()
+    until(lambda: running.status() == "STATUS=Watching 1 directory: 0 locks, 201 reaped")
+    assert names(locks) == []
+
+
+@pytest.mark.host
 def test_an_exit_does_not_wait_for_the_table_of_kernel_locks(daemon, spawn, locks):
     script = f"""import os, time, reaper.cli, reaper.linux.kernel_locks as kernel_locks
 def slow(real=kernel_locks.KernelLockTable):
