@@ -81,7 +81,7 @@ else:
 
         def __get__(self, instance: object, owner: object = None) -> Any:
             value = self._compute(instance)
-            setattr(instance, self._name, value)
+            setattr(instance, self._name, value)  # to ask for its __dict__ would make Python build one
             return value
 
 

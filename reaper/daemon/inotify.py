@@ -90,13 +90,13 @@ class _Inotify:
     def _read(self, fd: int) -> None:
         """With no queue of our own, the kernel's bounds the backlog and reports an overflow."""
         while True:
-            may_be_taking_a_lock = self._deliver(os.read(fd, 65536))
-            if not may_be_taking_a_lock:  # waking for each reap, or each unrelated file, costs more than handling it
+            is_urgent = self._deliver(os.read(fd, 65536))
+            if not is_urgent:  # let reaps and unrelated files pile up, since a wake-up costs more than an event
                 time.sleep(_GATHERING)
 
     def _deliver(self, data: bytes) -> bool:
-        """Return whether a job may be taking a lock. A short job must be seen at once, while it still runs."""
-        may_be_taking_a_lock = False
+        """Return whether a job may be at work on a lock. A short job must be seen while it still runs."""
+        is_urgent = False
         offset = 0
         while offset < len(data):
             descriptor, mask, _, length = _HEAD.unpack_from(data, offset)
@@ -105,9 +105,9 @@ class _Inotify:
             for each in list(self._listeners) if mask & LOST else (descriptor,):
                 for listener in self._listeners.get(each, ()):
                     is_a_lock = listener(name, mask)
-                    if is_a_lock:
-                        may_be_taking_a_lock = not mask & MOVED_AWAY
-        return may_be_taking_a_lock
+                    if is_a_lock and not mask & MOVED_AWAY:
+                        is_urgent = True
+        return is_urgent
 
 
 INOTIFY = _Inotify()

@@ -217,7 +217,7 @@ class Worker(threading.Thread):
             visit = sweep.visit
             self._root = visit.root.info.st_dev, visit.root.info.st_ino
             for locks in sweep.run():
-                self._take_in(locks, visit)
+                self._note_results(locks, visit)
                 counts.add(locks)
                 if self._is_stopping:
                     return
@@ -279,19 +279,22 @@ class Worker(threading.Thread):
             self._on_change()
 
     def _recheck(self, paths: Collection[str], skips_kernel_locks: bool) -> None:
-        """In a row of crashes, free all the locks first. Taking in their reaps can wait until the row ends."""
-        postponed: _Batches = []
+        """In a burst of crashes, free all the locks first, and bring our own tables up to date afterwards."""
+        postponed: _Batches = []  # empty once a lock was kept or missing
+        judged = set(paths)
         try:
-            exited = self._take_to_the_gate(paths, skips_kernel_locks, postponed)
-            while exited and postponed:
-                exited = self._take_to_the_gate(exited, skips_kernel_locks=True, postponed=postponed)
+            exited = self._judge_and_reap(paths, skips_kernel_locks, postponed)
+            # A name that comes up again may be the next job's lock by now, so its reap must be noted first.
+            while exited and postponed and judged.isdisjoint(exited):
+                judged.update(exited)
+                exited = self._judge_and_reap(exited, skips_kernel_locks=True, postponed=postponed)
         finally:
-            self._take_in_all(postponed)
+            self._note_the_postponed(postponed)
         for path in exited:
             self._events.mark(path)
 
-    def _take_to_the_gate(self, paths: Collection[str], skips_kernel_locks: bool, postponed: _Batches) -> list[str]:
-        """Add to `postponed` while every lock is reaped. Return the locks whose owners have exited meanwhile."""
+    def _judge_and_reap(self, paths: Collection[str], skips_kernel_locks: bool, postponed: _Batches) -> list[str]:
+        """Return the locks whose owners have exited meanwhile. Reaps wait in `postponed` until a lock is not reaped."""
         if not paths or self._is_stopping or self._root is None:
             return []
         missing = set(paths)
@@ -305,23 +308,22 @@ class Worker(threading.Thread):
                 self._note_progress()
                 postponed.append((locks, sweep.visit))
                 if any(lock.action is not Action.REAPED for lock in locks):
-                    self._take_in_all(postponed)
+                    self._note_the_postponed(postponed)
                 missing.difference_update(lock.path for lock in locks)
                 if self._is_stopping:
                     return []
                 exited += self._agenda.take_exits(0)
         if missing:
-            self._take_in_all(postponed)
+            self._note_the_postponed(postponed)
         for path in missing:
             self._forget(path)
         return exited
 
-    def _take_in_all(self, batches: _Batches) -> None:
-        """In their order, since a lock may follow the reap of another with its name."""
+    def _note_the_postponed(self, batches: _Batches) -> None:
         while batches:
-            self._take_in(*batches.pop(0))
+            self._note_results(*batches.pop(0))
 
-    def _take_in(self, locks: list[LockStatus], visit: Visit) -> None:
+    def _note_results(self, locks: list[LockStatus], visit: Visit) -> None:
         self._note_progress()
         self.status.removals.add(locks)
         for lock in locks:
@@ -372,7 +374,7 @@ class Worker(threading.Thread):
             self._update_problems(About.LOCK, lock.path, [lock.problem])
 
     def _forget(self, path: str, is_reaped: bool = False) -> None:
-        has_no_successor = self._creators.forget(path)
+        has_no_successor = self._creators.forget(path, is_reaped)
         if has_no_successor and not is_reaped:  # else the event of its removal is still to come
             self._history.gone(path)
         self._before_reap.forget(path)

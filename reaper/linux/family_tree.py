@@ -84,9 +84,9 @@ class FamilyTree:
     def unbroken_since(self) -> float:
         return inf if self._has_a_gap else self._listed_at
 
-    def has_heard_of_every_birth(self, until: float) -> bool:
+    def has_heard_of_every_birth(self, born_before: float) -> bool:
         """By the kernel's own count. It is also False if a process was born just now, or while we last began anew."""
-        if until < self._count_agreed_at:  # that count is slow to read, the more so with many processors
+        if born_before < self._count_agreed_at:  # that count is slow to read, the more so with many processors
             return True
         now = time.monotonic_ns()
         if machine.forks() - self._births != self._unheard_births:

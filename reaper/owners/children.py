@@ -46,7 +46,7 @@ class _Noted(NamedTuple):
 
     job: OwnerProcess | None = None
     is_over: bool = False
-    outlived: Sequence[JobNote] = ()  # these list its children
+    notes_of_survivors: Sequence[JobNote] = ()
 
 
 _NOTHING_NOTED = _Noted()
@@ -83,7 +83,7 @@ class Children:
         found = set(members)
         if not (family and members and family.is_followed):
             found = self._guess(owner, job, members)
-        known_children = _still_running(noted.outlived)
+        known_children = _still_running(noted.notes_of_survivors)
         if known_children:
             return Survivors(known_children, Doubt.NONE, job, is_complete=False)
         doubt = Doubt.PROBABLY if job else Doubt.POSSIBLY
@@ -178,7 +178,7 @@ def _what_is_sure(notes: Sequence[JobNote]) -> _Noted:
     return _Noted(
         job=next((each.job for each in trusted if each.job), None),
         is_over=any(each.stage is JobStage.OVER for each in trusted),
-        outlived=[each for each in trusted if each.stage is JobStage.OUTLIVED],
+        notes_of_survivors=[each for each in trusted if each.stage is JobStage.OUTLIVED],
     )
 
 

@@ -144,12 +144,12 @@ class Family:
         with self._tree.guard:
             if self.members() or not self.is_known_from_birth:
                 return False
-            return self._tree.has_heard_of_every_birth(until=self._ended_by())
+            return self._tree.has_heard_of_every_birth(born_before=self._no_forks_after())
 
-    def _ended_by(self) -> float:
+    def _no_forks_after(self) -> float:
         """A time after which no process of the job can have forked."""
         if any(owner.died == inf for owner in self._owners) or self._first_generation(self._owners):
-            return inf  # the event of an exit is still to come
+            return inf  # the tree still shows one of them alive
         return self._tree.latest_exit
 
     def not_ruled_out(self, orphans: Collection[int], owners_pid: int, may_be_in_a_container: bool) -> list[int]:

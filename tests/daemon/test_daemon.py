@@ -26,7 +26,7 @@ def test_an_exit_is_enough_and_nothing_is_left_open(daemon, spawn, locks):
 
 
 @pytest.mark.host
-def test_in_a_row_of_crashes_each_reap_counts_once_and_a_successor_is_followed(daemon, spawn, locks):
+def test_in_a_burst_of_crashes_each_reap_counts_once_and_a_successor_is_followed(daemon, spawn, locks):
     jobs = {locks / f"{number}.lock": spawn() for number in range(200)}  # more than one batch
     for lock, job in jobs.items():
         put(lock, job.pid)
@@ -332,6 +332,33 @@ def test_a_lock_that_was_only_remembered_is_opened_again_before_it_expires(daemo
     assert running.process.stdout.readline() == "nominated\n"
     gone(lock)
     assert [reap["OWNER_PID"] for reap in until(lambda: logged_reaps(running.log()))] == ["7"]
+
+
+@pytest.mark.host
+def test_a_reap_is_counted_before_its_name_is_read_again(daemon, spawn, locks):
+    """A file event brings the lock up, its owner exits just then, and the daemon hears of that after the reap."""
+    owner = spawn()
+    script = f"""import os, time, reaper.cli
+from reaper.daemon.creators import Creators
+from reaper.daemon.worker import Worker
+def read(*arguments, real=Creators.read_and_record):
+    if os.path.exists("{locks}/go"):
+        print("read", flush=True)
+        os.kill({owner.pid}, 9)
+        time.sleep(0.2)
+    return real(*arguments)
+def forget(*arguments, real=Worker._forget, **options):
+    print("forget", flush=True)
+    real(*arguments, **options)
+Creators.read_and_record, Worker._forget = read, forget
+reaper.cli.main()"""
+    lock = put(locks / "a.lock", owner.pid)
+    running = daemon("-w", locks, command=[sys.executable, "-c", script])
+    until(lambda: "1 lock," in running.status())
+    put(locks / "go")
+    lock.chmod(0o600)
+    assert [running.process.stdout.readline() for _ in range(2)] == ["read\n", "forget\n"]
+    assert not lock.exists()
 
 
 def test_finishing_a_crashed_reap_of_the_same_name_does_not_upset_it(daemon, locks, scratch):

@@ -9,7 +9,23 @@ from functools import partial
 from pathlib import Path
 
 import pytest
-from support import ALICE, BOB, REAPER, as_user, gone, names, put, reaper, run, sweep, until, wait_until_older
+from support import (
+    ALICE,
+    BOB,
+    REAPER,
+    as_user,
+    dead_pid,
+    gone,
+    logged_reaps,
+    names,
+    put,
+    reaper,
+    run,
+    stays,
+    sweep,
+    until,
+    wait_until_older,
+)
 from support.admin import follow
 from support.boots import PAST_THE_SLACK, booted
 from support.creators import records
@@ -289,6 +305,21 @@ def test_a_lock_that_names_a_child_lasts_as_long_as_its_script_if_the_child_has_
         running.keeps(job.lock, "children-running", 0)
         crash(job)
         gone(job.lock)
+
+
+def test_a_late_reap_of_its_predecessor_does_not_cost_it_that_script(daemon, spawn, locks, scratch):
+    dies = "import os, reaper.cli, reaper.removal.slot as s; s.Slot.settle = lambda *_: os._exit(9); reaper.cli.main()"
+    put(scratch / "other/a.lock", dead_pid())
+    assert run(sys.executable, "-c", dies, "--once", "-w", scratch / "other").returncode == 9
+    running = daemon("-w", locks)
+    work = f"sh -c 'echo $$; until [ -e {scratch}/go ]; do sleep .01; done'"
+    job = start(spawn, running, locks / "a.lock", NAMES_ITS_CHILD.replace("$W", work))
+    (scratch / "other/.reaper.claim").rename(locks / ".reaper.claim")
+    running.reload()
+    until(lambda: logged_reaps(running.log()))
+    put(scratch / "go")
+    assert job.process.stdout.readline() == "more\n"
+    stays(job.lock.exists, running.says_again(job.lock, "kept owner-alive"))
 
 
 def test_it_goes_at_once_if_the_child_was_killed_or_was_dead_already(daemon, spawn, locks):

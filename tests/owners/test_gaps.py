@@ -107,7 +107,7 @@ def test_an_earlier_count_of_the_births_does_not_cover_a_later_loss(
     def counts_anew():
         tree.note_gap()
         tree.catch_up()
-        return tree.has_heard_of_every_birth(until=inf)
+        return tree.has_heard_of_every_birth(born_before=inf)
 
     def is_lost(message):
         kind, child = message[2], message[8]

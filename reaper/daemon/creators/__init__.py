@@ -134,7 +134,7 @@ class Creators:
         file = self._files.get(path)
         return file.next_look_in if file else inf
 
-    def forget(self, path: str) -> bool:
+    def forget(self, path: str, is_reaped: bool) -> bool:
         """Its lock has gone. Return False if the next one is there already."""
         file = self._files.pop(path, None)
         place = self._place_of(path)
@@ -142,7 +142,9 @@ class Creators:
         if place:
             self._listener.catch_up(place.is_remote)
         notices = self._inbox.take(path)
-        if self._is_made_anew(path, notices):  # its next look needs these
+        has_arrived = any(notice.mask & ARRIVES for notice in notices)
+        may_follow_the_next = is_reaped and file is not None  # as when we finish the removal of a crashed reaper
+        if (has_arrived or may_follow_the_next) and os.path.lexists(path):  # its next look needs these
             self._put_back(path, file, notices)
             return False
         self._pass_on(path, notices, False)
@@ -153,10 +155,6 @@ class Creators:
             with suppress(OSError), Directory.open(place.real) as directory:
                 creator_records_writer.delete(directory, os.path.basename(path), file.record_name)
         return True
-
-    @staticmethod
-    def _is_made_anew(path: str, notices: Sequence[Notice]) -> bool:
-        return any(notice.mask & ARRIVES for notice in notices) and os.path.lexists(path)
 
     def _put_back(self, path: str, file: FollowedFile | None, notices: Sequence[Notice]) -> None:
         if file:
@@ -176,7 +174,7 @@ class Creators:
             return reading.read(directory, name, rule)
         notices = self._inbox.take(path)
         if not notices:
-            self._stop_following_if_it_is_done(directory, name)
+            self._drop_the_record_of_a_killed_child(directory, name)
         is_new = path not in self._tracked
         may_have_a_record = is_new and (directory.may_have_own_files or creator_records.has_a_note(directory, name))
         if not (notices or path in self._files or may_have_a_record):
@@ -199,9 +197,9 @@ class Creators:
             pin.close()
             raise
 
-    def _stop_following_if_it_is_done(self, directory: Directory, name: str) -> None:
+    def _drop_the_record_of_a_killed_child(self, directory: Directory, name: str) -> None:
         file = self._files.get(directory.prefix + name)
-        if file and file.has_no_more_to_tell:
+        if file and file.is_only_for_a_killed_child:
             with suppress(OSError):
                 creator_records_writer.delete(directory, name, file.record_name)
                 self._files.pop(directory.prefix + name).close()

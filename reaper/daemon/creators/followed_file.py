@@ -66,7 +66,7 @@ class FollowedFile:
         self._await_exits(())
 
     @property
-    def has_no_more_to_tell(self) -> bool:
+    def is_only_for_a_killed_child(self) -> bool:
         """Whether it was followed only for the script behind a `$!`, which counts no more once its child is killed."""
         return self._child is not None and self._child.child.was_killed and not (self._container or self.job)
 
