@@ -105,11 +105,12 @@ class Directory:
                 real = os.path.realpath(written)
                 found += [real, *_parents(real)]
         table = self._table.values()
-        hangs = mounts.may_hang(mount for mount in table if mount.device != self.mount.device)
-        for alias in mounts.paths_to(self.origin, table):
-            if alias != self.real and not any(mounts.is_within(alias, point) for point in hangs):
+        aliases = [path for path in mounts.paths_to(self.origin, table) if path != self.real]
+        hangs = mounts.may_hang(mount for mount in table if mount.device != self.mount.device) if aliases else ()
+        for alias in aliases:
+            if not any(mounts.is_within(alias, point) for point in hangs):
                 found += [path for path in _parents(alias) if os.access(path, os.X_OK, effective_ids=True)]
-        remote = [mount.point for mount in table if mount.network and mount.type not in mounts.KERNEL_TYPES]
+        remote = [mount.point for mount in table if mount.type not in mounts.KERNEL_TYPES and mount.network]
         return {path: any(mounts.is_within(path, point) for point in remote) for path in found if path != self.real}
 
     def ancestor(self, real: str) -> Directory:

@@ -106,7 +106,9 @@ def is_exported(real_path: str) -> bool:
 
 def _is_shared_by_samba(real_path: str) -> bool:
     shares = samba.writable_directories()
-    hangs = may_hang(table().values()) if shares else ()
+    if not shares:
+        return False
+    hangs = may_hang(table().values())
     return _overlaps_any(real_path, [symlinks.resolve(share, hangs)[0] for share in shares])
 
 
@@ -121,7 +123,9 @@ def is_exported_by_nfs(real_path: str) -> bool:
 
 
 def _overlaps_any(real_path: str, exports: list[str]) -> bool:
-    mounts = table().values() if exports else ()
+    if not exports:
+        return False
+    mounts = table().values()
     device, inside = origin(real_path, mounts)
     # Through a bind mount, the same directory may have another name, or lie below an export.
     offered = [origin(export, mounts) for export in exports]

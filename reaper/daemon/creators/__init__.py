@@ -199,7 +199,7 @@ class Creators:
 
     def _drop_the_record_of_a_killed_child(self, directory: Directory, name: str) -> None:
         file = self._files.get(directory.prefix + name)
-        if file and file.is_only_for_a_killed_child:
+        if file and file.is_only_for_a_killed_child():
             with suppress(OSError):
                 creator_records_writer.delete(directory, name, file.record_name)
                 self._files.pop(directory.prefix + name).close()
