@@ -108,8 +108,8 @@ test-tools: $(VENV)/ready build/vendor/ready $(RELEASE)/ready build/promtool/usr
 
 # Seen from the machine, the workers' own hosts are containers, so the two kinds of test cannot run side by side.
 test: test-tools
-	$(PYTEST) --own-hosts $(PARALLEL) -m 'not long and not machine' $(TESTS)
 	$(PYTEST) -m 'machine and not long' $(TESTS)
+	$(PYTEST) --own-hosts $(PARALLEL) -m 'not long and not machine' $(TESTS)
 
 test-long: test-tools build/php-fpm/php-fpm
 	$(NEED) lintian rpm podman crun busybox-static
