@@ -20,6 +20,7 @@ TEST_PYTHON ?= $(VENV)/bin/python
 # pytest exits 5 if TESTS selects nothing of one kind.
 PYTEST = sh -c '"$$@" || test $$? = 5 -a -n "$(if $(TESTS),selected)"' sh $(TEST_PYTHON) -m pytest
 PARALLEL := --numprocesses auto --dist worksteal
+SIDE_BY_SIDE := --numprocesses 4 --dist worksteal
 PIP := -m pip install --quiet --disable-pip-version-check
 # A plain path. The default is an import hook, which slows each of the thousands of Pythons that the tests start.
 EDITABLE := --use-pep517 --config-settings editable_mode=compat --editable
@@ -108,14 +109,15 @@ test-tools: $(VENV)/ready build/vendor/ready $(RELEASE)/ready build/promtool/usr
 
 # Seen from the machine, the workers' own hosts are containers, so the two kinds of test cannot run side by side.
 test: test-tools
-	$(PYTEST) -m 'machine and not long' $(TESTS)
+	$(PYTEST) -m 'alone and not long' $(TESTS)
+	$(PYTEST) $(SIDE_BY_SIDE) -m 'machine and not alone and not long' $(TESTS)
 	$(PYTEST) --own-hosts $(PARALLEL) -m 'not long and not machine' $(TESTS)
 
 test-long: test-tools build/php-fpm/php-fpm
 	$(NEED) lintian rpm podman crun busybox-static
 	$(PYTEST) --own-hosts $(PARALLEL) -m 'long and not machine' $(TESTS)
-	$(PYTEST) -m 'long and machine and not waits' $(TESTS)
-	$(PYTEST) --numprocesses 4 --dist worksteal -m waits $(TESTS)
+	$(PYTEST) $(SIDE_BY_SIDE) -m 'long and machine and not alone' $(TESTS)
+	$(PYTEST) -m 'long and alone' $(TESTS)
 
 # As a container runtime would start it: its own PIDs, and none of root's rights over the machine.
 test-container: test-tools

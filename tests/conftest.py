@@ -42,7 +42,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "host: judges PIDs as only a reaper outside any container can")
     config.addinivalue_line("markers", "long: runs in `make test-long`, and not in `make test`")
     config.addinivalue_line("markers", "machine: needs what only the machine's own PID namespace has")
-    config.addinivalue_line("markers", "waits: is long and needs the machine, but may run beside others like it")
+    config.addinivalue_line("markers", "alone: is marked `machine`, and no other test may run beside it")
     sys.dont_write_bytecode = False  # or every worker of every run would rewrite each test's assertions again
     forget_how_we_were_started()
     adopt_orphans()

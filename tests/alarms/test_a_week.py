@@ -14,7 +14,7 @@ import pytest
 from support import REAPER, put, reaper, run, until
 from support.alarms import Pager, hurried, job
 
-pytestmark = [pytest.mark.root, pytest.mark.host, pytest.mark.machine, pytest.mark.long, pytest.mark.waits]
+pytestmark = [pytest.mark.root, pytest.mark.host, pytest.mark.machine, pytest.mark.long]
 
 BOOT_ID = "/proc/sys/kernel/random/boot_id"
 REAPER_IN_A_HURRY = hurried(hung_after=6)

@@ -61,7 +61,6 @@ def test_a_time_that_is_none_is_refused(journal):
 @pytest.mark.root
 @pytest.mark.machine
 @pytest.mark.long
-@pytest.mark.waits
 @pytest.mark.parametrize("kind", ["pid file", "mkdir", "flock"])
 def test_report_tells_of_a_watched_job(locks, daemon, journal, kind):
     lock = locks / "feed.lock"

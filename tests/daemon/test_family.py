@@ -207,6 +207,7 @@ def test_other_jobs_helpers_keep_no_lock(daemon, spawn, locks, scratch, start):
     until(lambda: names(locks) == [])  # a claim goes after its last entry is logged
 
 
+@pytest.mark.alone
 def test_every_command_agrees_with_the_daemon_that_the_job_runs(daemon, spawn, locks):
     running = daemon("-w", locks)
     job = Job(spawn, locks / "a.lock", f"{TAKE}; sleep .3; setsid $W & wait")  # after the daemon's looks at the owner
@@ -223,6 +224,7 @@ def test_every_command_agrees_with_the_daemon_that_the_job_runs(daemon, spawn, l
     assert sweep(locks) == {"a.lock": "reaped owner-exited"}
 
 
+@pytest.mark.alone
 def test_every_command_agrees_with_the_daemon_that_the_job_is_over(daemon, spawn, locks):
     put(locks / "PAUSE")
     running = daemon("-w", locks)
@@ -252,12 +254,14 @@ def test_a_restart_forgets_no_child(daemon, spawn, locks, when):
     stays_until_the_work_ends(running, job)
 
 
+@pytest.mark.alone
 def test_a_job_that_crashed_while_no_daemon_ran(daemon, spawn, locks):
     job = Job(spawn, locks / "a.lock", f"{TAKE}; setsid $W & wait")
     end(job.owner)
     stays_until_the_work_ends(daemon("-w", locks), job, "is possibly its child")
 
 
+@pytest.mark.alone
 @pytest.mark.parametrize("is_seen", [True, False])
 def test_after_a_restart_it_follows_what_it_finds(daemon, spawn, locks, is_seen):
     """A surviving child hands the work on, and another job leaves a helper."""
@@ -287,6 +291,7 @@ def test_a_helper_whose_birth_it_saw_keeps_no_lock_of_an_older_job(daemon, spawn
     gone(job.lock)
 
 
+@pytest.mark.alone
 def test_a_daemon_that_was_frozen_until_it_would_forget_the_owner(daemon, spawn, locks):
     forgetful = "from reaper.linux import family_tree; family_tree.REMEMBERED = 100; import reaper.__main__"
     running = daemon("-w", locks, "--interval", "1s", command=[sys.executable, "-c", forgetful])
@@ -300,6 +305,7 @@ def test_a_daemon_that_was_frozen_until_it_would_forget_the_owner(daemon, spawn,
     gone(job.lock)
 
 
+@pytest.mark.alone
 @pytest.mark.long
 def test_a_daemon_that_was_frozen_until_its_buffer_filled_says_so_and_guesses(daemon, spawn, locks):
     running = daemon("-w", locks, "--interval", "1s")

@@ -63,6 +63,7 @@ def teach(lock, take="touch $L"):
 
 def start(spawn, running, lock, code, **options):
     job = Job(spawn, lock, code, **options)
+    until(lock.exists)  # a `$!` lock is written after its work has started
     running.keeps(lock, "owner-alive", 0)
     return job
 
@@ -269,7 +270,8 @@ def test_no_thread_and_no_hook_has_the_right_that_fanotify_needs(daemon, locks, 
     script(locks / "a.lock", "mkdir $L; kill -9 $$")
     until(lambda: (scratch / "hook").exists() and "CapAmb" in (scratch / "hook").read_text())
     files = [scratch / "hook", *Path(f"/proc/{running.process.pid}/task").glob("*/status")]
-    sets = [int(each, 16) for file in files for each in re.findall(r"Cap\w+:\s(\w+)", file.read_text())]
+    said = run("grep", "-hs", "^Cap", *files).stdout  # which passes over a thread that ends meanwhile
+    sets = [int(each, 16) for each in re.findall(r"Cap\w+:\s(\w+)", said)]
     assert (len(sets) > 20, any(each & 1 << 21 for each in sets)) == (True, False)
     assert "learns from fanotify who makes each lock" in reaper("check", "-w", locks).stdout
 
@@ -310,7 +312,7 @@ def test_a_lock_that_names_a_child_lasts_as_long_as_its_script_if_the_child_has_
 def test_a_late_reap_of_its_predecessor_does_not_cost_it_that_script(daemon, spawn, locks, scratch):
     dies = "import os, reaper.cli, reaper.removal.slot as s; s.Slot.settle = lambda *_: os._exit(9); reaper.cli.main()"
     put(scratch / "other/a.lock", dead_pid())
-    assert run(sys.executable, "-c", dies, "--once", "-w", scratch / "other").returncode == 9
+    assert run(sys.executable, "-c", dies, "--once", "--children", "ignore", "-w", scratch / "other").returncode == 9
     running = daemon("-w", locks)
     work = f"sh -c 'echo $$; until [ -e {scratch}/go ]; do sleep .01; done'"
     job = start(spawn, running, locks / "a.lock", NAMES_ITS_CHILD.replace("$W", work))

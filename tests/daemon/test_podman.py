@@ -6,7 +6,7 @@ import shutil
 import pytest
 from support import gone, reaper, run, sweep, until
 
-pytestmark = [pytest.mark.root, pytest.mark.host, pytest.mark.machine, pytest.mark.long]
+pytestmark = [pytest.mark.root, pytest.mark.host, pytest.mark.machine, pytest.mark.alone, pytest.mark.long]
 AS_PID_1 = "echo $$ > /locks/{}; echo in; exec sleep 600"
 AS_PID_2 = "sh -c 'echo $$ > /locks/{}; echo in; exec sleep 600'; sleep 600"
 

@@ -60,7 +60,6 @@ def test_make_install_keeps_the_admins_config_and_uninstall_leaves_only_that(scr
 @pytest.mark.host
 @pytest.mark.machine
 @pytest.mark.long
-@pytest.mark.waits
 def test_the_demo_shows_two_reaps_a_kept_lock_and_a_hung_job_and_cleans_up(scratch):
     shown = run("make", "-sC", ROOT, "demo", env=os.environ | {"TMPDIR": str(scratch)}, check=True).stdout
     assert re.findall(r"reaped\s+\S+/(\w+)\.lock", shown) == ["import", "feed"]

@@ -10,7 +10,7 @@ from reaper.linux.directory import Directory
 from reaper.runs import Ending, job_name, past_runs
 from reaper.runs.past_runs import PastRuns
 
-pytestmark = [pytest.mark.root, pytest.mark.host, pytest.mark.machine, pytest.mark.long, pytest.mark.waits]
+pytestmark = [pytest.mark.root, pytest.mark.host, pytest.mark.machine, pytest.mark.long]
 
 
 def past_of(lock):

@@ -9,7 +9,7 @@ import pytest
 from support import REAPER, later, put, reaper, run, stays, under, until
 from support.alarms import Pager, hurried, job, runs, statuses
 
-pytestmark = [pytest.mark.root, pytest.mark.host, pytest.mark.machine, pytest.mark.long, pytest.mark.waits]
+pytestmark = [pytest.mark.root, pytest.mark.host, pytest.mark.machine, pytest.mark.long]
 
 
 class Server:

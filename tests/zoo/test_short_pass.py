@@ -8,6 +8,7 @@ from support import ROOT, run
 @pytest.mark.host
 @pytest.mark.long
 @pytest.mark.machine
+@pytest.mark.alone
 def test_one_signal_for_each_way(scratch):
     shown = run(sys.executable, "-m", "zoo", 1, 1, cwd=ROOT / "tests", check=True).stdout
     assert shown.count("not run") == 2  # those that need systemd
