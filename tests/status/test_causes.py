@@ -42,7 +42,10 @@ class Server:
     def follow_the_step(self):
         (command,) = (line for line in self.ask("status").splitlines() if line.startswith("    "))
         as_a_function = f'reaper() {{ {shlex.join(REAPER)} "$@"; }}'
-        return run("sh", "-c", f"{as_a_function}; {command}", input="y\n", check=True)
+        done = run("sh", "-c", f"{as_a_function}; {command}", input="y\n")
+        a_child_had_ended = "kill: No such process" in done.stderr  # the others still get the signal
+        assert done.returncode == 0 or a_child_had_ended, done.stdout + done.stderr
+        return done
 
     def is_well_again(self, kind):
         until(lambda: runs(kind, self.lock))
