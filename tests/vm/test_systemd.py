@@ -162,6 +162,19 @@ def test_with_only_a_path_a_crashed_touch_lock_goes_after_one_ordinary_run(clien
     assert (locks / "install.lock").exists()
 
 
+def test_one_run_is_enough_even_if_the_daemon_wakes_in_the_middle_of_the_removal(locks, spawn):
+    """With one processor, a job of the lowest priority often loses it between inotify's event and fanotify's."""
+    put(CONFIG, f"watch: [{locks}]")
+    systemctl("start", "reaper")
+    until(lambda: "Watching 1" in show("StatusText"))
+    names = [f"{letter}.lock" for letter in "abcdefghijklmnopqrst"]
+    for name in names:
+        as_a_cron_job(spawn, locks / name, "touch $L; sleep .5; chrt --idle 0 rm $L; :").wait()
+    for name in names:
+        as_a_cron_job(spawn, locks / name, "touch $L; kill -9 $$").wait()
+    until(lambda: os.listdir(locks) == [])
+
+
 def test_owner_creator_needs_no_drop_in(locks, spawn):
     put(CONFIG, f"watch: [{{path: {locks}, owner: creator}}]")
     systemctl("start", "reaper")

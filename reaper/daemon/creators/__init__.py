@@ -29,7 +29,7 @@ from reaper.gate.site import Site
 from reaper.linux import snapshots
 from reaper.linux.directory import Directory
 from reaper.linux.family_tree import FamilyTree
-from reaper.linux.fanotify import ARRIVES, CREATE, DELETE, MOVED_TO, OPEN
+from reaper.linux.fanotify import ARRIVES, CREATE, DELETE, LEAVES, MOVED_TO, OPEN
 from reaper.linux.snapshots import Pin
 from reaper.model import Contents, JobState, Rule, Unrecognised
 from reaper.owners import creators
@@ -44,6 +44,12 @@ def why_unavailable(error: OSError, directory: Directory) -> str:
     if isinstance(error, PermissionError):
         return "that needs CAP_SYS_ADMIN at the daemon's start, as under reaper.service"
     return f"that does not work on this {directory.mount.type} file system or this kernel ({error.strerror})"
+
+
+def _wait_for_removals_in(directory: str) -> None:
+    """A name goes before fanotify is told. The remover has the directory locked until then, and a listing waits."""
+    with suppress(OSError), os.scandir(directory) as entries:
+        next(entries, None)
 
 
 class Creators:
@@ -139,9 +145,11 @@ class Creators:
         file = self._files.pop(path, None)
         place = self._place_of(path)
         self._unclaimed_creations.pop(path, None)
-        if place:
-            self._listener.catch_up(place.is_remote)
-        notices = self._inbox.take(path)
+        notices = self._take_notices(path, place)
+        has_left = is_reaped or any(notice.mask & LEAVES for notice in notices)
+        if place and not place.is_remote and (file or notices) and not has_left:
+            _wait_for_removals_in(place.real)
+            notices += self._take_notices(path, place)
         has_arrived = any(notice.mask & ARRIVES for notice in notices)
         may_follow_the_next = is_reaped and file is not None  # as when we finish the removal of a crashed reaper
         if (has_arrived or may_follow_the_next) and os.path.lexists(path):  # its next look needs these
@@ -155,6 +163,11 @@ class Creators:
             with suppress(OSError), Directory.open(place.real) as directory:
                 creator_records_writer.delete(directory, os.path.basename(path), file.record_name)
         return True
+
+    def _take_notices(self, path: str, place: Place | None) -> list[Notice]:
+        if place:
+            self._listener.catch_up(place.is_remote)
+        return self._inbox.take(path)
 
     def _put_back(self, path: str, file: FollowedFile | None, notices: Sequence[Notice]) -> None:
         if file:
