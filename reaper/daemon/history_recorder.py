@@ -50,6 +50,7 @@ class HistoryRecorder:
 
     def end_sweep(self, status: WatchStatus, locks: Iterable[str]) -> None:
         self.take_events()
+        self._runs.forget_the_long_missing()
         self._spared.after_sweep(self._watch, status.hosts, locks)
         self._jobs_with_a_problem = {job.path for job in status.jobs if job.kind}
         crashing = {job.path: job.past_runs for job in status.jobs if job.is_crashing}
@@ -128,8 +129,9 @@ class HistoryRecorder:
         """Then the store does not have it yet."""
         return self._runs.has_ended_a_run_of(path)
 
-    def gone(self, path: str) -> None:
+    def gone(self, path: str, visit: Visit) -> None:
+        self.take_events(until=visit.began)  # a later one may be of the next run
+        self._runs.note_missing(path)
         self.take_events()
-        self._runs.forget(path)
         self._flock_runs.forget(path)
         self._spared.gone(path)

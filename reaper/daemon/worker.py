@@ -225,7 +225,7 @@ class Worker(threading.Thread):
         self._events.end_sweep()
         self._creators.end_sweep()
         for path in [path for path, lock in self.tracked.locks.items() if not lock.is_in_this_sweep]:
-            self._forget(path)
+            self._note_gone(path, visit)
             self.tracked.locks.pop(path, None)
         if self._agenda.awaits_exits:
             TABLE.keep_warm()
@@ -316,7 +316,7 @@ class Worker(threading.Thread):
         if missing:
             self._note_the_postponed(postponed)
         for path in missing:
-            self._forget(path)
+            self._note_gone(path, sweep.visit)
         return exited
 
     def _note_the_postponed(self, batches: _Batches) -> None:
@@ -329,8 +329,7 @@ class Worker(threading.Thread):
         for lock in locks:
             self._history.see(lock, visit)
             if lock.action is Action.REAPED:
-                self._forget(lock.path, is_reaped=True)
-                self._events.mark(lock.path)  # if it came from a slot, its successor may be here already
+                self._note_reaped(lock.path)
                 continue
             if lock.reason is Reason.CLAIM_BUSY:
                 self._before_reap.try_again(lock.path)
@@ -373,10 +372,18 @@ class Worker(threading.Thread):
         elif not self.open_problems.has(lock.path, kind, lock.holder_key) and lock.problem:
             self._update_problems(About.LOCK, lock.path, [lock.problem])
 
-    def _forget(self, path: str, is_reaped: bool = False) -> None:
-        has_no_successor = self._creators.forget(path, is_reaped)
-        if has_no_successor and not is_reaped:  # else the event of its removal is still to come
-            self._history.gone(path)
+    def _note_reaped(self, path: str) -> None:
+        self._creators.note_reaped(path)
+        self._forget(path)
+        self._events.mark(path)  # if it came from a slot, its successor may be here already
+
+    def _note_gone(self, path: str, visit: Visit) -> None:
+        has_no_successor = self._creators.note_gone(path)
+        if has_no_successor:
+            self._history.gone(path, visit)
+        self._forget(path)
+
+    def _forget(self, path: str) -> None:
         self._before_reap.forget(path)
         self._update_problems(About.LOCK, path, [], ending="{path} is gone")
         if tracked := self.tracked.locks.pop(path, None):

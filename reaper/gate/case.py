@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from reaper import formats
@@ -73,10 +74,8 @@ class Batch:
     def look_up_the_owners(self) -> None:
         """In one go, which is quicker than between two removals. An error comes again when its lock is judged."""
         for case in self.cases:
-            try:
+            with suppress(OSError):
                 _ = case.owner
-            except OSError:
-                pass
 
     @cached_property
     def owners(self) -> Owners:

@@ -57,10 +57,8 @@ def is_open_elsewhere(directory: Directory, fd: int, snapshot: Snapshot, for_wri
         fcntl.fcntl(fd, F_SETLEASE, fcntl.F_RDLCK if for_writing else fcntl.F_WRLCK)
     except OSError as error:
         return True if error.errno == errno.EAGAIN else None
-    try:
+    with suppress(BlockingIOError):  # the kernel has ended it, since we were frozen
         fcntl.fcntl(fd, F_SETLEASE, fcntl.F_UNLCK)
-    except BlockingIOError:  # the kernel has ended it, since we were frozen
-        pass
     return False
 
 

@@ -83,7 +83,7 @@ class _ProcessTable:
             if time.monotonic() > self._listed_at + _LISTING_LIFETIME:
                 self._counters = None
                 self._refresh()
-                self._examine()
+            self._examine()
 
     def nested(self) -> dict[int, list[int]]:
         """For each PID in use in a container, the processes that have it, as we number them."""

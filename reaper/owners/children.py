@@ -49,9 +49,6 @@ class _Noted(NamedTuple):
     notes_of_survivors: Sequence[JobNote] = ()
 
 
-_NOTHING_NOTED = _Noted()
-
-
 class Children:
     """Answers for owners that had all exited before it was made."""
 
@@ -173,7 +170,7 @@ def left_by(job: OwnerProcess, lock_path: str) -> set[int]:
 
 def _what_is_sure(notes: Sequence[JobNote]) -> _Noted:
     if not notes:
-        return _NOTHING_NOTED
+        return _Noted()
     trusted = [each for each in notes if each.is_sure]
     return _Noted(
         job=next((each.job for each in trusted if each.job), None),

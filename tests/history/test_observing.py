@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 import time
 
 import pytest
@@ -95,6 +96,48 @@ def test_hold_times_come_in_one_entry(journal, daemon, spawn, locks):
     assert (found["crashes.lock"]["reaps"], found["crashes.lock"]["holds"]) == (2, 0)
     assert len(journal.entries("holds")) <= 2
     assert report(journal, locks / "other") == {}
+
+
+@pytest.mark.parametrize(
+    ("held_up", "holds"),
+    [("file_events._Listener._hear_of_a_lock", 1), ("history_recorder.HistoryRecorder.gone", 2)],
+    ids=["before the event of its removal", "just before the next job takes it"],
+)
+def test_no_hold_is_lost_if_the_daemon_finds_the_lock_gone(journal, daemon, locks, scratch, held_up, holds):
+    hold_up = scratch / "hold-up"
+    script = f"""import os, time, reaper.cli
+from reaper.daemon import file_events, history_recorder
+real = {held_up}
+def after_a_wait(*arguments):
+    while os.path.exists('{hold_up}'):
+        open('{scratch}/waits', 'w').close()
+        time.sleep(0.01)
+    real(*arguments)
+{held_up} = after_a_wait
+reaper.cli.main()"""
+    running = daemon("-w", locks, command=[sys.executable, "-c", script])
+
+    def catch_up():
+        """Events come in order, so this lock's is the last."""
+        gone(put(locks / "dead.lock", dead_pid()))
+
+    lock = put(locks / "a.lock", os.getpid())
+    catch_up()
+    put(hold_up)
+    lock.unlink()
+    until((scratch / "waits").exists)
+    if holds == 1:
+        running.reload()
+        until(lambda: "0 locks" in running.status())
+    else:
+        put(lock, os.getpid())
+        time.sleep(0.2)  # for its event, of which nothing shows while the daemon is held up
+    hold_up.unlink()
+    catch_up()
+    lock.unlink(missing_ok=True)
+    catch_up()
+    running.stop()
+    assert report(journal, locks)["a.lock"]["holds"] == holds
 
 
 def test_memory_is_bounded_and_the_median_is_close():

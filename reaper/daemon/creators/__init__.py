@@ -52,6 +52,10 @@ def _wait_for_removals_in(directory: str) -> None:
         next(entries, None)
 
 
+def _has_an_arrival(notices: Sequence[Notice]) -> bool:
+    return any(notice.mask & ARRIVES for notice in notices)
+
+
 class Creators:
     """Of one watch. Only its worker calls it, except where a method says otherwise."""
 
@@ -140,38 +144,52 @@ class Creators:
         file = self._files.get(path)
         return file.next_look_in if file else inf
 
-    def forget(self, path: str, is_reaped: bool) -> bool:
-        """Its lock has gone. Return False if the next one is there already."""
-        file = self._files.pop(path, None)
-        place = self._place_of(path)
-        self._unclaimed_creations.pop(path, None)
-        notices = self._take_notices(path, place)
-        has_left = is_reaped or any(notice.mask & LEAVES for notice in notices)
-        if place and not place.is_remote and (file or notices) and not has_left:
-            _wait_for_removals_in(place.real)
-            notices += self._take_notices(path, place)
-        has_arrived = any(notice.mask & ARRIVES for notice in notices)
-        may_follow_the_next = is_reaped and file is not None  # as when we finish the removal of a crashed reaper
-        if (has_arrived or may_follow_the_next) and os.path.lexists(path):  # its next look needs these
-            self._put_back(path, file, notices)
+    def note_reaped(self, path: str) -> None:
+        notices = self._take_notices(path)
+        # If we have only finished the removal of a crashed reaper, the file that we follow is the next job's.
+        if (path in self._files or _has_an_arrival(notices)) and os.path.lexists(path):
+            self._put_back(path, notices)
+        else:
+            self._forget(path, notices)
+
+    def note_gone(self, path: str) -> bool:
+        """Someone else has removed the lock. Return False if the next one is there already."""
+        notices = self._notices_up_to_the_removal(path)
+        if _has_an_arrival(notices) and os.path.lexists(path):
+            self._put_back(path, notices)
             return False
-        self._pass_on(path, notices, False)
-        self._learn(path, file, notices, is_there=False)
-        if file:
-            file.close()
-        if file and file.recorded and place:
-            with suppress(OSError), Directory.open(place.real) as directory:
-                creator_records_writer.delete(directory, os.path.basename(path), file.record_name)
+        self._forget(path, notices)
         return True
 
-    def _take_notices(self, path: str, place: Place | None) -> list[Notice]:
-        if place:
+    def _notices_up_to_the_removal(self, path: str) -> list[Notice]:
+        notices = self._take_notices(path)
+        place = self._place_of(path)
+        is_removal_untold = (notices or path in self._tracked) and not any(notice.mask & LEAVES for notice in notices)
+        if place and not place.is_remote and is_removal_untold:
+            _wait_for_removals_in(place.real)
+            notices += self._take_notices(path)
+        return notices
+
+    def _take_notices(self, path: str) -> list[Notice]:
+        if place := self._place_of(path):
             self._listener.catch_up(place.is_remote)
         return self._inbox.take(path)
 
-    def _put_back(self, path: str, file: FollowedFile | None, notices: Sequence[Notice]) -> None:
-        if file:
-            self._files[path] = file
+    def _forget(self, path: str, notices: Sequence[Notice]) -> None:
+        file = self._files.pop(path, None)
+        self._unclaimed_creations.pop(path, None)
+        self._pass_on(path, notices, False)
+        self._learn(path, file, notices, is_there=False)
+        if file is None:
+            return
+        file.close()
+        place = self._place_of(path)
+        if file.recorded and place:
+            with suppress(OSError), Directory.open(place.real) as directory:
+                creator_records_writer.delete(directory, os.path.basename(path), file.record_name)
+
+    def _put_back(self, path: str, notices: Sequence[Notice]) -> None:
+        """For the next look at that path."""
         for notice in notices:
             self._inbox.put(path, notice)
 
@@ -195,7 +213,7 @@ class Creators:
         try:
             pin, parsed = self._read_while_unchanged(directory, name, rule, notices)
         except OSError:
-            self._put_back(path, None, notices)
+            self._put_back(path, notices)
             raise
         try:
             self._pass_on(path, notices, True)
@@ -239,7 +257,7 @@ class Creators:
                 return pin, parsed
             pin.close()
             notices += later
-        self._put_back(path, None, notices)
+        self._put_back(path, notices)
         notices.clear()
         self._recheck(path)
         return Pin(-1, pin.snapshot), parsed
@@ -263,7 +281,7 @@ class Creators:
             self._note_a_remote_creation(path, file, notices)
         elif earlier is not file:
             file.creation = self._only_creation_among(notices)
-        if earlier is None and not any(notice.mask & ARRIVES for notice in notices):
+        if earlier is None and not _has_an_arrival(notices):
             self._resume(file, directory, name, pin)
         return file
 

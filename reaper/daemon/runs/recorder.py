@@ -81,7 +81,7 @@ class RunRecorder:
         recovered = []
         for lock, past in crashing.items():
             run = open_runs.get(lock)
-            if run and not run.is_over and time.monotonic() - run.began > past.recovered_after:
+            if run and run.is_going_on and time.monotonic() - run.began > past.recovered_after:
                 recovered.append(lock)
         return bool(recovered) and not self._only_looks and self._change(dict.fromkeys(recovered, PastRuns.recovered))
 

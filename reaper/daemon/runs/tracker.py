@@ -19,6 +19,7 @@ from reaper.runs import Ending, Run
 from reaper.status.lock_status import LockStatus
 
 EXIT_GRACE = 5.0  # a job that lives on for longer after it has released its lock counts as finished
+_LATEST_EVENT = 5.0  # seconds from a look that finds a lock missing until the event of its removal
 _MOST_OPEN = 100_000
 _MOST_ENDED = 10_000
 _SECOND = 1e9
@@ -27,7 +28,7 @@ _SECOND = 1e9
 class OpenRun:
     """Times are monotonic."""
 
-    __slots__ = ("began", "creator", "holder", "holder_key", "is_over", "is_timed", "is_wrapped")
+    __slots__ = ("began", "creator", "holder", "holder_key", "is_over", "is_timed", "is_wrapped", "missing_since")
 
     def __init__(self, began: float, is_timed: bool, creator: Node | None = None) -> None:
         self.began = began
@@ -37,6 +38,11 @@ class OpenRun:
         self.holder_key: tuple[int, int | None] | None = None  # the lock's inode, and the PID in it
         self.is_over = False  # and its lock is left over
         self.is_wrapped = False
+        self.missing_since: float | None = None  # its lock has gone, and no event has told of that yet
+
+    @property
+    def is_going_on(self) -> bool:
+        return not self.is_over and self.missing_since is None
 
 
 class _Ended(NamedTuple):
@@ -57,7 +63,8 @@ class RunTracker:
     def begin(self, path: str, when: float, creator: Node | None = None) -> None:
         if len(self.open) >= _MOST_OPEN:
             self.open.clear()
-        if path not in self.open or self.open[path].is_over:  # a lock that is renamed over itself is the same hold
+        earlier = self.open.get(path)
+        if not (earlier and earlier.is_going_on):  # a lock that is renamed over itself is the same hold
             self.open[path] = OpenRun(when, is_timed=True, creator=creator)
 
     def end_by_anyone(self, path: str, when: float, is_a_reap: bool) -> None:
@@ -126,11 +133,11 @@ class RunTracker:
         contents = judgement.contents
         holder_key = judgement.snapshot.inode, None if contents.by_creator else contents.pid
         run = self.open.get(path)
-        if run and _is_another_holder(run.holder_key, holder_key):  # it has been written over
+        if run is None or run.missing_since is not None:
+            self.open[path] = OpenRun(time.monotonic() - judgement.evidence.quiet, is_timed=False)
+        elif _is_another_holder(run.holder_key, holder_key):  # it has been written over
             self.end_by_anyone(path, time.monotonic(), is_a_reap=True)
             self.begin(path, time.monotonic() - judgement.evidence.quiet)
-        elif run is None:
-            self.open[path] = OpenRun(time.monotonic() - judgement.evidence.quiet, is_timed=False)
         run = self.open[path]
         run.holder_key = holder_key
         run.is_wrapped = contents.format == "metadata" and formats.blocks_by_existing(contents)
@@ -142,8 +149,18 @@ class RunTracker:
         with self._tree.guard:
             return self._tree.find(pid)
 
+    def note_missing(self, path: str) -> None:
+        """The run stays open, since the event of its lock's removal may be on its way."""
+        if run := self.open.get(path):
+            run.missing_since = time.monotonic()
+
+    def forget_the_long_missing(self) -> None:
+        """If no event has told of a removal, another host made it."""
+        long_ago = time.monotonic() - _LATEST_EVENT
+        for path in [path for path, run in self.open.items() if (run.missing_since or inf) < long_ago]:
+            self.forget(path)
+
     def forget(self, path: str) -> None:
-        """If no event told of its end, another host removed it."""
         self.open.pop(path, None)
 
     @property
