@@ -6,7 +6,20 @@ import sys
 import time
 
 import pytest
-from support import HAS_PIDFD, REAPER, dead_pid, gone, logged_reaps, names, put, run, stays, until, wait_until_older
+from support import (
+    HAS_PIDFD,
+    REAPER,
+    claim_of_a_crashed_reaper,
+    dead_pid,
+    gone,
+    logged_reaps,
+    names,
+    put,
+    run,
+    stays,
+    until,
+    wait_until_older,
+)
 
 
 @pytest.mark.host
@@ -362,13 +375,9 @@ reaper.cli.main()"""
 
 
 def test_finishing_a_crashed_reap_of_the_same_name_does_not_upset_it(daemon, locks, scratch):
-    crash = "import os, reaper.cli, reaper.removal.slot as s; s.Slot.settle = lambda *_: os._exit(9); reaper.cli.main()"
-    put(scratch / "other/a.lock", dead_pid())
-    assert run(sys.executable, "-c", crash, "--once", "-w", scratch / "other").returncode == 9
+    claim = claim_of_a_crashed_reaper(scratch / "other/a.lock")
     # It meets that claim in the middle of a removal, which then finds its own lock changed.
-    meddle = (
-        f"import os; os.rename('{scratch}/other/.reaper.claim', '{locks}/.reaper.claim'); os.utime('{locks}/a.lock')"
-    )
+    meddle = f"import os; os.rename('{claim}', '{locks}/.reaper.claim'); os.utime('{locks}/a.lock')"
     running = daemon("-w", locks, command=with_fault(meddle))
     put(scratch / "a.lock", dead_pid()).rename(locks / "a.lock")
     until(lambda: len(logged_reaps(running.log())) == 2 or running.process.poll())

@@ -14,7 +14,7 @@ from support import (
     BOB,
     REAPER,
     as_user,
-    dead_pid,
+    claim_of_a_crashed_reaper,
     gone,
     logged_reaps,
     names,
@@ -310,13 +310,11 @@ def test_a_lock_that_names_a_child_lasts_as_long_as_its_script_if_the_child_has_
 
 
 def test_a_late_reap_of_its_predecessor_does_not_cost_it_that_script(daemon, spawn, locks, scratch):
-    dies = "import os, reaper.cli, reaper.removal.slot as s; s.Slot.settle = lambda *_: os._exit(9); reaper.cli.main()"
-    put(scratch / "other/a.lock", dead_pid())
-    assert run(sys.executable, "-c", dies, "--once", "--children", "ignore", "-w", scratch / "other").returncode == 9
+    claim = claim_of_a_crashed_reaper(scratch / "other/a.lock")
     running = daemon("-w", locks)
     work = f"sh -c 'echo $$; until [ -e {scratch}/go ]; do sleep .01; done'"
     job = start(spawn, running, locks / "a.lock", NAMES_ITS_CHILD.replace("$W", work))
-    (scratch / "other/.reaper.claim").rename(locks / ".reaper.claim")
+    claim.rename(locks / ".reaper.claim")
     running.reload()
     until(lambda: logged_reaps(running.log()))
     put(scratch / "go")

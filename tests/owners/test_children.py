@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 from pathlib import Path
 
@@ -162,21 +163,13 @@ def test_a_child_of_another_user(start, locks):
     assert sweep(locks) == KEPT
 
 
+def reaper_in_a_container(script):
+    """It starts in there after the script."""
+    return ["unshare", "--pid", "--fork", "--mount-proc", "--kill-child", "sh", "-c", f'{script}\n"$@"', "sh", *REAPER]
+
+
 def in_a_container(locks, script):
-    """The verdicts of a reaper in there, after the script."""
-    command = [
-        "unshare",
-        "--pid",
-        "--fork",
-        "--mount-proc",
-        "--kill-child",
-        "sh",
-        "-c",
-        f'{script}\n"$@"',
-        "sh",
-        *REAPER,
-    ]
-    return sweep(locks, "--shared", "false", command=command)
+    return sweep(locks, "--shared", "false", command=reaper_in_a_container(script))
 
 
 @pytest.mark.root
@@ -187,6 +180,15 @@ def test_pids_that_wrap_around(locks, group, owner, child):
 
     job = put(locks.parent / "job", f"echo $$ > {locks}/a.lock; {next_pid(child)}; sleep 600 >/dev/null 2>&1 &")
     assert in_a_container(locks, f"{next_pid(group)}; setsid sh -c '{next_pid(owner)}; sh {job}; :'") == KEPT
+
+
+@pytest.mark.root
+def test_the_status_names_the_eldest_process_even_if_a_later_one_has_a_lower_pid(locks):
+    work = put(locks.parent / "work", "sleep 0.1; echo 399 > /proc/sys/kernel/ns_last_pid; sleep 600 & echo; wait")
+    job = put(locks.parent / "job", f"echo $$ > {locks}/a.lock; sh {work} &")
+    script = f"echo 29999 > /proc/sys/kernel/ns_last_pid; {{ setsid sh {job} & }} | head -1"
+    status = reaper("status", "-w", locks, "--shared", "false", command=reaper_in_a_container(script))
+    assert re.search(r"held by 300\d\d \(sh\)", status.stdout)
 
 
 @pytest.mark.root

@@ -62,6 +62,14 @@ def reaper(*arguments, command=REAPER, **options):
     return run(*command, *arguments, **options)
 
 
+def claim_of_a_crashed_reaper(lock):
+    """Make this lock, and let a reaper die in the middle of its removal. Return the claim, which has the lock in it."""
+    dies = "import os, reaper.cli, reaper.removal.slot as s; s.Slot.settle = lambda *_: os._exit(9); reaper.cli.main()"
+    put(lock, dead_pid())
+    assert run(sys.executable, "-c", dies, "--once", "--children", "ignore", "-w", lock.parent).returncode == 9
+    return lock.with_name(".reaper.claim")
+
+
 def sweep(directory, *flags, **options):
     """A heartbeat can fall into a sweep. Such a lock is left to the next one, as under cron."""
     outcomes = sweep_only_once(directory, *flags, **options)

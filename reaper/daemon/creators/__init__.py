@@ -204,8 +204,6 @@ class Creators:
         if not (is_followed and self._listener.catch_up(directory.network)):
             return reading.read(directory, name, rule)
         notices = self._inbox.take(path)
-        if not notices:
-            self._drop_the_record_of_a_killed_child(directory, name)
         is_new = path not in self._tracked
         may_have_a_record = is_new and (directory.may_have_own_files or creator_records.has_a_note(directory, name))
         if not (notices or path in self._files or may_have_a_record):
@@ -227,13 +225,6 @@ class Creators:
         except BaseException:
             pin.close()
             raise
-
-    def _drop_the_record_of_a_killed_child(self, directory: Directory, name: str) -> None:
-        file = self._files.get(directory.prefix + name)
-        if file and file.is_only_for_a_killed_child():
-            with suppress(OSError):
-                creator_records_writer.delete(directory, name, file.record_name)
-                self._files.pop(directory.prefix + name).close()
 
     def _update_the_record(self, look: Look, pin: Pin) -> None:
         file = self._file_for(look.directory, look.name, pin, look.notices)

@@ -65,24 +65,13 @@ class FollowedFile:
     def close(self) -> None:
         self._await_exits(())
 
-    def is_only_for_a_killed_child(self) -> bool:
-        """Whether it was followed only for the script behind a `$!`, which counts no more once its child is killed."""
-        if self._child is None or self._container or self.job:
-            return False
-        if not self._child.child.was_killed:
-            self._catch_up()
-        return self._child.child.was_killed
-
-    def _catch_up(self) -> None:
-        if self._tree:
-            with self._tree.guard:
-                self._tree.catch_up()
-
     def fields(self, look: Look) -> dict[str, Any] | None:
         """Return what its record should say now, or None if it should have none."""
         self.uid = look.snapshot.uid
         self.next_look_in = inf
-        self._catch_up()
+        if self._tree:
+            with self._tree.guard:
+                self._tree.catch_up()
         nameless = creators.as_nameless(look.directory, look.name, look.rule, look.snapshot, look.parsed)
         if nameless:
             return self._of_its_creator(look, nameless)
