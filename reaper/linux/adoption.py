@@ -61,6 +61,9 @@ class Parent:
         with suppress(PermissionError):
             if processes.is_a_shell(self._pid):
                 return False
+        reaper_arguments = processes.reaper_arguments(self._pid)
+        if reaper_arguments is not None and "run" not in reaper_arguments:  # its children are its hooks
+            return False
         lineage = _our_lineage()
         if self._pid not in lineage:
             return None

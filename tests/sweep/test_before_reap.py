@@ -102,6 +102,16 @@ def test_one_reaper_runs_it_and_it_holds_up_no_other_lock(locks, scratch, daemon
         stays(lambda: len(begun(scratch)) == 1, running.says_again(later_lock, "kept owner-alive"), 1)
 
 
+def test_it_is_not_taken_for_an_orphan_by_another_reaper(locks, scratch, daemon):
+    (scratch / "other").mkdir()
+    daemon("-w", scratch / "other", *before(waiting(scratch)))
+    pid = dead_pid()
+    put(scratch / "other/a.lock", pid)
+    until(lambda: begun(scratch))
+    put(locks / "a.lock", pid)
+    assert sweep(locks) == {"a.lock": DEAD}
+
+
 def test_it_stays_alone_if_its_reaper_dies(locks, scratch, spawn):
     put(locks / "a.lock", dead_pid())
     flags = before(waiting(scratch))
