@@ -129,9 +129,8 @@ class HistoryRecorder:
         """Then the store does not have it yet."""
         return self._runs.has_ended_a_run_of(path)
 
-    def gone(self, path: str, visit: Visit) -> None:
-        self.take_events(until=visit.began)  # a later one may be of the next run
-        self._runs.note_missing(path)
+    def note_missing(self, path: str, visit: Visit) -> None:
         self.take_events()
+        self._runs.note_missing(path, looked_at=visit.began)
         self._flock_runs.forget(path)
         self._spared.gone(path)

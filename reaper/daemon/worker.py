@@ -225,7 +225,7 @@ class Worker(threading.Thread):
         self._events.end_sweep()
         self._creators.end_sweep()
         for path in [path for path, lock in self.tracked.locks.items() if not lock.is_in_this_sweep]:
-            self._note_gone(path, visit)
+            self._note_missing(path, visit)
             self.tracked.locks.pop(path, None)
         if self._agenda.awaits_exits:
             TABLE.keep_warm()
@@ -316,7 +316,7 @@ class Worker(threading.Thread):
         if missing:
             self._note_the_postponed(postponed)
         for path in missing:
-            self._note_gone(path, sweep.visit)
+            self._note_missing(path, sweep.visit)
         return exited
 
     def _note_the_postponed(self, batches: _Batches) -> None:
@@ -375,12 +375,12 @@ class Worker(threading.Thread):
     def _note_reaped(self, path: str) -> None:
         self._creators.note_reaped(path)
         self._forget(path)
-        self._events.mark(path)  # if it came from a slot, its successor may be here already
+        self._events.mark(path)  # if a crashed reaper had moved it aside, the next job's may be here
 
-    def _note_gone(self, path: str, visit: Visit) -> None:
-        has_no_successor = self._creators.note_gone(path)
+    def _note_missing(self, path: str, visit: Visit) -> None:
+        has_no_successor = self._creators.forget_unless_replaced(path)
         if has_no_successor:
-            self._history.gone(path, visit)
+            self._history.note_missing(path, visit)
         self._forget(path)
 
     def _forget(self, path: str) -> None:

@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from enum import Enum
 from functools import cache
+from math import inf
 from typing import Literal
 
 from reaper import compat
@@ -142,6 +143,11 @@ def start_ticks(pid: int | Literal["self"]) -> int | None:
         return int(_stat(pid)[19])
     except (OSError, IndexError):
         return None
+
+
+def eldest_first(pids: Iterable[int]) -> list[int]:
+    """Once the PIDs have gone round, the eldest need not have the lowest. One that has exited comes last."""
+    return sorted(pids, key=lambda pid: start_ticks(pid) or inf)
 
 
 def start_ticks_if_at_work(pid: int) -> int | None:

@@ -199,7 +199,7 @@ class Owners:
             return gone  # the kernel ended all of the earlier one with its first process
         notes = self._notes.of(lock.name, lock.snapshot, lock.contents)
         survivors = self._children.of(DeadOwner(pid, lock, self._clock(lock), gone.reason is Reason.PID_REUSED, notes))
-        found = tuple(survivors.pids)
+        found = tuple(survivors.pids if survivors.are_hidden else processes.eldest_first(survivors.pids))
         if not found:
             return gone
         if survivors.are_hidden:

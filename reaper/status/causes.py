@@ -85,15 +85,10 @@ def _why_stale(judgement: Judgement) -> str:
     return f"its owner {judgement.contents.pid} has gone" if judgement.contents.pid else "its program has gone"
 
 
-def _birth(pid: int) -> float:
-    """The eldest of a job's processes says the most. Once the PIDs have gone round, it need not have the lowest."""
-    return processes.start_ticks(pid) or inf
-
-
 def _of_a_holder(judgement: Judgement, is_long_held: bool) -> tuple[Condition, str]:
     evidence = judgement.evidence
     owner = evidence.owner
-    pid = judgement.holder if evidence.kernel_lock else min(owner.survivors, key=_birth, default=owner.live_pid)
+    pid = judgement.holder if evidence.kernel_lock else next(iter(owner.survivors), owner.live_pid)
     process = f"process {pid}" if pid else "a process"
     described = processes.describe([pid]) if pid else "a process"
     if time_limits.is_held_by_a_leftover(judgement):

@@ -100,7 +100,7 @@ def test_hold_times_come_in_one_entry(journal, daemon, spawn, locks):
 
 @pytest.mark.parametrize(
     ("held_up", "holds"),
-    [("file_events._Listener._hear_of_a_lock", 1), ("history_recorder.HistoryRecorder.gone", 2)],
+    [("file_events._Listener._hear_of_a_lock", 1), ("history_recorder.HistoryRecorder.note_missing", 2)],
     ids=["before the event of its removal", "just before the next job takes it"],
 )
 def test_no_hold_is_lost_if_the_daemon_finds_the_lock_gone(journal, daemon, locks, scratch, held_up, holds):

@@ -146,13 +146,13 @@ class Creators:
 
     def note_reaped(self, path: str) -> None:
         notices = self._take_notices(path)
-        # If we have only finished the removal of a crashed reaper, the file that we follow is the next job's.
+        # If we have only completed a removal that a crashed reaper began, the file that we follow is the next job's.
         if (path in self._files or _has_an_arrival(notices)) and os.path.lexists(path):
             self._put_back(path, notices)
         else:
             self._forget(path, notices)
 
-    def note_gone(self, path: str) -> bool:
+    def forget_unless_replaced(self, path: str) -> bool:
         """Someone else has removed the lock. Return False if the next one is there already."""
         notices = self._notices_up_to_the_removal(path)
         if _has_an_arrival(notices) and os.path.lexists(path):
@@ -164,8 +164,9 @@ class Creators:
     def _notices_up_to_the_removal(self, path: str) -> list[Notice]:
         notices = self._take_notices(path)
         place = self._place_of(path)
-        is_removal_untold = (notices or path in self._tracked) and not any(notice.mask & LEAVES for notice in notices)
-        if place and not place.is_remote and is_removal_untold:
+        was_there = notices or path in self._tracked
+        lacks_the_removal = not any(notice.mask & LEAVES for notice in notices)
+        if place and not place.is_remote and was_there and lacks_the_removal:
             _wait_for_removals_in(place.real)
             notices += self._take_notices(path)
         return notices

@@ -19,7 +19,7 @@ from reaper.runs import Ending, Run
 from reaper.status.lock_status import LockStatus
 
 EXIT_GRACE = 5.0  # a job that lives on for longer after it has released its lock counts as finished
-_LATEST_EVENT = 5.0  # seconds from a look that finds a lock missing until the event of its removal
+_REMOVAL_EVENT_GRACE = 5.0  # for that event to come, once a look has found the lock missing
 _MOST_OPEN = 100_000
 _MOST_ENDED = 10_000
 _SECOND = 1e9
@@ -38,7 +38,7 @@ class OpenRun:
         self.holder_key: tuple[int, int | None] | None = None  # the lock's inode, and the PID in it
         self.is_over = False  # and its lock is left over
         self.is_wrapped = False
-        self.missing_since: float | None = None  # its lock has gone, and no event has told of that yet
+        self.missing_since: float | None = None  # a look has not found its lock, and no event has said why
 
     @property
     def is_going_on(self) -> bool:
@@ -149,14 +149,15 @@ class RunTracker:
         with self._tree.guard:
             return self._tree.find(pid)
 
-    def note_missing(self, path: str) -> None:
+    def note_missing(self, path: str, looked_at: float) -> None:
         """The run stays open, since the event of its lock's removal may be on its way."""
-        if run := self.open.get(path):
-            run.missing_since = time.monotonic()
+        run = self.open.get(path)
+        if run and run.began < looked_at:  # or it is the next run
+            run.missing_since = looked_at
 
     def forget_the_long_missing(self) -> None:
         """If no event has told of a removal, another host made it."""
-        long_ago = time.monotonic() - _LATEST_EVENT
+        long_ago = time.monotonic() - _REMOVAL_EVENT_GRACE
         for path in [path for path, run in self.open.items() if (run.missing_since or inf) < long_ago]:
             self.forget(path)
 
