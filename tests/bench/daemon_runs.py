@@ -167,7 +167,7 @@ def idle(scratch):
                 row(f"{name}: wake-ups in 20 s", wakeups(pid) - woken)
                 time.sleep(40)
                 load = (cpu_seconds(pid) - cpu) / 60
-                row(f"{name}: load", f"{load:.2%} of a core, {status_of(pid, 'VmRSS') / 1024:.0f} MB")
+                row(f"{name}: load", f"{load:.2%} of a core, {status_of(pid, 'VmRSS') / 1024:.1f} MB")
 
 
 def busy_seconds():
