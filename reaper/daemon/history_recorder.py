@@ -9,7 +9,7 @@ from math import inf
 from reaper.daemon.creators import Creators
 from reaper.daemon.creators.listener import Notice
 from reaper.daemon.file_events import FileEvents
-from reaper.daemon.inotify import ARRIVES, MOVED_AWAY
+from reaper.daemon.inotify import ARRIVES, CREATED, MOVED_AWAY
 from reaper.daemon.runs import flock
 from reaper.daemon.runs.flock import FlockRuns
 from reaper.daemon.runs.recorder import RunRecorder
@@ -99,7 +99,9 @@ class HistoryRecorder:
                 self._spared.note_moved_away(path)
             if self._knows_who_acts(path):
                 continue
-            if mask & ARRIVES:
+            if mask & CREATED:
+                self._runs.note_creation(path, when)
+            elif mask & ARRIVES:
                 self._runs.begin(path, when)
             else:
                 self._runs.end_by_anyone(path, when, is_a_reap=bool(mask & MOVED_AWAY) and is_under_a_claim)

@@ -2,11 +2,13 @@
 
 import json
 import os
+import signal
 import sys
 import time
 
 import pytest
-from support import dead_pid, gone, later, put, reaper, until, wait_until_older
+from support import dead_pid, gone, later, put, reaper, run, until, wait_until_older
+from support.processes import stat_of
 
 from reaper.history.hold_times import MAX_NAMES, Holds, Times
 
@@ -98,46 +100,86 @@ def test_hold_times_come_in_one_entry(journal, daemon, spawn, locks):
     assert report(journal, locks / "other") == {}
 
 
-@pytest.mark.parametrize(
-    ("held_up", "holds"),
-    [("file_events._Listener._hear_of_a_lock", 1), ("history_recorder.HistoryRecorder.note_missing", 2)],
-    ids=["before the event of its removal", "just before the next job takes it"],
-)
-def test_no_hold_is_lost_if_the_daemon_finds_the_lock_gone(journal, daemon, locks, scratch, held_up, holds):
-    hold_up = scratch / "hold-up"
-    script = f"""import os, time, reaper.cli
+def waiting_in(function, hold_up):
+    """A daemon that waits in that function while the file exists, and writes to the file to say so."""
+    script = f"""import contextlib, os, time, reaper.cli
 from reaper.daemon import file_events, history_recorder
-real = {held_up}
-def after_a_wait(*arguments):
-    while os.path.exists('{hold_up}'):
-        open('{scratch}/waits', 'w').close()
-        time.sleep(0.01)
+def after_a_wait(*arguments, real={function}):
+    with contextlib.suppress(FileNotFoundError):
+        while True:
+            os.truncate('{hold_up}', 1)
+            time.sleep(0.01)
     real(*arguments)
-{held_up} = after_a_wait
+{function} = after_a_wait
 reaper.cli.main()"""
-    running = daemon("-w", locks, command=[sys.executable, "-c", script])
+    return [sys.executable, "-c", script]
 
-    def catch_up():
-        """Events come in order, so this lock's is the last."""
-        gone(put(locks / "dead.lock", dead_pid()))
 
-    lock = put(locks / "a.lock", os.getpid())
-    catch_up()
+def catch_up(locks):
+    """Events come in order, so this lock's is the last."""
+    gone(put(locks / "dead.lock", dead_pid()))
+
+
+def take_or_release(lock):
+    lock.unlink() if lock.exists() else put(lock, os.getpid())
+
+
+@pytest.mark.parametrize(("in_time", "late", "holds"), [(0, 1, 1), (0, 2, 1), (1, 1, 1), (1, 2, 2), (2, 1, 2)])
+def test_no_hold_is_lost_if_a_sweep_comes_before_the_events(journal, daemon, locks, scratch, in_time, late, holds):
+    lock, hold_up = locks / "a.lock", scratch / "hold-up"
+    running = daemon("-w", locks, command=waiting_in("file_events._Listener._hear_of_a_lock", hold_up))
+    for _ in range(in_time):
+        take_or_release(lock)
+        catch_up(locks)
     put(hold_up)
-    lock.unlink()
-    until((scratch / "waits").exists)
-    if holds == 1:
+    for _ in range(late):
+        take_or_release(lock)
         running.reload()
-        until(lambda: "0 locks" in running.status())
-    else:
-        put(lock, os.getpid())
-        time.sleep(0.2)  # for its event, of which nothing shows while the daemon is held up
+        until(lambda: f": {int(lock.exists())} lock" in running.status())
     hold_up.unlink()
-    catch_up()
+    catch_up(locks)
     lock.unlink(missing_ok=True)
-    catch_up()
+    catch_up(locks)
     running.stop()
     assert report(journal, locks)["a.lock"]["holds"] == holds
+
+
+def test_nor_if_the_next_job_begins_just_as_the_lock_was_found_missing(journal, daemon, locks, scratch):
+    hold_up = scratch / "hold-up"
+    running = daemon("-w", locks, command=waiting_in("history_recorder.HistoryRecorder.note_missing", hold_up))
+    lock = put(locks / "a.lock", os.getpid())
+    catch_up(locks)
+    put(hold_up)
+    lock.unlink()
+    until(lambda: hold_up.stat().st_size)
+    put(lock, os.getpid())
+    time.sleep(0.2)  # for its event, of which nothing shows while the daemon waits
+    hold_up.unlink()
+    catch_up(locks)
+    lock.unlink()
+    catch_up(locks)
+    running.stop()
+    assert report(journal, locks)["a.lock"]["holds"] == 2
+
+
+@pytest.mark.root
+@pytest.mark.machine
+def test_nor_if_the_kernel_merges_a_release_with_the_next_creation(journal, daemon, locks):
+    running = daemon("-w", locks)
+    lock = put(locks / "a.lock", os.getpid())
+    running.keeps(lock, "owner-alive", 0)
+    running.process.send_signal(signal.SIGSTOP)
+    until(lambda: stat_of(running.process.pid)[0] == "T")
+    lock.unlink()
+    put(lock, os.getpid())
+    run("touch", lock, check=True)
+    running.process.send_signal(signal.SIGCONT)
+    until(running.says_again(lock, "kept owner-alive"))
+    lock.unlink()
+    running.reload()
+    until(lambda: "0 locks" in running.status())
+    running.stop()
+    assert report(journal, locks)["a.lock"]["holds"] == 2
 
 
 def test_memory_is_bounded_and_the_median_is_close():

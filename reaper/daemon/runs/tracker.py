@@ -67,6 +67,14 @@ class RunTracker:
         if not (earlier and earlier.is_going_on):  # a lock that is renamed over itself is the same hold
             self.open[path] = OpenRun(when, is_timed=True, creator=creator)
 
+    def note_creation(self, path: str, when: float) -> None:
+        """By inotify's event, which may come after a look has already found the new lock."""
+        self.begin(path, when)
+        run = self.open[path]
+        if not run.is_timed:
+            run.began = when
+            run.is_timed = True
+
     def end_by_anyone(self, path: str, when: float, is_a_reap: bool) -> None:
         """For where the kernel does not say who has removed the lock."""
         run = self.open.pop(path, None)
@@ -74,10 +82,11 @@ class RunTracker:
             self.note_end(path, run, when, counts_without_a_status=not is_a_reap)
 
     def take_notices(self, path: str, notices: Sequence[Notice], is_there: bool) -> None:
-        for notice in notices:
+        turnover = [notice for notice in notices if notice.mask & (ARRIVES | LEAVES)]
+        for notice in turnover:
             arrives = notice.mask & ARRIVES
             leaves = notice.mask & LEAVES
-            is_replaced = is_there and notice is notices[-1]  # the kernel merges one process's events
+            is_replaced = is_there and notice is turnover[-1]  # the kernel merges one process's events
             if leaves and (is_replaced or not arrives):
                 self._end_by(path, notice)
             if arrives:
@@ -115,6 +124,9 @@ class RunTracker:
         judgement = lock.judgement
         if judgement is None or lock.reason is Reason.CHANGED:
             return
+        earlier = self.open.get(lock.path)
+        if earlier and earlier.missing_since is not None:  # the events in between are to come, and bring another look
+            return
         run = self._run_of(lock.path, judgement)
         owner = judgement.evidence.owner
         # A job can end between the update of its lock's record and the verdict. The next look then has its status.
@@ -133,7 +145,7 @@ class RunTracker:
         contents = judgement.contents
         holder_key = judgement.snapshot.inode, None if contents.by_creator else contents.pid
         run = self.open.get(path)
-        if run is None or run.missing_since is not None:
+        if run is None:
             self.open[path] = OpenRun(time.monotonic() - judgement.evidence.quiet, is_timed=False)
         elif _is_another_holder(run.holder_key, holder_key):  # it has been written over
             self.end_by_anyone(path, time.monotonic(), is_a_reap=True)
