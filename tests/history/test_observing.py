@@ -164,6 +164,23 @@ def test_nor_if_the_next_job_begins_just_as_the_lock_was_found_missing(journal, 
 
 @pytest.mark.root
 @pytest.mark.machine
+@pytest.mark.alone
+def test_nor_is_the_next_jobs_crash_if_no_event_comes(journal, daemon, spawn, locks, scratch):
+    config = put(scratch / "r.yaml", f"watch: [{{path: {locks}, owner: content}}]")
+    lock = put(locks / "a.lock", os.getpid())
+    running = daemon(
+        "-c", config, command=waiting_in("file_events._Listener._hear_of_a_lock", put(scratch / "hold-up"))
+    )
+    lock.unlink()
+    running.reload()
+    until(lambda: "0 locks" in running.status())
+    spawn("sh", "-c", f"echo $$ > {lock}; kill -9 $$").wait()
+    running.reload()
+    assert journal.wait_for("run-failed")[0]["REAPER_OUTCOME"] == "killed"
+
+
+@pytest.mark.root
+@pytest.mark.machine
 def test_nor_if_the_kernel_merges_a_release_with_the_next_creation(journal, daemon, locks):
     running = daemon("-w", locks)
     lock = put(locks / "a.lock", os.getpid())

@@ -41,8 +41,16 @@ class OpenRun:
         self.missing_since: float | None = None  # a look has not found its lock, and no event has said why
 
     @property
+    def is_missing(self) -> bool:
+        return self.missing_since is not None
+
+    @property
+    def awaits_a_removal_event(self) -> bool:
+        return self.missing_since is not None and time.monotonic() < self.missing_since + _REMOVAL_EVENT_GRACE
+
+    @property
     def is_going_on(self) -> bool:
-        return not self.is_over and self.missing_since is None
+        return not (self.is_over or self.is_missing)
 
 
 class _Ended(NamedTuple):
@@ -68,7 +76,7 @@ class RunTracker:
             self.open[path] = OpenRun(when, is_timed=True, creator=creator)
 
     def note_creation(self, path: str, when: float) -> None:
-        """By inotify's event, which may come after a look has already found the new lock."""
+        """Begin the run, or give it its start time if a look found its lock before inotify told of it."""
         self.begin(path, when)
         run = self.open[path]
         if not run.is_timed:
@@ -82,11 +90,11 @@ class RunTracker:
             self.note_end(path, run, when, counts_without_a_status=not is_a_reap)
 
     def take_notices(self, path: str, notices: Sequence[Notice], is_there: bool) -> None:
-        turnover = [notice for notice in notices if notice.mask & (ARRIVES | LEAVES)]
-        for notice in turnover:
+        arrivals_and_removals = [notice for notice in notices if notice.mask & (ARRIVES | LEAVES)]
+        for notice in arrivals_and_removals:
             arrives = notice.mask & ARRIVES
             leaves = notice.mask & LEAVES
-            is_replaced = is_there and notice is turnover[-1]  # the kernel merges one process's events
+            is_replaced = is_there and notice is arrivals_and_removals[-1]  # the kernel merges one process's events
             if leaves and (is_replaced or not arrives):
                 self._end_by(path, notice)
             if arrives:
@@ -124,14 +132,15 @@ class RunTracker:
         judgement = lock.judgement
         if judgement is None or lock.reason is Reason.CHANGED:
             return
-        earlier = self.open.get(lock.path)
-        if earlier and earlier.missing_since is not None:  # the events in between are to come, and bring another look
-            return
-        run = self._run_of(lock.path, judgement)
         owner = judgement.evidence.owner
+        has_ended = owner.state is OwnerState.GONE or owner.has_ended
+        open_run = self.open.get(lock.path)
+        if open_run and open_run.awaits_a_removal_event and not has_ended:
+            return  # this is the next job's lock, and that event will bring another look at it
+        run = self._run_of(lock.path, judgement)
         # A job can end between the update of its lock's record and the verdict. The next look then has its status.
         is_record_behind = owner.has_ended and judgement.contents.job_state is JobState.RUNNING
-        if (owner.state is OwnerState.GONE or owner.has_ended) and not is_record_behind:
+        if has_ended and not is_record_behind:
             if not run.is_over:
                 ended = run.holder.died / _SECOND if run.holder and run.holder.died < inf else time.monotonic()
                 self._ended.append(_Ended(lock.path, run, ended, owner.exit_status, False, left_its_lock=True))
@@ -145,7 +154,7 @@ class RunTracker:
         contents = judgement.contents
         holder_key = judgement.snapshot.inode, None if contents.by_creator else contents.pid
         run = self.open.get(path)
-        if run is None:
+        if run is None or run.is_missing:
             self.open[path] = OpenRun(time.monotonic() - judgement.evidence.quiet, is_timed=False)
         elif _is_another_holder(run.holder_key, holder_key):  # it has been written over
             self.end_by_anyone(path, time.monotonic(), is_a_reap=True)
@@ -169,8 +178,7 @@ class RunTracker:
 
     def forget_the_long_missing(self) -> None:
         """If no event has told of a removal, another host made it."""
-        long_ago = time.monotonic() - _REMOVAL_EVENT_GRACE
-        for path in [path for path, run in self.open.items() if (run.missing_since or inf) < long_ago]:
+        for path in [path for path, run in self.open.items() if run.is_missing and not run.awaits_a_removal_event]:
             self.forget(path)
 
     def forget(self, path: str) -> None:
