@@ -17,8 +17,8 @@ NEWEST_PYTHON := 3.15
 OLDEST := $(shell sed -n 's/^    "\([A-Za-z]*\)>=\([0-9.]*\).*/\1==\2/p' pyproject.toml)
 VENDORED := $(filter watchdog==% cronsim==%,$(OLDEST))
 TEST_PYTHON ?= $(VENV)/bin/python
-# pytest exits 5 if TESTS selects nothing of one kind.
-PYTEST = sh -c '"$$@" || test $$? = 5 -a -n "$(if $(TESTS),selected)"' sh $(TEST_PYTHON) -m pytest
+# pytest exits 5 if TESTS selects nothing of one kind. The timeout only shows where a test hangs.
+PYTEST = sh -c '"$$@" || test $$? = 5 -a -n "$(if $(TESTS),selected)"' sh $(TEST_PYTHON) -m pytest -o faulthandler_timeout=400
 PARALLEL := --numprocesses auto --dist worksteal
 SIDE_BY_SIDE := --numprocesses 4 --dist worksteal
 PIP := -m pip install --quiet --disable-pip-version-check
