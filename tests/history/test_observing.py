@@ -144,7 +144,7 @@ def test_no_hold_is_lost_if_a_sweep_comes_before_the_events(journal, daemon, loc
     assert report(journal, locks)["a.lock"]["holds"] == holds
 
 
-def test_nor_if_the_next_job_begins_just_as_the_lock_was_found_missing(journal, daemon, locks, scratch):
+def test_no_hold_is_lost_if_the_next_job_begins_as_the_lock_is_found_missing(journal, daemon, locks, scratch):
     hold_up = scratch / "hold-up"
     running = daemon("-w", locks, command=waiting_in("history_recorder.HistoryRecorder.note_missing", hold_up))
     lock = put(locks / "a.lock", os.getpid())
@@ -165,7 +165,7 @@ def test_nor_if_the_next_job_begins_just_as_the_lock_was_found_missing(journal, 
 @pytest.mark.root
 @pytest.mark.machine
 @pytest.mark.alone
-def test_nor_is_the_next_jobs_crash_if_no_event_comes(journal, daemon, spawn, locks, scratch):
+def test_the_next_jobs_crash_is_logged_even_if_no_event_comes(journal, daemon, spawn, locks, scratch):
     config = put(scratch / "r.yaml", f"watch: [{{path: {locks}, owner: content}}]")
     lock = put(locks / "a.lock", os.getpid())
     running = daemon(
@@ -181,7 +181,7 @@ def test_nor_is_the_next_jobs_crash_if_no_event_comes(journal, daemon, spawn, lo
 
 @pytest.mark.root
 @pytest.mark.machine
-def test_nor_if_the_kernel_merges_a_release_with_the_next_creation(journal, daemon, locks):
+def test_no_hold_is_lost_if_the_kernel_merges_a_release_with_the_next_creation(journal, daemon, locks):
     running = daemon("-w", locks)
     lock = put(locks / "a.lock", os.getpid())
     running.keeps(lock, "owner-alive", 0)
