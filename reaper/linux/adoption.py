@@ -32,6 +32,8 @@ class Parent:
         is_a_copy = processes.is_a_copy_of(child, self._pid)
         if is_a_copy and self._is_a_launcher:  # cron can be a container's init
             return False
+        if self._is_a_reaper and processes.is_a_hook(child):
+            return False
         if self._is_init or is_a_copy is False:
             return True
         session = processes.session_of(child)
@@ -54,6 +56,10 @@ class Parent:
         return launchers.starts_sessions_or_containers(self._pid)
 
     @cached_property
+    def _is_a_reaper(self) -> bool:
+        return processes.is_a_reaper(self._pid)
+
+    @cached_property
     def _is_a_subreaper(self) -> bool | None:
         """None if that cannot be known."""
         if self._is_a_launcher or self._group == 0:  # that is the group of the kernel's threads
@@ -61,9 +67,6 @@ class Parent:
         with suppress(PermissionError):
             if processes.is_a_shell(self._pid):
                 return False
-        reaper_arguments = processes.reaper_arguments(self._pid)
-        if reaper_arguments is not None and "run" not in reaper_arguments:  # its children are its hooks
-            return False
         lineage = _our_lineage()
         if self._pid not in lineage:
             return None

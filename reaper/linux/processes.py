@@ -26,6 +26,7 @@ from reaper.model import OwnerProcess
 TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
 NO_AUDIT_SESSION = 2**32 - 1
 UNKNOWN_AUDIT_SESSION = 2**32
+HOOK_NAME = "reaper-hook"
 _PF_FORKNOEXEC = 0x40
 _PF_KTHREAD = 0x200000
 _SYSTEM_DIRECTORIES = ("/usr/", "/bin/", "/sbin/", "/lib/", "/nix/store/", "/gnu/store/")
@@ -271,6 +272,11 @@ def reaper_arguments(pid: int) -> list[str] | None:
 
 def is_a_reaper(pid: int) -> bool:
     return reaper_arguments(pid) is not None
+
+
+def is_a_hook(pid: int) -> bool:
+    """Whether it is the shell in which a reaper runs one of the admin's commands: `sh -c CODE reaper-hook ...`."""
+    return command_of(pid)[3:4] == [HOOK_NAME]
 
 
 def environment_variable(pid: int, name: str) -> str | None:

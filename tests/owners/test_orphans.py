@@ -87,6 +87,14 @@ def test_also_if_it_is_the_reapers_own_ancestor(locks, scratch):
     assert sweep(locks, command=[sys.executable, "-c", supervisor, *REAPER]) == KEPT
 
 
+@pytest.mark.parametrize("work", ["setsid $W", "setsid sh -c '$W; :'"])
+def test_also_if_the_reaper_has_taken_the_place_of_that_subreaper(locks, scratch, work):
+    job = put(scratch / "job", f"echo $$ > {locks}/a.lock; export W='sleep 600'; {work} {NOWHERE} & sleep 0.2")
+    adopts = "import ctypes, os, subprocess, sys; ctypes.CDLL(None).prctl(36, 1, 0, 0, 0)"
+    supervisor = f"{adopts}; subprocess.run(['sh', '{job}']); os.execv(sys.argv[1], sys.argv[1:])"
+    assert sweep(locks, command=[sys.executable, "-c", supervisor, *REAPER]) == KEPT
+
+
 def test_and_in_its_subreapers_process_group_if_the_owner_was_seen(spawn, locks):
     adopts = LIKE_TINI[-1].replace(", preexec_fn=os.setpgrp", "")
     job = Job(spawn, locks / "a.lock", f"{TAKE}; echo $$; read go; $W", [sys.executable, "-c", adopts, "sh"])

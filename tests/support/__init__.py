@@ -134,11 +134,11 @@ def skip_in_a_container():
         pytest.skip("needs the host's PID namespace: in a container, a missing PID proves nothing")
 
 
-def dead_pid():
+def dead_pid(program="true"):
     skip_in_a_container()
-    process = subprocess.Popen(["true"])
+    process = subprocess.Popen([program])
     process.wait()
-    return dead_pid() if process.pid in _PORTS else process.pid
+    return dead_pid(program) if process.pid in _PORTS else process.pid
 
 
 def is_running(pid):

@@ -102,13 +102,27 @@ def test_one_reaper_runs_it_and_it_holds_up_no_other_lock(locks, scratch, daemon
         stays(lambda: len(begun(scratch)) == 1, running.says_again(later_lock, "kept owner-alive"), 1)
 
 
-def test_it_is_not_taken_for_an_orphan_by_another_reaper(locks, scratch, daemon):
-    (scratch / "other").mkdir()
-    daemon("-w", scratch / "other", *before(waiting(scratch)))
+@pytest.mark.parametrize("watch", ["other", "run"])
+def test_it_is_not_taken_for_an_orphan_by_another_reaper(locks, scratch, daemon, monkeypatch, watch):
+    monkeypatch.chdir(scratch)
+    (scratch / watch).mkdir()
+    daemon("-w", watch, *before(waiting(scratch)))
     pid = dead_pid()
-    put(scratch / "other/a.lock", pid)
+    put(scratch / watch / "a.lock", pid)
     until(lambda: begun(scratch))
     put(locks / "a.lock", pid)
+    assert sweep(locks) == {"a.lock": DEAD}
+
+
+@pytest.mark.root
+def test_nor_if_its_reaper_is_the_first_process_of_a_container(locks, scratch, spawn):
+    (scratch / "other").mkdir()
+    in_a_container = ["unshare", "--pid", "--fork", "--mount-proc", "--kill-child"]
+    flags = ["-w", scratch / "other", "--shared", "false", *before(waiting(scratch))]
+    spawn(*in_a_container, "sh", "-c", 'echo 29999 > /proc/sys/kernel/ns_last_pid; exec "$@"', "sh", *REAPER, *flags)
+    put(locks / "a.lock", dead_pid())
+    put(scratch / "other/a.lock", 29000)
+    until(lambda: begun(scratch))
     assert sweep(locks) == {"a.lock": DEAD}
 
 
@@ -194,9 +208,8 @@ def test_clear_ends_a_crash_loop(locks, scratch):
 
 def test_the_daemon_journals_a_crash_loop_and_frees_it_in_time(locks, daemon):
     running = daemon("-w", locks, "--max-reaps", "1/3s")
-    gone(put(locks / "a.lock", dead_pid()))
-    lock = put(locks / "a.lock", dead_pid())
-    gone(lock)
+    gone(put(locks / "a.lock", dead_pid("false")))  # the daemon may see the status, and 0 is no crash
+    gone(put(locks / "a.lock", dead_pid("false")))
     assert running.log().count("crash loop") == 1
 
 
