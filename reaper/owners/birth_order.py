@@ -84,14 +84,20 @@ class UnknownStart:
 
     def __init__(self, pid: int | None, pin: Pin, clock: LockClock, circle: PidCircle) -> None:
         self._pid = pid
-        self._lock = pin.snapshot
+        self._pin = pin
         self._clock = clock
         self._circle = circle
         self._slack = CLOCK_SLACK if clock.is_remote else 0.0
         self.alive_at = pin.snapshot.changed - clock.skew + self._slack
-        self._made_at = time_of_making(pin) - clock.skew
-        # The least uptime at which the lock can have been made, however the clock has been stepped.
-        self._earliest_made = self._made_at - self._slack - boot.latest_start_time(0)
+
+    @cached_property
+    def _made_at(self) -> float:
+        return time_of_making(self._pin) - self._clock.skew
+
+    @cached_property
+    def _earliest_made(self) -> float:
+        """The least uptime at which the lock can have been made, however the clock has been stepped."""
+        return self._made_at - self._slack - boot.latest_start_time(0)
 
     def surely_follows(self, process: ProcessRow) -> bool:
         if process.start_ticks is None:
@@ -117,7 +123,7 @@ class UnknownStart:
         ticks = process.start_ticks
         if ticks is None:
             return False
-        if self._clock.boot and self._clock.boot.started_after(ticks, self._lock.changed + CLOCK_SLACK):
+        if self._clock.boot and self._clock.boot.started_after(ticks, self._pin.snapshot.changed + CLOCK_SLACK):
             return True
         if self._pid is None or min(self._distances(process, self._pid)) <= 0:
             return False

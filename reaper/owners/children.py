@@ -49,6 +49,9 @@ class _Noted(NamedTuple):
     notes_of_survivors: Sequence[JobNote] = ()
 
 
+_NOTHING_NOTED = _Noted()
+
+
 class Children:
     """Answers for owners that had all exited before it was made."""
 
@@ -70,7 +73,7 @@ class Children:
 
     def of(self, owner: DeadOwner) -> Survivors:
         family = owner.lock.family
-        noted = _what_is_sure(owner.notes)
+        noted = _what_is_sure(owner.notes) if owner.notes else _NOTHING_NOTED
         job = owner.lock.job or noted.job
         members = family.members() if family else []
         if family and members and family.is_sure_of(members):
@@ -169,8 +172,6 @@ def left_by(job: OwnerProcess, lock_path: str) -> set[int]:
 
 
 def _what_is_sure(notes: Sequence[JobNote]) -> _Noted:
-    if not notes:
-        return _Noted()
     trusted = [each for each in notes if each.is_sure]
     return _Noted(
         job=next((each.job for each in trusted if each.job), None),

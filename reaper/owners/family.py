@@ -24,14 +24,14 @@ _EXIT_EVENT_DELAY = 0.05  # seconds, at the most
 
 class Family:
     __slots__ = (
-        "__weakref__", "_found", "_is_forgotten", "_met_alive", "_owners", "_searched_at", "_tree", "_waiting_shells",
+        "__weakref__", "_found", "_is_forgotten", "_met_dead", "_owners", "_searched_at", "_tree", "_waiting_shells",
         "_written_at",
     )  # fmt: skip
 
     def __init__(self, tree: FamilyTree) -> None:
         self._tree = tree
         self._owners: tuple[Node, ...] = ()  # each process that had the lock's PID, here or in a container
-        self._met_alive: tuple[Node, ...] = ()
+        self._met_dead: tuple[Node, ...] = ()  # those of them that had ended before we read the lock
         self._waiting_shells: tuple[Node, ...] = ()  # those of their parents that started them in the foreground
         self._written_at = -inf
         self._is_forgotten = False  # the owner, before we came to read its lock
@@ -58,9 +58,8 @@ class Family:
     def _add_owner(self, node: Node) -> None:
         self._owners += (node,)
         if node.died != inf:
-            return
-        self._met_alive += (node,)
-        if node.parent and _is_in_the_foreground_of_a_script(node, node.parent):
+            self._met_dead += (node,)
+        elif node.parent and _is_in_the_foreground_of_a_script(node, node.parent):
             self._waiting_shells += (node.parent,)
 
     def follow(self, pids: Collection[int], searched_at: float) -> None:
@@ -164,7 +163,8 @@ class Family:
             if len(known) < len(nodes):  # a lost event may not show otherwise
                 self._tree.note_gap()
             # If we never saw the owner alive, the process that had its PID on the host may not be the one.
-            may_be_another = may_be_in_a_container and all(map(is_running, self._met_alive))
+            met_alive = (node for node in self._owners if node not in self._met_dead)
+            may_be_another = may_be_in_a_container and all(map(is_running, met_alive))
             is_followed = self.is_followed
             left = [pid for pid in nodes if pid not in known]
             for pid, node in known.items():

@@ -199,12 +199,13 @@ class Owners:
             return gone  # the kernel ended all of the earlier one with its first process
         notes = self._notes.of(lock.name, lock.snapshot, lock.contents)
         survivors = self._children.of(DeadOwner(pid, lock, self._clock(lock), gone.reason is Reason.PID_REUSED, notes))
-        found = tuple(survivors.pids if survivors.are_hidden else processes.eldest_first(survivors.pids))
-        if not found:
+        if not survivors.pids:
             return gone
         if survivors.are_hidden:
-            detail = f"it has exited, but the reaper cannot see whether {processes.describe(found)} is of its job"
-            return _unknown(f"{detail}, since /proc hides that")._replace(survivors=found, doubt=Doubt.POSSIBLY)
+            hidden = tuple(survivors.pids)
+            detail = f"it has exited, but the reaper cannot see whether {processes.describe(hidden)} is of its job"
+            return _unknown(f"{detail}, since /proc hides that")._replace(survivors=hidden, doubt=Doubt.POSSIBLY)
+        found = tuple(processes.eldest_first(survivors.pids))
         return Owner(
             OwnerState.ALIVE,
             Reason.CHILDREN_RUNNING,

@@ -34,9 +34,9 @@ class Unchanged(NamedTuple):
 
 class TrackedLock:
     __slots__ = (
-        "awaited_pid", "due", "family", "fingerprint", "is_flock_file", "is_in_this_sweep", "job", "life_at_exit",
-        "outlives_its_owner", "owner", "owner_since", "owner_ticks", "path", "polled_process", "rechecked_since",
-        "unchanged", "unchanged_since", "was_seen_alive",
+        "awaited_pid", "due", "family", "fingerprint", "inode", "is_flock_file", "is_in_this_sweep", "job",
+        "life_at_exit", "named_pid", "outlives_its_owner", "owner_since", "owner_ticks", "path", "polled_process",
+        "rechecked_since", "unchanged", "unchanged_since", "was_seen_alive",
     )  # fmt: skip
 
     def __init__(self, path: str, is_flock_file: bool = False) -> None:
@@ -44,11 +44,12 @@ class TrackedLock:
         self.is_in_this_sweep = True
         self.is_flock_file = is_flock_file  # only where no record of that could be written
         # The file
+        self.inode: int | None = None
         self.fingerprint: int | None = None
         self.unchanged_since = 0.0
         self.unchanged: Unchanged | None = None
         # Its owner
-        self.owner: tuple[int, int | None] | None = None  # the lock's inode, and the PID in it
+        self.named_pid: int | None = None
         self.owner_since = 0.0
         self.owner_ticks: int | None = None  # if it was seen alive since the lock last changed
         self.job: OwnerProcess | None = None
@@ -72,12 +73,13 @@ class TrackedLock:
         self.unchanged_since = time.monotonic()
         self.owner_ticks = None
         self.rechecked_since = None
-        if (snapshot.inode, pid) != self.owner:
+        if snapshot.inode != self.inode or pid != self.named_pid:
             self._note_a_new_owner(snapshot.inode, pid)
         return True
 
     def _note_a_new_owner(self, inode: int, pid: int | None) -> None:
-        self.owner = inode, pid
+        self.inode = inode
+        self.named_pid = pid
         self.owner_since = self.unchanged_since
         self.was_seen_alive = False
         self.outlives_its_owner = False

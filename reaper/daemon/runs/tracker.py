@@ -28,14 +28,14 @@ _SECOND = 1e9
 class OpenRun:
     """Times are monotonic."""
 
-    __slots__ = ("began", "creator", "holder", "holder_key", "is_over", "is_timed", "is_wrapped", "missing_since")
+    __slots__ = ("began", "creator", "holder", "is_over", "is_timed", "is_wrapped", "missing_since", "named_pid")
 
     def __init__(self, began: float, is_timed: bool, creator: Node | None = None) -> None:
         self.began = began
         self.is_timed = is_timed  # we saw it begin
         self.creator = creator
         self.holder: Node | None = None
-        self.holder_key: tuple[int, int | None] | None = None  # the lock's inode, and the PID in it
+        self.named_pid: int | None = None  # by its lock, which is empty for a moment before that is written
         self.is_over = False  # and its lock is left over
         self.is_wrapped = False
         self.missing_since: float | None = None  # a look has not found its lock, and no event has said why
@@ -152,15 +152,15 @@ class RunTracker:
 
     def _run_of(self, path: str, judgement: Judgement) -> OpenRun:
         contents = judgement.contents
-        holder_key = judgement.snapshot.inode, None if contents.by_creator else contents.pid
+        named_pid = None if contents.by_creator else contents.pid
         run = self.open.get(path)
         if run is None or run.is_missing:
             self.open[path] = OpenRun(time.monotonic() - judgement.evidence.quiet, is_timed=False)
-        elif _is_another_holder(run.holder_key, holder_key):  # it has been written over
+        elif run.named_pid and named_pid and run.named_pid != named_pid:  # it has been written over
             self.end_by_anyone(path, time.monotonic(), is_a_reap=True)
             self.begin(path, time.monotonic() - judgement.evidence.quiet)
         run = self.open[path]
-        run.holder_key = holder_key
+        run.named_pid = named_pid
         run.is_wrapped = contents.format == "metadata" and formats.blocks_by_existing(contents)
         return run
 
@@ -207,11 +207,6 @@ class RunTracker:
             elif run := _as_a_run(ended):
                 runs.append(run)
         return runs
-
-
-def _is_another_holder(before: tuple[int, int | None] | None, now: tuple[int, int | None]) -> bool:
-    """A lock is empty for a moment before its PID is written."""
-    return before is not None and None not in (before[1], now[1]) and before[1] != now[1]
 
 
 def _as_a_run(ended: _Ended) -> Run | None:
