@@ -12,11 +12,11 @@ from collections import defaultdict
 from pathlib import Path
 from statistics import median, quantiles
 
-from harness import BOTH, REAPER, dead_pids, fill, journald, owners, row, start_owner, status_of
+from harness import BOTH, dead_pids, fill, journald, owners, row, start_owner, status_of
 
 
 @contextlib.contextmanager
-def daemon(locks, reaper=REAPER):
+def daemon(locks, reaper):
     with journald():
         process = subprocess.Popen([reaper, "--watch", locks], stderr=subprocess.DEVNULL)
         try:
@@ -183,15 +183,16 @@ def forks(scratch):
     )
     print(f"every core starts /bin/true as fast as it can, {count} times in all")
     (scratch / "locks").mkdir()
-    with daemon(scratch / "locks") as pid:
-        row("before", f"{status_of(pid, 'VmRSS') / 1024:.1f} MB")
-        for part in range(1, 6):
-            cpu, busy = cpu_seconds(pid), busy_seconds()
-            for each in [subprocess.Popen([sys.executable, "-c", loop]) for _ in range(cores)]:
-                each.wait()
-            cpu, busy = cpu_seconds(pid) - cpu, busy_seconds() - busy
-            cost = f"{cpu / busy:.2%} of the processor time, {cpu / (count / 5) * 1e6:.1f} µs a process"
-            row(f"after {count * part // 5}", f"{cost}, {status_of(pid, 'VmRSS') / 1024:.1f} MB")
+    for name, reaper in BOTH.items():
+        with daemon(scratch / "locks", reaper) as pid:
+            row(f"{name}, before", f"{status_of(pid, 'VmRSS') / 1024:.1f} MB")
+            for part in range(1, 6):
+                cpu, busy = cpu_seconds(pid), busy_seconds()
+                for each in [subprocess.Popen([sys.executable, "-c", loop]) for _ in range(cores)]:
+                    each.wait()
+                cpu, busy = cpu_seconds(pid) - cpu, busy_seconds() - busy
+                cost = f"{cpu / busy:.2%} of the processor time, {cpu / (count / 5) * 1e6:.1f} µs a process"
+                row(f"{name}, after {count * part // 5}", f"{cost}, {status_of(pid, 'VmRSS') / 1024:.1f} MB")
 
 
 def busy_directory(scratch):
@@ -210,7 +211,13 @@ def busy_directory(scratch):
 
 
 def churn(scratch):
-    locks, seconds = scratch / "locks", int(os.environ.get("CHURN", 600))
+    for name, reaper in BOTH.items():
+        print(f"churn, {name}")
+        churn_under(reaper, scratch / name)
+
+
+def churn_under(reaper, locks):
+    seconds = int(os.environ.get("CHURN", 600))
     locks.mkdir()
     dead, serial = dead_pids(1)[0], 0
 
@@ -226,12 +233,11 @@ def churn(scratch):
     def state(pid):
         time.sleep(3)
         missed = sum(name.endswith("00.lock") for name in os.listdir(locks))
-        memory = f"{status_of(pid, 'VmRSS') / 1024:.0f} MB (peak {status_of(pid, 'VmHWM') / 1024:.0f})"
+        memory = f"{status_of(pid, 'VmRSS') / 1024:.1f} MB (peak {status_of(pid, 'VmHWM') / 1024:.1f})"
         descriptors = len(os.listdir(f"/proc/{pid}/fd"))
         return f"{memory}, {descriptors} descriptors, {status_of(pid, 'Threads')} threads, {missed} missed"
 
-    print("churn")
-    with owners(200) as live, daemon(locks) as pid:
+    with owners(200) as live, daemon(locks, reaper) as pid:
         come_and_go(100_000, live)
         row("after 200000 locks and unlocks in a burst", state(pid))
         for part in range(1, 6):

@@ -11,9 +11,9 @@ import sys
 import time
 from pathlib import Path
 
-REAPER = str(Path(sys.executable).with_name("reaper"))
+_REAPER = str(Path(sys.executable).with_name("reaper"))
 _RELEASE = str(Path(__file__).parents[2] / "build/releases/f261b2d/launcher")  # `make bench` puts it there
-BOTH = {"reaper": REAPER, "release 0.3.0": _RELEASE}
+BOTH = {"reaper": _REAPER, "release 0.3.0": _RELEASE}
 IS_ROOT = os.geteuid() == 0
 _LIFELINE = os.pipe()
 

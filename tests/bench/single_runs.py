@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 from statistics import median
 
-from harness import BOTH, IS_ROOT, REAPER, dead_pids, fill, journald, owners, row, status_of, timed
+from harness import BOTH, IS_ROOT, dead_pids, fill, journald, owners, row, status_of, timed
 
 BASH_LOOP = 'for f in "$1"/*.lock; do read -r pid < "$f"; kill -0 "$pid" 2>/dev/null || rm "$f"; done'
 BARE_LOOP = """
@@ -38,7 +38,7 @@ os.rmdir("slot")
 """
 
 
-def once(locks, reaper=REAPER):
+def once(locks, reaper):
     return [reaper, "--once", "--quiet", "--watch", locks]
 
 
@@ -133,19 +133,26 @@ def memory_of_a_run(reaper, lock):
 
 def scale(scratch):
     print("growth, on tmpfs")
-    peak = "import os, sys; print(os.wait4(os.posix_spawn(sys.argv[1], sys.argv[1:], os.environ), 0)[2].ru_maxrss)"
     with owners(1) as live:
         for kind, pids in (("live", live), ("stale", dead_pids(20_000))):
             for count in (10_000, 100_000):
-                fill(scratch / "locks", count, pids)
-                began = time.perf_counter()
-                command = [sys.executable, "-c", peak, *once(scratch / "locks")]
-                kilobytes = int(subprocess.check_output(command, stderr=subprocess.DEVNULL))
-                took = time.perf_counter() - began
-                row(
-                    f"{count} {kind} locks",
-                    f"{took:7.2f} s  {took / count * 1e6:5.0f} us a lock, {kilobytes / 1024:.0f} MB",
-                )
+                runs = [
+                    [time_and_memory(reaper, scratch / "locks", count, pids) for reaper in BOTH.values()]
+                    for _ in range(5)
+                ]
+                for name, measured in zip(BOTH, zip(*runs)):
+                    took, megabytes = map(median, zip(*measured))
+                    cost = f"{took:7.3f} s  {took / count * 1e6:5.0f} us a lock, {megabytes:.1f} MB"
+                    row(f"{name}, {count} {kind} locks", cost)
+
+
+def time_and_memory(reaper, locks, count, pids):
+    """From a small parent, since a child's peak memory begins at that of its parent."""
+    peak = "import os, sys; print(os.wait4(os.posix_spawn(sys.argv[1], sys.argv[1:], os.environ), 0)[2].ru_maxrss)"
+    fill(locks, count, pids)
+    began = time.perf_counter()
+    kilobytes = subprocess.check_output([sys.executable, "-c", peak, *once(locks, reaper)], stderr=subprocess.DEVNULL)
+    return time.perf_counter() - began, int(kilobytes) / 1024
 
 
 def scan(scratch):
