@@ -12,6 +12,7 @@ import struct
 import time
 
 from reaper.linux import machine
+from reaper.linux.datagrams import DatagramReader
 
 FORK = 0x1
 EXEC = 0x2
@@ -41,6 +42,7 @@ class Subscription:
         self._next_numbers: dict[int, int] = {}  # by CPU
         self._socket = socket.socket(socket.AF_NETLINK, socket.SOCK_DGRAM, _CONNECTOR)
         self.fd = self._socket.fileno()
+        self._reader = DatagramReader(self.fd, _MESSAGE.size, _AT_ONCE)
         try:
             self._socket.setsockopt(socket.SOL_SOCKET, _SO_RCVBUFFORCE, _BUFFER)
             self._socket.bind((0, _PROCESSES))
@@ -70,13 +72,15 @@ class Subscription:
         messages: list[Message] = []
         while len(messages) < _AT_ONCE:
             try:
-                messages.append(_MESSAGE.unpack(self._socket.recv(_MESSAGE.size, socket.MSG_DONTWAIT)))
-            except BlockingIOError:
-                break
-            except (OSError, struct.error) as error:
+                data = self._reader.read()
+            except OSError as error:
                 self.has_lost_some = True
-                if getattr(error, "errno", None) != errno.ENOBUFS:  # after that one, the rest can still be read
-                    break
+                if error.errno == errno.ENOBUFS:  # after that one, the rest can still be read
+                    continue
+                break
+            if not data:  # a short read is not enough, since an error may have ended it
+                break
+            messages += _MESSAGE.iter_unpack(data)
         return messages
 
     def take(self) -> tuple[list[Message], bool]:
@@ -90,7 +94,7 @@ class Subscription:
             if next_numbers.get(cpu, number) != number:
                 self.has_lost_some = True
             next_numbers[cpu] = (number + 1) & 0xFFFFFFFF
-        return messages, len(messages) == _AT_ONCE
+        return messages, len(messages) >= _AT_ONCE
 
 
 def listeners() -> list[int]:
