@@ -5,15 +5,12 @@ from __future__ import annotations
 import os
 import threading
 import time
-from collections import deque
 from collections.abc import Callable
 
 from reaper.compat import NamedTuple
 from reaper.daemon.inotify import (
     ARRIVES,
     CLOSED,
-    CREATED,
-    DELETED,
     INOTIFY,
     IS_DIRECTORY,
     ITSELF_GOES,
@@ -29,8 +26,6 @@ from reaper.watches.rules import Rules, rule_for, rules_below
 
 MAX_QUEUED = 10_000
 
-OnName = Callable[[str, bool], None]  # a lock's path, and whether it was created or else removed
-
 
 class Turnover(NamedTuple):
     """A lock came or went."""
@@ -42,10 +37,10 @@ class Turnover(NamedTuple):
 
 
 class FileEvents:
-    def __init__(self, wake: Callable[[], None], on_name: OnName) -> None:
-        self.on_name = on_name
+    def __init__(self, wake: Callable[[], None], on_turnover: Callable[[Turnover], None]) -> None:
+        """Both are called from inotify's thread."""
+        self.on_turnover = on_turnover
         self.jobs_on_time: set[str] = set()  # the sweep is due when the first of them is
-        self.turnover: deque[Turnover] = deque(maxlen=MAX_QUEUED)
         self.claimed: set[str] = set()  # the directories in which a reaper is removing locks
         self._closed: set[str] = set()  # flock files
         self._wake = wake
@@ -164,7 +159,5 @@ class _Listener:
     def _hear_of_a_lock(self, path: str, mask: int) -> None:
         events = self._events
         if mask & (ARRIVES | LEAVES):
-            events.turnover.append(Turnover(path, time.monotonic(), mask, self._prefix in events.claimed))
-        if mask & (CREATED | DELETED):
-            events.on_name(path, bool(mask & CREATED))
+            events.on_turnover(Turnover(path, time.monotonic(), mask, self._prefix in events.claimed))
         events.mark(path)

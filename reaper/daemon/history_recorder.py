@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import time
+from collections import deque
 from collections.abc import Iterable, Sequence
 from math import inf
 
 from reaper.daemon.creators import Creators
 from reaper.daemon.creators.listener import Notice
-from reaper.daemon.file_events import FileEvents
+from reaper.daemon.file_events import MAX_QUEUED, FileEvents, Turnover
 from reaper.daemon.inotify import ARRIVES, CREATED, MOVED_AWAY
 from reaper.daemon.runs import flock
 from reaper.daemon.runs.flock import FlockRuns
@@ -31,6 +32,7 @@ class HistoryRecorder:
         self._events = events
         self._creators = creators
         self._knows_who_acts = creators.knows_who_acts  # then fanotify's notices replace inotify's events
+        self._turnover: deque[Turnover] = deque(maxlen=MAX_QUEUED)
         self._runs = RunTracker(tree)
         self._flock_runs = FlockRuns(self._runs, tree, events.mark)
         self._recorder = RunRecorder(watch)
@@ -88,8 +90,13 @@ class HistoryRecorder:
             self._runs.take_notices(path, notices, is_there)
             self._flock_runs.take_notices(path, notices)
 
+    def hear_from_inotify(self, turnover: Turnover) -> None:
+        """From inotify's thread. Where fanotify tells of the runs, only a dry run needs to hear of a move."""
+        if turnover.mask & MOVED_AWAY or not self._knows_who_acts(turnover.path):
+            self._turnover.append(turnover)
+
     def take_events(self, until: float = inf) -> None:
-        turnover = self._events.turnover
+        turnover = self._turnover
         if len(turnover) == turnover.maxlen:  # some are lost, so an end could be paired with another run's start
             turnover.clear()
             self._runs.open.clear()

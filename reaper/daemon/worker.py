@@ -14,8 +14,9 @@ from reaper.daemon import rechecks
 from reaper.daemon.agenda import Agenda, descriptors_for_sweeps
 from reaper.daemon.creators import Creators
 from reaper.daemon.creators.listener import Notice
-from reaper.daemon.file_events import FileEvents
+from reaper.daemon.file_events import FileEvents, Turnover
 from reaper.daemon.history_recorder import HistoryRecorder
+from reaper.daemon.inotify import CREATED, DELETED
 from reaper.daemon.kernel_events import KernelEvents
 from reaper.linux import kernel_locks, machine, mounts
 from reaper.linux.directory import Directory
@@ -57,7 +58,7 @@ class Worker(threading.Thread):
         self._on_change = on_change
         locks: dict[str, TrackedLock] = {}
         self._agenda = Agenda(locks)
-        self._events = FileEvents(self._agenda.wake, self._hear_of_a_name)
+        self._events = FileEvents(self._agenda.wake, self._hear_of_a_turnover)
         self._creators = Creators(kernel.files, kernel.tree, locks, self._events.mark, self._pass_on_notices)
         new_family = partial(Family, kernel.tree) if kernel.tree else None
         self.tracked = TrackedWatch(locks, new_family, self._creators.read_and_record)
@@ -71,8 +72,10 @@ class Worker(threading.Thread):
         self._busy_since: float | None = None
         self._is_stopping = False
 
-    def _hear_of_a_name(self, path: str, is_created: bool) -> None:
-        self._creators.hear_from_inotify(path, is_created)
+    def _hear_of_a_turnover(self, turnover: Turnover) -> None:
+        self._history.hear_from_inotify(turnover)
+        if turnover.mask & (CREATED | DELETED):
+            self._creators.hear_from_inotify(turnover.path, is_created=bool(turnover.mask & CREATED))
 
     def _pass_on_notices(self, path: str, notices: Sequence[Notice], is_there: bool) -> None:
         self._history.take_notices(path, notices, is_there)

@@ -126,7 +126,7 @@ class Creators:
         return self._by_prefix.get(path[: path.rfind("/") + 1])
 
     def knows_who_acts(self, path: str) -> bool:
-        """Whether the kernel names each process that makes or removes this lock."""
+        """Whether the kernel names each process that makes or removes this lock. Any thread may ask."""
         place = self._place_of(path)
         if place is None or place.is_remote or self._tree is None:
             return False
