@@ -107,13 +107,18 @@ class RunTracker:
         if run is None or run.is_over or self._tree is None:
             return
         with self._tree.guard:
-            removers_line = list(lineage.ancestry(removal.node, self._tree))
-            is_by_its_job = run.holder in removers_line
+            is_by_its_job = run.holder is not None and self._was_removed_by(removal, run.holder)
             if not is_by_its_job and removal.mask & DELETE and not (run.holder and run.holder.status is not None):
-                common = next((node for node in self._job_line(run.creator) if node in removers_line), None)
+                job_line = self._job_line(run.creator)
+                common = next((node for node in job_line if self._was_removed_by(removal, node)), None)
                 is_by_its_job = common is not None
                 run.holder = common or run.holder
         self.note_end(path, run, removal.at, counts_without_a_status=is_by_its_job)
+
+    def _was_removed_by(self, removal: Notice, process: Node) -> bool:
+        """Or by one of its descendants."""
+        assert self._tree
+        return process in lineage.ancestry(removal.node, self._tree)
 
     def _job_line(self, creator: Node | None) -> Iterator[Node]:
         """What is typed at a prompt is no run."""
