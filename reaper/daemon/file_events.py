@@ -6,6 +6,7 @@ import os
 import threading
 import time
 from collections.abc import Callable
+from itertools import islice
 
 from reaper.compat import NamedTuple
 from reaper.daemon.inotify import (
@@ -25,6 +26,7 @@ from reaper.state.own_files import BEACON, CLAIM, JOB, PAUSED
 from reaper.watches.rules import Rules, rule_for, rules_below
 
 MAX_QUEUED = 10_000
+_AT_ONCE = 1024  # so that a flood of events holds up no reap for long
 
 
 class Turnover(NamedTuple):
@@ -47,7 +49,7 @@ class FileEvents:
         self._followed: list[Subscription] = []
         self._outdated: list[Subscription] = []
         self._guard = threading.Lock()
-        self._to_recheck: set[str] = set()
+        self._to_recheck: dict[str, None] = {}  # the oldest first
         self.needs_a_sweep = False  # only a sweep can tell what happened
 
     def follow(self, directory: Directory, rules: Rules) -> None:
@@ -72,7 +74,7 @@ class FileEvents:
         with self._guard:
             is_the_first = not self._to_recheck
             if len(self._to_recheck) < MAX_QUEUED:
-                self._to_recheck.add(path)
+                self._to_recheck[path] = None
             elif path not in self._to_recheck:
                 self.needs_a_sweep = True
         if is_the_first:
@@ -92,16 +94,19 @@ class FileEvents:
         self.needs_a_sweep = True
         self._wake()
 
-    def take(self) -> set[str]:
+    def take(self) -> list[str]:
+        """Return the next paths to recheck. More may be pending."""
         with self._guard:
-            paths = self._to_recheck
-            self._to_recheck = set()
+            paths = list(islice(self._to_recheck, _AT_ONCE))
+            for path in paths:
+                del self._to_recheck[path]
         return paths
 
     def drop_all(self) -> None:
         """For a watch that cannot be read. Its next sweep makes up for them."""
         self.needs_a_sweep = False
-        self.take()
+        with self._guard:
+            self._to_recheck.clear()
         self.end_sweep()
 
     @property

@@ -66,7 +66,7 @@ class HistoryRecorder:
     def do_what_is_due(self) -> None:
         self.take_events()
         now = time.monotonic()
-        if now >= self._next_settling:
+        if now >= self._next_settling or self._runs.has_many_ended_runs:
             self._settle()
         if self._runs.has_ended_runs:
             self._next_settling = min(self._next_settling, now + _GATHER)

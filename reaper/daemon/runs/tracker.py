@@ -22,6 +22,7 @@ EXIT_GRACE = 5.0  # a job that lives on for longer after it has released its loc
 _REMOVAL_EVENT_GRACE = 5.0  # for that event to come, once a look has found the lock missing
 _MOST_OPEN = 100_000
 _MOST_ENDED = 10_000
+_MOST_AWAITED = 1000  # exits; beyond that, the oldest runs get less than EXIT_GRACE
 _SECOND = 1e9
 
 
@@ -60,6 +61,12 @@ class _Ended(NamedTuple):
     status: int | None  # or else its holder's is still to come
     counts_without_a_status: bool
     left_its_lock: bool = False
+
+    @property
+    def awaits_an_exit(self) -> bool:
+        holder = self.run.holder
+        is_running = self.status is None and holder is not None and holder.died == inf
+        return is_running and time.monotonic() < self.at + EXIT_GRACE
 
 
 class RunTracker:
@@ -193,6 +200,10 @@ class RunTracker:
     def has_ended_runs(self) -> bool:
         return bool(self._ended)
 
+    @property
+    def has_many_ended_runs(self) -> bool:
+        return len(self._ended) >= 2 * _MOST_AWAITED
+
     def has_ended_a_run_of(self, path: str) -> bool:
         return any(ended.lock == path for ended in self._ended)
 
@@ -201,16 +212,16 @@ class RunTracker:
         if self._tree:
             with self._tree.guard:
                 self._tree.catch_up()
-        waiting = list(self._ended)
+        newest_first = list(reversed(self._ended))
         self._ended.clear()
+        most_awaited = 0 if is_the_last_time else _MOST_AWAITED
         runs = []
-        for ended in waiting:
-            holder = ended.run.holder
-            may_yet_exit = ended.status is None and holder is not None and holder.died == inf
-            if may_yet_exit and not is_the_last_time and time.monotonic() < ended.at + EXIT_GRACE:
-                self._ended.append(ended)
+        for ended in newest_first:
+            if ended.awaits_an_exit and len(self._ended) < most_awaited:
+                self._ended.appendleft(ended)
             elif run := _as_a_run(ended):
                 runs.append(run)
+        runs.reverse()
         return runs
 
 
