@@ -13,8 +13,8 @@ from reaper import journal
 from reaper.background import Call
 from reaper.compat import OWN_PROCESS_GROUP, NamedTuple
 from reaper.journal import Event
-from reaper.linux import machine, processes
-from reaper.model import Rule
+from reaper.linux import machine
+from reaper.model import HOOK_NAME, Rule
 from reaper.text import duration
 
 MAX_RUNNING = 4
@@ -23,7 +23,7 @@ _MAX_CONTENT = 4096
 _LONGEST_POLL = 20 * 86400.0
 # Through a pipe, since whoever else collects our children would take the status, and a failure would pass for success.
 # The command's own output goes to standard error, so that --json stays JSON.
-_TELLS_ITS_STATUS = ("/bin/sh", "-c", '(exec "$@") >&2; echo $?', processes.HOOK_NAME)
+_TELLS_ITS_STATUS = ("/bin/sh", "-c", '(exec "$@") >&2; echo $?', HOOK_NAME)
 _SYSTEMD_ONLY = ("NOTIFY_SOCKET", "WATCHDOG_USEC", "WATCHDOG_PID")
 
 

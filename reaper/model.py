@@ -13,6 +13,9 @@ STOP = "STOP"
 MAX_DIRECTORIES = 1000  # that one path with a wildcard may lead to
 COMMAND_LINE = "the command line"
 DEFAULT_FILE = "/etc/reaper/reaper.yaml"
+# In the command lines of a reaper's own children, so that nobody takes them for a job's orphans.
+HOOK_NAME = "reaper-hook"
+MATCHER_NAME = "reaper-matcher"
 
 # What a lock directory may hold without being declared a marker.
 METADATA_NAMES = frozenset(

@@ -132,7 +132,7 @@ class _ProcessTable:
             for pid in self._by_session.get(session, {}).keys() & self._by_parent.keys():
                 parent = self._parent(pid)
                 if parent.may_adopt_within(group):
-                    found += (row for row in self._by_parent[pid].values() if not processes.is_a_copy_of(row.pid, pid))
+                    found += (row for row in self._by_parent[pid].values() if not parent.has_surely_started(row.pid))
         return found
 
     def is_running(self, row: ProcessRow) -> bool:

@@ -21,12 +21,11 @@ from reaper import compat
 from reaper.compat import NamedTuple
 from reaper.linux import machine
 from reaper.linux.machine import readable
-from reaper.model import OwnerProcess
+from reaper.model import HOOK_NAME, MATCHER_NAME, OwnerProcess
 
 TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
 NO_AUDIT_SESSION = 2**32 - 1
 UNKNOWN_AUDIT_SESSION = 2**32
-HOOK_NAME = "reaper-hook"
 _PF_FORKNOEXEC = 0x40
 _PF_KTHREAD = 0x200000
 _SYSTEM_DIRECTORIES = ("/usr/", "/bin/", "/sbin/", "/lib/", "/nix/store/", "/gnu/store/")
@@ -274,9 +273,10 @@ def is_a_reaper(pid: int) -> bool:
     return reaper_arguments(pid) is not None
 
 
-def is_a_hook(pid: int) -> bool:
-    """Whether it is the shell in which a reaper runs one of the admin's commands: `sh -c CODE reaper-hook ...`."""
-    return command_of(pid)[3:4] == [HOOK_NAME]
+def is_a_hook_or_matcher(pid: int) -> bool:
+    """A reaper starts `sh -c CODE reaper-hook ...` for the admin's commands, and `... reaper-matcher` for a regex."""
+    words = command_of(pid)
+    return words[3:4] == [HOOK_NAME] or words[-1:] == [MATCHER_NAME]
 
 
 def environment_variable(pid: int, name: str) -> str | None:

@@ -95,6 +95,14 @@ def test_also_if_the_reaper_has_taken_the_place_of_that_subreaper(locks, scratch
     assert sweep(locks, command=[sys.executable, "-c", supervisor, *REAPER]) == KEPT
 
 
+def test_but_not_the_process_in_which_that_reaper_matches_a_regex(locks, scratch):
+    job = put(scratch / "job", f"echo job $$ > {locks}/a.lock")
+    adopts = "import ctypes, os, subprocess, sys; ctypes.CDLL(None).prctl(36, 1, 0, 0, 0)"
+    supervisor = f"{adopts}; subprocess.run(['sh', '{job}']); os.execv(sys.argv[1], sys.argv[1:])"
+    flags = ["--format", r"regex:job (?P<pid>\d+)"]
+    assert sweep(locks, *flags, command=[sys.executable, "-c", supervisor, *REAPER]) == REAPED
+
+
 def test_and_in_its_subreapers_process_group_if_the_owner_was_seen(spawn, locks):
     adopts = LIKE_TINI[-1].replace(", preexec_fn=os.setpgrp", "")
     job = Job(spawn, locks / "a.lock", f"{TAKE}; echo $$; read go; $W", [sys.executable, "-c", adopts, "sh"])

@@ -126,6 +126,34 @@ def test_nor_if_its_reaper_is_the_first_process_of_a_container(locks, scratch, s
     assert sweep(locks) == {"a.lock": DEAD}
 
 
+@pytest.mark.root
+def test_nor_if_its_reaper_is_in_the_process_group_of_the_jobs(locks, scratch, daemon):
+    """As under a container's entrypoint script. The daemon sees both owners alive."""
+    ends = {name: scratch / f"end-{name}" for name in ("slow", "quick")}
+    for end in ends.values():
+        os.mkfifo(end)
+    jobs = "".join(f"cat {end} & echo $! > {locks}/{name}.lock; " for name, end in ends.items())
+    entrypoint = put(scratch / "entrypoint", f'{jobs} "$@" & wait')
+    in_a_container = [
+        "unshare",
+        "--pid",
+        "--fork",
+        "--mount-proc",
+        "--kill-child",
+        "setsid",
+        "sh",
+        "-c",
+        '"$@"; :',
+        "sh",
+    ]
+    slow = f"case $REAPER_LOCK in *slow*) {waiting(scratch)};; esac"
+    daemon("-w", locks, "--shared", "false", *before(slow), command=[*in_a_container, "sh", entrypoint, *REAPER])
+    ends["slow"].write_text("")
+    until(lambda: begun(scratch))
+    ends["quick"].write_text("")
+    gone(locks / "quick.lock")
+
+
 def test_it_stays_alone_if_its_reaper_dies(locks, scratch, spawn):
     put(locks / "a.lock", dead_pid())
     flags = before(waiting(scratch))

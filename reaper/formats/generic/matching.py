@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from reaper.background import shared_lock
+from reaper.model import MATCHER_NAME
 
 TOO_SLOW = "too slow"
 # It counts processor time, so a busy machine changes nothing. It leaves when idle, or `reaper run` would wait for it.
@@ -41,7 +42,7 @@ def fullmatch(pattern: str, texts: tuple[str, ...]) -> object:
         for _ in range(3):  # it may just be leaving
             matcher: Any = _matchers.get(os.getpid())
             if matcher is None:
-                command = [sys.executable, "-I", "-S", "-c", _MATCHER]
+                command = [sys.executable, "-I", "-S", "-c", _MATCHER, MATCHER_NAME]
                 matcher = subprocess.Popen(
                     command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
                 )
