@@ -201,13 +201,13 @@ class _ProcessTable:
         new = _counters()
         self._counters = None  # so that a failure ends in a full listing
         if old and new and self._is_a_small_step(old, new):
-            for pid in self._missing:
-                if processes.group_of(pid) is not None:
-                    self._learn(pid)
             for pid in range(old[0] + 1, new[0] + 1):
                 may_exist = pid in self._rows or processes.group_of(pid) is not None
                 if not (may_exist and self._learn(pid)):
                     self._unsettled = True
+            for pid in self._missing:  # last, or a short-lived process would have exited before we came to it
+                if processes.group_of(pid) is not None:
+                    self._learn(pid)
         else:
             self._list()
         latest = range(max(new[0] - _IN_FLIGHT, 0) + 1, new[0] + 1) if new else ()

@@ -26,7 +26,7 @@ from support.jobs import (
 )
 from support.processes import children_and_orphans, end_descendants, kill, parent_of
 
-from reaper.linux import boot, launchers, machine
+from reaper.linux import boot, launchers, machine, process_table
 from reaper.owners.birth_order import PidCircle
 
 pytestmark = pytest.mark.host
@@ -315,8 +315,9 @@ def test_but_not_one_that_waits_for_this_lock(crashed, locks, scratch):
     until(lambda: sweep(locks) == {"a.lock": "kept paused"})
 
 
-@pytest.mark.parametrize("pause", [0, 0.001])
-def test_work_that_keeps_forking_and_exiting(spawn, locks, scratch, pause):
+@pytest.mark.parametrize(("pause", "retried_pids"), [(0, 128), (0.001, 128), (0.001, 20_000)])
+def test_work_that_keeps_forking_and_exiting(spawn, locks, scratch, monkeypatch, pause, retried_pids):
+    monkeypatch.setattr(process_table, "_IN_FLIGHT", retried_pids)  # with many, each round of the search is slow
     hop = f"until (-e q({scratch}/stop)) {{ fork and exit; select undef, undef, undef, {pause} }}"
     job = Job(spawn, locks / "a.lock", f"{TAKE}; setsid -f perl -e '{hop}' {NOWHERE}; exec $W")
     end(job.owner)

@@ -128,29 +128,21 @@ def test_nor_if_its_reaper_is_the_first_process_of_a_container(locks, scratch, s
 
 @pytest.mark.root
 def test_nor_if_its_reaper_is_in_the_process_group_of_the_jobs(locks, scratch, daemon):
-    """As under a container's entrypoint script. The daemon sees both owners alive."""
-    ends = {name: scratch / f"end-{name}" for name in ("slow", "quick")}
-    for end in ends.values():
-        os.mkfifo(end)
-    jobs = "".join(f"cat {end} & echo $! > {locks}/{name}.lock; " for name, end in ends.items())
-    entrypoint = put(scratch / "entrypoint", f'{jobs} "$@" & wait')
-    in_a_container = [
-        "unshare",
-        "--pid",
-        "--fork",
-        "--mount-proc",
-        "--kill-child",
-        "setsid",
-        "sh",
-        "-c",
-        '"$@"; :',
-        "sh",
-    ]
-    slow = f"case $REAPER_LOCK in *slow*) {waiting(scratch)};; esac"
-    daemon("-w", locks, "--shared", "false", *before(slow), command=[*in_a_container, "sh", entrypoint, *REAPER])
-    ends["slow"].write_text("")
+    """As under a container's entrypoint script."""
+    for pipe in ("start", "slow", "quick"):
+        os.mkfifo(scratch / pipe)
+    jobs = "".join(f"cat {scratch}/{name} & echo $! > {locks}/{name}.lock; " for name in ("slow", "quick"))
+    entrypoint = put(scratch / "entrypoint", f'"$@" & cat {scratch}/start; {jobs} wait')
+    container = ["unshare", "--pid", "--fork", "--mount-proc", "--kill-child", "setsid", "sh", "-c", '"$@"; :', "sh"]
+    flags = ["--shared", "false", *before(f"case $REAPER_LOCK in *slow*) {waiting(scratch)};; esac")]
+    running = daemon("-w", locks, *flags, command=[*container, "sh", entrypoint, *REAPER])
+    (scratch / "start").write_text("")
+    until(lambda: (locks / "quick.lock").exists())
+    for name in ("slow", "quick"):
+        running.keeps(locks / f"{name}.lock", "owner-alive", 0)
+    (scratch / "slow").write_text("")
     until(lambda: begun(scratch))
-    ends["quick"].write_text("")
+    (scratch / "quick").write_text("")
     gone(locks / "quick.lock")
 
 
