@@ -39,7 +39,7 @@ def remove(site: Site, log: Log, nominations: Sequence[Nomination], wait: float)
     names = [nomination.name for nomination in nominations]
     with claim.held(log, names, wait) as slot, closing(Batch(site, log.directory, nominations)) as batch:
         batch.look_up_the_owners()
-        unreadable = [Failure.of(name, error) for name, error in batch.unreadable.items()]
+        unreadable = [Failure.without_traceback(name, error) for name, error in batch.unreadable.items()]
         return [*unreadable, *(_judge_and_move(case, slot, log) for case in batch.cases)]
 
 
@@ -56,7 +56,7 @@ def _judge_and_move(case: Case, slot: Slot, log: Log) -> Result:
             return judgement
         return judgement._replace(verdict=keep(Reason.CHANGED))
     except OSError as error:
-        return Failure.of(case.name, error, judgement)
+        return Failure.without_traceback(case.name, error, judgement)
 
 
 def _companions_of(case: Case) -> list[str]:
@@ -106,7 +106,7 @@ def release(log: Log, name: str, content: bytes, still_leased: Callable[[], bool
         try:
             (result,) = remove(site, log, nominations, _RELEASE_WAIT)
         except OSError as error:
-            result = Failure.of(name, error)
+            result = Failure.without_traceback(name, error)
         if isinstance(result, Failure):
             # A full disk or another user's claim must not keep the lock. No reaper takes a lock within its lease.
             failure = result

@@ -233,8 +233,8 @@ class Failure(NamedTuple):
     judgement: Judgement | None = None  # if it was stale, and could not be removed
 
     @classmethod
-    def of(cls, name: str, error: OSError, judgement: Judgement | None = None) -> Failure:
-        """Its traceback would hold the whole batch in a reference cycle, and many locks vanish while they are read."""
+    def without_traceback(cls, name: str, error: OSError, judgement: Judgement | None = None) -> Failure:
+        """The error's traceback would keep the whole batch in memory, and many locks vanish while they are read."""
         return cls(name, error.with_traceback(None), judgement)
 
 
@@ -244,12 +244,12 @@ Result = Union[Judgement, Failure]
 def judge(site: Site, directory: Directory, nominations: Sequence[Nomination]) -> list[Result]:
     """What a removal would come to. This takes no claim and writes nothing."""
     with closing(Batch(site, directory, nominations)) as batch:
-        results: list[Result] = [Failure.of(name, error) for name, error in batch.unreadable.items()]
+        results: list[Result] = [Failure.without_traceback(name, error) for name, error in batch.unreadable.items()]
         for case in batch.cases:
             try:
                 results.append(judgement_of(case, Asked.IF_PROVEN))
             except OSError as error:
-                results.append(Failure.of(case.name, error))
+                results.append(Failure.without_traceback(case.name, error))
     return results
 
 

@@ -78,7 +78,7 @@ class Subscription:
                 if error.errno == errno.ENOBUFS:  # after that one, the rest can still be read
                     continue
                 break
-            if not data:  # a short read is not enough, since an error may have ended it
+            if not data:  # read until then, since a partial batch may hide an error
                 break
             messages += _MESSAGE.iter_unpack(data)
         return messages

@@ -72,7 +72,7 @@ class BatchAtTheGate:
         try:
             objection = self._hooks.objection(self._directory, judgement, self._visit.clock())
         except OSError as error:
-            self._note_failure(Failure.of(judgement.name, error))
+            self._note_failure(Failure.without_traceback(judgement.name, error))
             return False
         if objection:
             self._outcomes.append(objection)
@@ -109,7 +109,7 @@ class BatchAtTheGate:
             if outcome := inspection.outcome_of(self._directory, judgement, self._visit.clock()):
                 self._outcomes.append(outcome)
         except OSError as error:
-            self._note_failure(Failure.of(judgement.name, error))
+            self._note_failure(Failure.without_traceback(judgement.name, error))
 
     def _outcome(self, judgement: Judgement, action: Action, reason: Reason) -> Outcome:
         return Outcome(self._directory.prefix + judgement.name, action, reason, judgement)

@@ -60,7 +60,7 @@ class Nominations:
                 else:
                     self._add_as_it_is_now(name, rule, watch)
             except OSError as error:
-                self.unreadable.append(Failure.of(name, error))
+                self.unreadable.append(Failure.without_traceback(name, error))
 
     def _add_as_it_is_now(self, name: str, rule: Rule, watch: TrackedWatch) -> None:
         visit = self._visit

@@ -8,6 +8,7 @@ from math import inf
 import pytest
 from support import dead_pid, names, put, until
 
+from reaper.daemon.creators import Creators
 from reaper.daemon.creators.listener import Inbox, Listener
 from reaper.daemon.runs.tracker import OpenRun, RunTracker
 from reaper.linux.directory import Directory
@@ -18,21 +19,32 @@ from reaper.sweep.walk import Access, Sweep
 from reaper.watches.tracked_locks import TrackedWatch
 
 
-@pytest.fixture
-def inbox_after(locks, spawn):
-    """Runs shell commands in `locks`, one by one, while no worker takes any notice."""
-    listener, inbox = Listener(None), Inbox(lambda path: None)
-    with Directory.open(str(locks)) as directory:
-        followed = listener.follow(directory, (Rule(),), inbox)
+class BusyWorker:
+    """It finds time to make room after each shell command in `locks`, but looks at no lock."""
 
-    def inbox_after(*commands):
+    def __init__(self, locks, spawn):
+        self._locks, self._spawn, self._listener = locks, spawn, Listener(None)
+        self.tracked = set()
+        self.creators = Creators(self._listener, None, self.tracked, lambda path: None, lambda *notices: None)
+        self.inbox = self.creators._inbox
+        with Directory.open(str(locks)) as directory:
+            assert self.creators.follow(directory, (Rule(owner="creator"),)) == ""
+
+    def during(self, *commands):
         for command in commands:
-            assert spawn("sh", "-ec", command, cwd=locks).wait() == 0
-            listener.catch_up(is_remote=False)
-        return inbox
+            assert self._spawn("sh", "-ec", command, cwd=self._locks).wait() == 0
+            self._listener.catch_up(is_remote=False)
+            self.creators.make_room()
 
-    yield inbox_after
-    listener.unfollow(*followed)
+    def masks_of(self, name):
+        return [notice.mask & (CREATE | DELETE) for notice in self.inbox.take(f"{self._locks}/{name}")]
+
+
+@pytest.fixture
+def worker(locks, spawn):
+    worker = BusyWorker(locks, spawn)
+    yield worker
+    worker.creators.close()
 
 
 def short_locks(rounds):
@@ -42,21 +54,23 @@ def short_locks(rounds):
 
 @pytest.mark.root
 @pytest.mark.host
-def test_who_made_a_lock_is_still_known_after_a_flood_of_short_ones(inbox_after, locks):
-    put(locks / "ends.lock")  # the listener passes over what its own process does
-    again = ["touch again.lock", "rm again.lock", "touch again.lock"]
-    inbox = inbox_after("touch early.lock", *short_locks(11), "touch late.lock", *again, "rm ends.lock")
-    assert (inbox.lost_at, len(inbox.paths()) < 3000) == (-inf, True)
-    for name in ("early", "late", "again"):
-        assert inbox.take(f"{locks}/{name}.lock")[0].mask & CREATE
-    assert inbox.take(f"{locks}/ends.lock")[0].mask & DELETE
+def test_who_made_or_removed_a_lock_is_still_known_after_a_flood_of_short_ones(worker, locks):
+    worker.tracked.add(str(put(locks / "seen.lock")))  # the listener passes over what its own process does
+    worker.during(": > early.lock; : > again.lock; rm again.lock seen.lock; : > again.lock", *short_locks(11))
+    assert worker.inbox.lost_at == -inf
+    assert len(worker.inbox.paths()) < 3000
+    assert CREATE in worker.masks_of("early.lock")
+    assert {CREATE, DELETE} <= set(worker.masks_of("again.lock"))
+    assert worker.masks_of("seen.lock") == [DELETE]
 
 
-@pytest.mark.root
-@pytest.mark.host
-def test_a_lock_that_one_process_removes_and_makes_again_does_not_count_as_gone(inbox_after, locks):
-    inbox = inbox_after(*short_locks(3), "perl -e 'open F, q(>a.lock); unlink q(a.lock); open F, q(>a.lock)'")
-    assert inbox.take(f"{locks}/a.lock")[-1].mask & CREATE
+def test_notices_that_are_put_back_stay_before_later_ones():
+    inbox = Inbox(lambda path: None)
+    inbox.put("a.lock", "removal")
+    taken = inbox.take("a.lock")
+    inbox.put("a.lock", "creation")
+    inbox.put_back("a.lock", taken)
+    assert inbox.take("a.lock") == ["removal", "creation"]
 
 
 def test_no_run_is_lost_while_many_jobs_outlive_their_locks():

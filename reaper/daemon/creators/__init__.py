@@ -37,6 +37,7 @@ from reaper.state import creator_records, creator_records_writer
 from reaper.watches.rules import Rules, rule_for
 
 _SAME_MOMENT = 0.5  # between inotify's word of a creation and fanotify's of the open that did it
+_CROWDED = 2000  # paths in the inbox
 _TRIES = 3  # to read a lock while nobody changes it
 
 
@@ -144,11 +145,22 @@ class Creators:
         file = self._files.get(path)
         return file.next_look_in if file else inf
 
+    def make_room(self) -> None:
+        """In a flood, drop the notices of locks that have gone unseen, before the inbox overflows and loses all."""
+        paths = self._inbox.paths()
+        if len(paths) <= _CROWDED:
+            return
+        for path in paths:
+            if path not in self._tracked:
+                notices = self._inbox.take(path)  # first, so that none is of a lock that comes after our look
+                if os.path.lexists(path):
+                    self._inbox.put_back(path, notices)
+
     def note_reaped(self, path: str) -> None:
         notices = self._take_notices(path)
         # If we have only completed a removal that a crashed reaper began, the file that we follow is the next job's.
         if (path in self._files or _has_an_arrival(notices)) and os.path.lexists(path):
-            self._put_back(path, notices)
+            self._inbox.put_back(path, notices)
         else:
             self._forget(path, notices)
 
@@ -156,7 +168,7 @@ class Creators:
         """Someone else has removed the lock. Return False if the next one is there already."""
         notices = self._notices_up_to_the_removal(path)
         if _has_an_arrival(notices) and os.path.lexists(path):
-            self._put_back(path, notices)
+            self._inbox.put_back(path, notices)
             return False
         self._forget(path, notices)
         return True
@@ -189,11 +201,6 @@ class Creators:
             with suppress(OSError), Directory.open(place.real) as directory:
                 creator_records_writer.delete(directory, os.path.basename(path), file.record_name)
 
-    def _put_back(self, path: str, notices: Sequence[Notice]) -> None:
-        """For the next look at that path."""
-        for notice in notices:
-            self._inbox.put(path, notice)
-
     def _learn(self, path: str, file: FollowedFile | None, notices: Sequence[Notice], is_there: bool) -> None:
         if self._learning and any(notice.mask & DELETE for notice in notices):
             self._learning.learn_from(os.path.basename(path), file, notices, is_there)
@@ -212,7 +219,7 @@ class Creators:
         try:
             pin, parsed = self._read_while_unchanged(directory, name, rule, notices)
         except OSError:
-            self._put_back(path, notices)
+            self._inbox.put_back(path, notices)
             raise
         try:
             self._pass_on(path, notices, True)
@@ -249,7 +256,7 @@ class Creators:
                 return pin, parsed
             pin.close()
             notices += later
-        self._put_back(path, notices)
+        self._inbox.put_back(path, notices)
         notices.clear()
         self._recheck(path)
         return Pin(-1, pin.snapshot), parsed

@@ -7,7 +7,7 @@ import os
 import select
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from math import inf
 from typing import Union
@@ -22,7 +22,6 @@ from reaper.watches.rules import Rules, rule_for
 _GATHER = 0.05  # events cost less in a batch, and a worker that needs them sooner reads them itself
 _PATIENCE = 0.2  # for the events of a network mount, whose reading can hang
 _MOST_PATHS = 10_000
-_CROWDED = 2000  # paths; from then on, the room is kept for locks that are still there
 _MOST_NOTICES = 200  # for one path
 
 Key = Union[DirectoryId, str]  # on a network mount, the real path
@@ -63,10 +62,13 @@ class Inbox:
             if len(self._notices) >= _MOST_PATHS or len(self._notices.get(path, ())) >= _MOST_NOTICES:
                 self._notices.clear()
                 self.lost_at = time.monotonic()
-            notices = self._notices.setdefault(path, [])
-            notices.append(notice)
-            if len(self._notices) > _CROWDED and _has_come_and_gone(notices):
-                del self._notices[path]
+            self._notices.setdefault(path, []).append(notice)
+
+    def put_back(self, path: str, notices: Sequence[Notice]) -> None:
+        """For the next look at that path. They go before any that have come since they were taken."""
+        if notices:
+            with self._guard:
+                self._notices[path] = [*notices, *self._notices.get(path, ())]
 
     def take(self, path: str) -> list[Notice]:
         with self._guard:
@@ -75,12 +77,6 @@ class Inbox:
     def paths(self) -> list[str]:
         with self._guard:
             return list(self._notices)
-
-
-def _has_come_and_gone(notices: list[Notice]) -> bool:
-    """The kernel merges one process's events, so a notice of both a creation and a removal does not tell."""
-    turnover = fanotify.ARRIVES | fanotify.LEAVES
-    return notices[0].mask & turnover == fanotify.CREATE and notices[-1].mask & turnover == fanotify.DELETE
 
 
 class Listener:

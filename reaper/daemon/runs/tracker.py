@@ -22,7 +22,7 @@ EXIT_GRACE = 5.0  # a job that lives on for longer after it has released its loc
 _REMOVAL_EVENT_GRACE = 5.0  # for that event to come, once a look has found the lock missing
 _MOST_OPEN = 100_000
 _MOST_ENDED = 10_000
-_MOST_AWAITED = 1000  # exits; beyond that, the oldest runs get less than EXIT_GRACE
+_MOST_AWAITED_EXITS = 1000  # beyond that, the oldest runs get less than EXIT_GRACE
 _SECOND = 1e9
 
 
@@ -36,7 +36,7 @@ class OpenRun:
         self.is_timed = is_timed  # we saw it begin
         self.creator = creator
         self.holder: Node | None = None
-        self.named_pid: int | None = None  # by its lock, which is empty for a moment before that is written
+        self.named_pid: int | None = None  # the PID in its lock, or None until that is written
         self.is_over = False  # and its lock is left over
         self.is_wrapped = False
         self.missing_since: float | None = None  # a look has not found its lock, and no event has said why
@@ -123,7 +123,7 @@ class RunTracker:
         self.note_end(path, run, removal.at, counts_without_a_status=is_by_its_job)
 
     def _was_removed_by(self, removal: Notice, process: Node) -> bool:
-        """Or by one of its descendants."""
+        """Whether that process or one of its descendants removed the lock. Hold the tree's guard."""
         assert self._tree
         return process in lineage.ancestry(removal.node, self._tree)
 
@@ -202,7 +202,8 @@ class RunTracker:
 
     @property
     def has_many_ended_runs(self) -> bool:
-        return len(self._ended) >= 2 * _MOST_AWAITED
+        """Whether `take_settled` would surely return a large batch."""
+        return len(self._ended) >= 2 * _MOST_AWAITED_EXITS
 
     def has_ended_a_run_of(self, path: str) -> bool:
         return any(ended.lock == path for ended in self._ended)
@@ -214,7 +215,7 @@ class RunTracker:
                 self._tree.catch_up()
         newest_first = list(reversed(self._ended))
         self._ended.clear()
-        most_awaited = 0 if is_the_last_time else _MOST_AWAITED
+        most_awaited = 0 if is_the_last_time else _MOST_AWAITED_EXITS
         runs = []
         for ended in newest_first:
             if ended.awaits_an_exit and len(self._ended) < most_awaited:
