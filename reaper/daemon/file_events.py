@@ -40,7 +40,7 @@ class Turnover(NamedTuple):
 
 class FileEvents:
     def __init__(self, wake: Callable[[], None], on_turnover: Callable[[Turnover], None]) -> None:
-        """`on_turnover` runs in inotify's thread, and `wake` in any."""
+        """`on_turnover` runs in inotify's thread, and `wake` may run in any thread."""
         self.on_turnover = on_turnover
         self.jobs_on_time: set[str] = set()  # the sweep is due when the first of them is
         self.claimed: set[str] = set()  # the directories in which a reaper is removing locks

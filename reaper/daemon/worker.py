@@ -149,16 +149,13 @@ class Worker(threading.Thread):
             self._recheck(exited, skips_kernel_locks=True)
             if self._events.needs_a_sweep or time.monotonic() >= self._next_sweep:
                 self._sweep()
-            self._recheck(self._take_changed(), skips_kernel_locks=True)
+            self._creators.make_room()
+            self._recheck(self._events.take(), skips_kernel_locks=True)
             self._recheck([*self._agenda.take_due(), *self._before_reap.take_ready()], skips_kernel_locks=False)
         except OSError as error:
             self._give_up_for_now(error)
         self._before_reap.release_the_finished()
         self._history.do_what_is_due()
-
-    def _take_changed(self) -> list[str]:
-        self._creators.make_room()
-        return self._events.take()
 
     def _give_up_for_now(self, error: OSError) -> None:
         if self._is_remote or not isinstance(error, (FileNotFoundError, NotADirectoryError, PermissionError)):
@@ -228,7 +225,8 @@ class Worker(threading.Thread):
                 counts.add(locks)
                 if self._is_stopping:
                     return
-                self._recheck([*self._agenda.take_exits(0), *self._take_changed()], skips_kernel_locks=True)
+                self._creators.make_room()
+                self._recheck([*self._agenda.take_exits(0), *self._events.take()], skips_kernel_locks=True)
         self._events.end_sweep()
         self._creators.end_sweep()
         for path in [path for path, lock in self.tracked.locks.items() if not lock.is_in_this_sweep]:

@@ -32,7 +32,7 @@ class Parent:
         is_a_copy = processes.is_a_copy_of(child, self._pid)
         if is_a_copy and self._is_a_launcher:  # cron can be a container's init
             return False
-        if self._is_its_own_helper(child):
+        if self._is_its_hook_or_matcher(child):
             return False
         if self._is_init or is_a_copy is False:
             return True
@@ -51,10 +51,10 @@ class Parent:
     def may_adopt_within(self, group: int) -> bool:
         return self._group == group and self._is_a_subreaper is None
 
-    def has_surely_started(self, child: int) -> bool:
-        return bool(processes.is_a_copy_of(child, self._pid)) or self._is_its_own_helper(child)
+    def is_surely_own_child(self, child: int) -> bool:
+        return bool(processes.is_a_copy_of(child, self._pid)) or self._is_its_hook_or_matcher(child)
 
-    def _is_its_own_helper(self, child: int) -> bool:
+    def _is_its_hook_or_matcher(self, child: int) -> bool:
         return self._is_a_reaper and processes.is_a_hook_or_matcher(child)
 
     @cached_property

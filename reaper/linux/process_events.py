@@ -78,7 +78,7 @@ class Subscription:
                 if error.errno == errno.ENOBUFS:  # after that one, the rest can still be read
                     continue
                 break
-            if not data:  # read until then, since a partial batch may hide an error
+            if not data:  # stop only at an empty read, since a short one may hide an error
                 break
             messages += _MESSAGE.iter_unpack(data)
         return messages

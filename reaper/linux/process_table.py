@@ -132,7 +132,7 @@ class _ProcessTable:
             for pid in self._by_session.get(session, {}).keys() & self._by_parent.keys():
                 parent = self._parent(pid)
                 if parent.may_adopt_within(group):
-                    found += (row for row in self._by_parent[pid].values() if not parent.has_surely_started(row.pid))
+                    found += (row for row in self._by_parent[pid].values() if not parent.is_surely_own_child(row.pid))
         return found
 
     def is_running(self, row: ProcessRow) -> bool:
@@ -197,6 +197,10 @@ class _ProcessTable:
                 del index[key]
 
     def _refresh(self) -> None:
+        # Before the counters: if one of these has exited, its child is then among the new PIDs, which are read at once.
+        for pid in self._missing:
+            if processes.group_of(pid) is not None:
+                self._learn(pid)
         old = self._counters
         new = _counters()
         self._counters = None  # so that a failure ends in a full listing
@@ -205,9 +209,6 @@ class _ProcessTable:
                 may_exist = pid in self._rows or processes.group_of(pid) is not None
                 if not (may_exist and self._learn(pid)):
                     self._unsettled = True
-            for pid in self._missing:  # last, or a short-lived process would have exited before we came to it
-                if processes.group_of(pid) is not None:
-                    self._learn(pid)
         else:
             self._list()
         latest = range(max(new[0] - _IN_FLIGHT, 0) + 1, new[0] + 1) if new else ()

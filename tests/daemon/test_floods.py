@@ -1,5 +1,6 @@
 """Locks that come and go faster than the daemon can look at them cost bounded memory, and crowd out no other lock."""
 
+import errno
 import gc
 import os
 import time
@@ -9,11 +10,12 @@ import pytest
 from support import dead_pid, names, put, until
 
 from reaper.daemon.creators import Creators
-from reaper.daemon.creators.listener import Inbox, Listener
+from reaper.daemon.creators.followed_file import FollowedFile
+from reaper.daemon.creators.listener import Inbox, Listener, Notice
 from reaper.daemon.runs.tracker import OpenRun, RunTracker
 from reaper.linux.directory import Directory
 from reaper.linux.family_tree import Node
-from reaper.linux.fanotify import CREATE, DELETE
+from reaper.linux.fanotify import CREATE, DELETE, OPEN
 from reaper.model import Config, Rule, Watch
 from reaper.sweep.walk import Access, Sweep
 from reaper.watches.tracked_locks import TrackedWatch
@@ -62,6 +64,27 @@ def test_who_made_or_removed_a_lock_is_still_known_after_a_flood_of_short_ones(w
     assert CREATE in worker.masks_of("early.lock")
     assert {CREATE, DELETE} <= set(worker.masks_of("again.lock"))
     assert worker.masks_of("seen.lock") == [DELETE]
+
+
+@pytest.mark.root
+@pytest.mark.host
+def test_a_lock_that_cannot_be_looked_at_does_not_count_as_gone(worker, monkeypatch):
+    def fails(path):
+        raise OSError(errno.EIO, "Input/output error")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "lstat", fails)
+        worker.during(": > a.lock; rm a.lock; : > a.lock", *short_locks(3))
+    assert CREATE in worker.masks_of("a.lock")
+
+
+@pytest.mark.parametrize(("from_inotify", "is_its_creator"), [([CREATE], True), ([CREATE, DELETE], False)])
+def test_on_nfs_a_creation_says_nothing_once_that_file_has_been_removed(from_inotify, is_its_creator):
+    """The open of the earlier file may have been dropped, and the present one may be another host's."""
+    creators, file = Creators(None, None, (), None, None), FollowedFile("handle", None, None)
+    notices = [*(Notice(mask, 0, None, 1.0, None) for mask in from_inotify), Notice(OPEN, 7, None, 1.1, None, "handle")]
+    creators._note_a_remote_creation("a.lock", file, notices)
+    assert (file.creation is not None) == is_its_creator
 
 
 def test_notices_that_are_put_back_stay_before_later_ones():

@@ -37,7 +37,7 @@ from reaper.state import creator_records, creator_records_writer
 from reaper.watches.rules import Rules, rule_for
 
 _SAME_MOMENT = 0.5  # between inotify's word of a creation and fanotify's of the open that did it
-_CROWDED = 2000  # paths in the inbox
+_MAKE_ROOM_ABOVE = 2000  # paths in the inbox
 _TRIES = 3  # to read a lock while nobody changes it
 
 
@@ -55,6 +55,18 @@ def _wait_for_removals_in(directory: str) -> None:
 
 def _has_an_arrival(notices: Sequence[Notice]) -> bool:
     return any(notice.mask & ARRIVES for notice in notices)
+
+
+def _has_a_removal(notices: Sequence[Notice]) -> bool:
+    return any(notice.mask & LEAVES for notice in notices)
+
+
+def _is_surely_gone(path: str) -> bool:
+    try:
+        os.lstat(path)
+    except OSError as error:
+        return isinstance(error, FileNotFoundError)
+    return False
 
 
 class Creators:
@@ -148,13 +160,14 @@ class Creators:
     def make_room(self) -> None:
         """In a flood, drop the notices of locks that have gone unseen, before the inbox overflows and loses all."""
         paths = self._inbox.paths()
-        if len(paths) <= _CROWDED:
+        if len(paths) <= _MAKE_ROOM_ABOVE:
             return
         for path in paths:
-            if path not in self._tracked:
-                notices = self._inbox.take(path)  # first, so that none is of a lock that comes after our look
-                if os.path.lexists(path):
-                    self._inbox.put_back(path, notices)
+            if path in self._tracked or path in self._files:
+                continue
+            notices = self._inbox.take(path)  # before the look, or we could drop those of a lock made just after it
+            if not (_has_a_removal(notices) and _is_surely_gone(path)):
+                self._inbox.put_back(path, notices)
 
     def note_reaped(self, path: str) -> None:
         notices = self._take_notices(path)
@@ -177,8 +190,7 @@ class Creators:
         notices = self._take_notices(path)
         place = self._place_of(path)
         was_there = notices or path in self._tracked
-        lacks_the_removal = not any(notice.mask & LEAVES for notice in notices)
-        if place and not place.is_remote and was_there and lacks_the_removal:
+        if place and not place.is_remote and was_there and not _has_a_removal(notices):
             _wait_for_removals_in(place.real)
             notices += self._take_notices(path)
         return notices
@@ -300,6 +312,8 @@ class Creators:
         for notice in notices:
             if notice.mask & CREATE:
                 self._unclaimed_creations[path] = notice.at
+            elif notice.mask & DELETE:  # a file that has this name now may be another host's
+                self._unclaimed_creations.pop(path, None)
         if not opens or file.job:
             return
         first = opens[0]
