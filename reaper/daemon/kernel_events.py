@@ -14,6 +14,7 @@ from reaper.linux.family_tree import FamilyTree
 from reaper.linux.process_events import Subscription
 
 _GATHER = 0.1  # events cost less in a batch
+_HEAD_START = 0.002  # for a worker that the same exit has woken, since two threads at work slow each other down
 
 
 class KernelEvents(NamedTuple):
@@ -40,6 +41,7 @@ def _keep_up_to_date(tree: FamilyTree) -> None:
     poll.register(tree.events.fd, select.POLLIN)
     while True:
         poll.poll()
+        time.sleep(_HEAD_START)
         with tree.guard, suppress(OSError):  # short of descriptors, the gap lasts until the next event
             tree.catch_up()
         time.sleep(_GATHER)

@@ -60,8 +60,12 @@ def home_of(uid: int) -> str:
 
 def folder_name(directory: Directory) -> str:
     """PIDs mean something only in one boot and one namespace."""
-    place = f"{directory.info.st_dev}-{directory.info.st_ino}"
-    return f"v{_VERSION}-{(machine.boot_id() or '')[:8]}-{machine.pid_namespace()}-{place}"
+    return _folder_name(machine.boot_id(), machine.pid_namespace(), directory.info.st_dev, directory.info.st_ino)
+
+
+@lru_cache(maxsize=256)
+def _folder_name(boot_id: str | None, namespace: int | None, device: int, inode: int) -> str:
+    return f"v{_VERSION}-{(boot_id or '')[:8]}-{namespace}-{device}-{inode}"
 
 
 def open_home(uid: int) -> int:

@@ -83,9 +83,9 @@ def recovery(scratch):
     pairs = defaultdict(list)
     with owners(10_000) as pids:
         fill(locks, 10_000, pids)
-        for name, reaper in in_turn(rounds=2):
+        for name, reaper in in_turn(rounds=4):
             with daemon(locks, reaper):
-                pairs[name] += [two_recoveries(locks, chance) for _ in range(200)]  # enough to run into a sweep
+                pairs[name] += [two_recoveries(locks, chance) for _ in range(150)]  # enough to run into a sweep
     for name in BOTH:
         first, second = zip(*pairs[name])
         report("the kernel ends the owner", [ended for ended, _ in first + second])
@@ -139,7 +139,7 @@ def storm(scratch):
     storms = defaultdict(list)
     with owners(10_000) as pids:
         fill(locks, 10_000, pids)
-        for name, reaper in in_turn(rounds=4):
+        for name, reaper in in_turn(rounds=6):
             with daemon(locks, reaper):
                 for how, start in list(ways.items()) * 3:
                     storms[how, name].append(one_storm(locks, start))

@@ -221,7 +221,8 @@ class Creators:
         """Read a lock as `reading.read` does, once its record is up to date. Call it just before the lock is judged."""
         path = directory.prefix + name
         is_followed = rule.owner != "content" and directory.prefix in self._by_prefix
-        if not (is_followed and self._listener.catch_up(directory.network)):
+        catches_up_after_the_read = path in self._files and not directory.network
+        if not (is_followed and (catches_up_after_the_read or self._listener.catch_up(directory.network))):
             return reading.read(directory, name, rule)
         notices = self._inbox.take(path)
         is_new = path not in self._tracked
