@@ -197,13 +197,13 @@ class _ProcessTable:
                 del index[key]
 
     def _refresh(self) -> None:
+        old = self._counters
+        self._counters = None  # so that a failure ends in a full listing
         # Before the counters: if one of these has exited, its child is then among the new PIDs, which are read at once.
         for pid in self._missing:
             if processes.group_of(pid) is not None:
                 self._learn(pid)
-        old = self._counters
         new = _counters()
-        self._counters = None  # so that a failure ends in a full listing
         if old and new and self._is_a_small_step(old, new):
             for pid in range(old[0] + 1, new[0] + 1):
                 may_exist = pid in self._rows or processes.group_of(pid) is not None

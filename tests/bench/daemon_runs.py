@@ -83,7 +83,7 @@ def recovery(scratch):
     pairs = defaultdict(list)
     with owners(10_000) as pids:
         fill(locks, 10_000, pids)
-        for name, reaper in in_turn(rounds=4):
+        for name, reaper in in_turn(rounds=10):  # with fewer, the 99th percentile is a handful of kills
             with daemon(locks, reaper):
                 pairs[name] += [two_recoveries(locks, chance) for _ in range(150)]  # enough to run into a sweep
     for name in BOTH:

@@ -15,7 +15,7 @@ from reaper.daemon.creators.listener import Inbox, Listener, Notice
 from reaper.daemon.runs.tracker import OpenRun, RunTracker
 from reaper.linux.directory import Directory
 from reaper.linux.family_tree import Node
-from reaper.linux.fanotify import CREATE, DELETE, OPEN
+from reaper.linux.fanotify import CLOSE_WRITE, CREATE, DELETE, OPEN
 from reaper.model import Config, Rule, Watch
 from reaper.sweep.walk import Access, Sweep
 from reaper.watches.tracked_locks import TrackedWatch
@@ -94,6 +94,37 @@ def test_notices_that_are_put_back_stay_before_later_ones():
     inbox.put("a.lock", "creation")
     inbox.put_back("a.lock", taken)
     assert inbox.take("a.lock") == ["removal", "creation"]
+
+
+def notice(mask, pid=0):
+    return Notice(mask, pid, None, time.monotonic(), None)
+
+
+def test_a_full_inbox_drops_the_locks_that_have_gone_before_those_that_are_there():
+    inbox = Inbox(lambda path: None)
+    for mask in (CREATE, DELETE, CREATE):
+        inbox.put("again.lock", notice(mask))
+    for number in range(30_000):
+        for mask in (CREATE, DELETE, CLOSE_WRITE) if number % 10 else (CREATE,):
+            inbox.put(f"{number}.lock", notice(mask))
+    assert set(inbox.paths()) >= {"again.lock", *(f"{number}.lock" for number in range(0, 30_000, 10))}
+    assert len(inbox.paths()) <= 10_000
+    assert inbox.lost_at > -inf
+
+
+def test_an_inbox_that_is_full_of_locks_that_are_there_drops_the_oldest():
+    inbox = Inbox(lambda path: None)
+    for number in range(10_001):
+        inbox.put(number, notice(CREATE))
+    assert inbox.paths() == list(range(1000, 10_001))
+
+
+def test_a_busy_lock_keeps_its_first_and_last_notices_and_the_loss_is_known():
+    inbox = Inbox(lambda path: None)
+    for pid in range(1000):
+        inbox.put("busy.lock", notice(OPEN, pid))
+    assert [each.pid for each in inbox.take("busy.lock")] == [*range(100), *range(900, 1000)]
+    assert inbox.lost_at > -inf
 
 
 def test_no_run_is_lost_while_many_jobs_outlive_their_locks():

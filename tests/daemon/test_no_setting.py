@@ -5,6 +5,7 @@ import os
 import re
 import signal
 import sys
+import time
 from functools import partial
 from pathlib import Path
 
@@ -29,6 +30,7 @@ from support import (
 from support.admin import follow
 from support.boots import PAST_THE_SLACK, booted
 from support.creators import records
+from support.held_up import waiting_in
 from support.jobs import Job, end
 from support.processes import kill
 
@@ -307,6 +309,37 @@ def test_a_lock_that_names_a_child_lasts_as_long_as_its_script_if_the_child_has_
         running.keeps(job.lock, "children-running", 0)
         crash(job)
         gone(job.lock)
+
+
+FLOODS = {  # before the lock is written, and after it
+    "short locks": [
+        f"seq -f %g.lock {span} | xargs -n 500 sh -c 'touch $@; rm $@' sh" for span in ("9900", "10000 10200")
+    ],
+    "a busy lock": ["for n in $(seq 150); do touch busy.lock; done"] * 2,
+}
+
+
+@pytest.mark.parametrize("flood", FLOODS)
+def test_it_lasts_as_long_as_its_script_although_other_locks_have_flooded_the_daemon(
+    daemon, spawn, locks, scratch, flood
+):
+    hold_up = scratch / "hold-up"
+    daemon("-w", locks, command=waiting_in("history_recorder.HistoryRecorder.do_what_is_due", hold_up))
+    put(hold_up)
+    put(locks / "wake.lock", os.getpid())
+    until(lambda: hold_up.stat().st_size)
+    before, after = FLOODS[flood]
+    run("sh", "-ec", before, cwd=locks, check=True)
+    work = f"sh -c 'echo $$; until [ -e {scratch}/go ]; do sleep .01; done'"
+    job = Job(spawn, locks / "a.lock", NAMES_ITS_CHILD.replace("$W", work))
+    assert job.owner == job.work
+    run("sh", "-ec", after, cwd=locks, check=True)
+    time.sleep(0.3)  # for the events to be read, of which nothing shows while the worker waits
+    hold_up.unlink()
+    until(lambda: "a.lock" in records(locks))
+    put(scratch / "go")
+    until(lambda: records(locks)["a.lock"]["child_has_exited"])
+    assert sweep(locks)["a.lock"] == "kept owner-alive"
 
 
 def test_a_late_reap_of_its_predecessor_does_not_cost_it_that_script(daemon, spawn, locks, scratch):

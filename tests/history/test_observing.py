@@ -3,11 +3,11 @@
 import json
 import os
 import signal
-import sys
 import time
 
 import pytest
 from support import dead_pid, gone, later, put, reaper, run, until, wait_until_older
+from support.held_up import waiting_in
 from support.processes import stat_of
 
 from reaper.history.hold_times import MAX_NAMES, Holds, Times
@@ -98,21 +98,6 @@ def test_hold_times_come_in_one_entry(journal, daemon, spawn, locks):
     assert (found["crashes.lock"]["reaps"], found["crashes.lock"]["holds"]) == (2, 0)
     assert len(journal.entries("holds")) <= 2
     assert report(journal, locks / "other") == {}
-
-
-def waiting_in(function, hold_up):
-    """A daemon that waits in that function while the file exists, and writes to the file to say so."""
-    script = f"""import contextlib, os, time, reaper.cli
-from reaper.daemon import file_events, history_recorder
-def after_a_wait(*arguments, real={function}):
-    with contextlib.suppress(FileNotFoundError):
-        while True:
-            os.truncate('{hold_up}', 1)
-            time.sleep(0.01)
-    real(*arguments)
-{function} = after_a_wait
-reaper.cli.main()"""
-    return [sys.executable, "-c", script]
 
 
 def catch_up(locks):

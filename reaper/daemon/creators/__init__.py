@@ -158,7 +158,7 @@ class Creators:
         return file.next_look_in if file else inf
 
     def make_room(self) -> None:
-        """In a flood, drop the notices of locks that have gone unseen, before the inbox overflows and loses all."""
+        """In a flood, drop the notices of locks that have gone unseen, before the inbox has to guess which."""
         paths = self._inbox.paths()
         if len(paths) <= _MAKE_ROOM_ABOVE:
             return

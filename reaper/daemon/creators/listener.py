@@ -22,6 +22,7 @@ from reaper.watches.rules import Rules, rule_for
 _GATHER = 0.05  # events cost less in a batch, and a worker that needs them sooner reads them itself
 _PATIENCE = 0.2  # for the events of a network mount, whose reading can hang
 _MOST_PATHS = 10_000
+_PATHS_TO_DROP = 1000  # at once, since it takes a look at all to choose them
 _MOST_NOTICES = 200  # for one path
 
 Key = Union[DirectoryId, str]  # on a network mount, the real path
@@ -49,6 +50,11 @@ class Notice(NamedTuple):
     handle: str | None = None  # of the file, on a network mount
 
 
+def _end_with_a_removal(notices: Sequence[Notice]) -> bool:
+    comings_and_goings = [notice for notice in notices if notice.mask & (fanotify.ARRIVES | fanotify.LEAVES)]
+    return bool(comings_and_goings and comings_and_goings[-1].mask & fanotify.LEAVES)
+
+
 class Inbox:
     def __init__(self, on_notice: Callable[[str], None]) -> None:
         """`on_notice` is for a notice that may come after inotify's word of the same change."""
@@ -59,10 +65,24 @@ class Inbox:
 
     def put(self, path: str, notice: Notice) -> None:
         with self._guard:
-            if len(self._notices) >= _MOST_PATHS or len(self._notices.get(path, ())) >= _MOST_NOTICES:
-                self._notices.clear()
-                self.lost_at = time.monotonic()
-            self._notices.setdefault(path, []).append(notice)
+            notices = self._notices.setdefault(path, [])
+            notices.append(notice)
+            if len(notices) > _MOST_NOTICES:
+                self._drop_a_notice(notices)
+            if len(self._notices) > _MOST_PATHS:
+                self._drop_some_paths()
+
+    def _drop_a_notice(self, notices: list[Notice]) -> None:
+        """The first ones tell who made a lock that stays, and the last ones who made the latest of many."""
+        del notices[len(notices) // 2]
+        self.lost_at = time.monotonic()
+
+    def _drop_some_paths(self) -> None:
+        """First those whose locks seem to have gone, and then the oldest."""
+        least_needed_first = sorted(self._notices, key=lambda path: not _end_with_a_removal(self._notices[path]))
+        for path in least_needed_first[:_PATHS_TO_DROP]:
+            del self._notices[path]
+        self.lost_at = time.monotonic()
 
     def put_back(self, path: str, notices: Sequence[Notice]) -> None:
         """For the next look at that path. They go before any that have come since they were taken."""
