@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from math import inf
 
 from reaper.daemon.creators import Creators
-from reaper.daemon.creators.listener import Notice
+from reaper.daemon.creators.inbox import Notice
 from reaper.daemon.file_events import MAX_QUEUED, FileEvents, Turnover
 from reaper.daemon.inotify import ARRIVES, CREATED, MOVED_AWAY
 from reaper.daemon.runs import flock

@@ -13,7 +13,7 @@ from reaper.background import Call
 from reaper.daemon import rechecks
 from reaper.daemon.agenda import Agenda, descriptors_for_sweeps
 from reaper.daemon.creators import Creators
-from reaper.daemon.creators.listener import Notice
+from reaper.daemon.creators.inbox import Notice
 from reaper.daemon.file_events import FileEvents, Turnover
 from reaper.daemon.history_recorder import HistoryRecorder
 from reaper.daemon.inotify import CREATED, DELETED

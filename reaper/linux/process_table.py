@@ -199,7 +199,7 @@ class _ProcessTable:
     def _refresh(self) -> None:
         old = self._counters
         self._counters = None  # so that a failure ends in a full listing
-        # Before the counters: if one of these has exited, its child is then among the new PIDs, which are read at once.
+        # Retry the missing PIDs before reading the counters, so that a child of theirs is among the new PIDs.
         for pid in self._missing:
             if processes.group_of(pid) is not None:
                 self._learn(pid)

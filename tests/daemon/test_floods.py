@@ -4,6 +4,7 @@ import errno
 import gc
 import os
 import time
+from collections import Counter
 from math import inf
 
 import pytest
@@ -11,7 +12,8 @@ from support import dead_pid, names, put, until
 
 from reaper.daemon.creators import Creators
 from reaper.daemon.creators.followed_file import FollowedFile
-from reaper.daemon.creators.listener import Inbox, Listener, Notice
+from reaper.daemon.creators.inbox import Inbox, Notice
+from reaper.daemon.creators.listener import Listener
 from reaper.daemon.runs.tracker import OpenRun, RunTracker
 from reaper.linux.directory import Directory
 from reaper.linux.family_tree import Node
@@ -104,10 +106,11 @@ def test_a_full_inbox_drops_the_locks_that_have_gone_before_those_that_are_there
     inbox = Inbox(lambda path: None)
     for mask in (CREATE, DELETE, CREATE):
         inbox.put("again.lock", notice(mask))
+    inbox.put("perhaps.lock", notice(CREATE | DELETE))
     for number in range(30_000):
         for mask in (CREATE, DELETE, CLOSE_WRITE) if number % 10 else (CREATE,):
             inbox.put(f"{number}.lock", notice(mask))
-    assert set(inbox.paths()) >= {"again.lock", *(f"{number}.lock" for number in range(0, 30_000, 10))}
+    assert set(inbox.paths()) >= {"again.lock", "perhaps.lock", *(f"{number}.lock" for number in range(0, 30_000, 10))}
     assert len(inbox.paths()) <= 10_000
     assert inbox.lost_at > -inf
 
@@ -119,12 +122,27 @@ def test_an_inbox_that_is_full_of_locks_that_are_there_drops_the_oldest():
     assert inbox.paths() == list(range(1000, 10_001))
 
 
-def test_a_busy_lock_keeps_its_first_and_last_notices_and_the_loss_is_known():
+@pytest.mark.parametrize("is_read_in_vain", [False, True])
+def test_a_busy_lock_keeps_its_first_and_last_notices_and_the_loss_is_known(is_read_in_vain):
     inbox = Inbox(lambda path: None)
     for pid in range(1000):
+        taken = inbox.take("busy.lock") if is_read_in_vain else []
         inbox.put("busy.lock", notice(OPEN, pid))
-    assert [each.pid for each in inbox.take("busy.lock")] == [*range(100), *range(900, 1000)]
+        inbox.put_back("busy.lock", taken)
+    pids = [each.pid for each in inbox.take("busy.lock")]
+    assert (pids[:50], pids[-50:]) == (list(range(50)), list(range(950, 1000)))
+    assert len(pids) <= 200
     assert inbox.lost_at > -inf
+
+
+def test_a_lock_that_is_taken_again_and_again_loses_only_whole_runs():
+    inbox = Inbox(lambda path: None)
+    for pid in range(1000):
+        for mask in (CREATE, OPEN, OPEN, CLOSE_WRITE, DELETE):
+            inbox.put("a.lock", notice(mask, pid))
+    notices_by_pid = Counter(each.pid for each in inbox.take("a.lock"))
+    assert set(notices_by_pid.values()) == {5}
+    assert {0, 999} <= notices_by_pid.keys()
 
 
 def test_no_run_is_lost_while_many_jobs_outlive_their_locks():

@@ -342,6 +342,21 @@ def test_it_lasts_as_long_as_its_script_although_other_locks_have_flooded_the_da
     assert sweep(locks)["a.lock"] == "kept owner-alive"
 
 
+def test_that_script_does_not_own_a_lock_that_another_job_has_written_over_unheard(daemon, spawn, locks):
+    """The daemon does not ask who wrote a lock if it comes to that more than 5 s late."""
+    running = daemon("-w", locks)
+    first = start(spawn, running, locks / "a.lock", NAMES_ITS_CHILD.replace("$W", "sh -c 'echo $$; sleep .3'"))
+    until(lambda: records(locks).get("a.lock", {}).get("child_has_exited"))
+    running.process.send_signal(signal.SIGSTOP)
+    Job(spawn, first.lock, "echo $$ > $L; $W")
+    wait_until_older(first.lock, 5.1)
+    crash(first)
+    resumed = time.monotonic()
+    running.process.send_signal(signal.SIGCONT)
+    until(lambda: running.outcomes(first.lock, since=resumed))
+    running.keeps(first.lock, "owner-alive")
+
+
 def test_a_late_reap_of_its_predecessor_does_not_cost_it_that_script(daemon, spawn, locks, scratch):
     claim = claim_of_a_crashed_reaper(scratch / "other/a.lock")
     running = daemon("-w", locks)

@@ -4,6 +4,7 @@ A wrong record removes a live lock, so every doubt ends with none. On a local di
 it only names who opens a file, so the creator is the first to open, for writing, a name that this host has just made.
 
     listener.py       reads the kernel's events
+    inbox.py          holds them until the worker reads them
     lineage.py        finds the creator's ancestors, which make up its job
     job.py            says how that job has ended
     writer.py         says what its writer tells about a lock that does name a PID
@@ -22,8 +23,9 @@ from math import inf
 from typing import Any
 
 from reaper.daemon.creators.followed_file import FollowedFile, Look
+from reaper.daemon.creators.inbox import Inbox, Notice, Place
 from reaper.daemon.creators.learning import Learning
-from reaper.daemon.creators.listener import Inbox, Key, Listener, Notice, Place
+from reaper.daemon.creators.listener import Key, Listener
 from reaper.gate import reading
 from reaper.gate.site import Site
 from reaper.linux import snapshots
@@ -158,7 +160,7 @@ class Creators:
         return file.next_look_in if file else inf
 
     def make_room(self) -> None:
-        """In a flood, drop the notices of locks that have gone unseen, before the inbox has to guess which."""
+        """In a flood, drop the notices of locks that are gone and were never read, so the inbox does not overflow."""
         paths = self._inbox.paths()
         if len(paths) <= _MAKE_ROOM_ABOVE:
             return
@@ -221,8 +223,8 @@ class Creators:
         """Read a lock as `reading.read` does, once its record is up to date. Call it just before the lock is judged."""
         path = directory.prefix + name
         is_followed = rule.owner != "content" and directory.prefix in self._by_prefix
-        catches_up_after_the_read = path in self._files and not directory.network
-        if not (is_followed and (catches_up_after_the_read or self._listener.catch_up(directory.network))):
+        may_catch_up_later = path in self._files and not directory.network  # `_read_while_unchanged` surely follows
+        if not (is_followed and (may_catch_up_later or self._listener.catch_up(directory.network))):
             return reading.read(directory, name, rule)
         notices = self._inbox.take(path)
         is_new = path not in self._tracked

@@ -11,9 +11,9 @@ from typing import Any
 
 from reaper.compat import NamedTuple
 from reaper.daemon.creators import lineage, writer
+from reaper.daemon.creators.inbox import Notice
 from reaper.daemon.creators.job import CreatorsJob
 from reaper.daemon.creators.lineage import Link
-from reaper.daemon.creators.listener import Notice
 from reaper.daemon.creators.writer import Container, NamedChild
 from reaper.linux import machine
 from reaper.linux.directory import Directory
@@ -59,6 +59,7 @@ class FollowedFile:
         self._awaited: set[Node] = set()
         self._container: Container | None = None
         self._child: NamedChild | None = None
+        self._named_pid: int | None = None  # in the lock, at the last look
         self._has_written = False  # its creator has; on a network mount, a mere reader may have opened it first
         self._explained_change: float | None = None  # the latest that its own job is known to have made
 
@@ -143,6 +144,9 @@ class FollowedFile:
         return self._explained_change == look.snapshot.changed
 
     def _of_its_writer(self, look: Look, contents: Contents, tree: FamilyTree) -> dict[str, Any] | None:
+        if contents.pid != self._named_pid:  # another job has written over it, whether or not we have heard of that
+            self._named_pid = contents.pid
+            self._child = None
         changes = [notice for notice in look.notices if notice.mask & (_WRITES | ATTRIB | CLOSE_WRITE)]
         if changes:
             self._look_up_the_writer(look, contents, changes, tree)

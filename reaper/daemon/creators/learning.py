@@ -9,8 +9,8 @@ from contextlib import suppress
 
 from reaper.daemon.creators import lineage
 from reaper.daemon.creators.followed_file import FollowedFile
+from reaper.daemon.creators.inbox import Notice
 from reaper.daemon.creators.lineage import Link
-from reaper.daemon.creators.listener import Notice
 from reaper.linux import processes
 from reaper.linux.family_tree import FamilyTree
 from reaper.linux.fanotify import CREATE, DELETE, MOVED_FROM

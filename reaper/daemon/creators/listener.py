@@ -7,12 +7,10 @@ import os
 import select
 import threading
 import time
-from collections.abc import Callable, Sequence
 from contextlib import suppress
-from math import inf
 from typing import Union
 
-from reaper.compat import NamedTuple
+from reaper.daemon.creators.inbox import Inbox, Notice, Place
 from reaper.linux import fanotify, processes, snapshots
 from reaper.linux.directory import Directory
 from reaper.linux.family_tree import FamilyTree, Node
@@ -21,82 +19,8 @@ from reaper.watches.rules import Rules, rule_for
 
 _GATHER = 0.05  # events cost less in a batch, and a worker that needs them sooner reads them itself
 _PATIENCE = 0.2  # for the events of a network mount, whose reading can hang
-_MOST_PATHS = 10_000
-_PATHS_TO_DROP = 1000  # at once, since it takes a look at all to choose them
-_MOST_NOTICES = 200  # for one path
 
 Key = Union[DirectoryId, str]  # on a network mount, the real path
-
-
-class Place(NamedTuple):
-    """A directory whose files are followed for a watch."""
-
-    inbox: Inbox
-    prefix: str
-    real: str
-    rules: Rules
-    is_sticky: bool
-    is_remote: bool
-
-
-class Notice(NamedTuple):
-    """What one process has done to one lock."""
-
-    mask: int
-    pid: int  # 0 if the kernel did not say
-    node: Node | None
-    at: float  # when we heard of it, by the monotonic clock
-    place: Place
-    handle: str | None = None  # of the file, on a network mount
-
-
-def _end_with_a_removal(notices: Sequence[Notice]) -> bool:
-    comings_and_goings = [notice for notice in notices if notice.mask & (fanotify.ARRIVES | fanotify.LEAVES)]
-    return bool(comings_and_goings and comings_and_goings[-1].mask & fanotify.LEAVES)
-
-
-class Inbox:
-    def __init__(self, on_notice: Callable[[str], None]) -> None:
-        """`on_notice` is for a notice that may come after inotify's word of the same change."""
-        self.on_notice = on_notice
-        self.lost_at = -inf  # when events were last lost
-        self._guard = threading.Lock()
-        self._notices: dict[str, list[Notice]] = {}
-
-    def put(self, path: str, notice: Notice) -> None:
-        with self._guard:
-            notices = self._notices.setdefault(path, [])
-            notices.append(notice)
-            if len(notices) > _MOST_NOTICES:
-                self._drop_a_notice(notices)
-            if len(self._notices) > _MOST_PATHS:
-                self._drop_some_paths()
-
-    def _drop_a_notice(self, notices: list[Notice]) -> None:
-        """The first ones tell who made a lock that stays, and the last ones who made the latest of many."""
-        del notices[len(notices) // 2]
-        self.lost_at = time.monotonic()
-
-    def _drop_some_paths(self) -> None:
-        """First those whose locks seem to have gone, and then the oldest."""
-        least_needed_first = sorted(self._notices, key=lambda path: not _end_with_a_removal(self._notices[path]))
-        for path in least_needed_first[:_PATHS_TO_DROP]:
-            del self._notices[path]
-        self.lost_at = time.monotonic()
-
-    def put_back(self, path: str, notices: Sequence[Notice]) -> None:
-        """For the next look at that path. They go before any that have come since they were taken."""
-        if notices:
-            with self._guard:
-                self._notices[path] = [*notices, *self._notices.get(path, ())]
-
-    def take(self, path: str) -> list[Notice]:
-        with self._guard:
-            return self._notices.pop(path, [])
-
-    def paths(self) -> list[str]:
-        with self._guard:
-            return list(self._notices)
 
 
 class Listener:

@@ -8,7 +8,7 @@ from math import ceil, inf
 from typing import Any
 
 from reaper.daemon.creators import lineage
-from reaper.daemon.creators.listener import Notice
+from reaper.daemon.creators.inbox import Notice
 from reaper.linux import launchers, machine, mounts, processes
 from reaper.linux.directory import Directory
 from reaper.linux.family_tree import FamilyTree, Node

@@ -8,7 +8,7 @@ from functools import partial
 from math import inf
 
 from reaper.daemon.creators import lineage
-from reaper.daemon.creators.listener import Notice
+from reaper.daemon.creators.inbox import Notice
 from reaper.daemon.runs.tracker import OpenRun, RunTracker
 from reaper.linux import processes
 from reaper.linux.family_tree import FamilyTree, Node

@@ -10,7 +10,7 @@ from math import inf
 from reaper import formats
 from reaper.compat import NamedTuple
 from reaper.daemon.creators import lineage
-from reaper.daemon.creators.listener import Notice
+from reaper.daemon.creators.inbox import Notice
 from reaper.linux import processes
 from reaper.linux.family_tree import FamilyTree, Node
 from reaper.linux.fanotify import ARRIVES, DELETE, LEAVES
