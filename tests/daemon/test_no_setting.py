@@ -181,6 +181,24 @@ def test_a_lock_that_another_job_has_taken_over_does_not_go_with_its_creator(dae
     running.keeps(first.lock, "owner-unknown")
 
 
+@pytest.mark.parametrize("restarts", [False, True])
+def test_nor_does_one_that_another_job_of_the_same_script_has_taken_over(daemon, spawn, locks, restarts):
+    running = daemon("-w", locks)
+    teach(locks / "a.lock")
+    job = "sh -c 'touch $L; echo $$; exec sleep 600'"
+    runner = start(spawn, running, locks / "a.lock", f"{job} & read go; {job}; :")
+    print(file=runner.process.stdin, flush=True)
+    assert int(runner.process.stdout.readline()) != runner.work
+    until(lambda: records(locks)["a.lock"]["changed"] == runner.lock.stat().st_ctime)
+    if restarts:
+        running.stop()
+        running = daemon("-w", locks)
+    end(runner.work)
+    running.keeps(runner.lock, "owner-alive")
+    crash(runner)
+    gone(runner.lock)
+
+
 @pytest.mark.parametrize("helper", ["false", "sh -c 'sleep 1.2; exit 1'", "sh -c 'kill -9 $$'"])
 def test_what_another_job_has_taught_does_not_make_a_failed_helper_the_owner(daemon, spawn, locks, helper):
     lock = locks / "a.lock"

@@ -2,9 +2,12 @@
 
 import json
 import shutil
+import signal
+import time
 
 import pytest
-from support import gone, reaper, run, sweep, until
+from support import gone, reaper, run, sweep, until, wait_until_older
+from support.creators import records
 
 pytestmark = [pytest.mark.root, pytest.mark.host, pytest.mark.machine, pytest.mark.alone, pytest.mark.long]
 AS_PID_1 = "echo $$ > /locks/{}; echo in; exec sleep 600"
@@ -16,7 +19,7 @@ def podman(scratch, spawn, locks):
     root = scratch / "root"
     (root / "bin").mkdir(parents=True)
     shutil.copy("/bin/busybox", root / "bin")
-    for name in ("sh", "sleep", "kill"):
+    for name in ("sh", "sleep", "kill", "chmod", "touch"):
         (root / "bin" / name).symlink_to("busybox")
     run("mount", "-t", "cgroup2", "none", "/sys/fs/cgroup", check=True)  # crun refuses hybrid cgroups
     places = (f"--root={scratch}/storage", "--runroot=/run/podman-test", "--tmpdir=/run/podman-test/tmp")
@@ -53,6 +56,52 @@ def test_pid_1_and_a_neighbour_with_the_same_pid(daemon, podman, locks):
     for name in ("first", "second", "named"):
         gone(locks / f"{name}.lock")
     running.keeps(locks / "neighbour.lock", "owner-alive", 0)
+
+
+@pytest.mark.parametrize("change", ["chmod 666 /locks/a.pid", "touch /locks/a.pid", ": >> /locks/a.pid"])
+def test_another_container_that_only_touches_the_lock_is_not_taken_for_its_writer(daemon, podman, locks, change):
+    running = daemon("-w", locks)
+    podman.start("job", AS_PID_2.format("a.pid"))
+    running.keeps(locks / "a.pid", "owner-alive", 0)
+    podman.start("other", f"{change}; echo in; exec sleep 600")
+    running.reload()
+    podman("kill", "other")
+    assert sweep(locks)["a.pid"].startswith("kept")
+    podman("kill", "job")
+    gone(locks / "a.pid")
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+def test_its_own_heartbeat_leaves_its_container_known(daemon, podman, locks, restarts):
+    running = daemon("-w", locks)
+    podman.start("neighbour", AS_PID_2.format("neighbour.pid"))
+    podman.start("job", AS_PID_2.format("a.pid"))
+    until(lambda: "a.pid" in records(locks))
+    if restarts:
+        running.stop()
+        daemon("-w", locks)
+    made = records(locks)["a.pid"]["changed"]
+    podman("exec", "--detach", "job", "/bin/sh", "-c", "touch /locks/a.pid; sleep 600")
+    until(lambda: made < records(locks)["a.pid"]["changed"])
+    podman("kill", "job")
+    gone(locks / "a.pid")
+
+
+def test_a_script_does_not_own_a_lock_that_another_container_has_rewritten_with_the_same_pid(daemon, podman, locks):
+    """The daemon does not ask who wrote a lock if it comes to that more than 5 s late."""
+    running = daemon("-w", locks)
+    podman.start("first", "sleep .3 & echo $! > /locks/a.pid; wait; echo in; sleep 600; :")
+    until(lambda: records(locks).get("a.pid", {}).get("child_has_exited"))
+    named = (locks / "a.pid").read_text()
+    running.process.send_signal(signal.SIGSTOP)
+    podman.start("second", AS_PID_2.format("a.pid"))
+    assert (locks / "a.pid").read_text() == named
+    wait_until_older(locks / "a.pid", 5.1)
+    podman("kill", "first")
+    resumed = time.monotonic()
+    running.process.send_signal(signal.SIGCONT)
+    until(lambda: running.outcomes(locks / "a.pid", since=resumed))
+    running.keeps(locks / "a.pid", "owner-unknown")
 
 
 def test_a_restarted_container_does_not_pass_for_the_one_that_wrote_it(daemon, podman, locks):

@@ -58,10 +58,11 @@ class FollowedFile:
         self._on_exit = on_exit
         self._awaited: set[Node] = set()
         self._container: Container | None = None
+        self._writers_init_pid: int | None = None  # of the container that last wrote the lock
         self._child: NamedChild | None = None
         self._named_pid: int | None = None  # in the lock, at the last look
         self._has_written = False  # its creator has; on a network mount, a mere reader may have opened it first
-        self._explained_change: float | None = None  # the latest that its own job is known to have made
+        self._explained_change: float | None = None  # the latest change time that is known to be its own job's
 
     def close(self) -> None:
         self._await_exits(())
@@ -136,17 +137,20 @@ class FollowedFile:
         if look.lost_at > job.since or self._tree.unbroken_since > job.since * _SECOND:
             job.has_a_gap = True
         changes = [notice for notice in look.notices if notice.mask & (MODIFY | ATTRIB | CLOSE_WRITE)]
-        if any(lineage.nearest_common(job.links, notice.node, self._tree) is None for notice in changes):
-            self.job = None
-            return False
+        for notice in changes:
+            depth = lineage.nearest_common(job.links, notice.node, self._tree)
+            if depth is None:
+                self.job = None
+                return False
+            job.changed_from_depth = max(job.changed_from_depth, depth)
         if changes or job.has_a_gap or look.snapshot.kind is FileKind.DIRECTORY:  # we hear nothing from inside that
             self._explained_change = look.snapshot.changed
         return self._explained_change == look.snapshot.changed
 
     def _of_its_writer(self, look: Look, contents: Contents, tree: FamilyTree) -> dict[str, Any] | None:
-        if contents.pid != self._named_pid:  # another job has written over it, whether or not we have heard of that
+        if contents.pid != self._named_pid or any(notice.mask & _WRITES for notice in look.notices):
             self._named_pid = contents.pid
-            self._child = None
+            self._doubt_the_earlier_writer()
         changes = [notice for notice in look.notices if notice.mask & (_WRITES | ATTRIB | CLOSE_WRITE)]
         if changes:
             self._look_up_the_writer(look, contents, changes, tree)
@@ -159,6 +163,12 @@ class FollowedFile:
             return None
         return fields | {"named_pid": contents.pid, "changed": look.snapshot.changed}
 
+    def _doubt_the_earlier_writer(self) -> None:
+        """The lock has been written again, and we may fail to learn by whom."""
+        self._writers_init_pid = None
+        if self._child:
+            self._child.is_surely_still_named = False
+
     def _look_up_the_writer(self, look: Look, contents: Contents, changes: Sequence[Notice], tree: FamilyTree) -> None:
         assert contents.pid
         self._explained_change = look.snapshot.changed
@@ -168,10 +178,16 @@ class FollowedFile:
             return
         writers = [notice for notice in _since_the_last_arrival(changes) if notice.mask & _WRITES]
         if not look.is_shared and look.lost_at < changes[0].at:
-            self._container = self._container_of_all(changes, contents, look.directory, tree)
+            container = self._container_of_all(changes, contents, look.directory, tree)
+            # Anyone may touch a lock, as `chown -R` in another container does.
+            if container and (writers or container.init_pid == self._writers_init_pid):
+                self._container = container
+                self._writers_init_pid = container.init_pid
         with tree.guard:
             named = self._container.owner if self._container else tree.find(contents.pid)
-        if writers and not (self._child and self._child.child is named):
+        if writers and self._child and self._child.child is named:
+            self._child.is_surely_still_named = True
+        elif writers:
             self._child = writer.named_child(named, writers, time.monotonic() - look.age, tree)
         awaited = [named] if self._container else []
         if self._child:
@@ -189,14 +205,16 @@ class FollowedFile:
             if container is None:
                 return None
             containers.append(container)
-        first = containers[0].fields()["container"]
-        return containers[-1] if all(each.fields()["container"] == first for each in containers) else None
+        return containers[-1] if len({each.init_pid for each in containers}) == 1 else None
 
     def resume(self, record: dict[str, Any]) -> None:
         """Take over what an earlier daemon followed. Raises an error of any usual kind if its record is damaged."""
         tree = self._tree
         if tree is None or record["boot_id"] != machine.boot_id():
             return
+        if "container" in record:
+            self._named_pid = int(record["named_pid"])
+            self._writers_init_pid, _ = record["container"]
         with tree.guard:
             tree.catch_up()
             if "job_processes" in record and record.get("job_state", JobState.RUNNING) == JobState.RUNNING:
@@ -208,6 +226,8 @@ class FollowedFile:
         first_running = next((index for index, link in enumerate(links) if link.node), 0)
         self.job = CreatorsJob(links, time.monotonic(), max(int(record.get("job_depth", first_running)), 0))
         self.job.is_a_program = "pid" in record
+        owners_depths = (depth for depth, link in enumerate(links) if link.pid == record.get("job_pid"))
+        self.job.changed_from_depth = next(owners_depths, 0)
         self.job.was_touched = True
         self._has_written = True
         self._explained_change = record.get("changed")

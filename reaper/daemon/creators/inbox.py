@@ -22,8 +22,8 @@ class Place(NamedTuple):
     """A directory whose files are followed for a watch."""
 
     inbox: Inbox
-    prefix: str
-    real: str
+    prefix: str  # of its locks' paths
+    real: str  # its path without symlinks
     rules: Rules
     is_sticky: bool
     is_remote: bool
@@ -34,7 +34,7 @@ class Notice(NamedTuple):
 
     mask: int
     pid: int  # 0 if the kernel did not say
-    node: Node | None
+    node: Node | None  # that process in the family tree
     at: float  # when we heard of it, by the monotonic clock
     place: Place
     handle: str | None = None  # of the file, on a network mount
@@ -42,7 +42,7 @@ class Notice(NamedTuple):
 
 class Inbox:
     def __init__(self, on_notice: Callable[[str], None]) -> None:
-        """`on_notice` is for a notice that may come after inotify's word of the same change."""
+        """`on_notice` asks for a look at a path, if its notice may come after inotify's word of the same change."""
         self.on_notice = on_notice
         self.lost_at = -inf  # when events were last lost
         self._guard = threading.Lock()
@@ -69,7 +69,7 @@ class Inbox:
             return list(self._notices)
 
     def _keep_within_the_limits(self, grown_path: str) -> None:
-        """Spare what tells who wrote the locks that are there. Without it, a lock can go while its script runs."""
+        """The notices of locks that are there go last, since a lock whose writer is unknown may be freed early."""
         if len(self._notices[grown_path]) > _MOST_NOTICES:
             _shorten(self._notices[grown_path])
             self.lost_at = time.monotonic()
@@ -81,7 +81,7 @@ class Inbox:
 
 
 def _shorten(notices: list[Notice]) -> None:
-    """Drop whole runs if that is enough, so that no run's beginning is paired with another's end."""
+    """Drop whole runs of the job if that is enough, so that no run's beginning is paired with another's end."""
     removals = [at for at, notice in enumerate(notices) if notice.mask & LEAVES]
     arrivals = [at for at, notice in enumerate(notices) if notice.mask & ARRIVES]
     if removals and arrivals:

@@ -32,6 +32,11 @@ class Container:
         self._is_own_pid = is_own_pid  # the writer's
         self._written_by_tick = ceil(machine.uptime() * processes.TICKS_PER_SECOND)
 
+    @property
+    def init_pid(self) -> int:
+        """This tells containers apart. The start of a first process that has gone is known only roughly."""
+        return self._init.pid
+
     def fields(self) -> dict[str, Any]:
         # `echo 1 > LOCK` in a container's first process may set a flag. If so, it is more likely to end well.
         has_crashed = self._is_own_pid and self.owner is not None and bool(self.owner.status)
@@ -105,13 +110,15 @@ class NamedChild:
     def __init__(self, child: Node, script: Node, script_ticks: int) -> None:
         self.child = child
         self.script = script
+        self.is_surely_still_named = True  # if not, another job may have written over the lock
         self._identity = [script.pid, script_ticks]
 
     def fields(self, tree: FamilyTree) -> dict[str, Any]:
         self._await_the_news_of_its_exit(tree)
         if self.child.was_killed or self.script.died < self.child.died:
             return {}
-        return {"script": self._identity, "child_has_exited": self.child.died != inf}
+        # The script keeps the lock in any case. With `child_has_exited` it also replaces the lock's PID as the owner.
+        return {"script": self._identity, "child_has_exited": self.child.died != inf and self.is_surely_still_named}
 
     def _await_the_news_of_its_exit(self, tree: FamilyTree) -> None:
         if self.child.died != inf or processes.look(self.child.pid).presence is not Presence.EXITED:
