@@ -189,13 +189,28 @@ def test_nor_does_one_that_another_job_of_the_same_script_has_taken_over(daemon,
     runner = start(spawn, running, locks / "a.lock", f"{job} & read go; {job}; :")
     print(file=runner.process.stdin, flush=True)
     assert int(runner.process.stdout.readline()) != runner.work
-    until(lambda: records(locks)["a.lock"]["changed"] == runner.lock.stat().st_ctime)
+    until(lambda: records(locks).get("a.lock", {}).get("changed") == runner.lock.stat().st_ctime_ns / 1e9)
     if restarts:
         running.stop()
         running = daemon("-w", locks)
     end(runner.work)
     running.keeps(runner.lock, "owner-alive")
     crash(runner)
+    gone(runner.lock)
+
+
+def test_the_run_before_it_in_the_same_script_is_not_taken_for_another_job(daemon, spawn, locks):
+    running = daemon("-w", locks)
+    teach(locks / "a.lock")
+    runs = "sh -c 'touch $L; echo $$; read go; touch $L; rm $L'; sh -c 'touch $L; echo $$; exec sleep 600'"
+    runner = start(spawn, running, locks / "a.lock", f"{runs}; read never")
+    until(lambda: records(locks).get("a.lock", {}).get("job_pid") == runner.work)
+    running.process.send_signal(signal.SIGSTOP)
+    print(file=runner.process.stdin, flush=True)
+    second = int(runner.process.stdout.readline())
+    running.process.send_signal(signal.SIGCONT)
+    until(lambda: records(locks).get("a.lock", {}).get("job_pid") == second)
+    end(second)
     gone(runner.lock)
 
 
@@ -356,7 +371,7 @@ def test_it_lasts_as_long_as_its_script_although_other_locks_have_flooded_the_da
     hold_up.unlink()
     until(lambda: "a.lock" in records(locks))
     put(scratch / "go")
-    until(lambda: records(locks)["a.lock"]["child_has_exited"])
+    until(lambda: records(locks).get("a.lock", {}).get("child_has_exited"))
     assert sweep(locks)["a.lock"] == "kept owner-alive"
 
 

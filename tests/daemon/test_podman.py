@@ -40,6 +40,11 @@ def podman(scratch, spawn, locks):
     shutil.rmtree("/run/podman-test", ignore_errors=True)
 
 
+def until_its_container_is_known(lock):
+    """While it is still empty, it may have a record of its creator instead."""
+    until(lambda: "container" in records(lock.parent).get(lock.name, {}))
+
+
 def test_pid_1_and_a_neighbour_with_the_same_pid(daemon, podman, locks):
     running = daemon("-w", locks)
     podman.start("neighbour", AS_PID_2.format("neighbour.lock"))
@@ -64,25 +69,61 @@ def test_another_container_that_only_touches_the_lock_is_not_taken_for_its_write
     podman.start("job", AS_PID_2.format("a.pid"))
     running.keeps(locks / "a.pid", "owner-alive", 0)
     podman.start("other", f"{change}; echo in; exec sleep 600")
-    running.reload()
+    until(running.says_again(locks / "a.pid", "kept owner-alive" if ">>" in change else "kept owner-unknown"))
     podman("kill", "other")
     assert sweep(locks)["a.pid"].startswith("kept")
     podman("kill", "job")
     gone(locks / "a.pid")
 
 
-@pytest.mark.parametrize("restarts", [False, True])
-def test_its_own_heartbeat_leaves_its_container_known(daemon, podman, locks, restarts):
+@pytest.mark.parametrize("after", ["nothing", "a restart", "a touch from outside"])
+def test_its_own_heartbeat_leaves_its_container_known(daemon, podman, locks, after):
     running = daemon("-w", locks)
     podman.start("neighbour", AS_PID_2.format("neighbour.pid"))
     podman.start("job", AS_PID_2.format("a.pid"))
-    until(lambda: "a.pid" in records(locks))
-    if restarts:
+    until_its_container_is_known(locks / "a.pid")
+    if after == "a restart":
         running.stop()
+        podman("exec", "job", "/bin/touch", "/locks/a.pid")
         daemon("-w", locks)
-    made = records(locks)["a.pid"]["changed"]
-    podman("exec", "--detach", "job", "/bin/sh", "-c", "touch /locks/a.pid; sleep 600")
-    until(lambda: made < records(locks)["a.pid"]["changed"])
+    if after == "a touch from outside":
+        run("touch", locks / "a.pid", check=True)
+    heartbeats = "touch /locks/a.pid; sleep .2; touch /locks/a.pid; touch /locks/done; sleep 600"
+    podman("exec", "--detach", "job", "/bin/sh", "-c", heartbeats)
+    until((locks / "done").exists)
+    until(lambda: records(locks).get("a.pid", {}).get("changed") == (locks / "a.pid").stat().st_ctime_ns / 1e9)
+    podman("kill", "job")
+    gone(locks / "a.pid")
+
+
+def test_a_container_that_was_restarted_while_no_daemon_ran_keeps_its_lock_after_a_heartbeat(daemon, podman, locks):
+    running = daemon("-w", locks)
+    first = podman.start("job", AS_PID_2.format("a.pid"))
+    until_its_container_is_known(locks / "a.pid")
+    running.stop()
+    podman("kill", "job")
+    first.wait()
+    podman.start("job", AS_PID_2.format("a.pid"))
+    running = daemon("-w", locks)
+    podman("exec", "job", "/bin/touch", "/locks/a.pid")
+    until(running.says_again(locks / "a.pid", "kept owner-unknown"))
+
+
+def test_a_lock_that_is_touched_after_its_container_has_ended_may_be_another_jobs(daemon, podman, locks):
+    running = daemon("-w", locks)
+    podman.start("job", AS_PID_1.format("a.pid"))
+    until_its_container_is_known(locks / "a.pid")
+    running.process.send_signal(signal.SIGSTOP)
+    podman("kill", "job")
+    podman.start("next", "touch /locks/a.pid; echo in; exec sleep 600")
+    running.process.send_signal(signal.SIGCONT)
+    running.keeps(locks / "a.pid", "owner-unknown")
+
+
+def test_one_that_has_its_lock_open_until_it_is_killed(daemon, podman, locks):
+    daemon("-w", locks)
+    podman.start("job", "exec 9> /locks/a.pid; echo $$ >&9; echo in; exec sleep 600")
+    until_its_container_is_known(locks / "a.pid")
     podman("kill", "job")
     gone(locks / "a.pid")
 

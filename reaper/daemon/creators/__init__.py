@@ -223,7 +223,7 @@ class Creators:
         """Read a lock as `reading.read` does, once its record is up to date. Call it just before the lock is judged."""
         path = directory.prefix + name
         is_followed = rule.owner != "content" and directory.prefix in self._by_prefix
-        may_catch_up_later = path in self._files and not directory.network  # `_read_while_unchanged` surely follows
+        may_catch_up_later = path in self._files and not directory.network  # `_read_while_unchanged` does that
         if not (is_followed and (may_catch_up_later or self._listener.catch_up(directory.network))):
             return reading.read(directory, name, rule)
         notices = self._inbox.take(path)
@@ -255,7 +255,7 @@ class Creators:
             return
         with suppress(OSError):  # an earlier record is of another state of the lock, or keeps it
             self._record(file, file.fields(look), look)
-        if not (file.recorded or file.job):
+        if not file.is_worth_following:
             self._files.pop(look.directory.prefix + look.name).close()
 
     def _read_while_unchanged(

@@ -19,11 +19,12 @@ from reaper.linux import machine
 from reaper.linux.directory import Directory
 from reaper.linux.family_tree import FamilyTree, Node
 from reaper.linux.fanotify import ARRIVES, ATTRIB, CLOSE_WRITE, MODIFY
-from reaper.model import Contents, FileKind, JobState, Rule, Snapshot, Unrecognised
+from reaper.model import Contents, FileKind, JobState, ProcessIdentity, Rule, Snapshot, Unrecognised
 from reaper.owners import creators
 from reaper.state import known_locks
 
 _WRITES = ARRIVES | MODIFY
+_CHANGES = MODIFY | ATTRIB | CLOSE_WRITE
 _SECOND = 1e9
 
 
@@ -57,12 +58,17 @@ class FollowedFile:
         self._tree = tree
         self._on_exit = on_exit
         self._awaited: set[Node] = set()
-        self._container: Container | None = None
-        self._writers_init_pid: int | None = None  # of the container that last wrote the lock
+        self._container: Container | None = None  # while all changes since its write are known to be its own
+        self._writers_init: ProcessIdentity | None = None  # the first process of the container that last wrote it
         self._child: NamedChild | None = None
         self._named_pid: int | None = None  # in the lock, at the last look
         self._has_written = False  # its creator has; on a network mount, a mere reader may have opened it first
         self._explained_change: float | None = None  # the latest change time that is known to be its own job's
+
+    @property
+    def is_worth_following(self) -> bool:
+        """It has a record, or the next heartbeat of its job or its container may give it one."""
+        return bool(self.recorded or self.job or self._writers_init)
 
     def close(self) -> None:
         self._await_exits(())
@@ -136,26 +142,28 @@ class FollowedFile:
             return False
         if look.lost_at > job.since or self._tree.unbroken_since > job.since * _SECOND:
             job.has_a_gap = True
-        changes = [notice for notice in look.notices if notice.mask & (MODIFY | ATTRIB | CLOSE_WRITE)]
-        for notice in changes:
-            depth = lineage.nearest_common(job.links, notice.node, self._tree)
-            if depth is None:
-                self.job = None
-                return False
-            job.changed_from_depth = max(job.changed_from_depth, depth)
+        changes = [notice for notice in look.notices if notice.mask & _CHANGES]
+        if any(lineage.nearest_common(job.links, notice.node, self._tree) is None for notice in changes):
+            self.job = None
+            return False
+        for notice in _since_the_last_arrival(look.notices):
+            if notice.mask & _CHANGES:
+                depth = lineage.nearest_common(job.links, notice.node, self._tree) or 0
+                job.highest_changer = max(job.highest_changer, depth)
         if changes or job.has_a_gap or look.snapshot.kind is FileKind.DIRECTORY:  # we hear nothing from inside that
             self._explained_change = look.snapshot.changed
         return self._explained_change == look.snapshot.changed
 
     def _of_its_writer(self, look: Look, contents: Contents, tree: FamilyTree) -> dict[str, Any] | None:
-        if contents.pid != self._named_pid or any(notice.mask & _WRITES for notice in look.notices):
+        changes = [notice for notice in look.notices if notice.mask & (ARRIVES | _CHANGES)]
+        is_written = any(notice.mask & _WRITES for notice in changes)
+        if is_written or contents.pid != self._named_pid:
             self._named_pid = contents.pid
             self._doubt_the_earlier_writer()
-        changes = [notice for notice in look.notices if notice.mask & (_WRITES | ATTRIB | CLOSE_WRITE)]
-        if changes:
+        if is_written:
             self._look_up_the_writer(look, contents, changes, tree)
         elif self._explained_change != look.snapshot.changed:
-            self._container = None
+            self._look_up_who_touched_it(look, contents, changes, tree)
         fields = self._container.fields() if self._container else {}
         if self._child:
             fields |= self._child.fields(tree)
@@ -165,47 +173,61 @@ class FollowedFile:
 
     def _doubt_the_earlier_writer(self) -> None:
         """The lock has been written again, and we may fail to learn by whom."""
-        self._writers_init_pid = None
+        self._container = None
+        self._writers_init = None
         if self._child:
-            self._child.is_surely_still_named = False
+            self._child.may_be_overwritten = True
 
     def _look_up_the_writer(self, look: Look, contents: Contents, changes: Sequence[Notice], tree: FamilyTree) -> None:
         assert contents.pid
         self._explained_change = look.snapshot.changed
-        self._container = None
         says_it_all = contents.start_ticks is not None or contents.pid_namespace is not None
         if says_it_all or look.age > lineage.FRESH:
             return
-        writers = [notice for notice in _since_the_last_arrival(changes) if notice.mask & _WRITES]
-        if not look.is_shared and look.lost_at < changes[0].at:
-            container = self._container_of_all(changes, contents, look.directory, tree)
-            # Anyone may touch a lock, as `chown -R` in another container does.
-            if container and (writers or container.init_pid == self._writers_init_pid):
-                self._container = container
-                self._writers_init_pid = container.init_pid
+        self._container = self._container_of_all(look, contents, changes, tree)
+        self._writers_init = self._container.init if self._container else None
         with tree.guard:
             named = self._container.owner if self._container else tree.find(contents.pid)
-        if writers and self._child and self._child.child is named:
-            self._child.is_surely_still_named = True
-        elif writers:
+        if self._child and self._child.child is named:
+            self._child.may_be_overwritten = False
+        else:
+            writers = [notice for notice in _since_the_last_arrival(changes) if notice.mask & _WRITES]
             self._child = writer.named_child(named, writers, time.monotonic() - look.age, tree)
-        awaited = [named] if self._container else []
+        self._await_the_named_processes()
+
+    def _look_up_who_touched_it(
+        self, look: Look, contents: Contents, changes: Sequence[Notice], tree: FamilyTree
+    ) -> None:
+        """A touch can only confirm the writer's container. It may come from any other, as with `chown -R`."""
+        self._container = None
+        if not (changes and self._writers_init) or look.age > lineage.FRESH:
+            return
+        container = self._container_of_all(look, contents, changes, tree)
+        if container and container.init == self._writers_init:
+            self._container = container
+            self._explained_change = look.snapshot.changed
+            self._await_the_named_processes()
+
+    def _await_the_named_processes(self) -> None:
+        awaited = [self._container.owner] if self._container else []
         if self._child:
             awaited += [self._child.child, self._child.script]
         self._await_exits(awaited)
 
     @staticmethod
     def _container_of_all(
-        changes: Sequence[Notice], contents: Contents, directory: Directory, tree: FamilyTree
+        look: Look, contents: Contents, changes: Sequence[Notice], tree: FamilyTree
     ) -> Container | None:
         """We cannot tell which of them came last, so they must agree."""
+        if look.is_shared or look.lost_at >= changes[0].at:
+            return None
         containers = []
         for notice in {notice.node: notice for notice in changes}.values():
-            container = writer.container_of(notice, contents, directory, tree)
+            container = writer.container_of(notice, contents, look.directory, tree)
             if container is None:
                 return None
             containers.append(container)
-        return containers[-1] if len({each.init_pid for each in containers}) == 1 else None
+        return containers[-1] if len({each.init for each in containers}) == 1 else None
 
     def resume(self, record: dict[str, Any]) -> None:
         """Take over what an earlier daemon followed. Raises an error of any usual kind if its record is damaged."""
@@ -213,8 +235,8 @@ class FollowedFile:
         if tree is None or record["boot_id"] != machine.boot_id():
             return
         if "container" in record:
-            self._named_pid = int(record["named_pid"])
-            self._writers_init_pid, _ = record["container"]
+            self._named_pid = record["named_pid"]
+            self._writers_init = ProcessIdentity(*record["container"])
         with tree.guard:
             tree.catch_up()
             if "job_processes" in record and record.get("job_state", JobState.RUNNING) == JobState.RUNNING:
@@ -227,7 +249,7 @@ class FollowedFile:
         self.job = CreatorsJob(links, time.monotonic(), max(int(record.get("job_depth", first_running)), 0))
         self.job.is_a_program = "pid" in record
         owners_depths = (depth for depth, link in enumerate(links) if link.pid == record.get("job_pid"))
-        self.job.changed_from_depth = next(owners_depths, 0)
+        self.job.highest_changer = next(owners_depths, 0)
         self.job.was_touched = True
         self._has_written = True
         self._explained_change = record.get("changed")

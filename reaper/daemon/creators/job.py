@@ -27,7 +27,7 @@ class CreatorsJob:
         self._recorded_depth = recorded_depth
         self._names = {link.pid: processes.name_of(link.pid) for link in links if link.is_running}
         self.has_a_gap = False  # in the events
-        self.changed_from_depth = 0  # the highest link that has changed the lock, itself or through another child
+        self.highest_changer = 0  # the index of the highest link that has changed the lock, or whose other child has
         self.was_touched = False  # by its creator, as `touch` does
         self.was_closed_early = False  # before the job's end, which a flock file seldom is
         self.is_a_program: bool | None = None  # its creator is no shell, and lives on; None during the probation
@@ -48,7 +48,7 @@ class CreatorsJob:
         state = self._state(depth, learned_depth is not None, takes_any_signal)
         if state is JobState.FINISHED and self._was_typed():
             return None
-        may_be_taken_over = self.changed_from_depth > depth  # by another job of the script that started this one
+        may_be_taken_over = self.highest_changer > depth  # by another job of the script that started this one
         is_the_holders = learned_depth is not None and self._speaks_for_its_job(holder) and not may_be_taken_over
         owner = holder if is_the_holders else topmost
         return fields | {

@@ -27,21 +27,16 @@ class Container:
 
     def __init__(self, init: ProcessIdentity, namespace: int | None, owner: Node | None, is_own_pid: bool) -> None:
         self.owner = owner  # the process that has the lock's PID in it
-        self._init = init
+        self.init = init  # its first process
         self._namespace = namespace
         self._is_own_pid = is_own_pid  # the writer's
         self._written_by_tick = ceil(machine.uptime() * processes.TICKS_PER_SECOND)
-
-    @property
-    def init_pid(self) -> int:
-        """This tells containers apart. The start of a first process that has gone is known only roughly."""
-        return self._init.pid
 
     def fields(self) -> dict[str, Any]:
         # `echo 1 > LOCK` in a container's first process may set a flag. If so, it is more likely to end well.
         has_crashed = self._is_own_pid and self.owner is not None and bool(self.owner.status)
         return {
-            "container": list(self._init),
+            "container": list(self.init),
             "pid_namespace": self._namespace,
             "started_by_tick": self._written_by_tick,
             "is_surely_a_pid": has_crashed,
@@ -110,7 +105,7 @@ class NamedChild:
     def __init__(self, child: Node, script: Node, script_ticks: int) -> None:
         self.child = child
         self.script = script
-        self.is_surely_still_named = True  # if not, another job may have written over the lock
+        self.may_be_overwritten = False  # its PID in the lock, by a writer whom we could not look up
         self._identity = [script.pid, script_ticks]
 
     def fields(self, tree: FamilyTree) -> dict[str, Any]:
@@ -118,7 +113,7 @@ class NamedChild:
         if self.child.was_killed or self.script.died < self.child.died:
             return {}
         # The script keeps the lock in any case. With `child_has_exited` it also replaces the lock's PID as the owner.
-        return {"script": self._identity, "child_has_exited": self.child.died != inf and self.is_surely_still_named}
+        return {"script": self._identity, "child_has_exited": self.child.died != inf and not self.may_be_overwritten}
 
     def _await_the_news_of_its_exit(self, tree: FamilyTree) -> None:
         if self.child.died != inf or processes.look(self.child.pid).presence is not Presence.EXITED:
