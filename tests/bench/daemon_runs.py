@@ -12,25 +12,24 @@ from collections import defaultdict
 from pathlib import Path
 from statistics import median, quantiles
 
-from harness import BOTH, dead_pids, fill, journald, owners, row, start_owner, status_of
+from harness import BOTH, dead_pids, fill, in_turn, journald, owners, row, start_owner, status_of
 
 
 @contextlib.contextmanager
 def daemon(locks, reaper):
-    with journald():
-        process = subprocess.Popen([reaper, "--watch", locks], stderr=subprocess.DEVNULL)
-        try:
-            wait_until_idle(process.pid)
-            yield process.pid
-        finally:
-            process.terminate()
-            process.wait()
+    with journald(), daemon_alone(locks, reaper) as pid:
+        yield pid
 
 
-def in_turn(rounds):
-    """This code and the release, each going first by turns, so that a slow minute of the machine hits both alike."""
-    for number in range(rounds):
-        yield from reversed(BOTH.items()) if number % 2 else BOTH.items()
+@contextlib.contextmanager
+def daemon_alone(locks, reaper):
+    process = subprocess.Popen([reaper, "--watch", locks], stderr=subprocess.DEVNULL)
+    try:
+        wait_until_idle(process.pid)
+        yield process.pid
+    finally:
+        process.terminate()
+        process.wait()
 
 
 def wait_until_idle(pid):
@@ -83,7 +82,7 @@ def recovery(scratch):
     pairs = defaultdict(list)
     with owners(10_000) as pids:
         fill(locks, 10_000, pids)
-        for name, reaper in in_turn(rounds=10):  # with fewer, the 99th percentile is a handful of kills
+        for name, reaper in in_turn(BOTH, rounds=8):  # with fewer, the 99th percentile is a handful of kills
             with daemon(locks, reaper):
                 pairs[name] += [two_recoveries(locks, chance) for _ in range(150)]  # enough to run into a sweep
     for name in BOTH:
@@ -139,7 +138,7 @@ def storm(scratch):
     storms = defaultdict(list)
     with owners(10_000) as pids:
         fill(locks, 10_000, pids)
-        for name, reaper in in_turn(rounds=6):
+        for name, reaper in in_turn(BOTH, rounds=6):
             with daemon(locks, reaper):
                 for how, start in list(ways.items()) * 3:
                     storms[how, name].append(one_storm(locks, start))
@@ -157,17 +156,19 @@ def wakeups(pid):
 
 
 def idle(scratch):
-    print("the idle daemon with 10000 live locks of 10000 processes, over two sweeps")
-    with owners(10_000) as pids:
-        fill(scratch / "locks", 10_000, pids)
+    """Both run at once, so that they meet the same machine, and hear of the same processes."""
+    print("the idle daemon with 10000 live locks of 10000 processes, over six sweeps")
+    with owners(10_000) as pids, journald(), contextlib.ExitStack() as running:
+        daemons = {}
         for name, reaper in BOTH.items():
-            with daemon(scratch / "locks", reaper) as pid:
-                cpu, woken = cpu_seconds(pid), wakeups(pid)
-                time.sleep(20)
-                row(f"{name}: wake-ups in 20 s", wakeups(pid) - woken)
-                time.sleep(40)
-                load = (cpu_seconds(pid) - cpu) / 60
-                row(f"{name}: load", f"{load:.2%} of a core, {status_of(pid, 'VmRSS') / 1024:.1f} MB")
+            fill(scratch / name, 10_000, pids)
+            daemons[name] = running.enter_context(daemon_alone(scratch / name, reaper))
+        before = {name: (cpu_seconds(pid), wakeups(pid)) for name, pid in daemons.items()}
+        time.sleep(180)
+        for name, pid in daemons.items():
+            cpu, woken = before[name]
+            load = (cpu_seconds(pid) - cpu) / 180
+            row(name, f"{load:.3%} of a core, {status_of(pid, 'VmRSS') / 1024:.1f} MB, {wakeups(pid) - woken} wake-ups")
 
 
 def busy_seconds():

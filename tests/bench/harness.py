@@ -92,6 +92,12 @@ def fill(directory, count, pids, flushed=False):
         subprocess.run(["sync", "--file-system", directory], check=True)
 
 
+def in_turn(contestants, rounds):
+    """Forwards and backwards by turns, so that a slow minute of the machine hits all alike."""
+    for number in range(rounds):
+        yield from reversed(contestants.items()) if number % 2 else contestants.items()
+
+
 def timed(command):
     began = time.perf_counter()
     subprocess.run(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, check=True)

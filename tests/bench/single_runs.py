@@ -5,11 +5,13 @@ import os
 import subprocess
 import sys
 import time
+from collections import defaultdict
 from pathlib import Path
 from statistics import median
 
-from harness import BOTH, IS_ROOT, dead_pids, fill, journald, owners, row, status_of, timed
+from harness import BOTH, IS_ROOT, dead_pids, fill, in_turn, journald, owners, row, status_of, timed
 
+ROUNDS = 10  # one run can differ from the next by a tenth, which is the difference that we look for
 BASH_LOOP = 'for f in "$1"/*.lock; do read -r pid < "$f"; kill -0 "$pid" 2>/dev/null || rm "$f"; done'
 BARE_LOOP = """
 import os, sys
@@ -48,9 +50,10 @@ def side_by_side(label, arguments):
 
 
 def median_times(commands, rounds):
-    """Run them in turn, so that a slow minute of the machine hits all alike."""
-    times = [[timed(command) for command in commands.values()] for _ in range(rounds)]
-    return dict(zip(commands, map(median, zip(*times))))
+    times = defaultdict(list)
+    for name, command in in_turn(commands, rounds):
+        times[name].append(timed(command))
+    return {name: median(measured) for name, measured in times.items()}
 
 
 def contestants(scratch, locks):
@@ -66,16 +69,14 @@ def contestants(scratch, locks):
 
 
 def compare(commands, locks, count, pids, baseline, slow=(), flushed=False):
-    """Round by round, so that a slow minute of the machine hits all alike."""
     times, removed = {name: [] for name in commands}, dict.fromkeys(commands, 0)
-    for round_number in range(5):
-        for name, command in commands.items():
-            if name in slow and round_number:
-                continue
-            if not locks.exists() or len(os.listdir(locks)) != count:
-                fill(locks, count, pids or dead_pids(count), flushed)
-            times[name].append(timed(command))
-            removed[name] = count - len(os.listdir(locks))
+    for name, command in in_turn(commands, ROUNDS):
+        if name in slow and times[name]:
+            continue
+        if not locks.exists() or len(os.listdir(locks)) != count:
+            fill(locks, count, pids or dead_pids(count), flushed)
+        times[name].append(timed(command))
+        removed[name] = count - len(os.listdir(locks))
     for name, measured in times.items():
         ratio = median(measured) / median(times[baseline])
         row(name, f"{median(measured):7.3f} s  {ratio:6.2f} x {baseline}, removed {removed[name]}")
@@ -136,11 +137,10 @@ def scale(scratch):
     with owners(1) as live:
         for kind, pids in (("live", live), ("stale", dead_pids(20_000))):
             for count in (10_000, 100_000):
-                runs = [
-                    [time_and_memory(reaper, scratch / "locks", count, pids) for reaper in BOTH.values()]
-                    for _ in range(5)
-                ]
-                for name, measured in zip(BOTH, zip(*runs)):
+                runs = defaultdict(list)
+                for name, reaper in in_turn(BOTH, ROUNDS):
+                    runs[name].append(time_and_memory(reaper, scratch / "locks", count, pids))
+                for name, measured in runs.items():
                     took, megabytes = map(median, zip(*measured))
                     cost = f"{took:7.3f} s  {took / count * 1e6:5.0f} us a lock, {megabytes:.1f} MB"
                     row(f"{name}, {count} {kind} locks", cost)
