@@ -163,6 +163,7 @@ def idle(scratch):
         for name, reaper in BOTH.items():
             fill(scratch / name, 10_000, pids)
             daemons[name] = running.enter_context(daemon_alone(scratch / name, reaper))
+        time.sleep(12)  # halfway between two sweeps, so that neither has one on the edge of the measure
         before = {name: (cpu_seconds(pid), wakeups(pid)) for name, pid in daemons.items()}
         time.sleep(180)
         for name, pid in daemons.items():
